@@ -1,0 +1,37 @@
+"""Is the faster implementation still the same model? If not, where and why?
+
+The names in `__all__` are the library's whole public surface. They load on first use, so that
+reading a spec or a report never imports torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from parity.errors import SpecError
+    from parity.library import assert_parity, compare, run
+    from parity.report.schema import Report, Verdict
+    from parity.spec.schema import Spec
+
+__version__ = "0.1.0"
+__all__ = ["Report", "Spec", "SpecError", "Verdict", "assert_parity", "compare", "run"]
+
+_HOMES = {
+    "Report": "parity.report.schema",
+    "Spec": "parity.spec.schema",
+    "SpecError": "parity.errors",
+    "Verdict": "parity.report.schema",
+    "assert_parity": "parity.library",
+    "compare": "parity.library",
+    "run": "parity.library",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'parity' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,77 @@
+"""What can go wrong other than a mismatch, which is a result and never an exception."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing wrong with a spec. `field` is a dotted path, empty for the document as a whole."""
+
+    field: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.message}" if self.field else self.message
+
+
+class SpecError(ValueError):
+    """The request itself is wrong. Each problem names the field, the value and the fix."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+    @classmethod
+    def at(cls, field: str, message: str) -> "SpecError":
+        return cls(Problem(field, message))
+
+    def within(self, prefix: str) -> "SpecError":
+        """The same problems, seen from an enclosing field."""
+        return SpecError(
+            *(Problem(".".join(filter(None, (prefix, p.field))), p.message) for p in self.problems)
+        )
+
+
+class Refusal(Exception):
+    """A side cannot do what was asked. The message is complete, and is shown with no traceback."""
+
+
+class SideError(Exception):
+    """One side raised while it was built or run. The cause is chained."""
+
+    def __init__(self, side: str, stage: str, cause: BaseException) -> None:
+        super().__init__(describe(cause))
+        self.side = side
+        self.stage = stage
+        self.cause = cause
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one bounded line."""
+    text = " ".join(str(error).split())[:1000]
+    if isinstance(error, Refusal | SpecError | SideError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough to quote in a message."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not among `known`, with its nearest match."""
+    choices = sorted(known)
+    message = f"No {kind} named {shown(name)}."
+    lowered = {choice.lower(): choice for choice in choices}
+    if nearest := get_close_matches(str(name)[:80].lower(), lowered, n=1):
+        message += f" Did you mean {lowered[nearest[0]]!r}?"
+    if not choices:
+        return f"{message} There are none to set here: remove it."
+    return f"{message} Known: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."

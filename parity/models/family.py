@@ -1,0 +1,56 @@
+"""What is known about a model and its implementations before torch is imported."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from parity.spec.fields import NoSettings, Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Implementation:
+    """One way to compute a model, usable on either side."""
+
+    name: str
+    summary: str
+    #: `module:function`. It takes a private copy of the plain module, on the side's device and in
+    #: its dtype, and the `Context`; it returns a module or callable with the same signature.
+    build: str
+    options: type[Settings] = NoSettings
+    #: False if it has no backward pass: its gradients are then reported as unchecked.
+    backward: bool = True
+    #: False if it cannot compute in float64, which leaves the logic question open.
+    float64: bool = True
+    #: Inexact on purpose, so that it needs a budget as its tolerance.
+    lossy: bool = False
+    #: Each new shape or set of weights costs seconds, so `probes: auto` tries fewer of them.
+    costly: bool = False
+    #: A pattern for a kernel or region that must have run. If none did, it fell back.
+    evidence: str | None = None
+    #: The models that it suits, for one registered apart from its model. Empty means all.
+    models: tuple[str, ...] = ()
+
+
+def _no_estimate(config: Any, inputs: Any) -> int:
+    return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str
+    summary: str
+    #: `module:class`, a subclass of `parity.models.model.Model`.
+    model: str
+    config: type[Settings]
+    inputs: type[Settings]
+    implementations: tuple[Implementation, ...]
+    reference: str
+    candidate: str | None
+    checks: tuple[str, ...] = ("forward", "backward", "memory", "speed")
+    pretrained: bool = False
+    #: The `model_type` of a config.json that stands for this family when pasted as a whole spec.
+    model_type: str | None = None
+    #: From (config, inputs), about how many numbers the weights and one pass hold; 0 if unknown.
+    elements: Callable[[Any, Any], int] = _no_estimate
+    #: The dotted spec keys that diagnosis may shrink, each with the word for it.
+    sizes: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,124 @@
+"""The one sentence that stands for a case, and for a job."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from parity.report.base import Verdict
+from parity.report.schema import CaseError, CaseReport
+from parity.report.tensors import TensorRow
+
+_KINDS = {
+    "output": "{}",
+    "input_grad": "the gradient of {}",
+    "param_grad": "the gradient of {}",
+    "update": "the update of {}",
+    "weight": "the final value of {}",
+    "decode_output": "{} from cached decoding",
+}
+
+
+def times(ratio: float) -> str:
+    """Error divided by limit, to the two or three digits that matter."""
+    if not math.isfinite(ratio):
+        return str(ratio)
+    if ratio >= 1e5 or 0 < ratio < 0.01:
+        return f"{ratio:.0e}"
+    return f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.2f}"
+
+
+def size(count: int) -> str:
+    """A number of bytes."""
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def tensor_title(row: TensorRow) -> str:
+    return _KINDS.get(row.kind, "{}").format(row.name)
+
+
+def _row_clause(row: TensorRow) -> str:
+    if row.message:
+        clause = f"{tensor_title(row)} {row.message}"
+    else:
+        clause = f"{tensor_title(row)} is off by {times(row.ratio)} times its {row.question} limit"
+    if row.no_grad:
+        clause += " under no_grad"
+    if row.step:
+        clause += f" at step {row.step}"
+    return f"{clause} (probe {row.probe})" if row.probe else clause
+
+
+def _reason(case: CaseReport) -> str:
+    """The finding or the tensor that gave the case its verdict."""
+    for finding in case.findings:
+        if finding.verdict == case.verdict:
+            return finding.message.rstrip(".")
+    rows = case.failures or [row for row in case.tensors if row.verdict == case.verdict]
+    if not rows:
+        return "nothing was compared"
+    others = f", and {len(rows) - 1} more of {len(case.tensors)} tensors" if rows[1:] else ""
+    return _row_clause(rows[0]) + others
+
+
+def error_summary(error: CaseError) -> str:
+    who = f"The {error.side}" if error.side else "The case"
+    return f"{who} could not run ({error.stage}): {error.message.rstrip('.')}."
+
+
+def case_summary(case: CaseReport) -> str:
+    if case.error and case.verdict == Verdict.ERROR:
+        return error_summary(case.error)
+    candidate, reference = case.candidate.name, case.reference.name
+    if case.verdict == Verdict.PASS:
+        return f"{candidate} matches {reference}{_worth(case)}."
+    if case.verdict != Verdict.FAIL:
+        return f"No verdict on {candidate}: {_reason(case)}."
+    lead = f"{candidate} differs from {reference}"
+    if diagnosis := case.diagnosis:
+        lead += f" at {diagnosis.module}" if diagnosis.module else ""
+        found = [text for text in (diagnosis.cause, diagnosis.pattern) if text]
+        lead += f" ({'; '.join(found)})" if found else ""
+    return f"{lead}: {_reason(case)}."
+
+
+def _worth(case: CaseReport) -> str:
+    coverage = case.coverage
+    text = ""
+    if coverage.total:
+        text = f" on {coverage.compared} of {plural(coverage.total, 'tensor')}"
+    if passed := sum(probe.status == "pass" for probe in case.probes):
+        text += f" and {plural(passed, 'probe')}"
+    if coverage.margin is not None:
+        text += f", at most {times(coverage.margin)} of the limit"
+    if refused := [probe.name for probe in case.probes if probe.status == "refused"]:
+        text += f"; it raised on the probe {', '.join(refused)}"
+    for finding in case.findings:
+        if finding.check in ("memory", "speed"):
+            text += f"; {finding.message.rstrip('.')}"
+    return text
+
+
+def job_summary(cases: Sequence[CaseReport]) -> str:
+    if len(cases) == 1:
+        return cases[0].summary
+    counts = Counter(case.verdict for case in cases)
+    for verdict, verb in (
+        (Verdict.FAIL, "differ"),
+        (Verdict.ERROR, "could not run"),
+        (Verdict.INCONCLUSIVE, "prove nothing"),
+    ):
+        if counts[verdict]:
+            first = next(case for case in cases if case.verdict == verdict)
+            return (
+                f"{counts[verdict]} of {len(cases)} cases {verb}; in {first.name}, {first.summary}"
+            )
+    if not cases:
+        return "No case ran."
+    margins = [case.coverage.margin for case in cases if case.coverage.margin is not None]
+    closest = f", at most {times(max(margins))} of the limit" if margins else ""
+    return f"All {len(cases):,} cases pass{closest}."

@@ -1,0 +1,1 @@
+"""Stage 5: the one versioned document behind every view. Needs no torch."""

@@ -1,0 +1,37 @@
+"""What every part of a report is made of."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, PlainSerializer, WithJsonSchema
+
+from parity.spec.fields import plain
+
+#: A float whose NaN and infinities are the JSON strings "NaN", "Infinity" and "-Infinity".
+Number = Annotated[
+    float,
+    PlainSerializer(plain, when_used="json"),
+    WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}),
+]
+
+
+class Part(BaseModel):
+    # Unknown keys are kept, so that a report from a later release passes through whole.
+    model_config = ConfigDict(extra="allow", frozen=True, protected_namespaces=())
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    #: It ran, but proves nothing.
+    INCONCLUSIVE = "inconclusive"
+    #: It could not run.
+    ERROR = "error"
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """A proven fault outranks everything, and nothing at all is never a pass."""
+    present = set(verdicts)
+    order = (Verdict.FAIL, Verdict.ERROR, Verdict.INCONCLUSIVE, Verdict.PASS)
+    return next((verdict for verdict in order if verdict in present), Verdict.INCONCLUSIVE)

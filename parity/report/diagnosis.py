@@ -1,0 +1,46 @@
+"""Where a failure starts, why, and the smallest case that shows it."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from parity.report.base import Number, Part
+
+
+class ModuleError(Part):
+    """One call of one module, for the chart of error in execution order."""
+
+    name: str = Field(description="Its dotted name in the reference; empty for the whole model.")
+    stage: Literal["forward", "backward", "no_grad"] = "forward"
+    relative: Number = Field(description="Relative error of its result, inherited error included.")
+    ratio: Number = Field(description="That error divided by its limit.")
+    own_ratio: Number | None = Field(
+        default=None, description="Error divided by limit when given the reference's inputs."
+    )
+
+
+class TokenAgreement(Part):
+    """How a difference in logits shows in the predictions."""
+
+    positions: int
+    top_token_differs: int
+    mean_kl: Number = Field(description="In nats, per token.")
+    max_kl: Number
+    kl: list[Number] = Field(default=[], description="By position; long ones binned by maximum.")
+
+
+class Smallest(Part):
+    spec: dict[str, Any] = Field(description="A spec that fails for the same reason.")
+    trigger: str = Field(description="Such as: length 129 fails, 128 passes.")
+
+
+class Diagnosis(Part):
+    module: str | None = Field(default=None, description="Its dotted name in the reference.")
+    stage: Literal["forward", "backward", "no_grad"] | None = None
+    cause: str | None = Field(default=None, description="Only one that closes the gap.")
+    smallest: Smallest | None = None
+    pattern: str | None = Field(default=None, description="Where in the tensor the error lies.")
+    tokens: TokenAgreement | None = None
+    modules: list[ModuleError] = []
+    notes: list[str] = []
+    seconds: float = 0.0

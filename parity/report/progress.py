@@ -1,0 +1,22 @@
+"""What the engine tells its caller while a job runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from parity.report.schema import CaseReport, Environment
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Sent before the work starts, so that the last one received says where a crash happened."""
+
+    case: int
+    #: `reference`, `candidate`, or None for the engine's own work.
+    side: str | None
+    stage: str
+    probe: str | None = None
+
+
+#: The environment comes once, first; then stages, and each case's report as it is finished.
+Event = Environment | Stage | CaseReport
+Listener = Callable[[Event], None]

@@ -1,0 +1,134 @@
+"""The report and its cases."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from parity.report.base import Number, Part, Verdict
+from parity.report.diagnosis import Diagnosis
+from parity.report.measurements import Memory, Speed, Training
+from parity.report.tensors import TensorRow
+
+__all__ = [
+    "CaseError",
+    "CaseReport",
+    "Coverage",
+    "Environment",
+    "Finding",
+    "ProbeResult",
+    "Report",
+    "SideReport",
+    "Verdict",
+]
+
+SCHEMA_VERSION = 1
+
+
+class Environment(Part):
+    versions: dict[str, str] = Field(default={}, description="Python's, and each library's.")
+    platform: str = ""
+    device: str = Field(default="", description="The best device, which `auto` stands for.")
+    devices: dict[str, str] = Field(default={}, description="Each device, with its hardware.")
+    threads: int = 0
+    switches: dict[str, str | bool] = Field(default={}, description="TF32 and the like.")
+
+
+class SideReport(Part):
+    name: str
+    dtype: str = ""
+    device: str = ""
+    settings: dict[str, Any] = Field(
+        default={}, description="By dotted key; compare the two sides' to see how they differ."
+    )
+    kernels: list[str] = Field(default=[], description="Notable kernels and regions that ran.")
+    environment: Environment | None = Field(
+        default=None, description="Set if this side ran elsewhere than the job."
+    )
+
+
+class Finding(Part):
+    """A result that is not about one tensor's values."""
+
+    check: str = Field(description="The check or probe that made it.")
+    verdict: Verdict
+    message: str
+    ratio: Number | None = None
+
+
+class ProbeResult(Part):
+    name: str
+    status: Literal["pass", "fail", "not_applicable", "refused", "not_run"] = Field(
+        description="refused: the candidate raised on it. not_run: the case had already failed."
+    )
+    ratio: Number | None = Field(default=None, description="Its worst error divided by limit.")
+    detail: str = Field(default="", description="What it tried, or why it did not.")
+
+
+class Coverage(Part):
+    compared: int = 0
+    total: int = 0
+    unchecked: dict[str, str] = Field(default={}, description="Tensors left out, with the reason.")
+    logic: bool = Field(default=False, description="Whether both sides ran in true float64.")
+    margin: Number | None = Field(
+        default=None, description="The largest error divided by limit, over all probes."
+    )
+    closest: str | None = Field(default=None, description="The tensor that has it.")
+    sensitivity: Number | None = Field(
+        default=None, description="The smallest relative fault, planted in this case, that fails."
+    )
+
+
+class CaseError(Part):
+    side: Literal["reference", "candidate"] | None = None
+    stage: str = Field(description="Such as build, forward, backward or float64 forward.")
+    message: str
+    traceback: str | None = None
+
+
+class CaseReport(Part):
+    index: int = 0
+    name: str
+    model: str
+    parameters: dict[str, Any] = Field(default={}, description="Its place in the sweep.")
+    verdict: Verdict
+    summary: str
+    reference: SideReport
+    candidate: SideReport
+    checks: list[str] = []
+    tensors: list[TensorRow] = Field(
+        default=[], description="Of the case as given or, if a probe failed, of that probe."
+    )
+    findings: list[Finding] = []
+    probes: list[ProbeResult] = []
+    coverage: Coverage = Coverage()
+    training: Training | None = None
+    memory: Memory | None = None
+    speed: Speed | None = None
+    diagnosis: Diagnosis | None = None
+    error: CaseError | None = None
+    notes: list[str] = []
+    seconds: float = 0.0
+
+    @property
+    def failures(self) -> list[TensorRow]:
+        """The tensors over their limit: outputs before gradients, then the worst first."""
+        failed = (row for row in self.tensors if row.verdict == Verdict.FAIL)
+        return sorted(failed, key=lambda row: (row.step or 0, row.kind != "output", -row.ratio))
+
+
+class Report(Part):
+    schema_version: int = SCHEMA_VERSION
+    verdict: Verdict
+    summary: str = Field(description="One sentence.")
+    spec: dict[str, Any] | list[dict[str, Any]] = Field(
+        description="The spec with its defaults filled in; a list if the job had several."
+    )
+    environment: Environment = Environment()
+    cases: list[CaseReport] = []
+    diagnosis: Diagnosis | None = Field(default=None, description="The first failing case's.")
+    seconds: float = 0.0
+
+    def __str__(self) -> str:
+        from parity.render.terminal import render_text
+
+        return render_text(self)

@@ -1,0 +1,70 @@
+"""How one tensor compared."""
+
+from pydantic import Field
+
+from parity.report.base import Number, Part, Verdict
+
+
+class Element(Part):
+    index: list[int]
+    reference: Number
+    candidate: Number
+
+
+class HeatMap(Part):
+    """|candidate - reference| on at most 32 x 64 cells, each the largest in its bin."""
+
+    rows: str = Field(description="The tensor's axes that were flattened into rows.")
+    columns: str
+    row_count: int = Field(description="Rows before binning.")
+    column_count: int
+    cells: list[list[Number | None]] = Field(description="Null where all of the bin is padding.")
+    limit: Number = Field(description="The largest difference allowed, to fix the colour scale.")
+
+
+class Histogram(Part):
+    """How many elements differ by how much, a bin for each power of ten."""
+
+    lowest_exponent: int = Field(description="Bin i counts [10^(lowest + i), 10^(lowest + i + 1)).")
+    counts: list[int]
+    equal: int
+    non_finite: int
+
+
+class TensorDetail(Part):
+    """A bounded picture of the difference, kept for the worst tensors of a case."""
+
+    heat_map: HeatMap
+    histogram: Histogram
+    worst_elements: list[Element]
+
+
+class TensorRow(Part):
+    """One tensor. The values are those of the run in the job's dtype, unless only the logic
+    question failed: then they are the float64 runs', and `dtype` says so."""
+
+    name: str
+    kind: str = Field(
+        description="output, input_grad, param_grad, loss, update, weight or decode_output."
+    )
+    verdict: Verdict
+    shape: list[int] = []
+    axes: list[str] | None = None
+    dtype: str = ""
+    max_abs: Number = Field(description="The largest |candidate - reference|.")
+    relative: Number = Field(description="RMS of the difference over RMS of the reference.")
+    worst: Element | None = None
+    question: str = Field(
+        description="What came closest to its limit, or failed: logic, precision, slope, "
+        "tolerance, budget, exact, finite or structure."
+    )
+    error: Number = Field(description="What that question measured.")
+    limit: Number
+    limit_origin: str
+    ratio: Number = Field(description="Error divided by limit: above 1 fails.")
+    probe: str | None = Field(default=None, description="Null for the case as it was given.")
+    no_grad: bool = Field(default=False, description="True if this is the run under no_grad.")
+    step: int | None = Field(default=None, description="The training step, from 1.")
+    left_out: int = Field(default=0, description="Elements not compared, as padding or mask fill.")
+    message: str | None = None
+    detail: TensorDetail | None = None

@@ -1,0 +1,155 @@
+"""From specs to the cases that they stand for, with every name and setting checked."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from parity.errors import SpecError, unknown_name
+from parity.models.family import Family
+from parity.registry import canonical
+from parity.spec.fields import validate
+from parity.spec.resolve import (
+    ResolvedSide,
+    resolve_checks,
+    resolve_config,
+    resolve_family,
+    resolve_probes,
+    resolve_side,
+)
+from parity.spec.schema import Side, Spec
+
+# The largest sweep that we know of in use has 144 cases; a report of this many is about 100 MB.
+MAX_CASES = 5000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """One reference against one candidate, on one combination of a spec's matrix."""
+
+    #: Its place in the job.
+    index: int
+    #: Cases of one group differ only in the candidate, and share the reference's runs.
+    group: int
+    #: The spec of this case alone: no matrix, one candidate.
+    spec: Spec
+    #: What sets it apart from the job's other cases.
+    parameters: Mapping[str, Any]
+    family: Family
+    #: Instances of the family's `config` and `inputs` settings.
+    config: Any
+    inputs: Any
+    reference: ResolvedSide
+    candidate: ResolvedSide
+    #: Each check's settings, by its name.
+    checks: Mapping[str, Any]
+    probes: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        varied = ", ".join(f"{key}={value}" for key, value in self.parameters.items())
+        title = self.spec.name or self.spec.model_name
+        return f"{title} [{varied}]" if varied else title
+
+    @property
+    def devices(self) -> tuple[str, str]:
+        """The reference's and the candidate's, as named; either may be `auto`."""
+        default = self.spec.device
+        return self.reference.spec.device or default, self.candidate.spec.device or default
+
+    @property
+    def estimated_bytes(self) -> int:
+        """Roughly the most memory that its tensors take; 0 if the family cannot tell."""
+        # Values and gradients, for two sides in float32 and for one at a time in float64.
+        return self.family.elements(self.config, self.inputs) * 2 * (4 + 4 + 8 + 8)
+
+
+def expand(specs: Sequence[Spec]) -> list[Case]:
+    """Every case of a job, in order. Raises `SpecError` if any of them is invalid."""
+    count = sum(len(s.candidates) * math.prod(map(len, s.matrix.values())) for s in specs)
+    if count > MAX_CASES:
+        raise SpecError.at(
+            "matrix", f"The job has {count:,} cases; the limit is {MAX_CASES:,}. Split it."
+        )
+    cases: list[Case] = []
+    groups: dict[str, int] = {}
+    for number, spec in enumerate(specs):
+        try:
+            for single, parameters in _singles(spec):
+                if len(specs) > 1 and not spec.name:
+                    parameters = {"spec": number + 1, **parameters}
+                shared = single.model_dump_json(exclude={"candidate", "name"})
+                group = groups.setdefault(shared, len(groups))
+                cases.append(_resolve(single, len(cases), group, parameters))
+                if len(cases) > MAX_CASES:  # A matrix may itself hold lists of candidates.
+                    raise SpecError.at("matrix", f"The job is over the limit of {MAX_CASES} cases.")
+        except SpecError as error:
+            raise (error.within(f"[{number}]") if len(specs) > 1 else error) from None
+    return cases
+
+
+def changed(spec: Spec, changes: Mapping[str, Any]) -> Spec:
+    """`spec` without its matrix, and with values set at dotted keys."""
+    data = spec.model_dump(mode="json", exclude_unset=True, exclude={"matrix"})
+    # Whole values first, so that `candidate` does not undo `candidate.block`.
+    for key in sorted(changes, key=lambda key: key.count(".")):
+        head, *rest = key.split(".")
+        field = canonical(head).replace("-", "_")
+        if field not in Spec.model_fields or field == "matrix":
+            known = set(Spec.model_fields) - {"matrix"}
+            raise SpecError.at(
+                f"matrix.{key}",
+                f"{unknown_name('key', head, known)} Nested keys take a dot: inputs.seq_len.",
+            )
+        data[field] = _set(data.get(field), rest, copy.deepcopy(changes[key]), field)
+    return validate(Spec, data)
+
+
+def _set(holder: Any, path: list[str], value: Any, field: str) -> Any:
+    if not path:
+        return value
+    if field in ("reference", "candidate"):
+        if isinstance(holder, list):
+            return [_set(side, path, value, field) for side in holder]
+        holder = Side.prepare(holder)
+    elif field == "checks" and isinstance(holder, list):
+        entries = ({item: {}} if isinstance(item, str) else item for item in holder)
+        holder = {name: settings for entry in entries for name, settings in entry.items()}
+    holder = holder if isinstance(holder, dict) else {}
+    return {**holder, path[0]: _set(holder.get(path[0]), path[1:], value, "")}
+
+
+def _singles(spec: Spec) -> Iterator[tuple[Spec, dict[str, Any]]]:
+    for values in itertools.product(*spec.matrix.values()):
+        parameters = dict(zip(spec.matrix, values, strict=True))
+        combined = changed(spec, parameters) if parameters else spec
+        labels = [side.label for side in combined.candidates]
+        for number, side in enumerate(combined.candidates):
+            single = combined.model_copy(update={"candidate": side})
+            if len(labels) == 1 and "candidate" not in parameters:
+                yield single, parameters
+            else:
+                twin = f" #{number + 1}" if labels.count(side.label) > 1 else ""
+                yield single, {**parameters, "candidate": side.label + twin}
+
+
+def _resolve(spec: Spec, index: int, group: int, parameters: Mapping[str, Any]) -> Case:
+    family = resolve_family(spec)
+    config = resolve_config(family, spec, {}, "config")
+    reference = resolve_side(family, spec, spec.reference, "reference")
+    candidate = resolve_side(family, spec, spec.candidates[0], "candidate")
+    return Case(
+        index=index,
+        group=group,
+        spec=spec,
+        parameters=parameters,
+        family=family,
+        config=config,
+        inputs=validate(family.inputs, spec.inputs, "inputs"),
+        reference=reference,
+        candidate=candidate,
+        checks=resolve_checks(spec, family.checks, (reference, candidate)),
+        probes=resolve_probes(spec),
+    )

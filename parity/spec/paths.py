@@ -1,0 +1,102 @@
+"""Everything in a spec that names code or a file on the local disk.
+
+Cases are searched, not the spec's text, so that a matrix cannot slip a path past a caller that
+restricts them.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from parity.errors import SpecError
+from parity.spec.cases import Case, expand
+from parity.spec.fields import validate
+from parity.spec.schema import PythonModel, Spec
+
+_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class LocalPath:
+    field: str
+    #: As written; for code it may end in `:function`.
+    text: str
+    is_code: bool
+
+    @property
+    def written_path(self) -> str:
+        head, _, function = self.text.rpartition(":")
+        return head if self.is_code and head.endswith(".py") and function else self.text
+
+    def under(self, folder: Path) -> Path:
+        """The absolute path. Links are not followed: a virtual environment's Python is one."""
+        return Path(os.path.abspath(folder / os.path.expanduser(self.written_path)))  # noqa: PTH100, PTH111
+
+
+def local_paths(specs: Sequence[Spec], folder: Path) -> list[LocalPath]:
+    """What the specs would read or run. `pretrained` counts unless it can only be a hub name:
+    it has that form, and nothing of that name is in `folder`."""
+    return list(dict.fromkeys(path for case in expand(specs) for path in _paths(case, folder)))
+
+
+def anchored(spec: Spec, folder: Path) -> Spec:
+    """`spec` with its local paths absolute. Raises `SpecError` for one that does not exist."""
+    absolute = {}
+    for local in local_paths([spec], folder):
+        path = local.under(folder)
+        if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name too long)
+            raise SpecError.at(
+                local.field, f"There is nothing at {path}. A relative path starts from {folder}."
+            )
+        key = local.field.rpartition(".")[2]
+        absolute[key, local.text] = str(path) + local.text.removeprefix(local.written_path)
+    return with_paths(spec, absolute) if absolute else spec
+
+
+def with_paths(spec: Spec, paths: dict[tuple[str, str], str]) -> Spec:
+    """`spec` with new paths, given by (the last part of the field's name, the path as written)."""
+
+    def rewrite(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {k: rewrite(v, k.rpartition(".")[2].lower()) for k, v in value.items()}
+        if isinstance(value, list):
+            return [rewrite(item, key) for item in value]
+        if not isinstance(value, str):
+            return value
+        # In a matrix, a bare `file.py:function` may stand for a side or a model.
+        short = key in ("model", "reference", "candidate")
+        return paths.get(("python" if short else key, value.strip() if short else value), value)
+
+    return validate(Spec, rewrite(spec.to_data(), ""))
+
+
+def _paths(case: Case, folder: Path) -> Iterator[LocalPath]:
+    spec = case.spec
+    if isinstance(spec.model, PythonModel):
+        yield LocalPath("model.python", spec.model.python, True)
+    if spec.pretrained and (
+        not _HUB_NAME.fullmatch(spec.pretrained) or os.path.lexists(folder / spec.pretrained)
+    ):
+        yield LocalPath("pretrained", spec.pretrained, False)
+    yield from _marked(case.inputs, "inputs")
+    for role, side in (("reference", case.reference), ("candidate", case.candidate)):
+        if side.spec.python:
+            yield LocalPath(f"{role}.python", side.spec.python, True)
+        yield from _marked(side.options, role)
+    yield from _marked(spec, "")
+
+
+def _marked(block: BaseModel, prefix: str) -> Iterator[LocalPath]:
+    """The fields that carry `FILE` or `CODE`, at any depth."""
+    for name, info in type(block).model_fields.items():
+        value, extra = getattr(block, name), info.json_schema_extra
+        field = f"{prefix}.{name}" if prefix else name
+        if isinstance(value, BaseModel):
+            yield from _marked(value, field)
+        elif value is not None and isinstance(extra, dict) and "local" in extra:
+            yield LocalPath(field, str(value), extra["local"] == "code")

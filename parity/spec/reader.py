@@ -1,0 +1,186 @@
+"""From bytes as people save them to plain data. The one place that reads a spec's text."""
+
+import codecs
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from parity.errors import SpecError, shown
+
+# Far above real use: a pasted config.json with 21,000 class labels is 0.9 MB and 43,000 values.
+MAX_BYTES = 2 * 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Reads numbers as YAML 1.2 does (`1e-5` is one, `010` is ten), and dates as text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
+                if key.value in seen:
+                    raise _twice(key.value, f" (line {key.start_mark.line + 1})")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [r for r in resolvers if r[0].removeprefix(_TAG) in ("bool", "null", "merge")]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver(
+    f"{_TAG}int", re.compile(r"^[-+]?[0-9]+(_[0-9]+)*$"), list("-+0123456789")
+)
+_Loader.add_implicit_resolver(
+    f"{_TAG}float",
+    re.compile(
+        r"^([-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?"
+        r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN))$"
+    ),
+    list("-+0123456789."),
+)
+_Loader.add_constructor(f"{_TAG}int", lambda loader, node: int(loader.construct_scalar(node)))
+
+
+def read_documents(content: bytes | str) -> list[Any]:
+    """The specs in a JSON or YAML text, which holds one, a list, or several YAML documents."""
+    if len(content) > MAX_BYTES:
+        raise SpecError.at(
+            "", f"The spec is {len(content):,} bytes; the limit is {MAX_BYTES:,}. Split it."
+        )
+    text = (content if isinstance(content, str) else _decode(content)).lstrip("\ufeff")
+    documents = [document for document in _parse(text) if document is not None]
+    check_size(documents)
+    specs = [s for each in documents for s in (each if isinstance(each, list) else [each])]
+    if not specs:
+        raise SpecError.at("", "The spec is empty. The least it needs is `model: bert-attention`.")
+    return specs
+
+
+def _decode(content: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in content[:2]:
+        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        # Any 8-bit encoding could be meant, and a wrong guess would change `inputs.text`.
+        raise SpecError.at(
+            "", f"Line {line} is not valid {encoding.upper()}. Save the file as UTF-8."
+        ) from None
+
+
+def _parse(text: str) -> list[Any]:
+    if text.lstrip().startswith(("{", "[")):
+        try:
+            return [json.loads(_without_comments(text), object_pairs_hook=_unique)]
+        except SpecError:
+            raise
+        except RecursionError:
+            raise _too_deep() from None
+        except ValueError:
+            text = _without_comments(text).replace("\t", " ")  # It may be YAML's flow style.
+    try:
+        _check_events(text)
+        return list(yaml.load_all(text, _Loader))
+    except SpecError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text) from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
+        # PyYAML lets the last three out of a tag that does not fit its value, as in `!!bool x`.
+        raise SpecError.at("", f"This is not JSON or YAML: {shown(str(error))}.") from None
+
+
+def _without_comments(text: str) -> str:
+    """JSON as editors let people write it, with `//` and `/* */` comments."""
+    token = r'"(?:[^"\\\n]|\\.)*+"?|(?<![^\s,{}\[\]])(//[^\n]*|/\*.*?(?:\*/|\Z))'
+    return re.sub(token, lambda m: "\n" * m[1].count("\n") if m[1] else m[0], text, flags=re.S)
+
+
+def _check_events(text: str) -> None:
+    """Measure the document as its aliases would expand it, before anything is built."""
+    sizes: dict[str, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    total = 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            if anchor:
+                sizes[anchor] = total - start
+        total += sizes.get(event.anchor or "", 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_DEPTH:
+            raise _too_deep()
+        if total > 2 * MAX_VALUES:  # A key and its value are two events.
+            raise _too_many()
+
+
+def check_size(document: object) -> None:
+    """Refuse data that is too deep or too large, refers to itself, or cannot be stored."""
+    pending: list[tuple[object, int]] = [(document, 0)]
+    for _ in range(2 * MAX_VALUES):
+        if not pending:
+            return
+        value, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise _too_deep()
+        if isinstance(value, Mapping):
+            value = [*value, *value.values()]
+        if isinstance(value, list | tuple):
+            pending += [(item, depth + 1) for item in value]
+        elif isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
+            raise SpecError.at("", f"{shown(value)} holds a character that is not text. Remove it.")
+    raise _too_many()
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise _twice(key)
+        mapping[key] = value
+    return mapping
+
+
+def _twice(key: str, where: str = "") -> SpecError:
+    return SpecError.at("", f"The key {shown(key)} is given twice{where}. Keep one.")
+
+
+def _too_deep() -> SpecError:
+    return SpecError.at("", f"The spec nests deeper than the limit of {MAX_DEPTH} levels.")
+
+
+def _too_many() -> SpecError:
+    return SpecError.at(
+        "", f"With its aliases expanded, the spec is over the limit of {MAX_VALUES:,} values."
+    )
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> SpecError:
+    mark = error.problem_mark or error.context_mark
+    number = mark.line if mark else 0
+    lines = text.splitlines()
+    line = lines[number] if number < len(lines) else ""
+    if "\t" in line[: len(line) - len(line.lstrip())]:
+        fix = "Indent with spaces, not tabs."
+    else:
+        fix = "Check its indentation, quotes and brackets."
+    return SpecError.at(
+        "", f"Line {number + 1} is not JSON or YAML ({error.problem}): {shown(line)}. {fix}"
+    )

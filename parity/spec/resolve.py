@@ -1,0 +1,142 @@
+"""Looks a spec's names up in the registries, and checks its settings against what they name."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from parity.candidates import CANDIDATES
+from parity.checks import CHECKS
+from parity.checks.settings import OptimizerSettings
+from parity.errors import Problem, SpecError, unknown_name
+from parity.models import MODELS
+from parity.models.family import Family, Implementation
+from parity.models.python import PYTHON_FAMILY, PYTHON_IMPLEMENTATION
+from parity.probes import PROBES
+from parity.registry import canonical
+from parity.spec.fields import validate
+from parity.spec.schema import Side, Spec
+from parity.spec.tolerance import Budget
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedSide:
+    spec: Side
+    implementation: Implementation
+    #: An instance of the implementation's `options` settings.
+    options: Any
+
+    @property
+    def label(self) -> str:
+        return self.spec.label if self.spec.python else self.implementation.name
+
+
+def resolve_family(spec: Spec) -> Family:
+    family = MODELS.find(spec.model, "model") if isinstance(spec.model, str) else PYTHON_FAMILY
+    if spec.pretrained and not family.pretrained:
+        able = ", ".join(name for name, other in MODELS.items() if other.pretrained)
+        raise SpecError.at(
+            "pretrained",
+            f"{family.name} cannot load {spec.pretrained!r}. Remove it, or use one of: {able}.",
+        )
+    return family
+
+
+def resolve_config(family: Family, spec: Spec, overrides: Mapping[str, Any], field: str) -> Any:
+    """The config under one side's overrides. With `pretrained`, the keys that are not set come
+    from the checkpoint, so rules across keys (in `check`) wait until that is loaded."""
+    replaced = {canonical(key) for key in overrides}
+    kept = {key: value for key, value in spec.config.items() if canonical(key) not in replaced}
+    config = validate(family.config, {**kept, **overrides}, field)
+    if not spec.pretrained and (check := getattr(config, "check", None)):
+        try:
+            check()
+        except SpecError as error:
+            raise error.within(field) from None
+    return config
+
+
+def implementations(family: Family) -> dict[str, Implementation]:
+    """The family's own implementations, then those for any model."""
+    found = {each.name: each for each in family.implementations}
+    for name, each in CANDIDATES.items():
+        if not each.models or family.name in each.models:
+            found.setdefault(name, each)
+    return found
+
+
+def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedSide:
+    if side.python:
+        implementation = PYTHON_IMPLEMENTATION
+    else:
+        known = implementations(family)
+        name = side.name or (family.reference if role == "reference" else family.candidate)
+        if name is None:
+            raise SpecError.at(
+                role,
+                "This model has no default candidate. Write {python: file.py:function}, "
+                f"or name one of: {', '.join(known)}.",
+            )
+        if canonical(name) not in known:
+            raise SpecError.at(role, unknown_name(f"implementation of {family.name}", name, known))
+        implementation = known[canonical(name)]
+    if side.config:
+        resolve_config(family, spec, side.config, f"{role}.config")
+    validate(OptimizerSettings, side.optimizer, f"{role}.optimizer")
+    if implementation.lossy and not isinstance(spec.tolerance, Budget):
+        raise SpecError.at(
+            "tolerance",
+            f"{implementation.name} is inexact on purpose, so it needs a budget. "
+            "Write tolerance: {min_snr_db: 20}, or use max_kl or min_top1 for logits.",
+        )
+    return ResolvedSide(
+        spec=side, implementation=implementation, options=_options(implementation, side, role)
+    )
+
+
+def _options(implementation: Implementation, side: Side, role: str) -> Any:
+    # An option may stand inline, so a misspelt key could be either kind.
+    own = implementation.options
+    if own.model_config.get("extra") != "allow":
+        allowed = {canonical(name) for name in own.model_fields}
+        for key in side.options:
+            if canonical(key) not in allowed:
+                message = unknown_name("key", key, [*own.model_fields, *Side.model_fields])
+                raise SpecError.at(f"{role}.{key}", message)
+    return validate(own, {"target": side.python} if side.python else side.options, role)
+
+
+def resolve_checks(
+    spec: Spec, supported: Collection[str], sides: Sequence[ResolvedSide] = ()
+) -> dict[str, Any]:
+    forward_only = [side.label for side in sides if not side.implementation.backward]
+    checks: dict[str, Any] = {}
+    for item in spec.checks or [name for name in ("forward", "backward") if name in supported]:
+        for name, settings in ({item: {}} if isinstance(item, str) else item).items():
+            check = CHECKS.find(name, "checks")
+            if check.name not in supported and check.run.startswith("parity.checks."):
+                raise SpecError.at(
+                    "checks",
+                    f"{spec.model_name} has no {check.name} check. It has: {', '.join(supported)}.",
+                )
+            if check.needs_backward and forward_only and spec.checks:
+                raise SpecError.at(
+                    "checks",
+                    f"{check.name} needs gradients, and {forward_only[0]} has no backward pass. "
+                    f"Take {check.name} out of the list.",
+                )
+            checks[check.name] = validate(check.settings, settings, f"checks.{check.name}")
+    if "training" not in checks:
+        unused = [
+            Problem(f"{role}.optimizer", "Only the training check uses it. Add that to checks.")
+            for role, side in zip(("reference", "candidate"), sides, strict=False)
+            if side.spec.optimizer
+        ]
+        if unused:
+            raise SpecError(*unused)
+    return checks
+
+
+def resolve_probes(spec: Spec) -> tuple[str, ...]:
+    if isinstance(spec.probes, str):
+        return tuple(PROBES) if spec.probes == "auto" else ()
+    return tuple(dict.fromkeys(PROBES.find(name, "probes").name for name in spec.probes))

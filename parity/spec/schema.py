@@ -1,0 +1,212 @@
+"""The shape of a spec. What its names and settings mean is checked in `resolve`."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from parity.errors import SpecError, shown
+from parity.registry import canonical
+from parity.spec.fields import Device, Dtype, NotAFlag, Settings, plain, validate
+from parity.spec.tolerance import Budget, Tolerance, read_tolerance
+
+
+def _python_target(value: object) -> object:
+    if isinstance(value, str):
+        path, _, function = value.strip().rpartition(":")
+        if not path.endswith(".py") or not function.isidentifier():
+            raise ValueError(f"Got {shown(value)}. Write it as path/to/file.py:function.")
+        return value.strip()
+    return value
+
+
+def _free_form(value: object) -> object:
+    return {} if value is None else plain(value)
+
+
+def _text(value: object) -> object:
+    return str(value) if isinstance(value, int | float | PurePath) else value
+
+
+PythonTarget = Annotated[str, BeforeValidator(_python_target)]
+FreeForm = Annotated[dict[str, Any], BeforeValidator(_free_form)]
+Text = Annotated[
+    str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*$"), BeforeValidator(_text)
+]
+
+
+class PythonModel(Settings):
+    python: PythonTarget = Field(
+        description="`file.py:function`; it takes (config, inputs) and returns (module, args)."
+    )
+
+
+class WeightSource(Settings):
+    """Which of the reference's parameters make up one of the candidate's."""
+
+    concat: list[str] = Field(min_length=1, description="The reference's names, in order.")
+    transpose: bool = Field(default=False, description="Transpose each before joining them.")
+    dim: int = Field(default=0, description="The axis of the candidate's tensor to join along.")
+
+    @classmethod
+    def prepare(cls, value: Any) -> Any:
+        if isinstance(value, str | list):
+            value = {"concat": value}
+        if isinstance(value, Mapping):
+            value = {("concat" if key == "from" else key): item for key, item in value.items()}
+            if isinstance(value.get("concat"), str):
+                value["concat"] = [value["concat"]]
+        return value
+
+
+class Side(Settings):
+    """One implementation of the model. A bare name is short for `{name: ...}`."""
+
+    name: Text | None = Field(default=None, description="A built-in or plug-in implementation.")
+    python: PythonTarget | None = Field(
+        default=None,
+        description="`file.py:function`; it takes a copy of the reference module and returns a "
+        "module or callable with the same signature. `name` is then only a label.",
+    )
+    config: FreeForm = Field(default={}, description="Overrides of the config for this side.")
+    options: FreeForm = Field(
+        default={}, description="The implementation's own options, which may also stand inline."
+    )
+    device: Device | None = None
+    weights: dict[str, WeightSource] = Field(
+        default={}, description="For each renamed, transposed or fused parameter, its source."
+    )
+    optimizer: FreeForm = Field(
+        default={}, description="Overrides of the training check's optimiser for this side."
+    )
+
+    @classmethod
+    def prepare(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"python": value} if ".py:" in value else {"name": value}
+        if not isinstance(value, Mapping):
+            return value
+        own = {k: v for k, v in value.items() if canonical(str(k)) in cls.model_fields}
+        inline = {k: v for k, v in value.items() if k not in own}
+        if inline and isinstance(options := own.get("options") or {}, Mapping):
+            own["options"] = {**inline, **options}
+        return own
+
+    @property
+    def label(self) -> str:
+        return self.name or (PurePath(self.python).name if self.python else "default")
+
+
+def _names(value: object) -> object:
+    """A list, from a list, one item, or names with commas between them."""
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    if isinstance(value, Mapping):
+        return [{name: settings} for name, settings in value.items()]
+    return value
+
+
+class Spec(Settings):
+    """What to compare, on what, and how strictly. Only `model` is required."""
+
+    schema_version: Literal[1] = 1
+    name: Text | None = Field(default=None, description="A label; history is kept under it.")
+    model: str | PythonModel
+    config: FreeForm = Field(default={}, description="The model's own key names.")
+    pretrained: Text | None = Field(
+        default=None, description="A hub name or a folder; otherwise weights are seeded."
+    )
+    inputs: FreeForm = {}
+    reference: Side = Field(default=Side(), description="Default: the plain implementation.")
+    candidate: Side | list[Side] = Side()
+    dtype: Dtype = "float32"
+    device: Device = "auto"
+    mode: Literal["eval", "train"] = "eval"
+    checks: list[str | dict[str, FreeForm]] | None = Field(
+        default=None,
+        description="Names, or `{name: settings}`. Default: forward, and backward where the "
+        "candidate has one.",
+    )
+    tolerance: Annotated[Literal["auto"] | Tolerance | Budget, BeforeValidator(read_tolerance)] = (
+        "auto"
+    )
+    probes: Literal["auto", "none"] | list[str] = "auto"
+    diagnose: bool = Field(default=True, description="After a failure, look for where and why.")
+    seed: Annotated[int, Field(ge=0, lt=2**62), NotAFlag] = 0
+    matrix: dict[str, list[Any]] = Field(
+        default={}, description="Dotted keys with their values: one case per combination."
+    )
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _model(cls, value: object) -> object:
+        if isinstance(value, str):
+            return validate(PythonModel, {"python": value}) if ".py:" in value else value
+        if isinstance(value, Mapping | PythonModel):
+            return validate(PythonModel, value)
+        raise ValueError(f"Got {shown(value)}. Name a model, or write {{python: file.py:fn}}.")
+
+    @field_validator("candidate", mode="before")
+    @classmethod
+    def _candidates(cls, value: object) -> object:
+        if not isinstance(value, list | tuple):
+            return validate(Side, value)
+        if not value:
+            raise ValueError("The list is empty. Name a candidate, or leave the key out.")
+        return [validate(Side, item, str(index)) for index, item in enumerate(value)]
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _mode(cls, value: object) -> object:
+        return canonical(value) if isinstance(value, str) else value
+
+    @field_validator("checks", mode="before")
+    @classmethod
+    def _checks(cls, value: object) -> object:
+        value = _names(value)
+        if isinstance(value, list | tuple):
+            if not value:
+                raise ValueError("The list is empty. Name a check, or leave the key out.")
+            if odd := [item for item in value if not isinstance(item, str | Mapping)]:
+                raise ValueError(f"Got {shown(odd[0])}, but a check's name is needed.")
+        return value
+
+    @field_validator("probes", mode="before")
+    @classmethod
+    def _probes(cls, value: object) -> object:
+        if value is None or isinstance(value, bool):
+            return "none" if value is False else "auto"
+        names = _names(value)
+        if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
+            raise ValueError(f"Got {shown(value)}. Write auto, none or a list of names.")
+        names = [canonical(name) for name in names]
+        return names[0] if names in (["auto"], ["none"]) else names or "none"
+
+    @field_validator("matrix", mode="before")
+    @classmethod
+    def _matrix(cls, value: object) -> object:
+        if not isinstance(value, Mapping):
+            return {} if value is None else value
+        return {str(k): plain(v if isinstance(v, list | tuple) else [v]) for k, v in value.items()}
+
+    @model_validator(mode="after")
+    def _no_empty_axis(self) -> Self:
+        for key, values in self.matrix.items():
+            if not values:
+                raise SpecError.at(f"matrix.{key}", "The list is empty. Give it a value.")
+        return self
+
+    @property
+    def model_name(self) -> str:
+        if isinstance(self.model, str):
+            return canonical(self.model)
+        return PurePath(self.model.python).name
+
+    @property
+    def candidates(self) -> list[Side]:
+        return self.candidate if isinstance(self.candidate, list) else [self.candidate]
+
+    def to_data(self) -> dict[str, Any]:
+        """What was set, as JSON data that reads back as the same spec."""
+        return self.model_dump(mode="json", exclude_unset=True)

@@ -1,0 +1,1 @@
+"""How the reference's weights correspond to another implementation's."""

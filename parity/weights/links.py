@@ -1,0 +1,86 @@
+"""An explicit mapping between the plain module's tensors and an implementation's.
+
+An implementation whose parameters differ from the plain module's lists `Link`s in an attribute
+called `weight_links`, on itself or on any submodule; names are relative to that module on both
+sides. Whatever is not listed goes by its name.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Part of a named tensor: `length` entries from `start` along `dim`, or all of it."""
+
+    name: str
+    dim: int = 0
+    start: int = 0
+    length: int | None = None
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor if self.length is None else tensor.narrow(self.dim, self.start, self.length)
+
+    def under(self, prefix: str) -> "Piece":
+        return replace(self, name=f"{prefix}.{self.name}" if prefix else self.name)
+
+
+@dataclass(frozen=True)
+class Link:
+    """`target`, in the implementation, holds the same numbers as `source`, in the plain module."""
+
+    source: Piece
+    target: Piece
+    transposed: bool = False
+
+    def views(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The two pieces as views of one shape. Axes of length one make no difference."""
+        ours, theirs = self.source.of(source), self.target.of(target)
+        return ours.squeeze(), (theirs.mT if self.transposed else theirs).squeeze()
+
+
+def joined(
+    target: str, sources: Mapping[str, int], *, dim: int = 0, transposed: bool = False
+) -> list[Link]:
+    """Links for a `target` made of `sources` side by side, each with its length along `dim`."""
+    links, start = [], 0
+    for name, length in sources.items():
+        links.append(Link(Piece(name), Piece(target, dim, start, length), transposed))
+        start += length
+    return links
+
+
+@torch.no_grad()
+def push(
+    links: Iterable[Link], sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]
+) -> None:
+    """Copy those of the plain module's tensors that are in `sources` into an implementation's."""
+    for link in links:
+        if link.source.name in sources:
+            ours, theirs = link.views(sources[link.source.name], targets[link.target.name])
+            theirs.copy_(ours)
+
+
+@torch.no_grad()
+def pull(
+    links: Sequence[Link], shape: torch.Size, targets: Mapping[str, Tensor], *, add: bool
+) -> Tensor | None:
+    """One of the plain module's tensors, from its `links` and an implementation's tensors.
+
+    Gradients of a weight that is stored twice `add` up. What no link covers is zero.
+    """
+    present = [link for link in links if link.target.name in targets]
+    if not present:
+        return None
+    first = targets[present[0].target.name]
+    if len(present) == 1 and present[0].source.length is None:
+        piece = present[0].target.of(first)
+        return (piece.mT if present[0].transposed else piece).reshape(shape)
+    whole = first.new_zeros(shape)
+    for link in present:
+        ours, theirs = link.views(whole, targets[link.target.name])
+        ours.add_(theirs) if add else ours.copy_(theirs)
+    return whole
