@@ -1,0 +1,38 @@
+"""transformers' `BertAttention`: self-attention, output projection, residual and LayerNorm."""
+
+from parity.models.bert_attention.settings import Config, Inputs, elements
+from parity.models.family import Family, Implementation
+
+ENTRIES = (
+    Family(
+        name="bert-attention",
+        summary="One BERT attention block, with its residual and LayerNorm.",
+        model=f"{__name__}.model:BertAttentionModel",
+        config=Config,
+        inputs=Inputs,
+        implementations=(
+            Implementation(
+                name="eager",
+                summary="transformers' BertAttention with eager attention.",
+                build="parity.models.model:unchanged",
+            ),
+            Implementation(
+                name="fused",
+                summary="One transposed QKV product, and scores masked in place.",
+                build=f"{__name__}.fused:build",
+            ),
+            Implementation(
+                name="sdpa",
+                summary="transformers' BertAttention on torch's scaled_dot_product_attention.",
+                build="parity.models.attention:transformers_sdpa",
+                evidence="aten::scaled_dot_product_attention",
+            ),
+        ),
+        reference="eager",
+        candidate="fused",
+        pretrained=True,
+        model_type="bert",
+        elements=elements,
+        sizes={"inputs.batch": "batch", "inputs.seq_len": "length"},
+    ),
+)

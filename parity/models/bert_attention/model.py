@@ -1,0 +1,124 @@
+"""The plain `BertAttention`, and hidden states with an additive mask for it."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.bert.configuration_bert import BertConfig
+from transformers.models.bert.modeling_bert import BertAttention, BertModel
+
+from parity.errors import SpecError
+from parity.execution.example import Example
+from parity.models.bert_attention.settings import Config, Inputs
+from parity.models.model import Model
+from parity.models.pretrained import Checkpoint, notes_on_config, side_config
+from parity.models.tokens import additive, draw_real, draw_tokens, without_text
+from parity.spec.cases import Case
+
+_AXES = ("batch", "position", "feature")
+# What the layers below the block need from a checkpoint's config, beside the block's own keys.
+_ENCODER_KEYS = (
+    "vocab_size",
+    "intermediate_size",
+    "hidden_act",
+    "max_position_embeddings",
+    "type_vocab_size",
+)
+
+
+class BertAttentionModel(Model):
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        self.checkpoint = Checkpoint(case.spec.pretrained) if case.spec.pretrained else None
+        self.notes += notes_on_config(Config, case)
+
+    def module(self, overrides: Mapping[str, Any]) -> nn.Module:
+        config = side_config(Config, self.case, self.checkpoint, overrides)
+        if config.layer != self._config.layer or (config.layer and not self.checkpoint):
+            raise SpecError.at(
+                "config.layer", "It picks one layer of a pretrained model, for both sides."
+            )
+        module = BertAttention(_transformers_config(config))
+        if self.checkpoint and config.hidden_size == self._config.hidden_size:
+            module.load_state_dict(self._encoder.encoder.layer[-1].attention.state_dict())
+        return module
+
+    def example(self, inputs: Inputs) -> Example:
+        if self.checkpoint or inputs.text:
+            hidden, real = self._embedded(inputs)
+        else:
+            hidden = torch.randn(inputs.batch, inputs.seq_len, self._config.hidden_size)
+            real = draw_real(inputs.batch, inputs.seq_len, inputs.padding)
+        names = ("hidden_states", "output")
+        return Example(
+            args=(hidden,),
+            kwargs={"attention_mask": _mask(inputs, real)},
+            names=("hidden_states",),
+            data=("hidden_states",),
+            select=_select,
+            real={} if real.all() else dict.fromkeys(names, real[..., None]),
+            axes=dict.fromkeys(names, _AXES),
+        )
+
+    def vary(self, changes: Mapping[str, Any]) -> Any:
+        return super().vary(without_text(self.case.inputs, self.checkpoint, changes))
+
+    def variations(self) -> Mapping[str, Mapping[str, Any]]:
+        return {
+            "a mask that hides nothing": {"padding": "none", "mask": "always"},
+            "a finite bias in the mask": {"mask": "bias"},
+        }
+
+    @cached_property
+    def _config(self) -> Config:
+        return side_config(Config, self.case, self.checkpoint, {})
+
+    @cached_property
+    def _encoder(self) -> Any:
+        """The pretrained model, up to the layer that holds the block."""
+        assert self.checkpoint is not None
+        stored, layer = self.checkpoint.config, self._config.layer
+        if layer >= (count := stored.get("num_hidden_layers", 12)):
+            raise SpecError.at("config.layer", f"Got {layer}; the layers are 0 to {count - 1}.")
+        keys = {key: stored[key] for key in _ENCODER_KEYS if key in stored}
+        config = _transformers_config(self._config, num_hidden_layers=layer + 1, **keys)
+        return self.checkpoint.load(BertModel, config, add_pooling_layer=False).eval()
+
+    @torch.no_grad()
+    def _embedded(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The hidden states that reach the block inside its own model, and their padding."""
+        config = self._encoder.config if self.checkpoint else BertConfig()
+        ids, real = draw_tokens(
+            inputs,
+            self.checkpoint,
+            vocabulary=config.vocab_size,
+            positions=config.max_position_embeddings,
+        )
+        hidden = self._encoder.embeddings(input_ids=ids)
+        mask = additive(real, torch.finfo(torch.float32).min)[:, None, None]
+        for layer in self._encoder.encoder.layer[:-1]:
+            hidden = layer(hidden, attention_mask=mask)
+        return hidden, real
+
+
+def _transformers_config(config: Config, **more: Any) -> Any:
+    keys = {**config.model_dump(exclude={"layer"}), **more, "attn_implementation": "eager"}
+    return BertConfig(**keys)
+
+
+def _mask(inputs: Inputs, real: Tensor) -> Tensor | None:
+    if inputs.mask == "auto" and real.all():
+        return None
+    visible = real[:, None, None]
+    mask = additive(visible, inputs.mask_value or torch.finfo(torch.float32).min)
+    if inputs.mask == "bias":
+        batch, length = real.shape
+        return torch.where(visible, torch.randn(batch, 1, length, length), mask)
+    return mask
+
+
+def _select(returned: Any) -> dict[str, Any]:
+    """The attention weights are left out, since fused kernels have none to return."""
+    return {"output": returned[0] if isinstance(returned, tuple | list) else returned}

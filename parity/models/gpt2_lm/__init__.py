@@ -1,0 +1,41 @@
+"""transformers' `GPT2LMHeadModel`: logits and the next-token loss."""
+
+from parity.models.family import Family, Implementation
+from parity.models.gpt2_lm.settings import Config, Inputs, OptimizedOptions, elements
+
+ENTRIES = (
+    Family(
+        name="gpt2-lm",
+        summary="GPT-2 with its language-model head: logits and loss.",
+        model=f"{__name__}.model:GPT2LanguageModel",
+        config=Config,
+        inputs=Inputs,
+        implementations=(
+            Implementation(
+                name="eager",
+                summary="transformers' GPT2LMHeadModel with eager attention.",
+                build="parity.models.model:unchanged",
+            ),
+            Implementation(
+                name="optimized",
+                summary="In-place attention and a fused GELU; optionally a split head and "
+                "embedding, recomputation and a sliced loss.",
+                build=f"{__name__}.optimized:build",
+                options=OptimizedOptions,
+            ),
+            Implementation(
+                name="sdpa",
+                summary="transformers' GPT2LMHeadModel on torch's scaled_dot_product_attention.",
+                build="parity.models.attention:transformers_sdpa",
+                evidence="aten::scaled_dot_product_attention",
+            ),
+        ),
+        reference="eager",
+        candidate="optimized",
+        checks=("forward", "backward", "training", "decode", "memory", "speed"),
+        pretrained=True,
+        model_type="gpt2",
+        elements=elements,
+        sizes={"inputs.batch": "batch", "inputs.seq_len": "length"},
+    ),
+)

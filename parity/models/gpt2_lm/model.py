@@ -1,0 +1,142 @@
+"""The plain `GPT2LMHeadModel`, tokens for it, and decoding through its cache."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache
+from transformers.models.gpt2.configuration_gpt2 import GPT2Config
+from transformers.models.gpt2.modeling_gpt2 import GPT2Attention, GPT2LMHeadModel
+
+from parity.execution.example import Example
+from parity.models.gpt2_lm.settings import Config, Inputs
+from parity.models.model import Model
+from parity.models.pretrained import Checkpoint, notes_on_config, side_config
+from parity.models.tokens import IGNORED_LABEL, draw_tokens, next_token_labels, without_text
+from parity.spec.cases import Case
+
+# Renamed within transformers 5, whose models swallow the wrong name and decode with no cache.
+CACHE = (
+    "cache" if "cache" in inspect.signature(GPT2Attention.forward).parameters else "past_key_values"
+)
+# Unlike any usual length, so that an implementation cannot mistake one axis for the other.
+_ENCODER_LENGTH = 11
+
+
+class GPT2LanguageModel(Model):
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        self.checkpoint = Checkpoint(case.spec.pretrained) if case.spec.pretrained else None
+        self.notes += notes_on_config(Config, case)
+
+    def module(self, overrides: Mapping[str, Any]) -> nn.Module:
+        keys = side_config(Config, self.case, self.checkpoint, overrides).model_dump()
+        keys.update(
+            attn_implementation="eager", use_cache=False, bos_token_id=None, eos_token_id=None
+        )
+        config = GPT2Config(**keys)
+        module: Any = (
+            self.checkpoint.load(GPT2LMHeadModel, config)
+            if self.checkpoint
+            else GPT2LMHeadModel(config)
+        )
+        # The loss that it would pick anyway, after a warning that it cannot tell from its name.
+        module.loss_type = "ForCausalLM"
+        assert isinstance(module, nn.Module)
+        return module
+
+    def cast(self, module: nn.Module, dtype: torch.dtype) -> nn.Module:
+        if dtype == torch.float64:
+            # The same formula with float32 scores, which transformers refuses to run in float64.
+            for part in module.modules():
+                if isinstance(part, GPT2Attention):
+                    part.reorder_and_upcast_attn = False
+        return super().cast(module, dtype)
+
+    def example(self, inputs: Inputs) -> Example:
+        config = self._config
+        ids, real = draw_tokens(
+            inputs, self.checkpoint, vocabulary=config.vocab_size, positions=config.n_positions
+        )
+        padded = not real.all()
+        kwargs = {
+            "attention_mask": real.long() if padded or inputs.mask == "always" else None,
+            "labels": _labels(ids, real, inputs.labels),
+        }
+        data = ["input_ids"]
+        if config.add_cross_attention:
+            kwargs["encoder_hidden_states"] = torch.randn(len(ids), _ENCODER_LENGTH, config.n_embd)
+            data.append("encoder_hidden_states")
+        return Example(
+            args=(ids,),
+            kwargs=kwargs,
+            names=("input_ids",),
+            data=tuple(data),
+            select=_select,
+            real={"input_ids": real, "logits": real[..., None]} if padded else {},
+            axes={
+                "input_ids": ("batch", "position"),
+                "logits": ("batch", "position", "vocabulary"),
+            },
+        )
+
+    def vary(self, changes: Mapping[str, Any]) -> Any:
+        return super().vary(without_text(self.case.inputs, self.checkpoint, changes))
+
+    def variations(self) -> Mapping[str, Mapping[str, Any]]:
+        rows = {} if self.case.inputs.batch > 1 and not self.case.inputs.text else {"batch": 2}
+        return {
+            "a mask that hides nothing": {"padding": "none", "mask": "always"},
+            "uneven numbers of ignored labels": {**rows, "labels": "uneven"},
+        }
+
+    def decoding(self, example: Example) -> Example:
+        return replace(example, kwargs={**example.kwargs, "labels": None})
+
+    def decode(self, module: Callable[..., Any], example: Example, steps: list[int]) -> Any:
+        (ids,), kwargs = example.args, dict(self.decoding(example).kwargs)
+        mask = kwargs.pop("attention_mask")
+        cache, logits = DynamicCache(), []
+        for start, end in pairwise([0, *accumulate(steps)]):
+            returned = module(
+                ids[:, start:end],
+                attention_mask=None if mask is None else mask[:, :end],
+                use_cache=True,
+                **{CACHE: cache},
+                **kwargs,
+            )
+            if (handed_back := getattr(returned, CACHE, None)) is not None:
+                cache = handed_back
+            logits.append(_select(returned)["logits"])
+        return {"logits": torch.cat(logits, dim=1)}
+
+    @cached_property
+    def _config(self) -> Config:
+        return side_config(Config, self.case, self.checkpoint, {})
+
+
+def _labels(ids: Tensor, real: Tensor, kind: str) -> Tensor | None:
+    """None if no label counts, as with one token: the mean of no losses is NaN."""
+    labels = next_token_labels(ids, real)
+    if kind == "uneven":
+        # As with prompts of different lengths, whose tokens are not learnt.
+        batch, length = ids.shape
+        prompts = (torch.arange(batch) + 0.5) * length / batch
+        labels[torch.arange(length) < prompts.long()[:, None]] = IGNORED_LABEL
+    return labels if kind != "none" and (labels[:, 1:] != IGNORED_LABEL).any() else None
+
+
+def _select(returned: Any) -> dict[str, Any]:
+    """From a model output, the tuple that stands for one, or bare logits."""
+    if isinstance(returned, Tensor):
+        returned = (returned,)
+    if isinstance(returned, tuple | list):
+        tensors = [item for item in returned if isinstance(item, Tensor)][:2]
+        returned = {"logits" if item.dim() else "loss": item for item in reversed(tensors)}
+    fields = returned if isinstance(returned, Mapping) else getattr(returned, "__dict__", {})
+    return {name: fields[name] for name in ("logits", "loss") if fields.get(name) is not None}

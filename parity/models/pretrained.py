@@ -1,0 +1,189 @@
+"""Checkpoints from a hub or a folder: safetensors only, and none of a checkpoint's own code."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from parity.errors import SpecError, describe, shown
+from parity.models.config_json import TransformersConfig
+from parity.spec.cases import Case
+from parity.spec.fields import validate
+from parity.spec.resolve import resolve_config
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+class Checkpoint:
+    """What a spec's `pretrained` names. Every failure is a `SpecError` at that field."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """Its config.json, as data. Callers choose the keys to pass on."""
+        path = self._file("config.json")
+        if path is None:
+            raise self._error("has no config.json. Save the model with save_pretrained.")
+        return self._json(path)
+
+    def load(self, model_class: Any, config: Any, **options: Any) -> nn.Module:
+        """A transformers model of `config`, in float32, with every weight from the checkpoint."""
+        folder = self._folder_of_weights()
+        try:
+            with _quiet():
+                model, found = model_class.from_pretrained(
+                    folder,
+                    config=config,
+                    dtype=torch.float32,
+                    use_safetensors=True,
+                    trust_remote_code=False,
+                    local_files_only=True,
+                    ignore_mismatched_sizes=True,
+                    output_loading_info=True,
+                    **options,
+                )
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise self._error(f"could not be read ({describe(error)}).") from error
+        # transformers fills the gaps with random weights, which would pass for pretrained ones.
+        if found["mismatched_keys"]:
+            name, stored, wanted = min(found["mismatched_keys"])
+            raise self._error(
+                f"holds {name} as {list(stored)}, but the config makes it {list(wanted)}. "
+                "Leave the sizes out of config."
+            )
+        if missing := sorted(found["missing_keys"]):
+            raise self._error(
+                f"lacks {len(missing)} of the model's weights, {missing[0]} among them. "
+                "Check that the config describes this checkpoint."
+            )
+        assert isinstance(model, nn.Module)
+        return model
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            with _quiet():
+                tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        except Exception as error:
+            raise self._error(f"has no tokenizer that loads ({describe(error)}).") from error
+        # With no files to read, transformers makes a tokenizer of the special tokens alone.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise self._error("has no tokenizer files. Add them, or leave inputs.text out.")
+        return tokenizer
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        rows: list[list[int]] = self.tokenizer(list(texts), verbose=False)["input_ids"]
+        if not all(rows):
+            raise SpecError.at("inputs.text", f"{shown(texts[rows.index([])])} has no tokens.")
+        return rows
+
+    def _folder_of_weights(self) -> Path:
+        if path := self._file(_WEIGHTS):
+            return path.parent
+        index = self._file(_INDEX)
+        if index is None:
+            raise self._error(
+                f"has no {_WEIGHTS}. Pickled weights can run code and are never read: "
+                "save the model again with save_pretrained."
+            )
+        for shard in sorted({str(s) for s in self._json(index).get("weight_map", {}).values()}):
+            beside = Path(shard).name == shard and shard.endswith(".safetensors")
+            if not beside or self._file(shard) is None:
+                raise self._error(f"lists {shown(shard)}, which is no safetensors file in it.")
+        return index.parent
+
+    def _file(self, name: str) -> Path | None:
+        """One of its files, fetched if need be; None if it has none of that name."""
+        if Path(self.name).is_dir():
+            path = Path(self.name, name)
+            return path if path.is_file() else None
+        if Path(self.name).exists():
+            raise self._error("is a file. Name the folder that holds it and config.json.")
+
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, name))
+        except Exception as error:
+            unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+            absent = isinstance(error, errors.EntryNotFoundError) and not unreachable
+            if absent and name != "config.json":
+                return None
+            raise self._error(
+                "is not a folder here, and the hub did not give it. Check the name, the network "
+                f"and, for a private model, HF_TOKEN ({describe(error)[:200]})."
+            ) from error
+
+    def _json(self, path: Path) -> dict[str, Any]:
+        try:
+            data = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise self._error(f"has an unreadable {path.name} ({describe(error)}).") from error
+        if not isinstance(data, dict):
+            raise self._error(f"has a {path.name} that is not a JSON object.")
+        return data
+
+    def _error(self, rest: str) -> SpecError:
+        return SpecError.at("pretrained", f"{self.name!r} {rest}")
+
+
+Config = TypeVar("Config", bound=TransformersConfig)
+
+
+def side_config(
+    block: type[Config], case: Case, checkpoint: Checkpoint | None, overrides: Mapping[str, Any]
+) -> Config:
+    """One side's config: its overrides over the spec's keys, over those of the checkpoint."""
+    config: Config = resolve_config(case.family, case.spec, overrides, "config")
+    if checkpoint is None:
+        return config
+    kind = checkpoint.config.get("model_type", case.family.model_type)
+    if kind != case.family.model_type:
+        raise SpecError.at(
+            "pretrained",
+            f"{checkpoint.name!r} is a {shown(kind)} model, and {case.family.name} needs a "
+            f"{case.family.model_type!r} one. For other types write model: hf.",
+        )
+    stored = {key: value for key, value in checkpoint.config.items() if block.reads(key)}
+    base = validate(block, stored, "pretrained").model_dump()
+    config = validate(block, {**base, **config.model_dump(exclude_unset=True)}, "config")
+    try:
+        config.check()
+    except SpecError as error:
+        raise error.within("config") from None
+    return config
+
+
+def notes_on_config(block: type[TransformersConfig], case: Case) -> list[str]:
+    """For the report: the keys in the spec that this family drops."""
+    given = {**case.spec.config, **case.reference.spec.config, **case.candidate.spec.config}
+    inert = block.without_effect(given)
+    return [f"Config keys with no effect on {case.family.name}: {', '.join(inert)}."] * bool(inert)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Without transformers' progress bars and load report, whose findings we raise ourselves."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
