@@ -1,0 +1,133 @@
+"""The same loop, with marked inputs fetched ahead and marked outputs sent back behind it."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parity.errors import Refusal
+from parity.execution import tree
+from parity.models.overlapped_io import markers
+from parity.models.overlapped_io.executor import HOST, Executor, MicroBatch, Transfers
+from parity.models.overlapped_io.lanes import Lane
+from parity.models.overlapped_io.settings import Schedule
+
+
+class OverlappedTransfers(Transfers):
+    def __init__(
+        self,
+        source: Iterator[MicroBatch],
+        deliver: Callable[[Any], None],
+        device: torch.device,
+        *,
+        plan: markers.Plan,
+        schedule: Schedule,
+        buffers: int,
+    ) -> None:
+        super().__init__(source, deliver, device)
+        self.plan = plan
+        self.schedule = schedule
+        self.inward, self.outward = Lane(device, buffers), Lane(device, buffers)
+        self._loading: deque[Future[MicroBatch]] = deque()
+        self._unloading: deque[Future[None]] = deque()
+        self._received = self._sent = 0
+
+    def receive(self) -> MicroBatch:
+        if not self.plan.inputs:
+            return super().receive()
+        current, per_step = self._received, self.schedule.gradient_accumulation
+        step_end = (current // per_step + 1) * per_step
+        far = {name for name, mode in self.plan.inputs.items() if mode == "iterations"}
+        # The previous micro-batch is finished, so its slot is free again.
+        horizon = min(current + self.inward.size, self.schedule.micro_batches if far else step_end)
+        for index in range(current + len(self._loading), horizon):
+            names = set(self.plan.inputs) if index < step_end else far
+            load = self.inward.thread.submit(self._load, index, names, self.inward.progress())
+            self._loading.append(load)
+        self._received += 1
+        batch = self._loading.popleft().result()
+        # What was not fetched ahead moves now.
+        moved: MicroBatch = tree.map_tensors(lambda _, tensor: tensor.to(self.device), batch)
+        return moved
+
+    def send(self, outputs: Any) -> None:
+        if not self.plan.outputs:
+            return super().send(outputs)
+        self._wait_until(self.outward.size - 1)
+        tensors = tree.tensors(outputs)
+        # Staged before this returns: an output may be a view of an input's slot, or of a weight.
+        staged = self.outward.stage(self._sent, {name: tensors[name] for name in self.plan.outputs})
+        rest = {n: t.detach().to(HOST, copy=True) for n, t in tensors.items() if n not in staged}
+        frame = _with(outputs, {**rest, **staged})
+        after = self.outward.progress()
+        self._unloading.append(
+            self.outward.thread.submit(self._unload, self._sent, frame, staged, after)
+        )
+        self._sent += 1
+        return None
+
+    def end_iteration(self, *, last: bool) -> None:
+        if last or "accumulation" in self.plan.outputs.values():
+            self._wait_until(0)
+
+    def close(self) -> None:
+        self.inward.close()
+        self.outward.close()
+
+    def _wait_until(self, in_flight: int) -> None:
+        while len(self._unloading) > in_flight:
+            self._unloading.popleft().result()
+
+    def _load(self, index: int, names: set[str], after: Any) -> MicroBatch:
+        batch = next(self.source)
+        marked = {name: tensor for name, tensor in tree.tensors(batch).items() if name in names}
+        loaded: MicroBatch = _with(batch, self.inward.upload(index, marked, after))
+        return loaded
+
+    def _unload(self, index: int, frame: Any, staged: Mapping[str, Tensor], after: Any) -> None:
+        self.deliver(_with(frame, self.outward.download(index, staged, after)))
+
+
+def _with(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    return tree.map_tensors(lambda name, tensor: tensors.get(name, tensor), value)
+
+
+class OverlappedExecutor(Executor):
+    """Honours the model's markers. The source and the sink are then called on other threads."""
+
+    def __init__(self, model: nn.Module, schedule: Schedule, *, buffers: int = 2) -> None:
+        super().__init__(model, schedule)
+        self.buffers = buffers
+        self._plan: markers.Plan | None = None
+
+    def transfers(self, source: Iterator[MicroBatch], deliver: Callable[[Any], None]) -> Transfers:
+        if self._plan is None:
+            first = next(source)
+            self._plan = markers.plan(self.model, first, self.device)
+            source = chain([first], source)
+        if self._plan.inputs or self._plan.outputs:
+            self._check_settings()
+        return OverlappedTransfers(
+            source,
+            deliver,
+            self.device,
+            plan=self._plan,
+            schedule=self.schedule,
+            buffers=self.buffers,
+        )
+
+    def _check_settings(self) -> None:
+        if self.buffers < 2:
+            raise Refusal(
+                f"Overlap needs at least 2 buffers, one in use and one in transfer; got "
+                f"{self.buffers}. Raise buffers, or set every marker's mode to none."
+            )
+        if self.schedule.output_mode not in ("all", "sum"):
+            raise Refusal(
+                f"Overlap needs output_mode all or sum; got {self.schedule.output_mode}. "
+                "Change it, or set every marker's mode to none."
+            )
