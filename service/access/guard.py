@@ -1,0 +1,133 @@
+"""The dependencies that routes declare: `Reader`, `Submitter` and `Admin`."""
+
+import ipaddress
+from collections.abc import Callable
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from fastapi import Depends, Request, Response
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from parity.errors import shown
+
+from ..context import Service
+from ..errors import Refused
+from . import tokens
+from .scopes import Scope
+from .tokens import Caller
+
+SESSION_COOKIE = "parity_session"
+_BEARER = HTTPBearer(auto_error=False, description="A token from `parity token create`.")
+Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+
+
+async def current_service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+CurrentService = Annotated[Service, Depends(current_service)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def identify(request: Request, service: CurrentService, credentials: Credentials) -> Caller:
+    """Raises `Refused`: 401 for want of a valid token, 403 for a request from another site."""
+    with service.database.read() as connection:
+        if credentials and (caller := tokens.token_caller(connection, credentials.credentials)):
+            return caller
+        if is_loopback(service.settings.host) and not tokens.tokens_in_use(connection):
+            _check_host(request)
+            check_origin(request, service)
+            return Caller(None, Scope.ADMIN)
+        cookie = None if credentials else request.cookies.get(SESSION_COOKIE)
+        if cookie and (caller := tokens.session_caller(connection, cookie)):
+            check_origin(request, service)
+            return caller
+    problem = "The token is unknown or revoked." if credentials else "A token is needed."
+    raise Refused(
+        401,
+        "unauthenticated",
+        f"{problem} Send `Authorization: Bearer TOKEN`, or set PARITY_TOKEN for the command line; "
+        "`parity token create` makes one.",
+        {"WWW-Authenticate": "Bearer"},
+    )
+
+
+def _needing(scope: Scope) -> Callable[[Caller], object]:
+    async def check(caller: Annotated[Caller, Depends(identify)]) -> Caller:
+        if not caller.scope.allows(scope):
+            raise Refused(
+                403,
+                "scope-too-narrow",
+                f"The token {caller.name!r} has the scope {caller.scope}, and this needs {scope}.",
+            )
+        return caller
+
+    return check
+
+
+Reader = Annotated[Caller, Depends(_needing(Scope.READ))]
+Submitter = Annotated[Caller, Depends(_needing(Scope.SUBMIT))]
+Admin = Annotated[Caller, Depends(_needing(Scope.ADMIN))]
+
+
+def _check_host(request: Request) -> None:
+    """A page can point a name of its own at 127.0.0.1, and is then of the same origin as we are."""
+    host = request.headers.get("host", "")
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        name = ""
+    if not is_loopback(name):
+        raise Refused(
+            403,
+            "foreign-host",
+            f"Without tokens the service answers only to localhost, not to {shown(host)}. "
+            "Use http://127.0.0.1, or make a token with `parity token create`.",
+        )
+
+
+def check_origin(request: Request, service: CurrentService) -> None:
+    """Refuse what a browser sends on behalf of another site's page; links to us still work."""
+    origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
+    if site == "same-origin" or origin is None:
+        foreign = site in ("cross-site", "same-site") and request.method not in ("GET", "HEAD")
+    else:
+        ours = (request.headers.get("host"), urlsplit(service.settings.public_url or "//-").netloc)
+        foreign = origin.partition("://")[2] not in ours
+    if foreign:
+        raise Refused(
+            403,
+            "foreign-origin",
+            f"A page at {shown(origin or 'another site')} may not use this service. If that is "
+            "its own address behind a proxy, set PARITY_PUBLIC_URL to it.",
+        )
+
+
+def sign_in(request: Request, response: Response, service: Service, token: str) -> bool:
+    """Put a session's cookie on `response`. False if the token is not valid."""
+    check_origin(request, service)
+    if (secret := tokens.open_session(service.database, token.strip())) is None:
+        return False
+    response.set_cookie(
+        SESSION_COOKIE,
+        secret,
+        max_age=int(tokens.SESSION_LIFETIME.total_seconds()),
+        httponly=True,
+        samesite="lax",
+        secure=request.url.scheme == "https" or service.settings.base_url.startswith("https:"),
+    )
+    return True
+
+
+def sign_out(request: Request, response: Response, service: Service) -> None:
+    check_origin(request, service)
+    if secret := request.cookies.get(SESSION_COOKIE):
+        tokens.close_session(service.database, secret)
+    response.delete_cookie(SESSION_COOKIE)

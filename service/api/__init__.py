@@ -1,0 +1,1 @@
+"""The HTTP API. Routes are thin: the work is in `jobs` and `store`."""

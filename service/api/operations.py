@@ -1,0 +1,54 @@
+"""Routes for whoever runs the service."""
+
+from typing import Literal
+
+import sqlalchemy as sa
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+
+from parity import __version__
+
+from ..access.guard import CurrentService, Reader
+from ..errors import Refused
+from ..jobs.records import WorkerRow
+from ..jobs.routing import list_workers
+from ..store.tables import jobs
+from .problems import documented
+
+router = APIRouter(tags=["operations"])
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+    version: str = __version__
+
+
+@router.get("/healthz")
+async def live() -> Health:
+    """The process is serving. It asks nothing of the database, which a restart would not mend."""
+    return Health()
+
+
+@router.get("/readyz", responses=documented(503))
+def ready(service: CurrentService) -> Health:
+    """The database answers and, if this process has a worker, that is taking jobs."""
+    with service.database.read() as connection:
+        connection.execute(sa.select(jobs.c.number).limit(1)).all()
+    if service.worker_ready and not service.worker_ready.is_set():
+        raise Refused(503, "starting", "The worker is still starting.", {"Retry-After": "1"})
+    return Health()
+
+
+@router.get("/v1/workers", responses=documented(401, 403, 503))
+def workers(service: CurrentService, _: Reader) -> list[WorkerRow]:
+    """Each worker with its devices, labels, versions and running jobs."""
+    with service.database.read() as connection:
+        return list_workers(service, connection)
+
+
+@router.get("/metrics", response_class=PlainTextResponse, responses=documented(401, 403, 503))
+def metrics(request: Request, _: Reader) -> Response:
+    """For Prometheus."""
+    return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)

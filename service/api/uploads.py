@@ -1,0 +1,48 @@
+"""The route that takes users' files."""
+
+import tempfile
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+from fastapi.concurrency import run_in_threadpool
+from pydantic import Field
+
+from ..access.guard import CurrentService, Submitter
+from ..errors import Refused
+from ..store.uploads import Upload, store_upload
+from .problems import documented
+from .requests import StrictQuery, body_chunks
+
+router = APIRouter(tags=["uploads"], responses=documented(401, 403, 413, 422, 503, 507))
+_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+
+
+class UploadQuery(StrictQuery):
+    name: str | None = Field(
+        default=None, max_length=255, description="The file's name, for the sake of its suffix."
+    )
+
+
+@router.post(
+    "/v1/uploads",
+    status_code=201,
+    openapi_extra={"requestBody": {"required": True, "content": _BYTES}},
+)
+async def upload(
+    request: Request, service: CurrentService, _: Submitter, query: Annotated[UploadQuery, Query()]
+) -> Upload:
+    """The body is the file itself: tensors, an ONNX model or a bundle. It is never run as code."""
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        detail = "Send the file as the whole body, not as a form: curl --data-binary @FILE."
+        raise Refused(422, "invalid-request", detail)
+    limit = service.settings.max_upload_size
+    try:
+        with tempfile.TemporaryFile() as file:
+            async for chunk in body_chunks(request, limit, "an upload (PARITY_MAX_UPLOAD_SIZE)"):
+                await run_in_threadpool(file.write, chunk)
+            if not file.tell():
+                raise Refused(422, "invalid-request", "The body is empty. Send the file's bytes.")
+            file.seek(0)
+            return await run_in_threadpool(store_upload, service.database, file, query.name)
+    except OSError as error:
+        raise Refused(507, "disk-full", f"The upload cannot be held: {error.strerror}.") from None

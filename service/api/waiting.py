@@ -1,0 +1,57 @@
+"""Holds a request open until its job ends, without holding a thread."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from fastapi.concurrency import run_in_threadpool
+from sqlalchemy.exc import SQLAlchemyError
+
+from ..context import Service
+from ..jobs.queries import get_job
+from ..jobs.records import Job
+
+
+class Waiters:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._waiting: dict[Callable[[], object], str] = {}
+        self._closing = False
+        service.on_finished.append(self._wake)
+
+    def _wake(self, job_id: str | None) -> None:
+        for wake, wanted in self._waiting.copy().items():
+            if job_id in (wanted, None):
+                wake()
+
+    def close(self) -> None:
+        """Let every request go with its job as it stands, so that the server can stop."""
+        self._closing = True
+        self._wake(None)
+
+    async def wait(self, job: Job, seconds: float) -> Job:
+        loop, ended, started = asyncio.get_running_loop(), asyncio.Event(), time.monotonic()
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(ended.set)
+
+        self._waiting[wake] = job.id
+        try:
+            while not job.state.final and not self._closing:
+                if (waited := time.monotonic() - started) >= seconds:
+                    break
+                # Another process's worker cannot wake us. Polling adds a tenth to the wait at most.
+                pause = min(max(waited / 10, 0.025), 1, seconds - waited)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(ended.wait(), pause)
+                ended.clear()
+                with suppress(SQLAlchemyError):  # The job is accepted; an outage only delays it.
+                    job = await run_in_threadpool(self._read, job.id)
+        finally:
+            del self._waiting[wake]
+        return job
+
+    def _read(self, job_id: str) -> Job:
+        with self._service.database.read() as connection:
+            return get_job(connection, job_id)

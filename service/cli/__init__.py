@@ -1,0 +1,71 @@
+"""The `parity` command.
+
+Each module of this package that has `add_commands(app)` adds its own. They import what they need
+inside their functions: `parity --help` imports them all, and must stay instant.
+"""
+
+import pkgutil
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+import parity
+from parity.errors import Refusal, SpecError
+
+from ..errors import Refused, SetupError
+from .status import Status
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"parity {parity.__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Is the faster implementation still the same model? If not, where and why?
+
+    Exit status: 0 pass, 1 fail, 2 bad usage or spec, 3 error or inconclusive.
+    """
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        name="parity",
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for module in pkgutil.iter_modules(__path__, f"{__name__}."):
+        if add_commands := getattr(import_module(module.name), "add_commands", None):
+            add_commands(app)
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="parity")
+    except (SpecError, SetupError) as error:
+        _fail(Status.USAGE, str(error))
+    except (Refusal, Refused, OSError) as error:
+        _fail(Status.ERROR, str(error))
+    except Exception:
+        # Python's own status for this is 1, which would read as a verdict.
+        import traceback
+
+        traceback.print_exc()
+        sys.exit(Status.ERROR)
+
+
+def _fail(status: Status, message: str) -> None:
+    print(f"error: {message}".replace("\n", "\nerror: "), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,28 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from ..context import Service
+
+SpecFile = Annotated[
+    Path,
+    typer.Argument(metavar="SPEC", help="A JSON or YAML file, or - for standard input."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, and nothing else, to stdout.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+DataDir = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Where the embedded database is.  [default: .parity]"),
+]
+
+
+def service_at(data_dir: Path | None) -> "Service":
+    """For commands that work on the store directly."""
+    from ..context import open_service
+    from ..settings import Settings, read_settings
+
+    return open_service(read_settings(Settings, data_dir=data_dir))

@@ -1,0 +1,14 @@
+"""Exit statuses."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    PASS = 0
+    FAIL = 1
+    USAGE = 2
+    ERROR = 3
+
+    @classmethod
+    def of(cls, verdict: str) -> "Status":
+        return {"pass": cls.PASS, "fail": cls.FAIL}.get(verdict, cls.ERROR)

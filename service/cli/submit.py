@@ -1,0 +1,119 @@
+"""`parity submit`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from parity.errors import Refusal
+
+from ..errors import SetupError
+from .options import AsJson, Quiet, SpecFile
+from .outputs import Html, Junit, Markdown, Outputs
+from .progress import ProgressLine, activity
+from .run import read_specs
+
+if TYPE_CHECKING:
+    from parity.spec.schema import Spec
+
+    from ..client import Client
+
+Tag = Annotated[str | None, typer.Option(help="A tag for the job; found by itself in CI.")]
+
+
+def add_commands(app: typer.Typer) -> None:
+    app.command()(submit)
+
+
+def submit(
+    spec: SpecFile,
+    server: Annotated[
+        str, typer.Option(metavar="URL", envvar="PARITY_SERVER", help="PARITY_TOKEN is sent to it.")
+    ] = "http://127.0.0.1:8000",
+    wait: Annotated[
+        bool, typer.Option(help="Wait for the report, or only print the job's id.")
+    ] = True,
+    as_json: AsJson = False,
+    html: Html = None,
+    junit: Junit = None,
+    markdown: Markdown = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A label that the worker must have.")
+    ] = None,
+    requires: Annotated[
+        list[str] | None, typer.Option(metavar="RANGE", help="Of the worker: 'torch>=2.13'.")
+    ] = None,
+    repository: Tag = None,
+    commit: Tag = None,
+    branch: Tag = None,
+    idempotency_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Submitting again with it makes no new job.")
+    ] = None,
+    patience: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="How long an outage may last.")
+    ] = 60,
+    quiet: Quiet = False,
+) -> None:
+    """Run a spec on a server."""
+    specs, folder = read_specs(spec)
+    outputs = Outputs(as_json=as_json, html=html, junit=junit, markdown=markdown)
+    if outputs.files and not wait:
+        raise SetupError("There is no report to write with --no-wait. Leave that out.")
+    outputs.check()
+
+    from parity.report.schema import Report
+
+    from ..client import Client
+    from ..forges.ci import ci_tags
+
+    progress = ProgressLine(quiet)
+    client = Client(server, os.environ.get("PARITY_TOKEN"), patience, progress.say)
+    given = {"repository": repository, "commit": commit, "branch": branch}
+    query = ci_tags().model_dump(exclude_none=True) | {k: v for k, v in given.items() if v}
+    query |= {"label": label or [], "requires": requires or []}
+    data = [_for_server(each, folder, client).to_data() for each in specs]
+    job = client.submit(data, query, idempotency_key or os.urandom(16).hex())
+    url = f"{client.url}/jobs/{job['id']}"
+    progress.say(f"Submitted {url}")
+    if not wait:
+        print(json.dumps(job, indent=2) if as_json else job["id"])
+        return
+    job = _follow(client, job, progress)
+    if job["state"] != "done":
+        raise Refusal(f"The job has no report. {job['summary']}")
+    outputs.deliver(Report.model_validate(job["report"]), url)
+
+
+def _for_server(spec: "Spec", folder: Path, client: "Client") -> "Spec":
+    """Data files that are here are uploaded. Code and folders that are here get their absolute
+    paths, for a server that shares them; any other path is the server's to find."""
+    from parity.spec.paths import local_paths, with_paths
+
+    paths = {}
+    for local in local_paths([spec], folder):
+        path, key = local.under(folder), (local.field.rpartition(".")[2], local.text)
+        if os.path.isfile(path) and not local.is_code:  # noqa: PTH113 (never raises)
+            paths[key] = client.upload(path)
+        elif os.path.exists(path):  # noqa: PTH110
+            paths[key] = str(path) + local.text.removeprefix(local.written_path)
+    return with_paths(spec, paths) if paths else spec
+
+
+def _follow(client: "Client", job: dict[str, Any], progress: ProgressLine) -> dict[str, Any]:
+    while job["state"] in ("queued", "running"):
+        now, done = job["progress"] or {}, f"[{job['cases_done']}/{job['cases_total']}]"
+        if now.get("blocked"):
+            progress.say(now["blocked"])
+        elif running := now.get("running"):
+            first = running[0]
+            progress.status(f"{done} {activity(first['side'], first['stage'], first['probe'])}")
+            if job["cases_done"] and not sys.stderr.isatty():
+                progress.say(f"{done} cases done")
+        else:
+            progress.status(f"{done} queued, behind {now.get('position') or 0}")
+        job = client.job(job["id"], wait=1 if sys.stderr.isatty() else 5)
+    progress.clear()
+    return job

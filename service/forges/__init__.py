@@ -1,0 +1,1 @@
+"""GitHub, GitLab and Gitea: deliveries in, commit statuses out."""

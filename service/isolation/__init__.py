@@ -1,0 +1,7 @@
+"""Runs cases in a process of their own, so that a crash, a hang or a global patch ends with it.
+
+    supervisor  -- asks -->  warm parent  -- forks -->  child
+    (no torch)               (imports only)             (runs the engine)
+
+Nothing here knows of the database: `parity run` uses it as a worker does.
+"""

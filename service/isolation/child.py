@@ -1,0 +1,82 @@
+"""A job's process. It reads one request, and answers with a line for each event: its kind, a
+space, and JSON. Nothing is pickled, since what comes back has passed through users' code."""
+
+import ctypes
+import faulthandler
+import json
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+from parity.errors import SpecError, describe
+from parity.report.progress import Event, Stage
+from parity.report.schema import Environment
+from parity.spec.fields import validate
+from parity.spec.schema import Spec
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(descriptor: int) -> NoReturn:
+    _be_expendable()
+    channel = socket.socket(fileno=descriptor)
+    channel.set_inheritable(False)
+
+    def send(kind: str, text: str) -> None:
+        channel.sendall(f"{kind} {text}\n".encode())
+
+    if request := channel.makefile("rb").readline():
+        try:
+            _run(json.loads(request), send)
+            last = "end", "null"
+        except SpecError as error:
+            last = "refused", json.dumps([asdict(problem) for problem in error.problems])
+        except BaseException as error:
+            traceback.print_exc()
+            last = "crashed", json.dumps(describe(error))
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        send(*last)
+    os._exit(0)
+
+
+def _be_expendable() -> None:
+    """Die with the parent, be the kernel's first choice when memory runs out, and say where."""
+    faulthandler.enable()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _run(request: dict[str, Any], send: Callable[[str, str], None]) -> None:
+    def listener(event: Event) -> None:
+        if isinstance(event, Stage):
+            send("stage", json.dumps(asdict(event)))
+        else:
+            kind = "environment" if isinstance(event, Environment) else "case"
+            send(kind, event.model_dump_json())
+
+    if not request["specs"]:
+        from parity.execution.environment import describe_environment
+
+        listener(describe_environment())
+        return
+    from parity.engine import run_specs
+
+    os.chdir(request["folder"])
+    sys.path[:0] = request["import_path"]
+    specs = [validate(Spec, data) for data in request["specs"]]
+    run_specs(specs, listener=listener, only=frozenset(request["only"]))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

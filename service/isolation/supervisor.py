@@ -1,0 +1,212 @@
+"""Watches a job's process, and turns each way that it can die into an `error` case."""
+
+import json
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from parity.errors import Problem, SpecError
+from parity.render.summary import size
+from parity.report.assembly import error_case
+from parity.report.progress import Event, Stage
+from parity.report.schema import CaseError, CaseReport, Environment
+from parity.spec.cases import Case, expand
+from parity.spec.schema import Spec
+
+from .processes import Child, WarmParent
+
+# A process fills fresh memory at a few GB a second, so it overshoots its limit by under 0.5 GB.
+_TICK_SECONDS = 0.1
+#: An event of the engine's, what the process printed, or None as a tick when all is quiet.
+Update = Event | bytes | None
+
+
+@dataclass(frozen=True)
+class Limits:
+    #: For each case, since a sweep's length says nothing of a hang.
+    seconds: float | None = None
+    memory: int | None = None
+
+
+class Died(Exception):
+    """The process ended without finishing. The message says how."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Some of a job's cases. After a death, those that are left go on in a new process."""
+
+    parent: WarmParent
+    specs: Sequence[Spec]
+    folder: Path
+    import_path: Sequence[Path] = ()
+    limits: Limits = Limits()
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        return expand(self.specs)
+
+    def updates(self, only: Sequence[int]) -> Generator[Update, None, None]:
+        """Gives exactly one `CaseReport` for each of `only`, unless the engine raises `SpecError`.
+        Closing the iterator kills the process."""
+        remaining = dict.fromkeys(only)
+        while remaining:
+            stage, cause = None, "The process ended without a result."
+            try:
+                request = self._request(list(remaining))
+                with closing(_watch(self.parent.fork(), request, self.limits)) as updates:
+                    for update in updates:
+                        if isinstance(update, Stage):
+                            stage = update
+                        elif isinstance(update, CaseReport):
+                            if update.index not in remaining:
+                                continue
+                            del remaining[update.index]
+                        yield update
+            except (Died, OSError) as error:
+                cause = str(error)
+            if remaining:
+                if stage is None or stage.case not in remaining:
+                    stage = Stage(next(iter(remaining)), None, "start")
+                del remaining[stage.case]
+                yield f"{self.cases[stage.case].name}: {cause}\n".encode(errors="replace")
+                yield error_at(self.cases[stage.case], stage, cause)
+
+    def _request(self, only: list[int]) -> dict[str, Any]:
+        return {
+            "specs": [spec.to_data() for spec in self.specs],
+            "only": only,
+            "folder": str(self.folder),
+            "import_path": [str(path) for path in self.import_path],
+        }
+
+
+def error_at(case: Case, stage: Stage, message: str) -> CaseReport:
+    where = f"{stage.stage}, probe {stage.probe}" if stage.probe else stage.stage
+    error = CaseError.model_validate({"side": stage.side, "stage": where, "message": message})
+    return error_case(case, error)
+
+
+def find_environment(parent: WarmParent) -> Environment:
+    """Asks a child, since looking for devices starts CUDA. Raises `Died`."""
+    updates = list(_watch(parent.fork(), {"specs": []}, Limits(seconds=300)))
+    return next(update for update in updates if isinstance(update, Environment))
+
+
+def _watch(child: Child, request: dict[str, Any], limits: Limits) -> Generator[Update, None, None]:
+    finished = False
+    with closing(child), selectors.DefaultSelector() as selector:
+        try:
+            selector.register(child.status, selectors.EVENT_READ)
+            while not selector.select(_TICK_SECONDS):
+                yield None
+            child.read_status()
+            if child.gone:
+                raise Died("The engine could not be started. Run `parity doctor`.")
+            child.events.sendall(json.dumps(request).encode() + b"\n")
+            selector.register(child.output, selectors.EVENT_READ)
+            selector.register(child.events, selectors.EVENT_READ)
+            yield from _follow(child, selector, limits)
+            finished = True
+        except (Died, SpecError):
+            child.kill()
+            yield from _drain(child.output)
+            raise
+        else:
+            yield from _drain(child.output)
+        finally:
+            if not finished:
+                child.kill()
+
+
+def _follow(child: Child, selector: selectors.BaseSelector, limits: Limits) -> Iterator[Update]:
+    pending = bytearray()
+    case_started = measured = time.monotonic()
+    while True:
+        ready = {key.fileobj for key, _ in selector.select(_TICK_SECONDS)}
+        if child.output in ready:
+            yield _receive(child.output, selector)
+        if child.events in ready:
+            pending += (received := _receive(child.events, selector))
+            if b"\n" in received:
+                *lines, pending = pending.split(b"\n")
+                for line in lines:
+                    if (event := _decode(line)) is None:
+                        return
+                    yield event
+                    if isinstance(event, CaseReport):
+                        case_started = time.monotonic()
+        elif child.status in ready:  # Only now: what it said before it died still counts.
+            child.read_status()
+            if child.gone:
+                raise Died(_how(child.exit_code))
+        if (now := time.monotonic()) - measured >= _TICK_SECONDS:
+            measured = now
+            _enforce(child, limits, now - case_started)
+            yield None
+
+
+def _enforce(child: Child, limits: Limits, seconds: float) -> None:
+    if limits.seconds and seconds > limits.seconds:
+        raise Died(
+            f"It was still running after the time limit of {limits.seconds:g} s. Look for a hang, "
+            "make the case smaller, or raise PARITY_JOB_TIMEOUT."
+        )
+    if limits.memory and (used := child.memory()) > limits.memory:
+        raise Died(
+            f"It ran out of memory, at {size(used)} against the limit of {size(limits.memory)}. "
+            "Make the case smaller, or raise PARITY_JOB_MEMORY."
+        )
+
+
+def _receive(channel: socket.socket, selector: selectors.BaseSelector) -> bytes:
+    received = b""
+    with suppress(ConnectionError):
+        received = channel.recv(2**20)
+    if not received:
+        selector.unregister(channel)
+    return received
+
+
+def _drain(output: socket.socket) -> Iterator[bytes]:
+    with suppress(OSError):
+        yield output.recv(2**20, socket.MSG_DONTWAIT)
+
+
+def _decode(line: bytearray) -> Event | None:
+    """None for the line that says all is done."""
+    kind, _, text = line.partition(b" ")
+    try:
+        match bytes(kind):
+            case b"stage":
+                return Stage(**json.loads(text))
+            case b"case":
+                return CaseReport.model_validate_json(text)
+            case b"environment":
+                return Environment.model_validate_json(text)
+            case b"end":
+                return None
+        detail = json.loads(text)
+    except (ValueError, TypeError):
+        raise Died("The process sent a result that cannot be read.") from None
+    if kind == b"refused":
+        raise SpecError(*(Problem(**problem) for problem in detail))
+    raise Died(f"The process stopped on {detail}")
+
+
+def _how(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "The process was lost with the one that started it."
+    if exit_code >= 0:
+        return f"The process exited with status {exit_code} before it had finished."
+    name = next((each.name for each in signal.Signals if each == -exit_code), str(-exit_code))
+    if name == "SIGKILL":
+        return "The process was killed (SIGKILL), as happens when the machine is out of memory."
+    return f"The process crashed ({name}). The log has its last output."

@@ -1,0 +1,68 @@
+"""Keeps a submitted spec's code and files inside the folders that were listed for it."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from parity.errors import SpecError, shown
+from parity.spec.paths import LocalPath, anchored, local_paths, with_paths
+from parity.spec.schema import Spec
+
+from ..store.uploads import PREFIX
+
+
+def check_paths(specs: Sequence[Spec], folders: Sequence[Path], *, exist: bool) -> list[LocalPath]:
+    """Raise `SpecError` for a path outside `folders`; return those that name uploads."""
+    start = _start(folders)
+    uploaded = []
+    for local in local_paths(specs, start):
+        if local.text.startswith(PREFIX) and not local.is_code:
+            uploaded.append(local)
+        elif not _inside(local, start, folders):
+            raise SpecError.at(local.field, _refusal(local, folders))
+        elif exist and not os.path.exists(local.under(start)):  # noqa: PTH110 (never raises)
+            raise SpecError.at(
+                local.field,
+                f"There is nothing at {local.under(start)}. A relative path starts from {start}.",
+            )
+    return uploaded
+
+
+def localized(
+    specs: Sequence[Spec], folders: Sequence[Path], fetch: Callable[[str], Path]
+) -> list[Spec]:
+    """The specs as this machine runs them: paths checked and absolute, and uploads fetched."""
+    start = _start(folders)
+    if not local_paths(specs, start):
+        return list(specs)
+    paths = {
+        (local.field.rpartition(".")[2], local.text): str(fetch(local.text.removeprefix(PREFIX)))
+        for local in check_paths(specs, folders, exist=True)
+    }
+    return [anchored(with_paths(spec, paths) if paths else spec, start) for spec in specs]
+
+
+def _start(folders: Sequence[Path]) -> Path:
+    # Nothing exists below the null device, so that every bare name is then the hub's.
+    return folders[0].expanduser().absolute() if folders else Path(os.devnull)
+
+
+def _inside(local: LocalPath, start: Path, folders: Sequence[Path]) -> bool:
+    try:
+        path = local.under(start)
+        # A virtual environment's Python is a link out of it, so only its folder can be judged.
+        interpreter = local.is_code and path.name.startswith("python") and path.suffix != ".py"
+        real = Path(os.path.realpath(path.parent if interpreter else path))
+    except (OSError, ValueError):
+        return False
+    return any(real.is_relative_to(folder.expanduser().resolve()) for folder in folders)
+
+
+def _refusal(local: LocalPath, folders: Sequence[Path]) -> str:
+    what = "Python code" if local.is_code else "a local path"
+    listed = ", ".join(map(str, folders)) or "none are listed"
+    other = "use `parity run`" if local.is_code else "send the file to POST /v1/uploads"
+    return (
+        f"{shown(local.text)} is {what} outside the folders that a job may use ({listed}). "
+        f"Have its folder added to PARITY_ALLOWED_FOLDERS, or {other}."
+    )

@@ -1,0 +1,202 @@
+"""A worker's hold on a shard, through which all of its writes go."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from parity.report.progress import Stage
+from parity.report.schema import CaseReport, Environment
+from parity.spec.cases import expand
+from parity.spec.schema import Spec
+
+from ..context import Service
+from ..store.columns import now
+from ..store.tables import cases, documents, jobs, logs, shards
+from . import planning
+from .lifecycle import announce_end, finish, lock_job, store_cases
+from .needs import check_memory
+from .records import Job, State
+from .routing import read_needs
+from .submission import spec_columns
+
+Result = TypeVar("Result")
+#: The columns of a shard that nobody holds and DBOS does not know of.
+WAITING = {"state": "waiting", "pool": None, "workflow_id": None, "worker_id": None, "lease": None}
+
+
+class Displaced(Exception):
+    """The shard is no longer this worker's: its job was cancelled, or given to another."""
+
+
+@dataclass
+class Lease:
+    service: Service
+    job: Job
+    shard_id: int
+    token: str
+    #: How often the shard has been started, this time included.
+    starts: int
+    #: Both are None while the job has yet to be prepared. Cases with a result are left out.
+    specs: list[dict[str, Any]] | None
+    remaining: list[int] | None
+    #: Where the start before this one had got to.
+    last_stage: Stage | None
+
+    def check(self) -> None:
+        with self.service.database.read() as connection:
+            self._check(connection)
+
+    def save(
+        self,
+        *,
+        environment: Environment | None = None,
+        reports: Sequence[CaseReport] = (),
+        stage: Stage | None = None,
+        log: str = "",
+        last: bool = False,
+    ) -> None:
+        """Store what has happened since the call before. `last` also closes the shard, and with
+        the job's last shard the job."""
+
+        def write(connection: sa.Connection, job: Job) -> Job | None:
+            if reports:
+                store_cases(connection, job.id, self._placed(connection, environment, reports))
+            if log:
+                self._append_log(connection, log)
+            if not last:
+                if stage:
+                    connection.execute(
+                        shards.update().where(self._mine).values(stage=asdict(stage))
+                    )
+                return None
+            connection.execute(shards.delete().where(self._mine))
+            if connection.scalar(sa.select(shards.c.id).where(shards.c.job_id == job.id).limit(1)):
+                return None
+            return finish(self.service, connection, job)
+
+        if ended := self._write(write):
+            announce_end(self.service, ended)
+
+    def fail_job(self, summary: str) -> None:
+        """End a job that has no cases to put the error on."""
+        ended = self._write(lambda connection, job: finish(self.service, connection, job, summary))
+        announce_end(self.service, ended)
+
+    def release(self) -> None:
+        """Give the shard back unharmed: this start does not count against it."""
+        back = shards.update().where(self._mine).values(**WAITING, starts=shards.c.starts - 1)
+        self._write(lambda connection, _: connection.execute(back))
+
+    def plan(self, specs: Sequence[Spec]) -> str:
+        """Store the specs that preparation found and cut the job up. This shard becomes the first
+        part; returns what that needs."""
+        expanded = expand(specs)
+        limit = self.service.settings.max_case_memory
+        check_memory(expanded, limit, "PARITY_MAX_CASE_MEMORY")
+        first, *rest = planning.split(expanded)
+        described = planning.describe_job(specs, expanded)
+        described["name"] = self.job.name or described["name"]
+
+        def write(connection: sa.Connection, job: Job) -> str:
+            document = documents.c.job_id == job.id
+            stored = connection.execute(documents.select().where(document)).one()
+            needs = read_needs(stored.needs)
+            columns = planning.shard_columns(needs, first)
+            if stored.specs is None:
+                connection.execute(documents.update().where(document).values(spec_columns(specs)))
+                connection.execute(jobs.update().where(jobs.c.id == job.id).values(described))
+                connection.execute(shards.update().where(self._mine).values(columns))
+                planning.add_shards(connection, job.id, needs, rest)
+            return str(columns["needs"])
+
+        needs = self._write(write)
+        self.specs = [spec.to_data() for spec in specs]
+        self.remaining = [case.index for case in first]
+        return needs
+
+    @property
+    def _mine(self) -> sa.ColumnElement[bool]:
+        return (shards.c.id == self.shard_id) & (shards.c.lease == self.token)
+
+    def _check(self, connection: sa.Connection) -> None:
+        if connection.scalar(sa.select(shards.c.id).where(self._mine)) is None:
+            raise Displaced
+
+    def _write(self, write: Callable[[sa.Connection, Job], Result]) -> Result:
+        with self.service.database.write() as connection:
+            if (job := lock_job(connection, self.job.id)) is None:
+                raise Displaced
+            self._check(connection)
+            return write(connection, job)
+
+    def _placed(
+        self, connection: sa.Connection, here: Environment | None, reports: Sequence[CaseReport]
+    ) -> Sequence[CaseReport]:
+        """The job's environment is that of its first result. Cases run elsewhere carry theirs."""
+        if here is None:
+            return reports
+        document = documents.c.job_id == self.job.id
+        first = connection.scalar(sa.select(documents.c.environment).where(document))
+        if first is None:
+            stored = documents.update().where(document).values(environment=here.model_dump_json())
+            connection.execute(stored)
+        if first is None or Environment.model_validate_json(first) == here:
+            return reports
+        return [_ran_in(case, here) for case in reports]
+
+    def _append_log(self, connection: sa.Connection, text: str) -> None:
+        """The job's oldest chunks make way, since a log's end explains a crash."""
+        limit = self.service.settings.max_log_size
+        connection.execute(
+            logs.insert(), {"job_id": self.job.id, "size": len(text.encode()), "text": text}
+        )
+        sizes = sa.select(logs.c.id, logs.c.size).where(logs.c.job_id == self.job.id)
+        chunks = connection.execute(sizes.order_by(logs.c.id)).all()
+        excess, dropped = sum(chunk.size for chunk in chunks) - limit, []
+        for chunk in chunks[:-1]:
+            if excess > 0:
+                excess -= chunk.size
+                dropped.append(chunk.id)
+        if dropped:
+            connection.execute(logs.delete().where(logs.c.id.in_(dropped[1:])))
+            note = f"[Earlier output is left out: the limit is {limit:,} bytes.]\n"
+            connection.execute(
+                logs.update().where(logs.c.id == dropped[0]).values(text=note, size=0)
+            )
+
+
+def _ran_in(case: CaseReport, environment: Environment) -> CaseReport:
+    sides = {"reference": case.reference, "candidate": case.candidate}
+    update = {
+        role: side.model_copy(update={"environment": side.environment or environment})
+        for role, side in sides.items()
+    }
+    return case.model_copy(update=update)
+
+
+def take_lease(service: Service, job_id: str, workflow_id: str, worker_id: str) -> Lease | None:
+    """None if the workflow's shard has since been finished, cancelled or routed elsewhere."""
+    with service.database.write() as connection:
+        if (job := lock_job(connection, job_id)) is None:
+            return None
+        token = secrets.token_hex(8)
+        take = (
+            shards.update()
+            .where(shards.c.job_id == job_id, shards.c.workflow_id == workflow_id)
+            .values(state="running", worker_id=worker_id, lease=token, starts=shards.c.starts + 1)
+        )
+        if (shard := connection.execute(take.returning(shards)).first()) is None:
+            return None
+        if job.state == State.QUEUED:
+            started = jobs.update().values(state=State.RUNNING, started_at=now())
+            connection.execute(started.where(jobs.c.id == job_id))
+        specs = connection.scalar(sa.select(documents.c.specs).where(documents.c.job_id == job_id))
+        remaining = shard.cases
+        if remaining and job.cases_done:
+            done = set(connection.scalars(sa.select(cases.c.index).where(cases.c.job_id == job_id)))
+            remaining = [index for index in remaining if index not in done]
+    stage = Stage(**shard.stage) if shard.stage else None
+    return Lease(service, job, shard.id, token, shard.starts, specs, remaining, stage)

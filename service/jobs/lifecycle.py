@@ -1,0 +1,130 @@
+"""How a job ends. Every change to a job or its shards first locks the job's row, so that of a
+cancel and a finish, or of two finishes, exactly one happens."""
+
+import math
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from parity.errors import shown
+from parity.report.assembly import assemble
+from parity.report.base import Verdict
+from parity.report.schema import CaseReport, Environment, Report
+from parity.report.tensors import TensorRow
+
+from ..context import Service
+from ..errors import Refused
+from ..logs import about, log
+from ..store.columns import now
+from ..store.tables import cases, documents, jobs, shards
+from .records import Job, State
+from .routing import dispatch
+
+_ROWS = TypeAdapter(list[TensorRow])
+
+
+def no_such_job(job_id: str) -> Refused:
+    return Refused(404, "no-such-job", f"There is no job {shown(job_id)}. It may have expired.")
+
+
+def lock_job(connection: sa.Connection, job_id: str) -> Job | None:
+    row = connection.execute(jobs.select().where(jobs.c.id == job_id).with_for_update()).first()
+    return None if row is None else Job.model_validate(row)
+
+
+def cancel(service: Service, job_id: str, summary: str = "Cancelled.") -> Job:
+    """The job afterwards. One that has already ended stays as it is."""
+    with service.database.write() as connection:
+        job = cancel_within(service, connection, job_id, summary)
+    announce_end(service, job)
+    dispatch(service)
+    return job
+
+
+def cancel_within(service: Service, connection: sa.Connection, job_id: str, summary: str) -> Job:
+    if (job := lock_job(connection, job_id)) is None:
+        raise no_such_job(job_id)
+    if job.state.final:
+        return job
+    return _end(service, connection, job, state=State.CANCELLED, summary=summary)
+
+
+def store_cases(connection: sa.Connection, job_id: str, reports: Sequence[CaseReport]) -> None:
+    """Results that are already stored are kept, so a write may be tried again."""
+    indices = [case.index for case in reports]
+    stored = sa.select(cases.c.index).where(cases.c.job_id == job_id, cases.c.index.in_(indices))
+    known = set(connection.scalars(stored))
+    if rows := [case_columns(job_id, case) for case in reports if case.index not in known]:
+        connection.execute(cases.insert(), rows)
+        counted = jobs.update().values(cases_done=jobs.c.cases_done + len(rows))
+        connection.execute(counted.where(jobs.c.id == job_id))
+
+
+def case_columns(job_id: str, case: CaseReport) -> dict[str, Any]:
+    return {
+        "job_id": job_id,
+        "index": case.index,
+        "name": case.name,
+        "verdict": case.verdict,
+        "summary": case.summary,
+        "margin": _margin([case]),
+        "module": case.diagnosis and case.diagnosis.module,
+        "parameters": case.parameters,
+        "seconds": case.seconds,
+        "outline": case.model_dump_json(exclude={"tensors"}),
+        "tensors": zlib.compress(_ROWS.dump_json(case.tensors), 1),
+    }
+
+
+def finish(service: Service, connection: sa.Connection, job: Job, error: str | None = None) -> Job:
+    """Merge the stored cases into the job's report. With `error`, it could not run at all."""
+    document = connection.execute(documents.select().where(documents.c.job_id == job.id)).one()
+    outlines = connection.scalars(sa.select(cases.c.outline).where(cases.c.job_id == job.id))
+    report = assemble(
+        document.resolved or {},
+        [CaseReport.model_validate_json(outline) for outline in outlines],
+        Environment.model_validate_json(document.environment or "{}"),
+        (now() - (job.started_at or now())).total_seconds(),
+    )
+    if error is None and len(report.cases) < job.cases_total:
+        error = f"Only {len(report.cases)} of {job.cases_total} cases gave a result."
+    if error is not None:
+        report = report.model_copy(update={"verdict": Verdict.ERROR, "summary": error})
+    head = documents.update().values(head=report.model_dump_json(exclude={"cases"}))
+    connection.execute(head.where(documents.c.job_id == job.id))
+    return _end(service, connection, job, state=State.DONE, **outcome_columns(report))
+
+
+def outcome_columns(report: Report) -> dict[str, Any]:
+    return {
+        "verdict": report.verdict,
+        "summary": report.summary[:1000],
+        "margin": _margin(report.cases),
+        "module": report.diagnosis and report.diagnosis.module,
+    }
+
+
+def announce_end(service: Service, job: Job) -> None:
+    """Call once the transaction that ended the job is committed."""
+    with about(job.id):
+        log.info("Ended as %s: %s", job.verdict or job.state, job.summary)
+    for listener in service.on_finished:
+        listener(job.id)
+
+
+def _end(service: Service, connection: sa.Connection, job: Job, **columns: Any) -> Job:
+    connection.execute(shards.delete().where(shards.c.job_id == job.id))
+    update = jobs.update().where(jobs.c.id == job.id).values(finished_at=now(), **columns)
+    ended = Job.model_validate(connection.execute(update.returning(jobs)).one())
+    for hook in service.finish_hooks:
+        hook(service, connection, ended)
+    return ended
+
+
+def _margin(reports: Iterable[CaseReport]) -> float | None:
+    """SQLite stores NaN as null, which would read as nothing measured, so it counts as infinite."""
+    margins = (case.coverage.margin for case in reports)
+    return max((math.inf if math.isnan(m) else m for m in margins if m is not None), default=None)

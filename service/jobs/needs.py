@@ -1,0 +1,88 @@
+"""What a job asks of a worker, and whether a worker's offer meets it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion
+from pydantic import AfterValidator, Field
+
+from parity.errors import SpecError, shown
+from parity.render.summary import size
+from parity.spec.cases import Case
+
+from .records import Offer, Record
+
+# Estimates are rough. Rounding them keeps the kinds of waiting work, which routing scans, few.
+_MEMORY_STEP = 2**28
+
+
+def _requirement(text: str) -> str:
+    try:
+        Requirement(text)
+    except InvalidRequirement:
+        raise ValueError(f"Got {shown(text)}. Write it as pip would: torch>=2.13.") from None
+    return text
+
+
+Label = Annotated[str, Field(min_length=1, max_length=100)]
+VersionRange = Annotated[str, Field(max_length=100), AfterValidator(_requirement)]
+
+
+class Needs(Record):
+    labels: list[Label] = []
+    versions: list[VersionRange] = []
+    devices: list[str] = []
+    memory: int = 0
+
+    def with_cases(self, cases: Sequence[Case]) -> "Needs":
+        devices = sorted({device for case in cases for device in case.devices} - {"auto"})
+        memory = max(case.estimated_bytes for case in cases) // _MEMORY_STEP * _MEMORY_STEP
+        return self.model_copy(update={"devices": devices, "memory": memory})
+
+    def absent_devices(self, offer: Offer) -> list[str]:
+        present = {"cpu", *offer.devices, *(name.partition(":")[0] for name in offer.devices)}
+        return [device for device in self.devices if device not in present]
+
+    def fits(self, offer: Offer) -> bool:
+        """The offer's memory is the host's, so it says nothing of tensors on an accelerator."""
+        on_host = "cpu" in self.devices or set(offer.devices) <= {"cpu"}
+        return not on_host or self.memory <= offer.memory
+
+    def unmet(self, offer: Offer) -> list[str]:
+        return [
+            *(f"the device {device}" for device in self.absent_devices(offer)),
+            *(f"the label {label}" for label in self.labels if label not in offer.labels),
+            *(wanted for wanted in self.versions if not _installed(wanted, offer)),
+            *([] if self.fits(offer) else [f"{size(self.memory)} of memory for a job"]),
+        ]
+
+    def obstacle(self, offers: Iterable[Offer]) -> str | None:
+        """Why none of `offers` will do, or None if one will."""
+        nearest = min((self.unmet(offer) for offer in offers), key=len, default=None)
+        if nearest is None:
+            return "No worker is live. Start one with `parity worker`."
+        if nearest:
+            return f"No live worker can take it: the closest lacks {' and '.join(nearest)}."
+        return None
+
+
+def check_memory(cases: Sequence[Case], limit: int, origin: str) -> None:
+    largest = max(cases, key=lambda case: case.estimated_bytes)
+    if largest.estimated_bytes > limit:
+        raise SpecError.at(
+            "inputs",
+            f"{largest.name} needs an estimated {size(largest.estimated_bytes)} of memory; the "
+            f"limit is {size(limit)} ({origin}). Make the inputs or the config smaller.",
+        )
+
+
+def _installed(text: str, offer: Offer) -> bool:
+    wanted = Requirement(text)
+    versions = {canonicalize_name(name): version for name, version in offer.versions.items()}
+    version = versions.get(canonicalize_name(wanted.name))
+    try:
+        return version is not None and wanted.specifier.contains(version, prereleases=True)
+    except InvalidVersion:
+        return False

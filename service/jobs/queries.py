@@ -1,0 +1,139 @@
+"""Reading jobs. Each function parses only as much of a report as its caller asks for."""
+
+import zlib
+from collections import Counter
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import Field
+
+from parity.report.base import Verdict
+from parity.report.schema import CaseReport, Report
+
+from ..context import Service
+from ..store.tables import cases, documents, jobs, logs, shards
+from .lifecycle import no_such_job
+from .records import Activity, CaseRow, Job, Progress, State, Tags
+from .routing import list_workers, read_needs
+
+_SEARCHED = ("name", "model", "candidate", "summary", "repository", "branch", "commit", "id")
+
+
+class JobFilter(Tags):
+    state: State | None = None
+    verdict: Verdict | None = None
+    model: str | None = Field(default=None, max_length=300)
+    history_key: str | None = Field(default=None, max_length=100)
+    search: str | None = Field(
+        default=None, max_length=200, description="Text in the name, summary, tags or id."
+    )
+
+    def conditions(self) -> list[sa.ColumnElement[bool]]:
+        wanted = self.model_dump(include=set(JobFilter.model_fields), exclude_none=True)
+        text = wanted.pop("search", "").strip()
+        found = [jobs.c[key] == value for key, value in wanted.items()]
+        if text:
+            found.append(sa.or_(*(jobs.c[k].icontains(text, autoescape=True) for k in _SEARCHED)))
+        return found
+
+
+def get_job(connection: sa.Connection, job_id: str) -> Job:
+    """Raises `Refused` (404) if there is none."""
+    if (row := connection.execute(jobs.select().where(jobs.c.id == job_id)).first()) is None:
+        raise no_such_job(job_id)
+    return Job.model_validate(row)
+
+
+def list_jobs(
+    connection: sa.Connection, wanted: JobFilter, *, limit: int = 50, before: int | None = None
+) -> list[Job]:
+    """Newest first; `before` is the `number` of the last job on the page before."""
+    query = jobs.select().where(*wanted.conditions()).order_by(jobs.c.number.desc()).limit(limit)
+    if before is not None:
+        query = query.where(jobs.c.number < before)
+    return [Job.model_validate(row) for row in connection.execute(query)]
+
+
+def count_jobs(connection: sa.Connection, wanted: JobFilter) -> Counter[str]:
+    """By verdict for jobs that are done, and by state for the rest."""
+    keys = (jobs.c.state, jobs.c.verdict)
+    query = sa.select(*keys, sa.func.count()).where(*wanted.conditions()).group_by(*keys)
+    return Counter({verdict or state: n for state, verdict, n in connection.execute(query)})
+
+
+def get_specs(connection: sa.Connection, job_id: str) -> list[dict[str, Any]] | None:
+    """As submitted. None while a job with a source has not been prepared."""
+    return connection.scalar(sa.select(documents.c.specs).where(documents.c.job_id == job_id))
+
+
+def list_cases(connection: sa.Connection, job_id: str) -> list[CaseRow]:
+    """The results so far, parsing none of their reports."""
+    columns = (cases.c[name] for name in CaseRow.model_fields)
+    query = sa.select(*columns).where(cases.c.job_id == job_id).order_by(cases.c.index)
+    return [CaseRow(**row) for row in connection.execute(query).mappings()]
+
+
+def get_case(connection: sa.Connection, job_id: str, index: int) -> CaseReport | None:
+    found = _case_texts(connection, job_id, cases.c.index == index) if 0 <= index < 2**31 else []
+    return CaseReport.model_validate_json(found[0]) if found else None
+
+
+def get_head(connection: sa.Connection, job_id: str) -> Report | None:
+    """The report with its `cases` left empty. None unless the job is done."""
+    head = _head_text(connection, job_id)
+    return None if head is None else Report.model_validate_json(head)
+
+
+def get_report(connection: sa.Connection, job_id: str) -> Report | None:
+    text = report_json(connection, job_id)
+    return None if text is None else Report.model_validate_json(text)
+
+
+def report_json(connection: sa.Connection, job_id: str) -> bytes | None:
+    """The whole report, joined from its stored pieces without parsing them."""
+    if (head := _head_text(connection, job_id)) is None:
+        return None
+    return with_member(head.encode(), "cases", b"[%s]" % b",".join(_case_texts(connection, job_id)))
+
+
+def with_member(document: bytes, key: str, value: bytes) -> bytes:
+    """The JSON object `document`, which is not empty, with one more member."""
+    return b'%s,"%s":%s}' % (document[:-1], key.encode(), value)
+
+
+def get_log(connection: sa.Connection, job_id: str) -> str:
+    chunks = sa.select(logs.c.text).where(logs.c.job_id == job_id).order_by(logs.c.id)
+    return "".join(connection.scalars(chunks))
+
+
+def get_progress(service: Service, connection: sa.Connection, job: Job) -> Progress | None:
+    """None once the job has ended."""
+    if job.state.final:
+        return None
+    columns = (shards.c.state, shards.c.needs, shards.c.worker_id, shards.c.stage)
+    rows = connection.execute(sa.select(*columns).where(shards.c.job_id == job.id)).all()
+    blocked = position = None
+    if kinds := {row.needs for row in rows if row.state != "running"}:
+        offers = [w.offer for w in list_workers(service, connection) if w.live and not w.draining]
+        blocked = next(filter(None, (read_needs(kind).obstacle(offers) for kind in kinds)), None)
+    if service.worker_ready and not service.worker_ready.is_set():
+        blocked = None
+    if job.state == State.QUEUED:
+        ahead = (jobs.c.state == State.QUEUED, jobs.c.number < job.number)
+        position = connection.scalar(sa.select(sa.func.count()).where(*ahead))
+    running = [Activity(worker=r.worker_id, **r.stage or {}) for r in rows if r.state == "running"]
+    return Progress(position=position, blocked=blocked, running=running)
+
+
+def _head_text(connection: sa.Connection, job_id: str) -> str | None:
+    return connection.scalar(sa.select(documents.c.head).where(documents.c.job_id == job_id))
+
+
+def _case_texts(
+    connection: sa.Connection, job_id: str, *conditions: sa.ColumnElement[bool]
+) -> list[bytes]:
+    query = sa.select(cases.c.outline, cases.c.tensors).where(cases.c.job_id == job_id, *conditions)
+    return [
+        with_member(outline.encode(), "tensors", zlib.decompress(tensors))
+        for outline, tensors in connection.execute(query.order_by(cases.c.index))
+    ]

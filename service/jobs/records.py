@@ -1,0 +1,106 @@
+"""Jobs and workers, as they are read back."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from parity.report.base import Number, Verdict
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, from_attributes=True)
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    DONE = "done"
+    CANCELLED = "cancelled"
+
+    @property
+    def final(self) -> bool:
+        return self in (State.DONE, State.CANCELLED)
+
+
+class Tags(Record):
+    """Which code a job is about."""
+
+    repository: str | None = Field(default=None, max_length=300)
+    commit: str | None = Field(default=None, max_length=100)
+    branch: str | None = Field(default=None, max_length=300)
+    pull_request: int | None = Field(default=None, ge=0, lt=2**53)
+
+
+class Job(Tags):
+    id: str
+    number: int = Field(description="Counts up in the order of submission.")
+    state: State
+    verdict: Verdict | None = Field(description="Set once the job is done.")
+    summary: str | None
+    name: str
+    model: str
+    reference: str
+    candidate: str
+    margin: Number | None = Field(description="The largest error divided by limit.")
+    module: str | None = Field(description="Where the first failing case starts to differ.")
+    cases_total: int
+    cases_done: int
+    history_key: str = Field(description="The same for all runs of one spec.")
+    submitter: str | None = Field(description="The name of the token that submitted it.")
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    #: Where the specs come from, for a job that a worker has to prepare.
+    source: dict[str, Any] | None = Field(default=None, exclude=True)
+
+
+class CaseRow(Record):
+    index: int
+    name: str
+    verdict: Verdict
+    summary: str
+    margin: Number | None
+    module: str | None
+    parameters: dict[str, Any]
+    seconds: float
+
+
+class Activity(Record):
+    """What one worker is doing for a job."""
+
+    worker: str
+    case: int | None = None
+    side: str | None = None
+    stage: str = "start"
+    probe: str | None = None
+
+
+class Progress(Record):
+    position: int | None = Field(description="While queued: how many jobs are ahead of it.")
+    blocked: str | None = Field(description="Set if no live worker can take it, with the reason.")
+    running: list[Activity]
+
+
+class Offer(Record):
+    """What a worker announces. Workers with equal offers form a pool, which has one queue."""
+
+    devices: dict[str, str]
+    labels: list[str]
+    versions: dict[str, str]
+    slots: int
+    threads: int
+    memory: int = Field(description="Bytes for each job.")
+
+
+class WorkerRow(Record):
+    id: str
+    host: str
+    pool: str
+    offer: Offer
+    draining: bool
+    started_at: datetime
+    silent_seconds: float = Field(description="Since its last heartbeat.")
+    live: bool
+    jobs: list[str] = Field(description="The ids of the jobs that it is running.")

@@ -1,0 +1,64 @@
+"""Removes what has been kept long enough."""
+
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from ..context import Service
+from ..logs import log
+from ..store.columns import now
+from ..store.tables import jobs, sessions, shards, uploads
+
+# Short transactions, so that a first run over a large store holds nobody up.
+_BATCH = 200
+# DBOS's rows say nothing that ours do not, once no shard points to them.
+_WORKFLOWS_KEPT = timedelta(hours=1)
+_UNFINISHED_UPLOADS_KEPT = timedelta(days=1)
+
+
+def expire(service: Service) -> None:
+    """A worker's hourly round."""
+    if days := service.settings.retention_days:
+        jobs_removed, uploads_removed = prune(service, days)
+        if jobs_removed or uploads_removed:
+            log.info("Removed %d old jobs and %d old uploads", jobs_removed, uploads_removed)
+    with service.database.write() as connection:
+        connection.execute(sessions.delete().where(sessions.c.expires_at < now()))
+        abandoned = uploads.c.used_at < now() - _UNFINISHED_UPLOADS_KEPT
+        connection.execute(uploads.delete().where(abandoned, uploads.c.sha256.is_(None)))
+    _forget_workflows(service)
+
+
+def prune(service: Service, days: float) -> tuple[int, int]:
+    """Delete jobs that ended, and uploads last used, more than `days` ago. Returns both counts."""
+    cutoff = now() - timedelta(days=days)
+    removed = _delete(service, jobs, jobs.c.finished_at < cutoff)
+    with service.database.read() as connection:
+        unfinished = sa.select(jobs.c.created_at).where(jobs.c.finished_at.is_(None))
+        oldest = connection.scalar(unfinished.order_by(jobs.c.created_at).limit(1))
+    if oldest is not None:  # It marked its uploads as used just before it was created.
+        cutoff = min(cutoff, oldest - timedelta(minutes=1))
+    return removed, _delete(service, uploads, uploads.c.used_at < cutoff)
+
+
+def _delete(service: Service, table: sa.Table, old: sa.ColumnElement[bool]) -> int:
+    batch = table.delete().where(table.c.id.in_(sa.select(table.c.id).where(old).limit(_BATCH)))
+    total = 0
+    while True:
+        with service.database.write() as connection:
+            if not (count := connection.execute(batch).rowcount):
+                return total
+        total += count
+
+
+def _forget_workflows(service: Service) -> None:
+    queue, before = service.database.queue, (now() - _WORKFLOWS_KEPT).isoformat()
+    while True:
+        old = queue.list_workflows(
+            end_time=before, limit=10 * _BATCH, load_input=False, load_output=False
+        )
+        with service.database.read() as connection:
+            in_use = set(connection.scalars(sa.select(shards.c.workflow_id)))
+        if not (unused := [each.workflow_id for each in old if each.workflow_id not in in_use]):
+            return
+        queue.delete_workflows(unused)

@@ -1,0 +1,194 @@
+"""Accepting a job: checked, and then stored in one transaction."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import IntegrityError
+
+from parity.errors import SpecError, shown
+from parity.report.assembly import resolved
+from parity.spec.cases import Case, expand
+from parity.spec.paths import LocalPath
+from parity.spec.schema import Spec
+
+from ..context import Service
+from ..errors import Refused
+from ..logs import about, log
+from ..store.columns import now
+from ..store.tables import documents, jobs
+from ..store.uploads import PREFIX, mark_used
+from . import planning
+from .confinement import check_paths
+from .needs import Needs, check_memory
+from .records import Job, State, Tags
+from .routing import dispatch, live_workers
+
+# A worker needs this long at worst to import torch and find its devices.
+_ANNOUNCEMENT_SECONDS = 120
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submission:
+    """Either `specs`, or a `source` from which a worker will get them, with a `name`."""
+
+    specs: Sequence[Spec] = ()
+    source: Mapping[str, Any] | None = None
+    name: str = ""
+    tags: Tags = field(default_factory=Tags)
+    needs: Needs = field(default_factory=Needs)
+    idempotency_key: str | None = None
+    submitter: str | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        specs = [spec.to_data() for spec in self.specs]
+        return planning.digest(
+            [specs, self.source, self.tags.model_dump(), self.needs.model_dump()]
+        )
+
+
+def submit(service: Service, submission: Submission) -> Job:
+    """The new job, or the one that its idempotency key already made.
+
+    Raises `SpecError` for what the service may not or cannot run, and `Refused`.
+    """
+    checked = _check(service, submission)
+    try:
+        with service.database.write() as connection:
+            job = _store(service, connection, submission, *checked)
+    except IntegrityError:  # The same key, from two requests at once.
+        with service.database.read() as connection:
+            if (earlier := _earlier(connection, submission)) is None:
+                raise
+        return earlier
+    dispatch(service)
+    return job
+
+
+def submit_within(service: Service, connection: sa.Connection, submission: Submission) -> Job:
+    """`submit` in the caller's transaction. Call `dispatch` after it to save a second's wait."""
+    return _store(service, connection, submission, *_check(service, submission))
+
+
+def _check(service: Service, submission: Submission) -> tuple[list[Case], list[LocalPath]]:
+    if submission.source is not None:
+        return [], []
+    settings, one_host = service.settings, service.database.is_sqlite
+    uploaded = check_paths(submission.specs, settings.allowed_folders, exist=one_host)
+    cases = expand(submission.specs)
+    check_memory(cases, settings.max_case_memory, "PARITY_MAX_CASE_MEMORY")
+    if one_host:
+        _check_host(service, cases)
+    return cases, uploaded
+
+
+def _check_host(service: Service, cases: Sequence[Case]) -> None:
+    """SQLite serves one host, so hardware that its workers lack is never going to turn up."""
+    needs = Needs().with_cases(cases)
+    if set(needs.devices) <= {"cpu"} and not needs.memory:
+        return
+    if service.worker_ready:
+        service.worker_ready.wait(_ANNOUNCEMENT_SECONDS)
+    with service.database.read() as connection:
+        offers = [worker.offer for worker in live_workers(service, connection)]
+    if not offers:
+        return
+    for device in needs.devices:
+        if all(device in needs.absent_devices(offer) for offer in offers):
+            present = sorted({"cpu"}.union(*(offer.devices for offer in offers)))
+            raise SpecError.at(
+                "device",
+                f"This machine has no {device!r}. Write auto, or one of: {', '.join(present)}.",
+            )
+    if not any(needs.fits(offer) for offer in offers):
+        check_memory(cases, max(offer.memory for offer in offers), "PARITY_JOB_MEMORY")
+
+
+def _store(
+    service: Service,
+    connection: sa.Connection,
+    submission: Submission,
+    cases: Sequence[Case],
+    uploaded: Sequence[LocalPath],
+) -> Job:
+    if earlier := _earlier(connection, submission):
+        return earlier
+    _check_depth(service, connection)
+    for local in uploaded:
+        if not mark_used(connection, local.text.removeprefix(PREFIX)):
+            raise SpecError.at(
+                local.field,
+                f"There is no {shown(local.text)}. Send the file to POST /v1/uploads, and write "
+                "the `path` that it answers with.",
+            )
+    insert = jobs.insert().returning(jobs)
+    job = Job.model_validate(connection.execute(insert, _columns(submission, cases)).one())
+    document = {"job_id": job.id, "needs": submission.needs.model_dump_json()}
+    connection.execute(documents.insert(), document | spec_columns(submission.specs))
+    parts = planning.split(cases)
+    planning.add_shards(connection, job.id, submission.needs, parts if parts else [None])
+    with about(job.id):
+        log.info("Accepted %s", job.name)
+    return job
+
+
+def spec_columns(specs: Sequence[Spec]) -> dict[str, Any]:
+    if not specs:
+        return {"specs": None, "resolved": None}
+    return {"specs": [spec.to_data() for spec in specs], "resolved": resolved(specs)}
+
+
+def _columns(submission: Submission, cases: Sequence[Case]) -> dict[str, Any]:
+    specs, repository = submission.specs, submission.tags.repository
+    if cases:
+        described = planning.describe_job(specs, cases)
+        history = planning.history_key(specs, repository)
+    else:
+        described = {"model": "", "reference": "", "candidate": "", "cases_total": 0}
+        history = planning.digest([repository, submission.name])[:16]
+    return {
+        **described,
+        **submission.tags.model_dump(),
+        "id": secrets.token_hex(8),
+        "name": submission.name or described.get("name", ""),
+        "state": State.QUEUED,
+        "cases_done": 0,
+        "history_key": history,
+        "submitter": submission.submitter,
+        "created_at": now(),
+        "source": submission.source,
+        "idempotency_key": submission.idempotency_key,
+        "request_hash": submission.idempotency_key and submission.fingerprint,
+    }
+
+
+def _earlier(connection: sa.Connection, submission: Submission) -> Job | None:
+    if (key := submission.idempotency_key) is None:
+        return None
+    row = connection.execute(jobs.select().where(jobs.c.idempotency_key == key)).first()
+    if row is None:
+        return None
+    if row.request_hash != submission.fingerprint:
+        raise Refused(
+            409,
+            "idempotency-conflict",
+            f"The Idempotency-Key {shown(key)} already made job {row.id} from another spec or "
+            "other tags. Use a new key for each distinct job.",
+        )
+    return Job.model_validate(row)
+
+
+def _check_depth(service: Service, connection: sa.Connection) -> None:
+    limit = service.settings.max_queued_jobs
+    queued = sa.select(sa.func.count()).where(jobs.c.state == State.QUEUED)
+    if connection.execute(queued).scalar_one() >= limit:
+        raise Refused(
+            429,
+            "queue-full",
+            f"The queue is at its limit of {limit:,} jobs (PARITY_MAX_QUEUED_JOBS). "
+            "Try again later, or add workers.",
+            {"Retry-After": "5"},
+        )

@@ -1,0 +1,68 @@
+"""A running service process: an API, a worker, or both."""
+
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from .context import Service
+from .isolation.processes import WarmParent
+from .logs import log
+
+
+class Process:
+    """The API and the worker each run in a thread; this one waits for a signal or a failure."""
+
+    def __init__(
+        self, service: Service, listener: socket.socket | None, parent: WarmParent | None
+    ) -> None:
+        self.service, self.listener = service, listener
+        self.stopping = False
+        self.failure: BaseException | None = None
+        self.server = self.worker = None
+        if listener:
+            from .api.server import Server
+
+            self.server = Server(service)
+        if parent:
+            from .worker.worker import Worker
+
+            self.worker = Worker(service, parent)
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+        serving = None
+        if (server := self.server) and (listener := self.listener):
+            serving = self._spawn(lambda: server.run([listener]))
+            log.info("Serving %s", self.service.settings.base_url)
+        if self.worker:
+            self._spawn(self.worker.start)
+        while not self.stopping:
+            time.sleep(0.1)
+        failure = self.failure
+        if self.worker:
+            self.worker.drain()
+        if self.server and serving:
+            self.server.should_exit = True
+            serving.join()
+        if failure:
+            raise failure
+
+    def _on_signal(self, number: int, _: object) -> None:
+        # SIGTERM waits for running jobs. Ctrl-C, or a second signal, gives them back at once.
+        if self.worker and (self.stopping or number == signal.SIGINT):
+            self.worker.interrupt.set()
+        self.stopping = True
+
+    def _spawn(self, target: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                target()
+            except BaseException as error:
+                self.failure, self.stopping = error, True
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        return thread

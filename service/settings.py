@@ -1,0 +1,86 @@
+"""The service's settings, each read from a `PARITY_*` variable."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from .errors import SetupError
+
+
+def _split(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in re.split(f"[,{os.pathsep}]", value) if item.strip()]
+    return value
+
+
+def _split_on_commas(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+Names = Annotated[list[str], NoDecode, BeforeValidator(_split_on_commas)]
+Folders = Annotated[list[Path], NoDecode, BeforeValidator(_split)]
+Seconds = Annotated[float, Field(gt=0, le=10**7)]
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+class Variables(BaseSettings):
+    """The base of each part's settings."""
+
+    model_config = SettingsConfigDict(env_prefix="PARITY_", env_ignore_empty=True, frozen=True)
+
+
+class Settings(Variables):
+    host: str = "127.0.0.1"
+    port: int = Field(default=8000, ge=0, le=65535)
+    #: The address that users reach the service at, for links and for a proxy's Origin.
+    public_url: str | None = Field(default=None, pattern=r"^https?://[^/\s]+(/\S*)?$")
+    data_dir: Path = Path(".parity")
+    database_url: SecretStr | None = None
+    #: Where a submitted spec may name code and files. Relative paths start at the first.
+    allowed_folders: Folders = []
+    log_format: Literal["auto", "json", "text"] = "auto"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    retention_days: float = Field(default=0, ge=0, le=36500)
+
+    slots: int = Field(default=1, ge=1, le=256)
+    threads: int | None = Field(default=None, ge=1)
+    labels: Names = []
+    job_timeout: Seconds = 1800
+    job_memory: Size | None = None
+    #: Variables to hand to job processes beyond the usual ones, such as HF_TOKEN.
+    job_variables: Names = []
+    #: Long enough that a database restart or a busy host is not taken for a death.
+    worker_timeout: Seconds = 30
+    drain_timeout: float = Field(default=60, ge=0, le=10**7)
+
+    max_queued_jobs: int = Field(default=10_000, ge=1)
+    max_case_memory: Size = ByteSize(256 * 2**30)
+    max_upload_size: Size = ByteSize(2 * 2**30)
+    max_log_size: Size = ByteSize(2**20)
+
+    @property
+    def base_url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return (self.public_url or f"http://{host}:{self.port}").rstrip("/")
+
+
+Block = TypeVar("Block", bound=BaseSettings)
+
+
+def read_settings(block: type[Block], **options: Any) -> Block:
+    """`block` from the environment, under those `options` that are not None."""
+    try:
+        return block(**{key: value for key, value in options.items() if value is not None})
+    except ValidationError as error:
+        # Values are left out: any of them may be a secret.
+        lines = (
+            f"PARITY_{'_'.join(map(str, each['loc'][:1])).upper()} is not valid. {each['msg']}."
+            for each in error.errors()
+        )
+        raise SetupError("\n".join(lines)) from None

@@ -1,0 +1,1 @@
+"""The database, which holds everything: jobs, reports, logs, uploads and tokens."""

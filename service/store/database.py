@@ -1,0 +1,163 @@
+"""One way to read and write, on SQLite and on Postgres."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
+
+from ..errors import SetupError
+from ..settings import Settings
+
+if TYPE_CHECKING:
+    from dbos import DBOSClient
+
+#: Keys of Postgres's advisory locks; "pa" in ASCII keeps them apart from other programs'.
+MIGRATION_LOCK, DISPATCH_LOCK = 0x7061_0001, 0x7061_0002
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        self.url = _url(settings)
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        try:
+            self.engine = _sqlite(self.url) if self.is_sqlite else _postgres(self.url, settings)
+        except ImportError:
+            raise SetupError('Postgres needs its driver: pip install ".[postgres]".') from None
+
+    @property
+    def name(self) -> str:
+        """The URL without its password or options."""
+        return self.url.set(query={}).render_as_string(hide_password=True)
+
+    @property
+    def secret_url(self) -> str:
+        return self.url.render_as_string(hide_password=False)
+
+    def read(self) -> sa.Connection:
+        return self.engine.connect()
+
+    @contextmanager
+    def write(self, lock: int | None = None) -> Iterator[sa.Connection]:
+        """A transaction. On SQLite it excludes every other; on Postgres, those with its `lock`."""
+        with self.engine.begin() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            elif lock is not None:
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(lock)))
+            yield connection
+
+    @property
+    def clock(self) -> sa.ColumnElement[float]:
+        """Unix time by the database's clock, the only one that all hosts share."""
+        sqlite = "((julianday('now') - 2440587.5) * 86400.0)"
+        postgres = "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
+        return sa.literal_column(sqlite if self.is_sqlite else postgres, sa.Double)
+
+    @cached_property
+    def queue(self) -> "DBOSClient":
+        from dbos import DBOSClient, DBOSPortableJSONSerializer
+
+        return DBOSClient(
+            system_database_url=self.secret_url,
+            serializer=DBOSPortableJSONSerializer(),
+            # By default it would block for as long as the database is down.
+            retry_connection_errors=False,
+        )
+
+    def migrate(self) -> None:
+        from alembic import command
+        from alembic.config import Config
+        from alembic.util import CommandError
+
+        config = Config()
+        folder = Path(__file__).with_name("migrations")
+        config.set_main_option("script_location", str(folder).replace("%", "%%"))
+        try:
+            with self.write(MIGRATION_LOCK) as connection:
+                config.attributes["connection"] = connection
+                command.upgrade(config, "heads")
+        except CommandError as error:
+            raise SetupError(
+                f"{self.name} was written by a later release ({error}). Upgrade parity."
+            ) from None
+        except SQLAlchemyError as error:
+            raise SetupError(
+                f"Cannot use the database {self.name}: {reason(error)}. "
+                "Check PARITY_DATABASE_URL or the data folder."
+            ) from None
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether trying again may help: the database is away, locked or out of space."""
+    lost = isinstance(error, DBAPIError) and error.connection_invalidated
+    return lost or isinstance(error, sa.exc.OperationalError | sa.exc.TimeoutError)
+
+
+def reason(error: BaseException) -> str:
+    """Why a database call failed, without the statement and its values."""
+    cause = error.orig if isinstance(error, DBAPIError) else error
+    return str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
+
+
+def _url(settings: Settings) -> sa.URL:
+    if settings.database_url is None:
+        folder = settings.data_dir.expanduser().absolute()
+        try:
+            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot make the data folder {folder}: {error.strerror}. Name another with "
+                "--data-dir or PARITY_DATA_DIR."
+            ) from None
+        return sa.URL.create("sqlite", database=str(folder / "parity.db"))
+    try:
+        url = sa.make_url(settings.database_url.get_secret_value())
+    except (ArgumentError, ValueError):
+        url = sa.URL.create("unknown")
+    backend = url.get_backend_name()
+    if backend in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if backend == "sqlite" and url.database and url.database != ":memory:":
+        return sa.URL.create("sqlite", database=str(Path(url.database).absolute()))
+    raise SetupError(
+        "PARITY_DATABASE_URL is not valid. Write postgresql://user:password@host/database "
+        "or sqlite:///path/to/file."
+    )
+
+
+def _sqlite(url: sa.URL) -> sa.Engine:
+    engine = sa.create_engine(
+        url, connect_args={"timeout": 30}, pool_size=16, max_overflow=-1, hide_parameters=True
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: Any) -> None:
+        connection.execute("PRAGMA journal_mode=WAL")  # Readers then never wait for a writer.
+        connection.execute("PRAGMA foreign_keys=ON")
+
+    return engine
+
+
+def _postgres(url: sa.URL, settings: Settings) -> sa.Engine:
+    engine = sa.create_engine(
+        url,
+        connect_args={"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000},
+        pool_pre_ping=True,
+        pool_size=5,
+        max_overflow=10 + settings.slots,
+        hide_parameters=True,
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        # A frozen process must not keep a job's row locked against the worker that takes over.
+        patience = int(max(settings.worker_timeout, 10) * 1000)
+        connection.execute(f"SET idle_in_transaction_session_timeout = {patience}")
+        connection.commit()
+
+    return engine

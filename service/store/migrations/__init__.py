@@ -1,0 +1,1 @@
+"""Alembic revisions. Every process applies them when it starts."""

@@ -1,0 +1,84 @@
+"""Users' files, kept in the database in chunks, so that hosts need no shared disk."""
+
+import hashlib
+import re
+import secrets
+from pathlib import Path
+from typing import IO
+
+import sqlalchemy as sa
+from pydantic import BaseModel, Field
+
+from parity.errors import Refusal
+
+from .columns import now
+from .database import Database
+from .tables import upload_chunks, uploads
+
+PREFIX = "upload:"
+# Small enough that storing one never holds SQLite's only write lock for long.
+CHUNK_BYTES = 2**20
+
+
+class Upload(BaseModel):
+    id: str
+    name: str
+    size: int
+    sha256: str
+    path: str = Field(description="What to write in a spec in place of the file's path.")
+
+
+def store_upload(database: Database, file: IO[bytes], name: str | None) -> Upload:
+    name = _file_name(name, file.read(9))
+    file.seek(0)
+    upload_id, digest, size = secrets.token_hex(16), hashlib.sha256(), 0
+    with database.write() as connection:
+        connection.execute(uploads.insert().values(id=upload_id, name=name, size=0, used_at=now()))
+    for number, content in enumerate(iter(lambda: file.read(CHUNK_BYTES), b"")):
+        digest.update(content)
+        size += len(content)
+        with database.write() as connection:
+            row = {"upload_id": upload_id, "number": number, "content": content}
+            connection.execute(upload_chunks.insert(), row)
+    with database.write() as connection:
+        complete = uploads.update().values(size=size, sha256=digest.hexdigest())
+        connection.execute(complete.where(uploads.c.id == upload_id))
+    return Upload(
+        id=upload_id, name=name, size=size, sha256=digest.hexdigest(), path=PREFIX + upload_id
+    )
+
+
+def _file_name(given: str | None, start: bytes) -> str:
+    """A name that is safe on any disk. Readers go by the suffix, so one is guessed if need be."""
+    if given and (name := re.sub(r"[^A-Za-z0-9._-]", "_", given)[-100:].lstrip(".")):
+        return name
+    if start.startswith(b"PK"):
+        return "upload.npz"
+    return "upload.safetensors" if start[8:] == b"{" else "upload"
+
+
+def mark_used(connection: sa.Connection, upload_id: str) -> bool:
+    """Keep it from expiring. False if there is no such upload."""
+    known = (uploads.c.id == upload_id) & uploads.c.sha256.is_not(None)
+    return connection.execute(uploads.update().where(known).values(used_at=now())).rowcount == 1
+
+
+def fetch_upload(database: Database, upload_id: str, folder: Path) -> Path:
+    """Write the upload to a new file below `folder`."""
+    with database.read() as connection:
+        upload = connection.execute(uploads.select().where(uploads.c.id == upload_id)).first()
+    if upload is None:
+        raise Refusal(f"The upload {upload_id} has expired. Upload the file again.")
+    path: Path = folder / upload.id / upload.name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    digest = hashlib.sha256()
+    chunk = sa.select(upload_chunks.c.content).where(upload_chunks.c.upload_id == upload_id)
+    with path.open("wb") as file:
+        for number in range(-(-upload.size // CHUNK_BYTES)):
+            with database.read() as connection:
+                content = connection.scalar(chunk.where(upload_chunks.c.number == number)) or b""
+            digest.update(content)
+            file.write(content)
+    if digest.hexdigest() != upload.sha256:
+        raise Refusal(f"The upload {upload_id} is damaged in the database. Upload the file again.")
+    return path

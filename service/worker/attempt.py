@@ -1,0 +1,188 @@
+"""One start of one shard, from its lease to its last write."""
+
+import codecs
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from parity.errors import Refusal, SpecError, describe
+from parity.report.progress import Stage
+from parity.report.schema import CaseReport, Environment
+from parity.spec.cases import expand
+from parity.spec.fields import validate
+from parity.spec.schema import Spec
+
+from ..forges.hooks import prepare
+from ..isolation.processes import WarmParent
+from ..isolation.supervisor import Limits, Run, Update, error_at
+from ..jobs.confinement import check_paths, localized
+from ..jobs.leases import Lease
+from ..jobs.records import Offer
+from ..jobs.routing import dispatch, read_needs
+from ..logs import log
+from ..store.database import is_outage, reason
+from ..store.uploads import fetch_upload
+
+MAX_STARTS = 3
+# How stale progress may be, and so how long a cancelled job may go on.
+_SAVE_SECONDS = 0.25
+Result = TypeVar("Result")
+
+
+class Interrupted(Exception):
+    """The worker is stopping and cannot wait for the shard."""
+
+
+def persist(call: Callable[[], Result], interrupt: threading.Event) -> Result:
+    """Wait out a database that is away or full."""
+    pause = 0.1
+    while True:
+        try:
+            return call()
+        except SQLAlchemyError as error:
+            if not is_outage(error):
+                raise
+            log.warning("The database failed, and will be tried again: %s", reason(error))
+        if interrupt.wait(pause):
+            raise Interrupted
+        pause = min(pause * 2, 2)
+
+
+@dataclass
+class Attempt:
+    lease: Lease
+    parent: WarmParent
+    offer: Offer
+    #: Empty, and removed afterwards.
+    folder: Path
+    interrupt: threading.Event
+    # Not stored yet.
+    _reports: list[CaseReport] = field(default_factory=list)
+    _output: str = ""
+    _stage: Stage | None = None
+    _environment: Environment | None = None
+
+    def run(self) -> None:
+        """Raises `Displaced` or `Interrupted` if it had to stop; the process is then killed."""
+        lease = self.lease
+        if lease.starts > MAX_STARTS:
+            self._give_up(
+                lease.last_stage,
+                f"Its worker died on each of {MAX_STARTS} starts, so it was not tried again. "
+                "Look at the workers' logs, and at whether the job exhausts their machine.",
+            )
+            return
+        try:
+            if run := self._prepare():
+                self._follow(run)
+        except (SpecError, Refusal) as error:
+            self._give_up(Stage(0, None, "spec"), describe(error))
+        except OSError as error:
+            self._give_up(Stage(0, None, "prepare"), f"The worker failed: {describe(error)}")
+
+    def _prepare(self) -> Run | None:
+        """None if the job, now that it is known, needs another kind of worker."""
+        lease, service = self.lease, self.lease.service
+        folders, home = service.settings.allowed_folders, self.folder / "work"
+        home.mkdir()
+        if lease.job.source is not None:
+            found = persist(lambda: prepare(service, lease.job, home), self.interrupt)
+            folders = [home]
+            if lease.specs is None:
+                check_paths(found, folders, exist=True)
+                needs = persist(lambda: lease.plan(found), self.interrupt)
+                if read_needs(needs).unmet(self.offer):
+                    persist(lease.release, self.interrupt)
+                    return None
+                dispatch(service)
+
+        def fetch(upload_id: str) -> Path:
+            into = self.folder / "uploads"
+            return persist(lambda: fetch_upload(service.database, upload_id, into), self.interrupt)
+
+        return Run(
+            parent=self.parent,
+            specs=localized(self._specs(), folders, fetch),
+            folder=home,
+            import_path=[] if lease.job.source is None else [home],
+            limits=Limits(service.settings.job_timeout, self.offer.memory),
+        )
+
+    def _specs(self) -> list[Spec]:
+        return [validate(Spec, data) for data in self.lease.specs or ()]
+
+    def _follow(self, run: Run) -> None:
+        decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+        saved = time.monotonic()
+        with closing(run.updates(list(self.lease.remaining or ()))) as updates:
+            for update in updates:
+                self._note(decode(update) if isinstance(update, bytes) else update)
+                if self.interrupt.is_set():
+                    self._save_progress()
+                    raise Interrupted
+                if time.monotonic() - saved >= _SAVE_SECONDS:
+                    self._save_progress()
+                    saved = time.monotonic()
+        persist(lambda: self._save(last=True), self.interrupt)
+
+    def _note(self, update: Update | str) -> None:
+        if isinstance(update, Stage):
+            self._stage = update
+        elif isinstance(update, Environment):
+            self._environment = update
+        elif isinstance(update, CaseReport):
+            self._reports.append(update)
+            if self.lease.remaining:
+                self.lease.remaining.remove(update.index)
+        elif isinstance(update, str):
+            self._output = _tail(self._output + update, self.lease.service.settings.max_log_size)
+
+    def _save_progress(self) -> None:
+        """Never waits for the database, since the process has to be watched meanwhile."""
+        try:
+            if self._reports or self._output or self._stage:
+                self._save(last=False)
+            else:
+                self.lease.check()
+        except SQLAlchemyError as error:
+            if not is_outage(error):
+                raise
+            log.debug("Progress was not stored: %s", reason(error))
+
+    def _save(self, last: bool) -> None:
+        self.lease.save(
+            environment=self._environment,
+            reports=self._reports,
+            stage=self._stage,
+            log=self._output,
+            last=last,
+        )
+        self._reports, self._output, self._stage = [], "", None
+
+    def _give_up(self, stage: Stage | None, message: str) -> None:
+        """Put the error on every case that has no result."""
+        log.warning("Cannot run: %s", message)
+        remaining: Sequence[int] = self.lease.remaining or ()
+        try:
+            cases = expand(self._specs())
+        except SpecError:  # This worker lacks a plug-in that the API has.
+            cases = []
+        if not cases:
+            persist(lambda: self.lease.fail_job(message), self.interrupt)
+            return
+        stage = stage or Stage(0, None, "start")
+        self._reports += [error_at(cases[index], stage, message) for index in remaining]
+        persist(lambda: self._save(last=True), self.interrupt)
+
+
+def _tail(text: str, limit: int) -> str:
+    if len(text) * 4 <= limit or len(encoded := text.encode()) <= limit:
+        return text
+    note = f"[Earlier output is left out: the limit is {limit:,} bytes.]\n"
+    return note + encoded[-max(limit - len(note), 1) :].decode(errors="ignore")

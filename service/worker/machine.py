@@ -1,0 +1,56 @@
+"""What this machine has to offer, as far as a container lets it be used."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from parity.report.schema import Environment
+
+from ..jobs.records import Offer
+from ..settings import Settings
+
+# The rest is for the worker itself, the warm parent and the system.
+_MEMORY_SHARE = 0.8
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def job_threads(settings: Settings) -> int:
+    if settings.threads:
+        return settings.threads
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked):
+        return int(asked)
+    return max(1, _cores() // settings.slots)
+
+
+def job_memory(settings: Settings) -> int:
+    return int(settings.job_memory or total_memory() * _MEMORY_SHARE / settings.slots)
+
+
+def make_offer(settings: Settings, environment: Environment) -> Offer:
+    return Offer(
+        devices=environment.devices,
+        labels=sorted(settings.labels),
+        versions=environment.versions,
+        slots=settings.slots,
+        threads=job_threads(settings),
+        memory=job_memory(settings),
+    )
+
+
+def total_memory() -> int:
+    total: int = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        total = min(total, int((_CGROUP / "memory.max").read_text()))
+    return total
+
+
+def _cores() -> int:
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        cores = min(cores, max(1, quota // period))
+    return cores

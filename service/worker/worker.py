@@ -1,0 +1,185 @@
+"""A worker's life: announce, run shards, keep house, drain."""
+
+import fcntl
+import secrets
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from dbos import DBOS, DBOSPortableJSONSerializer
+from sqlalchemy.exc import SQLAlchemyError
+
+from ..context import Service
+from ..errors import SetupError
+from ..forges.hooks import background_tasks
+from ..isolation.processes import WarmParent
+from ..isolation.supervisor import Died, find_environment
+from ..jobs.leases import Displaced, Lease, take_lease
+from ..jobs.planning import digest
+from ..jobs.retention import expire
+from ..jobs.routing import WORKFLOW, WORKFLOW_VERSION, dispatch
+from ..logs import about, log
+from ..store.database import reason
+from .attempt import MAX_STARTS, Attempt, Interrupted, persist
+from .machine import make_offer
+from .membership import Membership
+
+# Work from another process waits half of this on average, at 3% of a core when idle.
+_POLL_SECONDS = 0.1
+_EXPIRY_SECONDS = 3600
+
+
+class Worker:
+    def __init__(self, service: Service, parent: WarmParent) -> None:
+        self.service, self.parent = service, parent
+        self.ready = service.worker_ready = threading.Event()
+        #: Set to stop waiting for the running shards, which are then given back.
+        self.interrupt = threading.Event()
+        self._stopped = threading.Event()
+        self._active: set[str] = set()
+        self._held = ExitStack()
+        self._membership: Membership | None = None
+        self.id = self._choose_id()
+
+    def _choose_id(self) -> str:
+        """No two live processes may share an id. On SQLite the first keeps its id across restarts,
+        under a file lock, so that it gets its own jobs back at once."""
+        database = self.service.database
+        if database.is_sqlite:
+            lock = self._held.enter_context(Path(f"{database.url.database}.lock").open("w"))  # noqa: SIM115
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return "embedded"
+        return f"{socket.gethostname()}-{secrets.token_hex(4)}"
+
+    def start(self) -> None:
+        """Returns once it takes work, which is after torch has been imported."""
+        try:
+            offer = make_offer(self.service.settings, find_environment(self.parent))
+        except Died as error:
+            raise SetupError(f"The worker cannot run jobs. {error}") from None
+        pool = f"pool-{digest(offer.model_dump())[:12]}"
+        membership = Membership(self.service, self.id, pool, offer)
+        persist(membership.forget_earlier_life, self.interrupt)
+        self._launch(membership)
+        self._membership = membership
+        persist(membership.beat, self.interrupt)
+        beat = self.service.settings.worker_timeout / 6
+        self._repeat(beat, membership.beat)
+        self._repeat(min(beat, 2), membership.reap, lambda: membership.rescue(set(self._active)))
+        self._repeat(min(beat, 1), lambda: dispatch(self.service))
+        self._repeat(_EXPIRY_SECONDS, lambda: expire(self.service))
+        for seconds, task in background_tasks(self.service):
+            self._repeat(seconds, task)
+        self.ready.set()
+        log.info("Worker %s is ready, with %s", self.id, ", ".join(offer.devices))
+
+    def _launch(self, membership: Membership) -> None:
+        DBOS(
+            config={
+                "name": "parity",
+                "system_database_url": self.service.database.secret_url,
+                "application_version": WORKFLOW_VERSION,
+                "executor_id": self.id,
+                "serializer": DBOSPortableJSONSerializer(),
+                "log_level": "WARNING",
+                "sys_db_pool_size": 4 + membership.offer.slots,
+            }
+        )
+
+        # One start more than a shard gets: the last only records why it was given up.
+        @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=MAX_STARTS)
+        def run_shard(job_id: str, workflow_id: str) -> None:
+            DBOS.run_step({"name": "attempt"}, self._run_shard, membership, job_id, workflow_id)
+
+        DBOS.listen_queues([membership.pool])
+        DBOS.launch()
+        DBOS.register_queue(
+            membership.pool,
+            worker_concurrency=membership.offer.slots,
+            polling_interval_sec=_POLL_SECONDS,
+            on_conflict="always_update",
+        )
+
+        def wake(pool: str) -> None:
+            if pool == membership.pool and not membership.draining:
+                DBOS.wake_queue(pool)
+
+        self.service.on_enqueued.append(wake)
+
+    def _run_shard(self, membership: Membership, job_id: str, workflow_id: str) -> None:
+        self._active.add(workflow_id)
+        with about(job_id):
+            try:
+                lease = persist(
+                    lambda: take_lease(self.service, job_id, workflow_id, self.id), self.interrupt
+                )
+                if lease is not None:
+                    self._attempt(membership, lease)
+            except Displaced:
+                log.info("Dropped: it was cancelled, or has gone to another worker")
+            except Interrupted:
+                log.info("Left for another worker, or for a restart")
+            except Exception:
+                log.exception("The worker failed; the job will be queued again")
+            finally:
+                self._active.discard(workflow_id)
+        dispatch(self.service)
+
+    def _attempt(self, membership: Membership, lease: Lease) -> None:
+        log.info("Started on %s (start %d)", self.id, lease.starts)
+        with tempfile.TemporaryDirectory(prefix="parity-", ignore_cleanup_errors=True) as folder:
+            try:
+                if membership.draining:
+                    raise Interrupted
+                Attempt(lease, self.parent, membership.offer, Path(folder), self.interrupt).run()
+            except Interrupted:
+                with suppress(SQLAlchemyError):
+                    lease.release()
+                raise
+
+    def _repeat(self, seconds: float, *tasks: Callable[[], object]) -> None:
+        def loop() -> None:
+            while not self._stopped.is_set():
+                for task in tasks:
+                    try:
+                        task()
+                    except SQLAlchemyError as error:
+                        log.warning("The database failed: %s", reason(error))
+                    except Exception:
+                        if not self._stopped.is_set():
+                            log.exception("A background task failed")
+                self._stopped.wait(seconds)
+
+        threading.Thread(target=loop, daemon=True).start()
+
+    def drain(self) -> None:
+        """Take no more work, let what is running finish within the drain timeout, and leave."""
+        if membership := self._membership:
+            membership.draining = True
+            with suppress(SQLAlchemyError):
+                membership.beat()
+            if self._active:
+                log.info("Draining: waiting for %d running", len(self._active))
+            patience = self.service.settings.drain_timeout
+            # This stops the queue's polling at once, and the rest of DBOS after the workflows.
+            stop = {"workflow_completion_timeout_sec": int(patience) + 10}
+            threading.Thread(target=DBOS.destroy, kwargs=stop, daemon=True).start()
+            self._wait_until_idle(patience, self.interrupt)
+            self.interrupt.set()
+            self._wait_until_idle(5, self._stopped)
+            self._stopped.set()
+            with suppress(SQLAlchemyError):
+                membership.leave()
+            dispatch(self.service)
+        self.parent.close()
+        self._held.close()
+
+    def _wait_until_idle(self, seconds: float, unless: threading.Event) -> None:
+        deadline = time.monotonic() + seconds
+        while self._active and time.monotonic() < deadline and not unless.wait(0.02):
+            pass
