@@ -22,7 +22,7 @@ class PackedProjection(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows = torch.addmm(self.bias, hidden.flatten(0, -2), self.weight)
-        return rows.unflatten(0, hidden.shape[:-1])
+        return rows.view(*hidden.shape[:-1], -1)
 
 
 class FusedSelfAttention(nn.Module):

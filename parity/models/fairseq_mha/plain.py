@@ -40,6 +40,8 @@ class MultiheadAttention(CachedAttention):
         if self.bias_k is not None and self.bias_v is not None:
             nn.init.xavier_normal_(self.bias_k)
             nn.init.xavier_normal_(self.bias_v)
+        #: Chosen once, as pruning does: later changes of the weights do not bring a head back.
+        self.kept_heads = self.ranked_heads()[: config.keep_heads] if config.keep_heads else None
 
     def forward(
         self,
@@ -76,8 +78,7 @@ class MultiheadAttention(CachedAttention):
 
         weights = F.dropout(_softmax(scores), self.config.dropout, self.training)
         heads = weights @ values
-        if self.config.keep_heads:
-            kept = self.kept_heads()
+        if kept := self.kept_heads:
             heads = (
                 heads * heads.new_tensor([h in kept for h in range(self.num_heads)])[:, None, None]
             )
@@ -87,18 +88,17 @@ class MultiheadAttention(CachedAttention):
             return output, weights.transpose(0, 1)
         return output, weights.mean(1) if need_weights else None
 
-    def kept_heads(self) -> list[int]:
-        """The heads that pruning keeps, best first: those whose query, key and value weights and
-        biases have the largest sum of absolute values."""
+    def ranked_heads(self) -> list[int]:
+        """Best first, by the sum of absolute values of query, key and value weights and biases."""
         score = torch.zeros(self.num_heads, dtype=torch.float64)
         for projection in (self.q_proj, self.k_proj, self.v_proj):
             for weight in projection.parameters():
                 score += weight.detach().cpu().double().abs().reshape(self.num_heads, -1).sum(1)
-        return score.argsort(descending=True, stable=True)[: self.config.keep_heads].tolist()
+        return score.argsort(descending=True, stable=True).tolist()
 
     def _heads(self, projected: Tensor) -> Tensor:
         """(T, B, H * D) as (B, H, T, D)."""
-        return projected.unflatten(-1, (self.num_heads, self.head_dim)).permute(1, 2, 0, 3)
+        return projected.view(*projected.shape[:2], -1, self.head_dim).permute(1, 2, 0, 3)
 
     def _with_extra_keys(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """The learnt key and value, then the zero ones. They come last, so are never cached."""

@@ -6,9 +6,9 @@ from parity.weights.links import Link, Piece
 
 def kept_ranges(plain: MultiheadAttention) -> list[tuple[int, int]]:
     """(start, length) along the heads' axis: one for each kept head, or one for them all."""
-    if not plain.config.keep_heads:
+    if not plain.kept_heads:
         return [(0, plain.embed_dim)]
-    return [(head * plain.head_dim, plain.head_dim) for head in plain.kept_heads()]
+    return [(head * plain.head_dim, plain.head_dim) for head in plain.kept_heads]
 
 
 def gathered(

@@ -12,7 +12,7 @@ from torch import nn
 from parity.errors import Refusal
 from parity.models.fairseq_mha import install
 from parity.models.fairseq_mha.plain import MultiheadAttention
-from parity.models.fairseq_mha.pruning import gathered
+from parity.models.fairseq_mha.pruning import gathered, kept_ranges
 from parity.models.model import Context
 
 _OUR_KEYS = {"keep_heads", "layout", "block_size"}
@@ -53,21 +53,19 @@ def _real(plain: MultiheadAttention, *, by_hand: bool) -> nn.Module:
     if not config.bias and (config.keep_heads or not by_hand):
         raise Refusal("fairseq 0.12.2 fails on bias: false when it prunes or delegates to torch.")
 
-    # In float64 until it is pruned: it ranks heads by sums in its own dtype, which 16 bits blur.
     with torch.random.fork_rng(devices=[]):
-        real = load_fairseq().MultiheadAttention(**config.model_dump(exclude=_OUR_KEYS)).double()
-    real.load_state_dict(plain.state_dict())
+        real = load_fairseq().MultiheadAttention(**config.model_dump(exclude=_OUR_KEYS))
+    real.to(like.dtype).load_state_dict(plain.state_dict())
     if config.keep_heads:
-        kept = real._get_reserve_head_index(config.keep_heads)
-        real._adaptive_prune_heads(kept)
-        ranges = [(start, end - start) for start, end in kept]
+        ranges = kept_ranges(plain)
+        real._adaptive_prune_heads([(start, start + length) for start, length in ranges])
         real.weight_links = gathered("out_proj.weight", ["out_proj.weight"], ranges, 1)
         for name in (f"{letter}_proj.{kind}" for letter in "qkv" for kind in ("weight", "bias")):
             real.weight_links += gathered(name, [name], ranges, 0)
     if by_hand:
         real._set_skip_embed_dim_check()
     assert isinstance(real, nn.Module)
-    return real.to(like.dtype).to(like.device).train(plain.training)
+    return real.to(like.device).train(plain.training)
 
 
 def delegated(module: MultiheadAttention, context: Context) -> nn.Module:

@@ -1,6 +1,6 @@
 """What a spec may set for `fairseq-mha`. The default widths are those of fairseq's own test."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -11,7 +11,7 @@ from parity.spec.fields import AnyCase, Count, Padding, Probability, Settings, r
 PATTERNS = ("local", "strided")
 
 
-def _layout(value: object) -> object:
+def _layout(value: Any) -> object:
     if isinstance(value, str):
         if canonical(value) not in PATTERNS:
             raise ValueError(f"{unknown_name('layout', value, PATTERNS)} Or give rows of 0 and 1.")

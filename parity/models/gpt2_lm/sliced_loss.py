@@ -48,7 +48,7 @@ def sliced_loss(
 ) -> Tensor:
     """A `loss_function` for transformers: the mean over the labels that count, in every row."""
     following = F.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL).flatten()
-    total: Tensor = SlicedCrossEntropy.apply(logits.flatten(0, -2), following, tokens)
+    total: Tensor = SlicedCrossEntropy.apply(logits.flatten(0, -2), following, tokens)  # type: ignore[no-untyped-call]
     if num_items_in_batch is None:
         return total / (following != IGNORED_LABEL).sum()
     return total / num_items_in_batch

@@ -21,6 +21,7 @@ ENTRIES = (
                 summary="Marked inputs and outputs move through bounded buffers during compute.",
                 build=f"{__name__}.model:overlapped",
                 options=OverlapOptions,
+                evidence="overlapped (input|output)",
             ),
         ),
         reference="plain",

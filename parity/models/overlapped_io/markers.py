@@ -102,7 +102,10 @@ def plan(model: nn.Module, batch: tuple[Any, ...], device: torch.device) -> Plan
     names = list(inspect.signature(model.forward).parameters)
     inputs = _input_modes(trace, tree.tensors(batch), returned, names)
     outputs = _output_modes(trace, returned)
-    return Plan(*({k: v for k, v in each.items() if v != "none"} for each in (inputs, outputs)))
+    return Plan(
+        inputs={place: mode for place, mode in inputs.items() if mode != "none"},
+        outputs={place: mode for place, mode in outputs.items() if mode != "none"},
+    )
 
 
 def _input_modes(

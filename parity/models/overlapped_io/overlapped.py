@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.profiler import record_function
 
 from parity.errors import Refusal
 from parity.execution import tree
@@ -49,7 +50,8 @@ class OverlappedTransfers(Transfers):
             load = self.inward.thread.submit(self._load, index, names, self.inward.progress())
             self._loading.append(load)
         self._received += 1
-        batch = self._loading.popleft().result()
+        with record_function("overlapped input"):
+            batch = self._loading.popleft().result()
         # What was not fetched ahead moves now.
         moved: MicroBatch = tree.map_tensors(lambda _, tensor: tensor.to(self.device), batch)
         return moved
@@ -57,7 +59,8 @@ class OverlappedTransfers(Transfers):
     def send(self, outputs: Any) -> None:
         if not self.plan.outputs:
             return super().send(outputs)
-        self._wait_until(self.outward.size - 1)
+        with record_function("overlapped output"):
+            self._wait_until(self.outward.size - 1)
         tensors = tree.tensors(outputs)
         # Staged before this returns: an output may be a view of an input's slot, or of a weight.
         staged = self.outward.stage(self._sent, {name: tensors[name] for name in self.plan.outputs})

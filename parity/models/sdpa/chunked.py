@@ -182,7 +182,7 @@ def chunked_attention(
     )
     flat = [t.expand(*leading, -1, -1).reshape(size[0], *t.shape[-2:]) for t in (query, key, value)]
     with torch.autocast(device, enabled=False):
-        output = ChunkedAttention.apply(*flat, attn_mask, tiling)
+        output = ChunkedAttention.apply(*flat, attn_mask, tiling)  # type: ignore[no-untyped-call]
     return tiling.unflatten(output).to(dtype)
 
 
