@@ -52,7 +52,10 @@ class Example:
                 done[id(tensor)] = change(name, tensor)
             return done[id(tensor)]
 
-        values = list(tree.map_tensors(once, self._named()).values())
+        return self.map_leaves(lambda n, leaf: once(n, leaf) if isinstance(leaf, Tensor) else leaf)
+
+    def map_leaves(self, change: Callable[[str, Any], Any]) -> "Example":
+        values = list(tree.map_leaves(change, self._named()).values())
         kwargs = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
         return replace(self, args=tuple(values[: len(self.args)]), kwargs=kwargs)
 

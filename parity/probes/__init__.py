@@ -12,22 +12,26 @@ class Probe:
     #: `module:function`. From a `Pair`, it yields `Trial`s for the engine to run and judge, or
     #: `Finding`s of its own. It raises `NotApplicable` with the reason where it does not suit.
     run: str
+    #: It also runs after a failure, because what it finds would explain that.
+    explains: bool = False
 
 
 def _probe(name: str, run: str, summary: str) -> Probe:
-    return Probe(name=name, summary=summary, run=f"{__name__}.{run}")
+    explains = run.startswith(("behaviour:", "independence:"))
+    return Probe(name=name, summary=summary, run=f"{__name__}.{run}", explains=explains)
 
 
 # In the order they run: the first to fail is the one reported, so the plainest come first.
 ENTRIES = (
     _probe("repeat", "behaviour:repeat", "The same call again gives the same result."),
-    _probe("fresh-inputs", "behaviour:fresh_inputs", "New values give a new result."),
+    _probe("stale-result", "behaviour:stale", "New values in the same tensors give a new result."),
+    _probe("fresh-inputs", "values:fresh_inputs", "Other values of the same kind."),
     _probe("moved-weights", "values:moved_weights", "Norm weights and biases off 1 and 0."),
     _probe("small-inputs", "values:small_inputs", "Activations small enough to show an epsilon."),
     _probe("padding", "shapes:padding", "No padding, each side, and holes."),
     _probe("lengths", "shapes:lengths", "Length 1, and one past a block boundary."),
     _probe("variations", "shapes:variations", "The model's own other kinds of mask and input."),
-    _probe("strided", "behaviour:strided", "The same values in another memory layout."),
+    _probe("strided", "shapes:strided", "The same values in another memory layout."),
     _probe("sharp-attention", "attention:sharp", "Scores that make attention selective."),
     _probe("large-inputs", "values:large_inputs", "Activations that reach caps and overflow."),
     _probe("extreme-attention", "attention:extreme", "Scores past the range of exp."),

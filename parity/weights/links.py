@@ -37,9 +37,17 @@ class Link:
     transposed: bool = False
 
     def views(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The two pieces as views of one shape. Axes of length one make no difference."""
+        """The two pieces in one shape; the target's is always a view."""
         ours, theirs = self.source.of(source), self.target.of(target)
-        return ours.squeeze(), (theirs.mT if self.transposed else theirs).squeeze()
+        theirs = theirs.mT if self.transposed else theirs
+        return ours.reshape(theirs.shape), theirs
+
+    def renamed(self, sources: Mapping[str, str], targets: Mapping[str, str]) -> "Link":
+        return Link(
+            replace(self.source, name=sources[self.source.name]),
+            replace(self.target, name=targets[self.target.name]),
+            self.transposed,
+        )
 
 
 def joined(

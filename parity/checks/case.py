@@ -1,0 +1,105 @@
+"""Runs a pair's checks, and makes the case's report from what they found."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from parity.checks import CHECKS, passes
+from parity.checks.outcome import Outcome
+from parity.checks.randomness import settle_randomness
+from parity.comparison.pair import Pair
+from parity.comparison.runs import Runs
+from parity.errors import Refusal, SideError, SpecError, describe
+from parity.execution.devices import dtype_name
+from parity.registry import load
+from parity.render.summary import case_summary
+from parity.report.base import Verdict, worst
+from parity.report.schema import CaseError, CaseReport, Coverage, SideReport
+
+#: From the pair, its failing outcome and its report, to the report with a diagnosis.
+Diagnose = Callable[[Pair, Outcome, CaseReport], CaseReport]
+
+
+def case_error(error: BaseException) -> CaseError:
+    cause = error.cause if isinstance(error, SideError) else error
+    explained = isinstance(cause, Refusal | SpecError)
+    message = describe(error)
+    if isinstance(cause, MemoryError) or any(
+        sign in str(cause) for sign in ("out of memory", "can't allocate memory")
+    ):
+        message = f"it ran out of memory; lower the batch or the length ({message[:200]})"
+    return CaseError(
+        side=error.side if isinstance(error, SideError) else None,  # type: ignore[arg-type]
+        stage=error.stage if isinstance(error, SideError) else "spec" if explained else "judging",
+        message=message,
+        traceback=None if explained else "".join(traceback.format_exception(cause))[-8000:],
+    )
+
+
+def check_pair(pair: Pair, identity: Mapping[str, Any], diagnose: Diagnose | None) -> CaseReport:
+    """`identity` has the report's `index`, `name`, `model` and `parameters`."""
+    outcomes, error = [Outcome()], None
+    try:
+        if settle_randomness(pair, outcomes[0]):
+            if pair.checks.keys() <= {"memory", "speed"}:
+                # A pass says that the model is the same, which a measurement alone cannot.
+                pair.note(
+                    "Outputs were compared as given; add forward to the checks for the probes."
+                )
+                plainly = replace(pair, checks={"forward": None}, probes=(), grad=False)
+                outcomes.append(passes.check(plainly, None))
+            for run, name in {CHECKS[name].run: name for name in pair.checks}.items():
+                outcomes.append(load(run)(pair, pair.checks[name]))
+    except SideError as raised:
+        error = case_error(raised)
+    report = _report(pair, identity, outcomes, error)
+    failing = next((outcome for outcome in outcomes if outcome.failed), None)
+    if diagnose and failing:
+        report = diagnose(pair, failing, report)
+    return report.model_copy(update={"summary": case_summary(report)})
+
+
+def _report(
+    pair: Pair, identity: Mapping[str, Any], outcomes: list[Outcome], error: CaseError | None
+) -> CaseReport:
+    rows = [row for outcome in outcomes for row in outcome.rows]
+    findings = [finding for outcome in outcomes for finding in outcome.findings]
+    verdicts = [item.verdict for item in (*rows, *findings)]
+    unchecked = {name: why for outcome in outcomes for name, why in outcome.unchecked.items()}
+    ranked = [*rows, *(outcome.closest for outcome in outcomes if outcome.closest)]
+    closest = max(ranked, key=lambda row: row.ratio, default=None)
+    return CaseReport(
+        **identity,
+        verdict=worst([*verdicts, Verdict.ERROR] if error else verdicts),
+        summary="",
+        reference=_side_report(pair.given.reference),
+        candidate=_side_report(pair.given.candidate),
+        checks=list(pair.checks),
+        tensors=rows,
+        findings=findings,
+        probes=[probe for outcome in outcomes for probe in outcome.probes],
+        coverage=Coverage(
+            compared=len(rows),
+            total=len(rows) + len(unchecked),
+            unchecked=unchecked,
+            logic=any(outcome.logic for outcome in outcomes),
+            margin=closest.ratio if closest else None,
+            closest=closest.name if closest else None,
+            sensitivity=next((o.sensitivity for o in outcomes if o.sensitivity), None),
+        ),
+        error=error,
+        notes=pair.notes,
+        **{name: section for outcome in outcomes for name, section in outcome.sections.items()},
+    )
+
+
+def _side_report(runs: Runs) -> SideReport:
+    side = runs.side
+    return SideReport(
+        name=side.name,
+        dtype=dtype_name(side.dtype),
+        device=str(side.device),
+        settings=side.settings,
+        kernels=runs.trace.kernels(),
+    )

@@ -1,0 +1,61 @@
+"""The memory check: the measured peak of tensor memory on each side."""
+
+import torch
+
+from parity.checks.bare import bare_pass, wants_backward
+from parity.checks.outcome import Outcome
+from parity.checks.settings import MemorySettings
+from parity.comparison.pair import Pair
+from parity.errors import Refusal
+from parity.execution.devices import synchronize
+from parity.execution.side import Side
+from parity.execution.tracing import traced
+from parity.judge.statistics import ratio
+from parity.render.summary import size
+from parity.report.base import Verdict
+from parity.report.measurements import Memory, PeakMemory
+
+
+def _peak(pair: Pair, side: Side, *, backward: bool) -> int:
+    run = bare_pass(pair, side, backward=backward)
+    with side.given.blamed("memory"):
+        if side.device.type == "cuda":
+            synchronize(side.device)
+            torch.cuda.reset_peak_memory_stats(side.device)
+            before = torch.cuda.memory_allocated(side.device)
+            run()
+            return torch.cuda.max_memory_allocated(side.device) - before
+        if side.device.type != "cpu":
+            raise Refusal(f"torch reports no peak memory on {side.device.type}; use cpu or cuda")
+        with traced(memory=True) as trace:
+            run()
+        if not trace.cpu_peak:
+            raise Refusal("torch saw no allocation: it runs outside torch, or a profiler is active")
+        return trace.cpu_peak
+
+
+def _measure(pair: Pair, side: Side, budget: int | None) -> PeakMemory:
+    forward = _peak(pair, side, backward=False)
+    backward = _peak(pair, side, backward=True) if wants_backward(pair) else None
+    fits = None if budget is None else max(forward, backward or 0) <= budget
+    return PeakMemory(forward=forward, backward=backward, fits=fits)
+
+
+def check(pair: Pair, settings: MemorySettings) -> Outcome:
+    budget = None if settings.budget is None else int(settings.budget)
+    ours, theirs = (_measure(pair, side, budget) for side in (pair.reference, pair.candidate))
+    memory = Memory(
+        reference=ours, candidate=theirs, budget=budget, ratio=ratio(theirs.peak, ours.peak)
+    )
+    message = f"peak memory is {size(theirs.peak)} against the reference's {size(ours.peak)}"
+    if budget is not None:
+        who = {
+            (True, True): "both sides fit",
+            (False, True): "only the candidate fits",
+            (True, False): "only the reference fits",
+            (False, False): "neither side fits",
+        }[bool(ours.fits), bool(theirs.fits)]
+        message += f", so {who} in {size(budget)}"
+    outcome = Outcome(sections={"memory": memory})
+    outcome.find("memory", Verdict.FAIL if theirs.fits is False else Verdict.PASS, message)
+    return outcome

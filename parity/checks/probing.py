@@ -1,0 +1,92 @@
+"""Runs a case's probes, until one of them fails."""
+
+from collections.abc import Iterable
+
+from parity.checks.outcome import Outcome
+from parity.comparison.pair import Pair
+from parity.comparison.rows import severity
+from parity.comparison.trial import NotApplicable, Trial
+from parity.errors import SideError, describe
+from parity.probes import PROBES, Probe
+from parity.registry import load
+from parity.report.base import Verdict
+from parity.report.schema import Finding, ProbeResult
+
+
+def run_probes(pair: Pair, outcome: Outcome) -> None:
+    for probe in (PROBES[name] for name in pair.probes):
+        if pair.tolerance != "auto" and not pair.probes_explicit:
+            detail = "a stated tolerance speaks of the inputs as given; name the probe to run it"
+            result = ProbeResult(name=probe.name, status="not_applicable", detail=detail)
+        elif outcome.failed and not probe.explains:
+            result = ProbeResult(name=probe.name, status="not_run")
+        else:
+            pair.progress(probe.name)
+            result = _Attempt(pair, outcome, probe).run()
+        outcome.probes.append(result)
+    pair.progress(None)
+
+
+class _Attempt:
+    def __init__(self, pair: Pair, outcome: Outcome, probe: Probe) -> None:
+        self.pair, self.outcome, self.probe = pair, outcome, probe
+        self.ratios: list[float] = []
+        self.tried: list[str] = []
+        self.refused: list[str] = []
+        self.skipped: list[str] = []
+
+    def run(self) -> ProbeResult:
+        name = self.probe.name
+        try:
+            steps: Iterable[Trial | Finding] = load(self.probe.run)(self.pair)
+            for step in steps:
+                failure = self._trial(step) if isinstance(step, Trial) else self._finding(step)
+                if failure is not None:
+                    return ProbeResult(
+                        name=name, status="fail", ratio=self.ratios[-1], detail=failure
+                    )
+        except NotApplicable as reason:
+            self.skipped.append(str(reason))
+        except SideError as error:
+            self._raised("", error)
+        detail = "; ".join(filter(None, (*self.refused, *self.tried))) or "; ".join(self.skipped)
+        return ProbeResult(
+            name=name,
+            status="refused" if self.refused else "pass" if self.ratios else "not_applicable",
+            ratio=max(self.ratios, default=None),
+            detail=detail or "nothing here to try it on",
+        )
+
+    def _raised(self, label: str, error: SideError) -> None:
+        """A side that raises is loud, so it is no silent fault; the report says that it did."""
+        text = f"{f'{label}: ' if label else ''}the {error.side} raised {describe(error)[:200]}"
+        (self.refused if error.side == "candidate" else self.skipped).append(text)
+
+    def _finding(self, finding: Finding) -> str | None:
+        self.ratios.append(finding.ratio or 0.0)
+        if finding.verdict == Verdict.PASS:
+            self.tried.append(finding.message)
+            return None
+        self.outcome.findings.append(finding)
+        return finding.message
+
+    def _trial(self, trial: Trial) -> str | None:
+        comparison = self.pair.compare(trial.of(self.probe.name))
+        try:
+            # Where the reference itself is NaN, the probe has left what the model accepts.
+            rows = [row for row in comparison.rows if row.verdict != Verdict.INCONCLUSIVE]
+        except SideError as error:
+            self._raised(trial.label, error)
+            return None
+        if not rows:
+            self.skipped.append(f"{trial.label}: the reference is not finite")
+            return None
+        worst = max(rows, key=severity)
+        self.ratios.append(worst.ratio)
+        if worst.verdict == Verdict.FAIL:
+            self.outcome.failure = comparison
+            return trial.label
+        self.tried.append(trial.label)
+        if self.outcome.closest is None or worst.ratio > self.outcome.closest.ratio:
+            self.outcome.closest = worst
+        return None

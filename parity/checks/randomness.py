@@ -1,0 +1,222 @@
+"""Dropout: named as such when it is on by mistake, and in train mode checked for what can be.
+
+Two sound implementations draw different masks, so their outputs cannot be compared. Their
+distributions can, and each must use one mask in forward and backward.
+"""
+
+import math
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity.checks.outcome import Outcome
+from parity.comparison.pair import Pair
+from parity.comparison.runs import Runs
+from parity.errors import SideError
+from parity.execution.float64 import Watcher
+from parity.execution.instance import generator, identical, real_part, upstream_gradient
+from parity.execution.side import Side
+from parity.judge.limits import rounding_unit
+from parity.report.base import Verdict
+
+# Six standard errors: with 48 or more draws, two equal distributions stray so far once in 10**7.
+_SIGMAS, _FEWEST_DRAWS, _MOST_DRAWS, _SECONDS = 6.0, 48, 400, 5.0
+# A central difference in float64 is good to about 1e-8, and one ReLU that it steps across to 1e-4.
+_STEP, _DERIVATIVE_LIMIT = 1e-7, 1e-3
+
+
+class _DropoutWatcher(Watcher):
+    """Records the rate of each dropout, or NaN for one that is made by hand from uniform draws."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rates: list[float] = []
+        self._uniform: list[Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        named = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
+        named |= kwargs or {}
+        name = func.overloadpacket.__name__.rstrip("_")
+        if name == "bernoulli":
+            self.rates.append(1 - named["p"] if isinstance(named.get("p"), float) else math.nan)
+        elif name == "native_dropout" or named.get("dropout_p"):
+            self.rates.append(named.get("dropout_p") or named["p"])
+        elif name in ("rand", "rand_like", "uniform"):
+            self._uniform.append(result)
+        elif name in ("gt", "ge", "lt", "le") and any(args[0] is t for t in self._uniform):
+            self.rates.append(math.nan)
+        return result
+
+
+def _dropout(pair: Pair, runs: Runs) -> list[float] | None:
+    """None if the side's outputs do not depend on the seed; else the rates of its dropouts."""
+    first = runs.results(False)
+    if not first.drew_random:
+        return None
+    second = runs.side.given.run(pair.example, seed=pair.seed + 1).outputs
+    if all(name in second and identical(t, second[name]) for name, t in first.outputs.items()):
+        return None
+    watcher = _DropoutWatcher()
+    with watcher.active():
+        runs.side.given.run(pair.example)
+    return watcher.rates
+
+
+def _described(rates: list[float]) -> str:
+    known = sorted({f"{rate:.3g}" for rate in rates if not math.isnan(rate)})
+    return f" (rate {', '.join(known)})" if known else ""
+
+
+def settle_randomness(pair: Pair, outcome: Outcome) -> bool:
+    """Deal with sides that draw random numbers. True if values can now be compared."""
+    ours, theirs = _dropout(pair, pair.given.reference), _dropout(pair, pair.given.candidate)
+    if ours is None and not theirs:
+        return True
+    if pair.reference.train and (ours or theirs):
+        _check_dropout(pair, outcome, ours or [], theirs or [])
+        pair.reference, pair.candidate = (
+            pair.reference.in_eval_mode(),
+            pair.candidate.in_eval_mode(),
+        )
+        del pair.given
+        pair.note("Dropout is active, so values were compared in eval mode, with dropout off.")
+        return not outcome.failed and settle_randomness(pair, outcome)
+    if ours or theirs:
+        where = "both sides" if ours and theirs else "the reference" if ours else "the candidate"
+        rates = _described([*(ours or []), *(theirs or [])])
+        message = (
+            f"dropout is active on {where} in eval mode{rates}, "
+            "so results differ from run to run; pass `training` to it, or set its rate to 0"
+        )
+        outcome.find("dropout", Verdict.INCONCLUSIVE, message)
+    else:
+        message = (
+            "the reference draws random numbers; draw them outside, and pass them in as inputs"
+        )
+        outcome.find("randomness", Verdict.INCONCLUSIVE, message)
+    return False
+
+
+def _check_dropout(pair: Pair, outcome: Outcome, ours: list[float], theirs: list[float]) -> None:
+    def either_way(rates: list[float]) -> set[float]:
+        # A mask may be drawn with the chance of keeping, or of dropping.
+        return {round(min(rate, 1 - rate), 6) for rate in rates}
+
+    visible = ours and theirs and not any(map(math.isnan, (*ours, *theirs)))
+    if visible and len(ours) == len(theirs) and either_way(ours) != either_way(theirs):
+        message = f"its dropout{_described(theirs)} is not the reference's{_described(ours)}"
+        outcome.find("dropout", Verdict.FAIL, message)
+        return
+    _compare_distributions(pair, outcome)
+    if "backward" in pair.checks and pair.grad and not outcome.failed:
+        _check_mask_reuse(pair, outcome)
+
+
+def _flat_outputs(pair: Pair, side: Side, seed: int) -> Tensor:
+    parts = []
+    for name, tensor in side.given.run(pair.example, seed=seed).outputs.items():
+        if tensor.is_floating_point():
+            real = real_part(pair.example, name, tensor)
+            parts.append((tensor.flatten() if real is None else tensor[real]).cpu().double())
+    return torch.cat(parts).nan_to_num(0, 0, 0)
+
+
+def _compare_distributions(pair: Pair, outcome: Outcome) -> None:
+    """Each draw is split into a multiple of the mean output, whose size shows the scaling, and a
+    remainder, whose size shows the rate."""
+    mean = sum(_flat_outputs(pair, pair.reference, pair.seed + 1 + n) for n in range(16)) / 16
+    assert isinstance(mean, Tensor)
+    draws: list[list[list[float]]] = []
+    deadline = time.monotonic() + _SECONDS
+    while len(draws) < _FEWEST_DRAWS or (len(draws) < _MOST_DRAWS and time.monotonic() < deadline):
+        draws.append([])
+        for offset, side in enumerate((pair.reference, pair.candidate)):
+            values = _flat_outputs(pair, side, pair.seed + 100 + 2 * len(draws) + offset)
+            if values.shape != mean.shape:
+                return  # The comparison of values will say which output differs in shape.
+            along = float(values @ mean / (mean @ mean))
+            rest = float((values - along * mean).square().sum() / (mean @ mean)) / (along**2 or 1)
+            draws[-1].append([along, rest])
+    table = torch.tensor(draws, dtype=torch.float64)
+    centre, error = table.mean(0), (table.var(0).sum(0) / len(draws)).sqrt()
+    allowed = _SIGMAS * error + 4 * rounding_unit(pair.dtype) * centre[0].abs()
+    scaling, rate = ((centre[1] - centre[0]).abs() / allowed).nan_to_num(0).tolist()
+    factors = (centre[1] / centre[0]).tolist()
+    if rate > 1:
+        message = f"its dropout rate differs: its outputs vary {factors[1]:.3g} times as much"
+    elif scaling > 1:
+        message = f"its dropout scaling differs: its mean output is {factors[0]:.3g} times as large"
+    else:
+        message = f"dropout's rate and scaling agree with the reference's over {len(draws)} draws"
+    ratio = max(rate, scaling)
+    outcome.find("dropout", Verdict.FAIL if ratio > 1 else Verdict.PASS, message, ratio)
+
+
+def _check_mask_reuse(pair: Pair, outcome: Outcome) -> None:
+    """Under one seed the forward pass is a plain function, whose derivative backward must give."""
+    try:
+        ratio = _derivative_error(pair) / _DERIVATIVE_LIMIT
+    except SideError:
+        pair.note(
+            "Whether backward uses forward's dropout mask went unchecked: that needs float64."
+        )
+        return
+    if math.isnan(ratio):
+        pair.note("Whether backward uses forward's dropout mask went unchecked: no seed fixes it.")
+    elif ratio > 1:
+        outcome.find(
+            "dropout", Verdict.FAIL, "its backward does not use forward's dropout mask", ratio
+        )
+    else:
+        outcome.find("dropout", Verdict.PASS, "backward uses forward's dropout mask", ratio)
+
+
+def _derivative_error(pair: Pair) -> float:
+    example = pair.example.to(dtype=torch.float64)
+    instance = pair.candidate.instance(torch.float64)
+    base = instance.run(example, grad=True, backward=True)
+    again = instance.run(example, grad=True).outputs
+    if base.leaks or not all(identical(t, again[name]) for name, t in base.outputs.items()):
+        return math.nan
+    gradients = {
+        k: t for k, t in base.tensors.items() if k.kind.endswith("_grad") and t is not None
+    }
+    worst = 0.0
+    for draw in range(3):
+        way = {
+            key: torch.randn(t.shape, generator=generator(pair.seed, draw, key)).to(t)
+            for key, t in gradients.items()
+        }
+        claimed = sum(float((gradients[key] * step).sum()) for key, step in way.items())
+        slope = (_along(pair, way, _STEP) - _along(pair, way, -_STEP)) / (2 * _STEP)
+        scale = math.sqrt(sum(float(t.square().sum()) for t in gradients.values()))
+        worst = max(worst, abs(claimed - slope) / scale if scale else 0.0)
+    return worst
+
+
+def _along(pair: Pair, way: dict[Any, Tensor], step: float) -> float:
+    """The quantity whose gradient the backward check takes, a `step` along `way`."""
+
+    def moved(kind: str, name: str, tensor: Tensor) -> Tensor:
+        direction = way.get((kind, name))
+        return tensor if direction is None else tensor.detach().to(direction) + step * direction
+
+    weights = {
+        name: moved("param_grad", name, tensor)
+        for name, tensor in pair.candidate.weights.items()
+        if ("param_grad", name) in way
+    }
+    example = pair.example.map(lambda name, tensor: moved("input_grad", name, tensor))
+    outputs = pair.candidate.instance(torch.float64, weights).run(example, grad=True).outputs
+    return sum(
+        float(
+            (
+                t.nan_to_num(0, 0, 0) * upstream_gradient(name, t, example, pair.seed, pair.dtype)
+            ).sum()
+        )
+        for name, t in outputs.items()
+        if t.is_floating_point()
+    )

@@ -1,0 +1,227 @@
+"""The training check.
+
+Sound trajectories drift apart, and Adam hides a gradient that is wrong by a factor. So each step is
+judged from the reference's state: the loss and gradients on its weights, then the update on its
+gradients. The candidate also trains on its own, for the loss curve and the final weights.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity.checks.optimizers import State, Trajectory, settings_for, update_from
+from parity.checks.outcome import Outcome
+from parity.checks.passes import find_untied, starts_from_other_weights
+from parity.checks.settings import TrainingSettings
+from parity.comparison.pair import Pair
+from parity.comparison.rows import severity
+from parity.comparison.trial import Trial
+from parity.errors import Refusal, SideError
+from parity.execution.devices import float64_device
+from parity.execution.example import Example
+from parity.execution.instance import named_outputs
+from parity.judge import limits
+from parity.judge.auto import Evidence, judge
+from parity.judge.budget import judge_budget
+from parity.judge.fixed import judge_fixed
+from parity.judge.sample import Answer, Sample
+from parity.judge.statistics import measure, size_of
+from parity.report.base import Verdict
+from parity.report.measurements import Training, TrainingStep
+from parity.report.tensors import TensorRow
+from parity.spec.tolerance import Budget, Tolerance
+
+# Adam turns rounding noise in a small gradient into a whole step, so sound final weights scatter
+# widely. The steps are judged exactly; this only catches a side that goes its own way unseen.
+_DRIFT_MULTIPLE, _DRIFT_SHARE = 16.0, 0.05
+
+
+def check(pair: Pair, settings: TrainingSettings) -> Outcome:
+    # The loss is this check's only output, and its gradients are always compared.
+    run = _Run(replace(pair, checks={"forward": None, "backward": None}, shared=None), settings)
+    outcome = run.outcome
+    steps = [run.step(number) for number in range(1, settings.steps + 1)]
+    first = next((step.step for step in steps if step.ratio > 1), None)
+    if first == 1 and starts_from_other_weights(pair, outcome):
+        return outcome
+    outcome.rows = list(run.worst.values())
+    if first is None:
+        outcome.rows += run.final_rows()
+    if "backward" not in pair.checks:
+        find_untied(pair, outcome)
+    if not run.trained:
+        message = "training moved no weight of the reference, so a wrong update would pass too"
+        outcome.find("training", Verdict.INCONCLUSIVE, message)
+    outcome.sections["training"] = Training(steps=steps, first_failing_step=first)
+    return outcome
+
+
+def _loss_only(pair: Pair) -> Example:
+    outputs = pair.given.reference.results(False).outputs
+    scalars = [name for name, t in outputs.items() if t.numel() == 1 and t.is_floating_point()]
+    name = "loss" if "loss" in scalars else scalars[0] if len(scalars) == 1 else None
+    if name is None:
+        reason = "training needs one scalar output, or one named loss; the model returns "
+        raise SideError("reference", "training", Refusal(reason + ", ".join(outputs)))
+    select = pair.example.select
+
+    def loss(output: Any) -> dict[str, Tensor]:
+        return {"loss": named_outputs(select(output))[name].reshape(())}
+
+    return replace(pair.example, select=loss, upstream={"loss": torch.ones(())})
+
+
+class _Run:
+    def __init__(self, pair: Pair, settings: TrainingSettings) -> None:
+        self.pair, self.outcome = pair, Outcome()
+        self.example = _loss_only(pair)
+        sides = (pair.reference, pair.candidate)
+        self.optimizers = [settings_for(side, settings) for side in sides]
+        self.ours, self.theirs = (
+            Trajectory(side, optimizer, self.example, None)
+            for side, optimizer in zip(sides, self.optimizers, strict=True)
+        )
+        self.start = {name: weight.clone() for name, weight in self.ours.weights().items()}
+        self.worst: dict[tuple[str, str], TensorRow] = {}
+        self.failed = self.trained = False
+        self.steps = settings.steps
+        #: Where every gradient so far was zero in exact arithmetic, so that Adam moved on noise.
+        self.idle: dict[str, Tensor] = {}
+
+    def step(self, number: int) -> TrainingStep:
+        losses = self.ours.loss_and_gradients(), self.theirs.loss_and_gradients()
+        rows = []
+        if not self.failed:
+            rows = [
+                *self._gradient_rows(number),
+                *self._update_rows(),
+                *self._own_loss_row(*losses),
+            ]
+            self.failed = any(row.verdict == Verdict.FAIL for row in rows)
+        for row in rows:
+            key = (row.kind, row.name)
+            if self.failed or key not in self.worst or severity(row) > severity(self.worst[key]):
+                self.worst[key] = row.model_copy(update={"step": number, "probe": None})
+        self.ours.step()
+        self.theirs.step()
+        ratio = max((row.ratio for row in rows if row.verdict != Verdict.INCONCLUSIVE), default=0.0)
+        return TrainingStep(
+            step=number, reference_loss=losses[0], candidate_loss=losses[1], ratio=ratio
+        )
+
+    def _gradient_rows(self, number: int) -> Iterator[TensorRow]:
+        pair, weights = self.pair, {}
+        if number > 1:
+            weights = {
+                n: w.to(pair.reference.weights[n].dtype, copy=True)
+                for n, w in self.ours.weights().items()
+            }
+            if not weights.keys() <= pair.movable:
+                pair.note(
+                    "Steps after the first are judged only by the final weights: the "
+                    "candidate's weights cannot all be paired with the reference's."
+                )
+                return
+        trial = Trial(example=self.example, weights=weights, probe=f"step {number}", no_grad=False)
+        comparison = pair.compare(trial)
+        for row in comparison.with_details(3) if comparison.failed else comparison.rows:
+            if row.kind != "input_grad":
+                yield row.model_copy(update={"kind": "loss"}) if row.kind == "output" else row
+        self.outcome.unchecked |= comparison.unchecked
+        self.outcome.failure = comparison if comparison.failed else None
+        if pair.tolerance == "auto":
+            self.outcome.logic = comparison.logic_refusal is None
+            oracle = comparison.reference.oracle(True).tensors
+            exact = {
+                k.name: t for k, t in oracle.items() if k.kind == "param_grad" and t is not None
+            }
+            noise = limits.FLOAT64_NOISE * max(map(size_of, exact.values()), default=0.0)
+            for name, gradient in exact.items():
+                self.idle[name] = self.idle.get(name, True) & (gradient.abs() <= noise)
+
+    def _own_loss_row(self, ours: float, theirs: float) -> Iterator[TensorRow]:
+        """A stated tolerance holds for the losses that the two sides reach on their own, too."""
+        losses = torch.tensor([ours, theirs], dtype=torch.float64)
+        sample = Sample(name="loss", kind="loss", reference=losses[0], candidate=losses[1])
+        if row := self._stated(sample):
+            yield row
+
+    def _stated(self, sample: Sample) -> TensorRow | None:
+        tolerance = self.pair.tolerance
+        if isinstance(tolerance, Budget):
+            return judge_budget(sample, tolerance, logits=False, floor=0.0)
+        closeness = isinstance(tolerance, Tolerance) and tolerance.for_tensor(
+            sample.name, sample.kind
+        )
+        return judge_fixed(sample, closeness) if closeness else None
+
+    def _update_rows(self) -> Iterator[TensorRow]:
+        weights, states = self.ours.weights(), self.ours.states()
+        for name, gradient in self.ours.gradients().items():
+            update = partial(self._update, weights[name], gradient, states[name])
+            ours = update(0, gradient.dtype)
+            self.trained |= bool(ours.any())
+            if self.optimizers[0] == self.optimizers[1]:
+                sample = Sample(name=name, kind="update", reference=ours, candidate=ours)
+                yield sample.row(Answer("exact", 0, 0, "one optimiser, on one state and gradient"))
+            else:
+                theirs = update(1, gradient.dtype)
+                sample = Sample(name=name, kind="update", reference=ours, candidate=theirs)
+                yield self._stated(sample) or _judge_update(sample, update)
+
+    def _update(
+        self, weight: Tensor, gradient: Tensor, state: State, side: int, dtype: torch.dtype
+    ) -> Tensor:
+        device = float64_device(weight.device)
+        state = {key: value.to(device) for key, value in state.items()}
+        return update_from(
+            self.optimizers[side], weight.to(device), gradient.to(device), state, dtype
+        )
+
+    def final_rows(self) -> Iterator[TensorRow]:
+        ours, theirs = self.ours.weights(), self.theirs.weights()
+        exact: dict[str, Tensor] | None = None
+        for name in (name for name in ours if name in theirs):
+            start, candidate = self.start[name], theirs[name].to(ours[name].device)
+            sample = Sample(name=name, kind="weight", reference=ours[name], candidate=candidate)
+            if row := self._stated(sample):
+                yield row
+                continue
+            exact = self._exact_weights() if exact is None else exact
+            truth = exact.get(name, ours[name]).to(float64_device(start.device))
+            keep = ~self.idle[name].to(truth.device) if name in self.idle else None
+            measured = measure(truth, candidate, ours[name], keep=keep)
+            travelled = measure(start, truth, keep=keep).between.rms
+            unit = limits.rounding_unit(start.dtype) * measured.size.rms
+            limit = _DRIFT_MULTIPLE * (measured.gaps[1].rms + unit) + _DRIFT_SHARE * travelled
+            origin = (
+                f"RMS: {_DRIFT_MULTIPLE:g} x the reference's drift from training in float64 + "
+                f"{_DRIFT_SHARE:.0%} of the distance trained"
+            )
+            yield sample.row(Answer("precision", measured.gaps[0].rms, limit, origin), measured)
+
+    def _exact_weights(self) -> dict[str, Tensor]:
+        """Where the reference arrives in float64; nothing if it cannot run there."""
+        try:
+            oracle = Trajectory(
+                self.pair.reference, self.optimizers[0], self.example, torch.float64
+            )
+            for _ in range(self.steps):
+                oracle.loss_and_gradients()
+                oracle.step()
+        except SideError:
+            return {}
+        return oracle.weights()
+
+
+def _judge_update(sample: Sample, update: Callable[[int, torch.dtype], Tensor]) -> TensorRow:
+    # Either side's update is rounded with the weight that it is added to, which swamps it. In
+    # float64 it is not, so logic is held to the update's own size.
+    exact = update(0, torch.float64), update(1, torch.float64)
+    return judge(
+        sample, Evidence(oracle=exact[0], dtype=sample.reference.dtype, candidate64=exact[1])
+    )

@@ -1,0 +1,95 @@
+"""What a pass is worth: whether the case could have failed, and how small a fault it would show."""
+
+import math
+
+from torch import Tensor
+
+from parity.checks.outcome import Outcome
+from parity.comparison.pair import Pair
+from parity.comparison.rows import Comparison
+from parity.execution.instance import Key, real_part
+from parity.judge import limits
+from parity.judge.sample import Sample
+from parity.judge.statistics import size_of
+from parity.report.base import Verdict
+
+# Faults are planted in steps of the square root of two, from a factor of 2 down to 1 + 2**-32.
+_STEPS = 64
+# A hundred float64 rounding units: what is left of a gradient that is zero in exact arithmetic.
+_ZERO_GRADIENT = 1e-14
+
+
+def assess_worth(pair: Pair, outcome: Outcome) -> None:
+    given = pair.given
+    if any(row.verdict != Verdict.PASS for row in given.rows):
+        return
+    if reason := _why_it_cannot_fail(pair):
+        outcome.find("coverage", Verdict.INCONCLUSIVE, reason)
+    elif samples := _float_samples(given):
+        outcome.sensitivity = _smallest_caught(given, samples[0])
+
+
+def _float_samples(given: Comparison) -> list[Sample]:
+    """The floating-point outputs, largest first; if only gradients were compared, those."""
+    rows = [row for row in given.rows if row.kind == "output"] or given.rows
+    samples = [given.sample(Key(row.kind, row.name), given.candidate.grad) for row in rows]
+    floats = [s for s in samples if s.reference.is_floating_point() and s.reference.any()]
+    return sorted(floats, key=lambda sample: -sample.reference.numel())
+
+
+def _why_it_cannot_fail(pair: Pair) -> str | None:
+    given, grad = pair.given, pair.given.candidate.grad
+    if not any(row.worst for row in given.rows):
+        return "nothing was compared, since the reference gives no tensor with a real element"
+    auto = pair.tolerance == "auto"
+    results = given.reference.oracle(grad) if auto else given.reference.results(grad)
+    outputs = results.outputs
+    if all(_is_constant(t, real_part(pair.example, name, t)) for name, t in outputs.items()):
+        zero = not any(tensor.any() for tensor in outputs.values())
+        return (
+            f"the reference's outputs are {'all zero' if zero else 'constant'}, so a wrong "
+            "candidate could pass too; use inputs and weights that give varied outputs"
+        )
+    gradients = [
+        t for k, t in results.tensors.items() if k.kind.endswith("_grad") and t is not None
+    ]
+    if gradients:
+        noise = _ZERO_GRADIENT * min(1.0, max(size_of(t.float()) for t in outputs.values()))
+        if all(size_of(gradient) <= noise for gradient in gradients):
+            return "every gradient of the reference is zero, so a wrong backward would pass too"
+    elif given.candidate.backward:
+        if pair.checks_explicit:
+            return "backward was asked for, and the reference has no gradient to compare"
+        pair.note("The reference has no gradient to compare, so only outputs were checked.")
+    samples = _float_samples(given)
+    if samples and not any(_is_caught(given, sample, 0.0) for sample in samples):
+        cause = "the reference's own error is so large" if auto else "the tolerance is so wide"
+        return f"{cause} that a candidate returning zeros would pass"
+    return None
+
+
+def _is_constant(tensor: Tensor, real: Tensor | None) -> bool:
+    values = tensor.flatten() if real is None else tensor[real]
+    if values.numel() <= 1:
+        return not values.any()
+    if not values.is_floating_point():
+        return bool((values == values[0]).all())
+    low, high = float(values.min()), float(values.max())
+    return math.isfinite(high - low) and high - low <= limits.FLOAT64_NOISE * abs(high)
+
+
+def _is_caught(given: Comparison, sample: Sample, factor: float) -> bool:
+    row = given.judge(sample, given.candidate.grad, factor)
+    return row is not None and row.verdict == Verdict.FAIL
+
+
+def _smallest_caught(given: Comparison, sample: Sample) -> float | None:
+    """Bisect on a factor planted in the candidate's result, which the real judge then sees."""
+    caught, missed = -1, _STEPS + 1
+    while missed - caught > 1:
+        step = (caught + missed) // 2
+        if _is_caught(given, sample, 1 + 2 ** (-step / 2)):
+            caught = step
+        else:
+            missed = step
+    return 2 ** (-caught / 2) if caught >= 0 else None

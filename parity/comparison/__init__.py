@@ -1,0 +1,1 @@
+"""Brings running and judging together: two sides, one trial, and the rows that come of it."""

@@ -1,0 +1,125 @@
+"""Builds the two sides from modules or callables that the caller already has."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parity.comparison.pair import Pair
+from parity.execution.arguments import example_of
+from parity.execution.copying import Function, as_module, is_plain, private_copy
+from parity.execution.devices import dtype_name, resolve_device
+from parity.execution.example import cast
+from parity.execution.padding import with_padding
+from parity.execution.side import GivenSide
+from parity.execution.tracing import COMPILED
+from parity.models.family import Implementation
+from parity.spec.resolve import resolve_checks, resolve_probes
+from parity.spec.schema import Spec
+from parity.weights.links import push
+from parity.weights.mapping import establish, identity_map, requested_links, weights_of
+
+CHECKS = ("forward", "backward", "training", "memory", "speed")
+
+
+def title(module: nn.Module) -> str:
+    inner = module.function if isinstance(module, Function) else module
+    if (compiled := getattr(inner, "_orig_mod", None)) is not None:
+        return f"compiled {type(compiled).__name__}"
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+def _main(tensors: Iterable[Tensor], trait: Callable[[Tensor], Any]) -> Any:
+    """The dtype or device that most of the numbers have."""
+    counts: Counter[Any] = Counter()
+    for tensor in tensors:
+        counts[trait(tensor)] += tensor.numel()
+    return max(counts, key=lambda value: counts[value], default=None)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return any(
+        hasattr(part, "_torchdynamo_orig_callable")
+        for child in module.modules()
+        for part in (
+            vars(child).get(name) for name in ("function", "forward", "_compiled_call_impl")
+        )
+    ) or any(type(child).__name__ == "OptimizedModule" for child in module.modules())
+
+
+def pair_of(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    spec: Spec,
+) -> Pair:
+    """`spec` holds the caller's options; its dtype and device count only if they were set."""
+    modules = as_module(reference), as_module(candidate)
+    example = example_of(modules[0], args, kwargs)
+    inputs = list(example.tensors().values())
+    data = [t for name, t in example.tensors().items() if name in example.data and is_plain(t)]
+    own = [_main(filter(is_plain, m.parameters()), lambda t: t.dtype) for m in modules]
+    given = _main(data, lambda t: t.dtype) or own[0] or torch.float32
+    notes = []
+    forced: torch.dtype | None = None
+    if "dtype" in spec.model_fields_set:
+        forced = getattr(torch, spec.dtype)
+    elif None not in own and own[0] != own[1]:
+        forced = max(reversed(own), key=lambda dtype: torch.finfo(dtype).eps)
+        notes.append(
+            f"The reference is {dtype_name(own[0])} and the candidate {dtype_name(own[1])}, so "
+            f"both were compared in {dtype_name(forced)}."
+        )
+    dtype = forced or own[0] or given
+    example = example.to(dtype=forced)
+
+    def copied(module: nn.Module, current: torch.dtype | None) -> nn.Module:
+        # A side that is in this dtype already keeps any tensors that it holds wider on purpose.
+        target = None if current == forced else forced
+        return private_copy(module, lambda _, t: cast(t, target if is_plain(t) else None).clone())
+
+    plain, twin = copied(modules[0], own[0]), copied(modules[1], own[1])
+    requested = spec.candidates[0].weights
+    links = requested_links(requested, plain, twin, "weights") if requested else []
+    push(links, weights_of(plain), weights_of(twin))
+
+    def side(role: str, module: nn.Module, label: str) -> GivenSide:
+        stored = [*module.parameters(), *module.buffers()]
+        device = _main(stored or inputs, lambda t: t.device) or torch.device("cpu")
+        compiled = _is_compiled(module)
+        return GivenSide(
+            role=role,
+            name=label,
+            implementation=Implementation(
+                name="given",
+                summary="",
+                build="",
+                costly=compiled,
+                evidence=COMPILED if compiled else None,
+            ),
+            plain=plain,
+            device=resolve_device(spec.device) if "device" in spec.model_fields_set else device,
+            dtype=dtype,
+            seed=spec.seed,
+            train=spec.mode == "train",
+            module=module,
+            map=identity_map(plain) if module is plain else establish(plain, module, links),
+        )
+
+    labels = [title(module) for module in modules]
+    labels = ["the reference", "the candidate"] if labels[0] == labels[1] else labels
+    ours = side("reference", plain, labels[0])
+    return Pair(
+        reference=ours,
+        candidate=side("candidate", twin, labels[1]),
+        example=with_padding(example, ours.given),
+        tolerance=spec.tolerance,
+        checks=resolve_checks(spec, CHECKS),
+        checks_explicit=spec.checks is not None,
+        probes=resolve_probes(spec),
+        probes_explicit=not isinstance(spec.probes, str),
+        notes=notes,
+    )

@@ -1,0 +1,132 @@
+"""The two sides of a case, with everything that checks and probes need to know."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from parity.comparison.rows import Comparison
+from parity.comparison.runs import ReferenceRuns, Runs
+from parity.comparison.trial import NotApplicable, Trial
+from parity.errors import SideError, SpecError
+from parity.execution.devices import seed_generators
+from parity.execution.example import Example
+from parity.execution.instance import identical
+from parity.execution.side import BuiltSide, Side
+from parity.models.model import Model
+from parity.report.base import Verdict
+from parity.spec.tolerance import Budget, Tolerance
+
+# The reference's runs are kept for the next candidate while its weights number fewer than this:
+# a case's twenty trials then hold about a gigabyte.
+_SHARED_ELEMENTS = 2**22
+
+
+@dataclass(kw_only=True)
+class Pair:
+    reference: Side
+    candidate: Side
+    #: The inputs as given, in the job's dtype.
+    example: Example
+    tolerance: Literal["auto"] | Tolerance | Budget = "auto"
+    #: Each check's settings, by name.
+    checks: Mapping[str, Any]
+    #: The user listed the checks, so one that cannot be made is an error and not a note.
+    checks_explicit: bool = False
+    probes: tuple[str, ...] = ()
+    probes_explicit: bool = False
+    #: None for modules given to `compare`, of which nothing is known.
+    model: Model | None = None
+    #: Whether a pass is also made with gradients enabled.
+    grad: bool = True
+    notes: list[str] = field(default_factory=list)
+    #: The reference's runs by trial, shared by the candidates of one case.
+    shared: dict[object, ReferenceRuns] | None = None
+    #: Told the name of each probe as it starts, and None after the last.
+    progress: Callable[[str | None], None] = lambda probe: None
+
+    @property
+    def seed(self) -> int:
+        return self.reference.seed
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.reference.dtype
+
+    @property
+    def costly(self) -> bool:
+        return any(side.implementation.costly for side in (self.reference, self.candidate))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    @cached_property
+    def given(self) -> Comparison:
+        """The case as it was given."""
+        return self.compare(Trial(example=self.example))
+
+    def compare(self, trial: Trial) -> Comparison:
+        """Both sides on `trial`. Nothing runs until the comparison is asked for something."""
+        grad = self.grad and trial.gradients
+        backward = grad and "backward" in self.checks
+        reference = ReferenceRuns(self.reference, trial, grad=grad, backward=backward)
+        size = sum(tensor.numel() for tensor in self.reference.weights.values())
+        if self.shared is not None and (trial.probe is None or size < _SHARED_ELEMENTS):
+            key = (trial.probe, trial.label, grad, backward, self.reference.train)
+            if not trial.calls and (trial.probe is None or trial.label):
+                reference = self.shared.setdefault(key, reference)
+        return Comparison(
+            reference=reference,
+            candidate=Runs(self.candidate, trial, grad=grad, backward=backward),
+            tolerance=self.tolerance,
+            outputs="forward" in self.checks or "backward" not in self.checks or not backward,
+        )
+
+    def redraw(self, **changes: Any) -> Example:
+        """The model's own inputs, with some settings changed. Raises `NotApplicable`."""
+        if self.model is None:
+            raise NotApplicable("another shape or mask could be invalid for an unknown module")
+        try:
+            seed_generators(self.seed + 1, torch.device("cpu"))
+            return self.model.example(self.model.vary(changes)).to(dtype=self.dtype)
+        except SpecError as error:
+            raise NotApplicable(f"the model does not take it ({error})") from None
+
+    @cached_property
+    def movable(self) -> frozenset[str]:
+        """The reference's weights that can be changed on both sides with certainty."""
+        weights = self.reference.weights
+        known = {
+            name
+            for name, tensor in weights.items()
+            if isinstance(tensor, nn.Parameter) or name.endswith(("running_mean", "running_var"))
+        }
+        if isinstance(self.candidate, BuiltSide):
+            return frozenset(known) if self._follows(known) else frozenset()
+        weight_map = self.candidate.given.map
+        known &= weight_map.by_source.keys()
+        # A right gradient proves that the candidate computes with that very tensor.
+        proven = {
+            row.name
+            for row in self.given.rows
+            if row.kind == "param_grad" and row.verdict == Verdict.PASS
+        }
+        if weight_map.derived or self.given.has_unlinked_gradients:
+            return frozenset(known & proven)
+        return frozenset(known) if proven or self._follows(known) else frozenset()
+
+    def _follows(self, names: set[str]) -> bool:
+        """Whether the candidate uses these weights at all, and not a copy that we cannot see."""
+        if isinstance(self.candidate, BuiltSide) and self.candidate.given.map.links:
+            return True
+        halved = {name: self.reference.weights[name].detach() / 2 for name in names}
+        try:
+            moved = self.candidate.instance(None, halved).run(self.example).outputs
+        except SideError:
+            return False
+        before = self.given.candidate.results(False).outputs
+        return any(name in before and not identical(t, before[name]) for name, t in moved.items())

@@ -1,0 +1,266 @@
+"""Both sides on one trial: lines their tensors up, gathers the evidence, and has each judged."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from parity.comparison.runs import ReferenceRuns, Runs
+from parity.errors import SideError, describe, shown
+from parity.execution.devices import dtype_name
+from parity.execution.instance import Key, Results, real_part
+from parity.judge import limits
+from parity.judge.auto import Evidence, judge
+from parity.judge.budget import is_logits, judge_budget
+from parity.judge.detail import detail
+from parity.judge.fixed import judge_fixed
+from parity.judge.sample import Sample, shape_mismatch, structural_row
+from parity.judge.scales import GradientScales
+from parity.judge.statistics import Gap, size_of
+from parity.report.base import Verdict
+from parity.report.tensors import TensorRow
+from parity.spec.tolerance import Budget, Tolerance
+
+_SEVERITY = {Verdict.PASS: 0, Verdict.INCONCLUSIVE: 1, Verdict.ERROR: 1, Verdict.FAIL: 2}
+
+
+def severity(row: TensorRow) -> tuple[int, float]:
+    return _SEVERITY[row.verdict], row.ratio
+
+
+class Comparison:
+    def __init__(
+        self,
+        *,
+        reference: ReferenceRuns,
+        candidate: Runs,
+        tolerance: Literal["auto"] | Tolerance | Budget,
+        outputs: bool = True,
+    ) -> None:
+        self.reference, self.candidate, self.tolerance = reference, candidate, tolerance
+        self.trial = candidate.trial
+        self._outputs = outputs
+        #: Tensors that could not be compared, with the reason.
+        self.unchecked: dict[str, str] = {}
+        self._rounding: dict[bool, list[Mapping[Key, Gap]]] = {}
+
+    @cached_property
+    def rows(self) -> list[TensorRow]:
+        """A row for each tensor; for an output, the worse of its runs in the two modes."""
+        rows: dict[Key, TensorRow] = {}
+        modes = {True: self.candidate.grad, False: self.trial.no_grad}
+        for grad in (mode for mode, wanted in modes.items() if wanted):
+            for row in self._rows(grad):
+                key = Key(row.kind, row.name)
+                if key not in rows or (
+                    rows[key].verdict != Verdict.FAIL and severity(row) > severity(rows[key])
+                ):
+                    only = self.candidate.grad and not grad and row.verdict != Verdict.PASS
+                    rows[key] = row.model_copy(update={"no_grad": only, "probe": self.trial.probe})
+        return list(rows.values())
+
+    @property
+    def failed(self) -> bool:
+        return any(row.verdict == Verdict.FAIL for row in self.rows)
+
+    @property
+    def has_unlinked_gradients(self) -> bool:
+        return self.candidate.backward and self.candidate.results(True).unlinked_gradients
+
+    @cached_property
+    def logic_refusal(self) -> str | None:
+        """Why the logic question stays open, if it does."""
+        if error := self.reference.oracle_refusal:
+            oracle = dtype_name(self.reference.oracle_dtype or self.reference.side.dtype)
+            return (
+                f"the reference cannot run in float64 ({describe(error)}), so the oracle is the "
+                f"reference in {oracle}"
+            )
+        if not self.candidate.side.implementation.float64:
+            return "the candidate cannot run in float64"
+        try:
+            leaks = self.candidate.results(self.candidate.grad, torch.float64).leaks
+        except SideError as refusal:
+            return f"the candidate cannot run in float64 ({describe(refusal)})"
+        if narrow := sorted(dtype_name(dtype) for dtype in leaks if dtype.itemsize <= 2):
+            return f"part of the candidate stays in {narrow[0]} in a float64 run"
+        return None
+
+    def _rows(self, grad: bool) -> Iterator[TensorRow]:
+        ours, theirs = self.reference.results(grad), self.candidate.results(grad)
+        for key, reference in ours.tensors.items():
+            if key.kind != "output" or self._outputs:
+                row = self._row(key, grad, reference, theirs)
+                if row and (self.trial.finite or row.question != "finite"):
+                    yield row
+        for name, value in ours.others.items():
+            if not isinstance(value, str | bytes | torch.dtype):
+                self.unchecked[name] = f"it is a {type(value).__name__}, not a tensor"
+            elif theirs.others.get(name) != value:
+                message = f"is {shown(theirs.others.get(name))}, not {shown(value)}"
+                yield structural_row(name, "output", [], message)
+
+    def _row(
+        self, key: Key, grad: bool, reference: Tensor | None, theirs: Results
+    ) -> TensorRow | None:
+        candidate = theirs.tensors.get(key)
+        if reference is None:
+            if candidate is None:
+                return None
+            reference = torch.zeros_like(candidate)
+        shape = list(reference.shape)
+        if candidate is None:
+            if key.kind == "output":
+                present = ", ".join(list(theirs.outputs)[:8]) or "no tensor"
+                message = f"is missing from the candidate, which returns {present}"
+                return structural_row(key.name, key.kind, shape, message)
+            # Its gradient may have gone to a derived tensor, which cannot be compared with it.
+            if key not in theirs.tensors or (
+                key.kind != "input_grad" and theirs.unlinked_gradients
+            ):
+                self.unchecked[key.name] = "no tensor of the candidate's is known to stand for it"
+                return None
+            if not self._is_zero(key, reference):
+                return structural_row(key.name, key.kind, shape, "is missing from the candidate")
+        elif candidate.shape != reference.shape:
+            return structural_row(key.name, key.kind, shape, shape_mismatch(reference, candidate))
+        elif candidate.is_floating_point() != reference.is_floating_point():
+            kinds = f"{dtype_name(candidate.dtype)}, not {dtype_name(reference.dtype)}"
+            return structural_row(key.name, key.kind, shape, f"is {kinds}")
+        return self.judge(self.sample(key, grad), grad)
+
+    def _is_zero(self, key: Key, reference: Tensor) -> bool:
+        """Whether a gradient that the candidate lacks is zero anyway."""
+        if not reference.any():
+            return True
+        if self.tolerance != "auto":
+            return False
+        exact = self.reference.oracle(True).tensors.get(key)
+        return exact is None or size_of(exact) <= limits.FLOAT64_NOISE * self._scales.greatest
+
+    def sample(self, key: Key, grad: bool) -> Sample:
+        """A tensor that at least one side gave. An absent gradient counts as zero."""
+        reference = self.reference.results(grad).tensors[key]
+        candidate = self.candidate.results(grad).tensors[key]
+        if reference is None:
+            assert candidate is not None
+            reference = torch.zeros_like(candidate)
+        candidate = torch.zeros_like(reference) if candidate is None else candidate
+        if reference.device != candidate.device or reference.device.type == "mps":
+            device = "cpu" if "mps" in (reference.device.type, candidate.device.type) else None
+            reference = reference.to(device or reference.device)
+            candidate = candidate.to(reference.device)
+        example = self.trial.example
+        return Sample(
+            name=key.name,
+            kind=key.kind,
+            reference=reference,
+            candidate=candidate,
+            real=real_part(example, key.name, reference) if key.kind == "output" else None,
+            axes=None if key.kind == "param_grad" else example.axes.get(key.name),
+        )
+
+    def judge(self, sample: Sample, grad: bool, scale: float = 1.0) -> TensorRow | None:
+        """The verdict on `sample`, or on what it would be with the candidate's values scaled."""
+        if scale != 1:
+            sample = replace(sample, candidate=sample.candidate * scale)
+        if isinstance(self.tolerance, Budget):
+            return self._judge_budget(sample, grad, self.tolerance)
+        if isinstance(self.tolerance, Tolerance) and (
+            closeness := self.tolerance.for_tensor(sample.name, sample.kind)
+        ):
+            return judge_fixed(sample, closeness)
+        return judge(sample, self.evidence(sample, grad, scale))
+
+    def _judge_budget(self, sample: Sample, grad: bool, budget: Budget) -> TensorRow | None:
+        outputs = self.reference.results(grad).outputs
+        # A lone output is what a budget on predictions must mean, whatever it is called.
+        lone = sample.kind == "output" and len(outputs) == 1 and sample.reference.ndim > 0
+        floor = 0.0
+        if sample.is_gradient and self._own_scales.is_noise(sample.reference, sample.name):
+            floor = self._own_scales.neighbours(sample.kind, sample.name)
+        row = judge_budget(sample, budget, logits=lone or is_logits(sample), floor=floor)
+        if row is None:
+            self.unchecked[sample.name] = "the budget says nothing of it"
+        return row
+
+    @cached_property
+    def _scales(self) -> GradientScales:
+        return GradientScales(self.reference.oracle(True).tensors)
+
+    @cached_property
+    def _own_scales(self) -> GradientScales:
+        return GradientScales(self.reference.results(True).tensors)
+
+    def evidence(self, sample: Sample, grad: bool, scale: float = 1.0) -> Evidence:
+        key = Key(sample.kind, sample.name)
+
+        def of(results: Results | None, factor: float = 1.0) -> Tensor | None:
+            if results is None or key not in results.tensors:
+                return None
+            tensor = results.tensors[key]
+            if tensor is None:
+                return torch.zeros_like(sample.reference, dtype=torch.float64)
+            if tensor.shape != sample.reference.shape:
+                return None
+            return (tensor if factor == 1 else tensor * factor).to(sample.reference.device)
+
+        oracle = of(self.reference.oracle(grad))
+        wide = None if self.logic_refusal else self.candidate.attempt(grad, torch.float64)
+        scales = self._scales if sample.is_gradient else None
+        return Evidence(
+            oracle=sample.reference if oracle is None else oracle,
+            dtype=self.reference.side.dtype,
+            candidate64=None if oracle is None else of(wide, scale),
+            reference32=lambda: of(self.reference.attempt(grad, torch.float32)),
+            candidate32=lambda: of(self.candidate.attempt(grad, torch.float32), scale),
+            stored_rounding=lambda: self._stored_rounding(key, grad),
+            second_look=lambda: self.reference.second_look(grad)[0].get(key, Gap()),
+            unstable=lambda: self.reference.second_look(grad)[1].get(key),
+            neighbours=scales.neighbours(*key) if scales else 0.0,
+            greatest=scales.greatest if scales else 0.0,
+            sharp=self.reference.sharp,
+            precision=self.trial.precision,
+            leaky=wide is not None and bool(wide.leaks),
+        )
+
+    def _stored_rounding(self, key: Key, grad: bool) -> Gap:
+        if grad not in self._rounding:
+            weight_map, side = self.candidate.instance().map, self.reference.side
+            # A table that the reference stores rounded, and the candidate computes afresh.
+            tables = tuple(
+                name
+                for name, tensor in side.weights.items()
+                if not isinstance(tensor, nn.Parameter) and name not in weight_map.by_source
+            )
+            self._rounding[grad] = [
+                runs.stored_rounding(grad, names)
+                for runs, names in ((self.candidate, weight_map.derived), (self.reference, tables))
+                if names and side.dtype.itemsize <= 2
+            ]
+        return sum((effect.get(key, Gap()) for effect in self._rounding[grad]), Gap())
+
+    def shown_sample(self, row: TensorRow) -> Sample:
+        """The two tensors that a row of this comparison describes."""
+        grad = self.candidate.grad and not row.no_grad
+        sample = self.sample(Key(row.kind, row.name), grad)
+        if row.dtype == "float64" != dtype_name(sample.candidate.dtype):
+            evidence = self.evidence(sample, grad)
+            assert evidence.candidate64 is not None
+            return replace(sample, reference=evidence.oracle, candidate=evidence.candidate64)
+        return sample
+
+    def with_details(self, count: int) -> list[TensorRow]:
+        """The rows, with pictures of the difference for the first output and the worst others."""
+        drawable = [row for row in self.rows if row.worst is not None]
+        ranked = sorted(drawable[1:], key=severity, reverse=True)
+        chosen = {id(row) for row in (*drawable[:1], *ranked[: count - 1])}
+        return [
+            row.model_copy(update={"detail": detail(self.shown_sample(row), row)})
+            if id(row) in chosen
+            else row
+            for row in self.rows
+        ]

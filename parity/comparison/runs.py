@@ -1,0 +1,215 @@
+"""One side's results on one trial: each run is made when first asked for, and only once."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from parity.comparison.trial import Trial
+from parity.errors import SideError
+from parity.execution.instance import Instance, Key, Results, generator, identical, real_part
+from parity.execution.side import Side
+from parity.execution.tracing import Trace, traced
+from parity.judge import limits
+from parity.judge.special import ordinary
+from parity.judge.statistics import Gap, gap
+
+# A float64 copy of a model smaller than this is kept from one trial to the next.
+_KEPT_ELEMENTS = 2**24
+
+
+class Runs:
+    def __init__(self, side: Side, trial: Trial, *, grad: bool, backward: bool) -> None:
+        self.side, self.trial = side, trial
+        self.grad, self.backward = grad, backward
+        self.trace = Trace()
+        self._results: dict[tuple[torch.dtype | None, bool], Results | SideError] = {}
+        self._instances: dict[torch.dtype | None, Instance] = {}
+
+    def instance(self, dtype: torch.dtype | None = None) -> Instance:
+        small = sum(tensor.numel() for tensor in self.side.weights.values()) < _KEPT_ELEMENTS
+        if self.trial.weights:
+            kept = self._instances if small or dtype is None else {}
+        else:
+            kept = self.side.instances if small or dtype is None else {}
+        if dtype not in kept:
+            kept[dtype] = self.side.instance(dtype, self.trial.weights)
+        return kept[dtype]
+
+    def results(self, grad: bool, dtype: torch.dtype | None = None) -> Results:
+        """In the job's dtype, in float32 or in true float64. Raises `SideError`."""
+        dtype = None if dtype == torch.float32 == self.side.dtype else dtype
+        if (dtype, grad) not in self._results:
+            try:
+                self._results[dtype, grad] = self._run(grad, dtype)
+            except SideError as error:
+                self._results[dtype, grad] = error
+        found = self._results[dtype, grad]
+        if isinstance(found, SideError):
+            raise found
+        return found
+
+    def attempt(self, grad: bool, dtype: torch.dtype) -> Results | None:
+        try:
+            return self.results(grad, dtype)
+        except SideError:
+            return None
+
+    def _run(self, grad: bool, dtype: torch.dtype | None) -> Results:
+        if dtype is not None and not grad and self._modes_agree:
+            return self.results(True, dtype)
+        instance = self.instance(dtype)
+        if dtype is not None or self.trial.probe is not None:
+            return self.run(instance, self.trial, grad)
+        with traced() as trace:
+            results = self.run(instance, self.trial, grad)
+        self.trace.events += trace.events
+        return results
+
+    def run(self, instance: Instance, trial: Trial, grad: bool) -> Results:
+        call = trial.calls.get(self.side.role)
+        return instance.run(trial.example, grad=grad, backward=grad and self.backward, call=call)
+
+    @cached_property
+    def _modes_agree(self) -> bool:
+        """Whether a wider run with gradients can stand for one without. Equal bits are evidence of
+        one path only from 32 up: 16 can hide a small difference."""
+        if not self.grad or self.side.dtype.itemsize <= 2:
+            return False
+        plain, tracked = self.results(False).outputs, self.results(True).outputs
+        return plain.keys() == tracked.keys() and all(
+            identical(tensor, tracked[name]) for name, tensor in plain.items()
+        )
+
+    def stored_rounding(self, grad: bool, names: tuple[str, ...]) -> Mapping[Key, Gap]:
+        """How far the float64 results move when the named tensors, if they were rounded to the
+        job's 16 bits, move by as much again."""
+        effect: dict[Key, Gap] = {}
+        base = self.results(grad, torch.float64)
+        for draw in range(3):
+            instance = self.side.instance(torch.float64, self.trial.weights, own=True)
+            stored = [instance.tensors[name] for name in names if name in instance.tensors]
+            rounded = [t for t in stored if torch.equal(t, t.to(self.side.dtype).double())]
+            if not rounded:
+                break
+            for number, tensor in enumerate(rounded):
+                # Whole numbers and powers of two, as in a mask, were not rounded.
+                exact = (tensor == tensor.round()) | (tensor.frexp().mantissa.abs() == 0.5)
+                factor = 1 + self._signs(tensor, draw, number) * limits.rounding_unit(
+                    self.side.dtype
+                )
+                tensor.data = tensor.detach().where(exact, tensor.detach() * factor)
+            for key, moved in self.run(instance, self.trial, grad).tensors.items():
+                if moved is not None and (truth := base.tensors.get(key)) is not None:
+                    effect[key] = effect.get(key, Gap()) | self._error(key, moved, truth)
+        return effect
+
+    def _signs(self, tensor: Tensor, *purpose: object) -> Tensor:
+        source = generator(self.side.seed, "nudge", *purpose)
+        drawn = torch.randint(2, tensor.shape, generator=source, dtype=torch.int8, device="cpu")
+        return (2 * drawn - 1).to(tensor)
+
+    def _error(self, key: Key, values: Tensor, truth: Tensor) -> Gap:
+        if not values.is_floating_point() or values.shape != truth.shape or not values.numel():
+            return Gap()
+        truth = truth.to(values.device) if values.device.type != "mps" else truth.float().to("mps")
+        real = real_part(self.trial.example, key.name, values) if key.kind == "output" else None
+        return gap(values, truth, ordinary(values, truth, real))
+
+
+class ReferenceRuns(Runs):
+    """The reference's runs and the oracle, which every candidate of a case shares."""
+
+    def __init__(self, side: Side, trial: Trial, *, grad: bool, backward: bool) -> None:
+        super().__init__(side, trial, grad=grad, backward=backward)
+        self._looks: dict[bool, tuple[dict[Key, Gap], dict[Key, Tensor]]] = {}
+
+    @cached_property
+    def oracle_refusal(self) -> SideError | None:
+        """Why the oracle is only the reference in float32, if it is."""
+        try:
+            self.results(self.grad, torch.float64)
+        except SideError as error:
+            return error
+        return None
+
+    @property
+    def oracle_dtype(self) -> torch.dtype | None:
+        if self.oracle_refusal is None:
+            return torch.float64
+        wider = self.side.dtype.itemsize < 4 and self.attempt(self.grad, torch.float32)
+        return torch.float32 if wider else None
+
+    def oracle(self, grad: bool) -> Results:
+        return self.results(grad, self.oracle_dtype)
+
+    @cached_property
+    def spread(self) -> float | None:
+        """The typical standard deviation of attention scores; None if no attention was seen."""
+        spreads = [s for s in self.oracle(self.grad).spreads if math.isfinite(s)]
+        return sorted(spreads)[len(spreads) // 2] if spreads else None
+
+    @property
+    def sharp(self) -> bool:
+        return any(spread >= limits.SHARP_SPREAD for spread in self.oracle(self.grad).spreads)
+
+    def second_look(self, grad: bool) -> tuple[Mapping[Key, Gap], Mapping[Key, Tensor]]:
+        """The reference's worst error over reruns on values nudged by one step, and where its
+        integer outputs change in them."""
+        if grad not in self._looks:
+            errors: dict[Key, Gap] = {}
+            unstable: dict[Key, Tensor] = {}
+            for draw in range(limits.SECOND_LOOKS):
+                self._look(grad, draw, errors, unstable)
+            self._looks[grad] = errors, unstable
+        return self._looks[grad]
+
+    def _look(
+        self, grad: bool, draw: int, errors: dict[Key, Gap], unstable: dict[Key, Tensor]
+    ) -> None:
+        nudged, given = self._nudged(draw), self.oracle(grad)
+        try:
+            own = self.run(self.side.instance(None, nudged.weights), nudged, grad)
+            # With no wider oracle, how far a nudge moves the result is all that can be measured.
+            truth = given
+            if self.oracle_dtype is not None:
+                truth = self.run(
+                    self.side.instance(self.oracle_dtype, nudged.weights), nudged, grad
+                )
+        except SideError:
+            return
+        for key, values in own.tensors.items():
+            exact, first = truth.tensors.get(key), given.tensors.get(key)
+            if values is None or exact is None or first is None or values.shape != first.shape:
+                continue
+            if values.is_floating_point():
+                errors[key] = errors.get(key, Gap()) | self._error(key, values, exact)
+            else:
+                changed = values != first.to(values.device)
+                unstable[key] = changed | unstable.get(key, changed)
+
+    def _nudged(self, draw: int) -> Trial:
+        def nudge(name: str, tensor: Tensor) -> Tensor:
+            tensor = tensor.detach()
+            step = tensor + tensor * self._signs(tensor, draw, name) * torch.finfo(tensor.dtype).eps
+            return step.where(step.isfinite(), tensor)
+
+        example = self.trial.example
+        weights = {
+            name: nudge(name, self.trial.weights.get(name, tensor))
+            for name, tensor in self.side.weights.items()
+            if isinstance(tensor, nn.Parameter)
+        }
+        return Trial(
+            example=example.map(
+                lambda name, t: (
+                    nudge(name, t).requires_grad_(t.requires_grad)
+                    if name in example.data and t.is_floating_point()
+                    else t
+                )
+            ),
+            weights={**self.trial.weights, **weights},
+            calls=self.trial.calls,
+        )

@@ -1,0 +1,38 @@
+"""One set of weights and inputs to run both sides on."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from parity.execution.example import Example
+
+Call = Callable[[nn.Module, Example], Any]
+
+
+class NotApplicable(Exception):
+    """A probe does not suit this case. The message says why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    example: Example
+    #: The probe that made it, and what it changed. None for the case as it was given.
+    probe: str | None = None
+    label: str = ""
+    #: Replacements for some of the reference's weights, in their dtype.
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    #: False where values are so extreme that only logic and finiteness can be asked.
+    precision: bool = True
+    #: False where even finiteness cannot be asked.
+    finite: bool = True
+    #: False for a forward pass under no_grad alone.
+    gradients: bool = True
+    #: False to leave out the pass under no_grad.
+    no_grad: bool = True
+    #: By role, what to run in the place of one call of the module.
+    calls: Mapping[str, Call] = field(default_factory=dict)
+
+    def of(self, probe: str) -> "Trial":
+        return replace(self, probe=probe)

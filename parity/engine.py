@@ -1,0 +1,98 @@
+"""Runs a job: specs to cases, each case through its checks, and the results into one report."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+
+from parity.checks import CHECKS
+from parity.checks.case import case_error, check_pair
+from parity.comparison.from_spec import Group
+from parity.diagnosis import diagnose
+from parity.errors import SpecError
+from parity.execution.devices import resolve_device
+from parity.execution.environment import describe_environment, library_versions
+from parity.execution.isolation import isolated
+from parity.models import MODELS
+from parity.probes import PROBES
+from parity.report.assembly import assemble, error_case, resolved
+from parity.report.progress import Listener, Stage
+from parity.report.schema import CaseReport, Report
+from parity.spec.cases import Case, expand
+from parity.spec.schema import Spec
+
+
+@dataclass
+class _Progress:
+    listener: Listener
+    case: int = 0
+    probe: str | None = None
+
+    def announce(self, side: str, stage: str) -> None:
+        self.listener(Stage(self.case, side, stage, self.probe))
+
+    def enter(self, probe: str | None) -> None:
+        self.probe = probe
+
+
+def run_specs(
+    specs: Sequence[Spec], *, listener: Listener | None = None, only: Collection[int] | None = None
+) -> Report:
+    """The report on every case, or on those whose index is in `only`.
+
+    A case that cannot run becomes an `error` and leaves the others to run. Raises `SpecError` for
+    an absent device and, in a job of one case, for settings found wrong once the model is loaded.
+    """
+    start = time.perf_counter()
+    every = expand(specs)
+    groups: dict[int, list[Case]] = defaultdict(list)
+    for case in every:
+        if only is None or case.index in only:
+            for role, name in zip(("reference", "candidate"), case.devices, strict=True):
+                resolve_device(name, "device" if name == case.spec.device else f"{role}.device")
+            groups[case.group].append(case)
+    progress = _Progress(listener or (lambda event: None))
+    environment = describe_environment()
+    progress.listener(environment)
+    reports = []
+    for cases in groups.values():
+        with isolated():
+            reports += _run_group(cases, progress, alone=len(every) == 1)
+    return assemble(resolved(specs), reports, environment, time.perf_counter() - start)
+
+
+def _run_group(cases: list[Case], progress: _Progress, *, alone: bool) -> list[CaseReport]:
+    group, reports = None, []
+    for case in cases:
+        start = time.perf_counter()
+        progress.case, progress.probe = case.index, None
+        try:
+            group = group or Group(case, progress.announce, shared=len(cases) > 1)
+            pair = group.pair(case)
+            pair.progress = progress.enter
+            identity = {
+                "index": case.index,
+                "name": case.name,
+                "model": case.spec.model_name,
+                "parameters": dict(case.parameters),
+            }
+            report = check_pair(pair, identity, diagnose if case.spec.diagnose else None)
+        except Exception as error:
+            if alone and isinstance(error, SpecError):
+                raise
+            report = error_case(case, case_error(error))
+        reports.append(report.model_copy(update={"seconds": round(time.perf_counter() - start, 3)}))
+        progress.listener(reports[-1])
+    return reports
+
+
+def preload() -> None:
+    """Import what jobs need, for a parent that forks them. Touches no device and no thread pool."""
+    targets = [entry.run for entry in (*CHECKS.values(), *PROBES.values())]
+    for family in MODELS.values():
+        targets += [family.model, *(each.build for each in family.implementations)]
+    for module in dict.fromkeys(target.partition(":")[0] for target in targets):
+        if module.startswith("parity."):
+            import_module(module)
+    library_versions()

@@ -1,0 +1,117 @@
+"""True float64.
+
+`.double()` is not enough: models cast to float32 inside, for a softmax, a norm or a loss. Here
+every operator's floating-point arguments and dtypes are widened. It is a dispatch mode, because a
+function mode does not reach the backward of a custom autograd function.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from parity.errors import Refusal
+
+_NARROW = frozenset({torch.float32, torch.float16, torch.bfloat16})
+_aten = torch.ops.aten
+_SOFTMAX = frozenset({_aten._softmax.default, _aten._safe_softmax.default})
+# Scores this far below zero are masks, which in use start at -1000.
+_MASKED = -900.0
+
+
+class Watcher(TorchDispatchMode):
+    """The base of our dispatch modes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # torch would import its compiler, for over a second, to hide the handler from it.
+        return False
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if "torch._dynamo" in sys.modules:
+                # A compiled function that meets a dispatch mode stays uncompiled for good.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self)
+            yield
+
+
+@cache
+def _written(func: Any) -> frozenset[int | str]:
+    """The arguments that an operator writes to, by position and by name."""
+    return frozenset(
+        key
+        for position, argument in enumerate(func._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+        for key in (position, argument.name)
+    )
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype in _NARROW else value
+    if isinstance(value, torch.dtype):
+        return torch.float64 if value in _NARROW else value
+    return [_widen(item) for item in value] if isinstance(value, list) else value
+
+
+class Float64(Watcher):
+    def __init__(self, *, watch_scores: bool = False) -> None:
+        super().__init__()
+        #: Narrow dtypes that results came in even so: from NumPy, say, or a custom kernel.
+        self.leaks: set[torch.dtype] = set()
+        #: For each attention softmax, the standard deviation of the scores within a row.
+        self.spreads: list[float] = []
+        self._watch_scores = watch_scores
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            with super().active():
+                yield
+        finally:
+            torch.set_default_dtype(default)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is _aten.view.dtype and args[0].dtype != args[1]:
+            raise Refusal("it reinterprets the bits of a tensor")
+        if func is _aten.lift_fresh.default:
+            # One number is a constant, whose rounding the logic limit allows for.
+            if args[0].dtype in _NARROW and args[0].numel() > 1:
+                self.leaks.add(args[0].dtype)
+            return _widen(args[0])
+        if func.is_view:
+            return func(*args, **kwargs)
+        written = _written(func)
+        args = [a if i in written else _widen(a) for i, a in enumerate(args)]
+        kwargs = {k: v if k in written else _widen(v) for k, v in kwargs.items()}
+        if self._watch_scores:
+            self._watch(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and result.dtype in _NARROW:
+            self.leaks.add(result.dtype)
+        return result
+
+    def _watch(self, func: Any, args: Any, kwargs: Any) -> None:
+        if func in _SOFTMAX and args[0].ndim >= 3:
+            scores = args[0].movedim(args[1], -1)
+        elif func.__name__.startswith("_scaled_dot_product") and "backward" not in func.__name__:
+            # A sample is enough: the last queries of the first head.
+            query, key = args[0][:, 0, -64:], args[1][:, 0]
+            scores = query @ key.mT * (kwargs.get("scale") or query.shape[-1] ** -0.5)
+        else:
+            return
+        scores = scores.flatten(0, -2)[-4096:]
+        scores = scores.where(scores > _MASKED, torch.nan)
+        spread = (scores - scores.nanmean(-1, keepdim=True)).square().nanmean().sqrt()
+        if spread > 0:
+            self.spreads.append(float(spread))

@@ -1,0 +1,80 @@
+"""Keeps process-wide state from leaking to the caller, or from one side to the other."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy
+import torch
+
+
+def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+_BACKENDS: Any = torch.backends
+_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    (_BACKENDS.mha.get_fastpath_enabled, _BACKENDS.mha.set_fastpath_enabled),
+    (_BACKENDS.cuda.flash_sdp_enabled, _BACKENDS.cuda.enable_flash_sdp),
+    (_BACKENDS.cuda.mem_efficient_sdp_enabled, _BACKENDS.cuda.enable_mem_efficient_sdp),
+    (_BACKENDS.cuda.math_sdp_enabled, _BACKENDS.cuda.enable_math_sdp),
+    _attribute(_BACKENDS.cuda.matmul, "fp32_precision"),
+    _attribute(_BACKENDS.mkldnn.matmul, "fp32_precision"),
+    _attribute(_BACKENDS.cudnn.conv, "fp32_precision"),
+    _attribute(torch.nn.functional, "scaled_dot_product_attention"),
+)
+
+#: Values of `_SETTINGS`, by position.
+Switches = dict[int, Any]
+
+
+def _read() -> Switches:
+    values = {}
+    for index, (get, _) in enumerate(_SETTINGS):
+        try:
+            values[index] = get()
+        except RuntimeError:  # torch refuses its older getters once the newer setters were used.
+            continue
+    return values
+
+
+@contextmanager
+def switched(switches: Switches) -> Iterator[Switches]:
+    """Run under `switches`, then put torch's settings back. Yields a mapping that afterwards holds
+    all that differed, so a side that turns on TF32 while it is built keeps that to itself."""
+    before = _read()
+    changed: Switches = {}
+    try:
+        for index, value in switches.items():
+            _SETTINGS[index][1](value)
+        yield changed
+    finally:
+        changed.update({i: v for i, v in _read().items() if before.get(i, v) != v})
+        for index in changed:
+            _SETTINGS[index][1](before[index])
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Start from plain autograd and autocast state, and leave the caller's state as it was."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(numpy.random.set_state, numpy.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        if torch.backends.mps.is_available():
+            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        stack.enter_context(switched({}))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield

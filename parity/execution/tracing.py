@@ -1,0 +1,60 @@
+"""What a run did, seen through torch's profiler: unlike a hook or a mode, it changes no path."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+COMPILED = r"Torch-Compiled Region|CompiledFunction"
+_NOTABLE = re.compile(
+    rf"{COMPILED}|^aten::.*(attention|softmax|norm(?!al)|mm$|conv|transformer|rnn|lstm|gru|cross_entropy)"
+    r"|^(?!aten::|autograd::|torch::|detach|__)(?!.*Backward\d$)"
+)
+
+
+@dataclass
+class Trace:
+    #: Operators, autograd functions and compiled regions, in order. Empty if it was not recorded.
+    events: list[str] = field(default_factory=list)
+    #: The most bytes of CPU tensors alive at once, among those allocated during the run.
+    cpu_peak: int = 0
+
+    def kernels(self) -> list[str]:
+        """The events worth a reader's time."""
+        names = dict.fromkeys(re.sub(r"(Region): .*", r"\1", event) for event in self.events)
+        return [name[:120] for name in names if _NOTABLE.search(name)][:40]
+
+
+@contextmanager
+def traced(*, memory: bool = False) -> Iterator[Trace]:
+    """Yields a trace that is filled on exit. Inside a user's own profiler it stays empty."""
+    # The older profiler, because the newer one prints to stderr each time that it starts.
+    autograd: Any = torch.autograd
+    trace = Trace()
+    if autograd._profiler_enabled():
+        yield trace
+        return
+    extra = torch._C._profiler._ExperimentalConfig()
+    autograd._enable_profiler_legacy(
+        autograd.ProfilerConfig(
+            autograd.ProfilerState.CPU, False, memory, False, False, False, extra
+        )
+    )
+    # Compiled code marks its regions only when it is told that a profiler runs.
+    autograd.profiler._set_is_profiler_enabled(True)
+    try:
+        yield trace
+    finally:
+        autograd.profiler._set_is_profiler_enabled(False)
+        threads = autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread]
+    trace.events = [event.name() for event in events if event.kind() == "push"]
+    if memory:
+        changes = [event for event in events if event.kind() == "memory_alloc"]
+        if len(threads) > 1:
+            changes.sort(key=events[0].cpu_elapsed_us)
+        trace.cpu_peak = max(accumulate((e.cpu_memory_usage() for e in changes), initial=0))

@@ -1,0 +1,1 @@
+"""Stage 3: from tensors to verdicts. Nothing here runs a model."""

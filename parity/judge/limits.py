@@ -1,0 +1,69 @@
+"""Every threshold of `tolerance: auto`, with where it came from.
+
+`make bench-detection` measures what they catch and what they wrongly flag.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Multiples:
+    """How many times the reference's own error the candidate's may be."""
+
+    rms: float
+    largest: float
+
+
+# Sound rewrites of an encoder block stayed under 3 and 4 in 16 bits, where a fault is often
+# only a few times the rounding.
+_HALF = Multiples(4, 6)
+# A float32 sum taken one term at a time has up to 10 times the error of a blocked one, and the
+# mildest fault of precision, one float16 intermediate, has about 1000 times.
+_FULL = Multiples(12, 16)
+# The largest allowance that PyTorch's own tests make for fused attention's gradients on NVIDIA
+# GPUs (test_transformers.py, the query gradient). Not measured here.
+_CUDA_GRADIENT = Multiples(160, 160)
+
+#: In multiples of the reference's float32 error, which a constant rounded to float32 stays within.
+LOGIC = Multiples(4, 6)
+
+#: Fused attention recomputes probabilities from a rounded log-sum-exp. Near one-hot, that gave
+#: 17 times the plain backward's error in float32.
+SHARP_SLACK = 4
+#: The standard deviation of a row's scores from which attention counts as sharp: of 12 keys, the
+#: top one then holds about half of the weight.
+SHARP_SPREAD = 2.0
+
+#: Float64 rounding, 1e-16, grown through a deep model. Below this share of the largest gradient,
+#: a gradient is zero in exact arithmetic.
+FLOAT64_NOISE = 1e-11
+
+#: A constant rounded to the job's dtype scales an output by at most one rounding unit, and a
+#: gradient, which passes it on the way in and on the way back, by a few.
+SLOPE_UNITS = {"output": 1.0, "gradient": 3.0}
+#: Standard errors that a fitted slope may stray by chance: once in two million tensors.
+SLOPE_SIGMAS = 5.0
+
+#: Reruns of the reference, on values nudged by a rounding unit, before a near miss counts.
+SECOND_LOOKS = 6
+#: Past this many times the limit a failure needs no second look in 16 bits. In float32 one ReLU
+#: that rounds across zero can be a million times the usual error, so there it always gets one.
+PLAIN_FAILURE = 64.0
+
+
+def precision(device: torch.device, dtype: torch.dtype, *, gradient: bool) -> Multiples:
+    if dtype.itemsize <= 2:
+        return _HALF
+    return _CUDA_GRADIENT if gradient and device.type == "cuda" else _FULL
+
+
+def rounding_unit(dtype: torch.dtype) -> float:
+    """The largest relative error of rounding to `dtype`."""
+    return torch.finfo(dtype).eps / 2
+
+
+def smallest_step(dtype: torch.dtype) -> float:
+    """The spacing of subnormals: rounding near zero is absolute, which matters in float16."""
+    return torch.finfo(dtype).tiny * torch.finfo(dtype).eps

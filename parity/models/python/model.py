@@ -1,0 +1,81 @@
+"""Loads and calls the user's functions."""
+
+import hashlib
+import sys
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parity.errors import Refusal, SpecError, unknown_name
+from parity.execution.arguments import example_of
+from parity.execution.copying import as_module
+from parity.execution.example import Example
+from parity.models.model import Context, Model
+from parity.spec.schema import PythonModel as PythonModelSpec
+
+
+def load_function(target: str, field: str) -> Callable[..., Any]:
+    """The function at `file.py:name`. The file runs once for each content that it has had."""
+    file, _, name = target.rpartition(":")
+    path = Path(file).absolute()
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise SpecError.at(field, f"Cannot read {path}: {error.strerror}.") from None
+    key = f"_parity_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    if key not in sys.modules:
+        # As when it is run as a script, it may import the files beside it.
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        module = sys.modules[key] = ModuleType(key)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[key]
+            raise
+    defined = {n: v for n, v in vars(sys.modules[key]).items() if callable(v)}
+    if name not in defined:
+        own = [n for n, v in defined.items() if getattr(v, "__module__", None) == key]
+        raise SpecError.at(field, unknown_name(f"function in {path.name}", name, own))
+    function: Callable[..., Any] = defined[name]
+    return function
+
+
+def build(module: nn.Module, context: Context) -> Any:
+    return load_function(context.options.target, "python")(module)
+
+
+class PythonModel(Model):
+    def _call(self, overrides: Mapping[str, Any]) -> tuple[nn.Module, Example]:
+        assert isinstance(self.case.spec.model, PythonModelSpec)
+        function = load_function(self.case.spec.model.python, "model.python")
+        made = function({**self.case.spec.config, **overrides}, dict(self.case.spec.inputs))
+        if not isinstance(made, tuple | list) or len(made) not in (2, 3) or not callable(made[0]):
+            raise Refusal(
+                f"the model's function returned {type(made).__name__}; "
+                "it must return (module, args), (module, kwargs) or (module, args, kwargs)"
+            )
+        module, args, kwargs = as_module(made[0]), made[1], made[2] if len(made) == 3 else {}
+        if isinstance(args, Mapping):
+            args, kwargs = (), {**args, **kwargs}
+        return module, example_of(module, (args,) if isinstance(args, Tensor) else args, kwargs)
+
+    @cached_property
+    def _made(self) -> tuple[nn.Module, Example]:
+        torch.manual_seed(self.case.spec.seed)
+        return self._call({})
+
+    def module(self, overrides: Mapping[str, Any]) -> nn.Module:
+        return (self._call(overrides) if overrides else self._made)[0]
+
+    def example(self, inputs: Any) -> Example:
+        return self._made[1]
+
+    def vary(self, changes: Mapping[str, Any]) -> Any:
+        raise SpecError.at("inputs", "What the model's function accepts is not known.")

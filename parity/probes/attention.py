@@ -1,0 +1,94 @@
+"""Probes that make attention scores large.
+
+At initialisation scores are near zero and attention is an average, which hides most faults in it.
+How much to scale queries and keys is worked out from the scores that the oracle saw.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from parity.comparison.pair import Pair
+from parity.comparison.trial import NotApplicable, Trial
+from parity.probes.values import is_unbounded, scaled, with_data
+
+# The standard deviation of a row's scores that each probe aims at. Trained models reach the first.
+_SHARP = 4.0
+# Scores then pass 88, where exp overflows in float32, and stay far below float16's 65504.
+_EXTREME = 64.0
+# Scores then differ by more than 10000, the largest mask value in use that is too small.
+_SATURATED = 8192.0
+
+_PROJECTION = re.compile(
+    r"(^|[._])(w?[qk]|query|key|w?qkv?|kv|c_attn|in_proj|query_key_value|to_[qk]|to_qkv)"
+    r"(_?(proj|lin|linear|layer))?([._]weight)?$",
+    re.IGNORECASE,
+)
+# A norm on queries and keys undoes any scaling before it.
+_NORM = re.compile(r"(^|\.)([qk]|query|key)_?(layer)?_?norm\.weight$", re.IGNORECASE)
+
+
+def _trial(pair: Pair, target: float) -> Trial:
+    weights = {name: t for name, t in pair.reference.weights.items() if name in pair.movable}
+    names = [name for name in weights if _NORM.search(name)] or [
+        name for name, tensor in weights.items() if _PROJECTION.search(name) and tensor.ndim > 1
+    ]
+    spread = pair.given.reference.spread
+    if spread is None and not names and not pair.example.queries_and_keys:
+        raise NotApplicable("no attention was seen in the reference")
+    # Where the softmax is written by hand, assume the scores of a usual initialisation.
+    factor = 2.0 ** round(math.log2(target / (spread or 0.25)) / 2)
+    if factor <= 1:
+        raise NotApplicable("the scores are that large already")
+    factor = min(factor, 2.0**12)
+    if not names and not pair.example.queries_and_keys:
+        names = _projections_by_shape(pair)
+    if names:
+        return Trial(
+            example=pair.example,
+            weights={name: scaled(weights[name], factor) for name in names},
+            label=f"query and key weights times {factor:g}",
+        )
+    tensors = pair.example.tensors()
+    inputs = (
+        pair.example.queries_and_keys
+        or [name for name in pair.example.data if is_unbounded(tensors[name])][:2]
+    )
+    example = with_data(pair.example, lambda n, t: scaled(t, factor) if n in inputs else t)
+    return Trial(example=example, label=f"{' and '.join(inputs)} times {factor:g}")
+
+
+def _projections_by_shape(pair: Pair) -> list[str]:
+    """For unfamiliar names: the matrices that the scores grow with, found by trying each."""
+    matrices = [n for n, t in pair.reference.weights.items() if n in pair.movable and t.ndim == 2]
+    before, found = pair.given.reference.spread, []
+    for name in matrices[:8] if before else ():
+        doubled = {name: pair.reference.weights[name].detach() * 2}
+        runs = pair.compare(Trial(example=pair.example, weights=doubled, gradients=False, probe=""))
+        first = pair.given.reference.oracle(pair.grad).spreads[0]
+        if (runs.reference.oracle(False).spreads or [0])[0] > 1.5 * first:
+            found.append(name)
+    # The same module in the other layers has the same name but for its numbers.
+    shapes = {re.sub(r"\.\d+\.", ".", f".{name}", count=1) for name in found}
+    return [
+        n
+        for n in matrices
+        if n in found or (n.count(".") > 2 and re.sub(r"\.\d+\.", ".", f".{n}", count=1) in shapes)
+    ]
+
+
+def sharp(pair: Pair) -> Iterator[Trial]:
+    yield _trial(pair, _SHARP)
+
+
+def extreme(pair: Pair) -> Iterator[Trial]:
+    yield replace(_trial(pair, _EXTREME), precision=False)
+
+
+def saturated(pair: Pair) -> Iterator[Trial]:
+    if pair.model is None or pair.model.case.family.name in ("python", "hf"):
+        raise NotApplicable("an unknown module may rely on scores that are not this large")
+    if pair.tolerance != "auto" or pair.given.logic_refusal:
+        raise NotApplicable("only a float64 run is exact enough at such scores")
+    yield replace(_trial(pair, _SATURATED), precision=False, finite=False, gradients=False)

@@ -1,0 +1,107 @@
+"""Probes of what must not influence what. They need no float64 run, and no word from the user.
+
+Part of the input is changed by a lot. Whatever the reference leaves exactly as it was, the
+candidate may move by no more than rounding. The large change makes a faint leak visible.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from parity.comparison.pair import Pair
+from parity.comparison.trial import NotApplicable
+from parity.probes.behaviour import finding, movement
+from parity.probes.values import is_unbounded, other_values, scaled, with_data
+from parity.report.schema import Finding
+
+# Larger, and an algorithm that is sound but spreads its rounding error, such as a convolution by
+# FFT, would move the other outputs past the precision limit.
+_AMPLIFIED = 4.0
+
+#: From an input's name and value, where to change it; None to leave it alone.
+Region = Callable[[str, Tensor], Tensor | None]
+
+
+def _leak(pair: Pair, region: Region) -> tuple[float, str]:
+    others = other_values(pair).tensors()
+
+    def disturb(name: str, tensor: Tensor) -> Tensor:
+        where = region(name, tensor)
+        if where is None:
+            return tensor
+        new = others[name].detach()
+        if not new.is_floating_point():
+            new = new.where(new != tensor, tensor.flatten().roll(3).view(tensor.shape))
+        new = scaled(new, _AMPLIFIED) if is_unbounded(new) else new
+        return new.where(where.to(tensor.device), tensor)
+
+    example = with_data(pair.example, disturb)
+    before, after = pair.given.reference.results(False), pair.reference.given.run(example)
+    still = {}
+    for name, first in before.outputs.items():
+        second = after.outputs.get(name)
+        if second is not None and second.shape == first.shape and first.ndim > 1:
+            # Whole rows only: single elements stay the same by chance in 16 bits.
+            same = (first == second).all(-1, keepdim=True).expand(first.shape)
+            if same.any():
+                still[name] = same
+    if not still:
+        raise NotApplicable("in the reference too, that change moves every output")
+    first_run = pair.given.candidate.results(False).outputs
+    return movement(pair, first_run, pair.candidate.given.run(example).outputs, still)
+
+
+def _tail(pair: Pair, word: str, guess: Callable[[Tensor], int | None], share: int) -> Region:
+    """The last 1/`share` of the axis called `word`, or of the one guessed in an unknown input."""
+
+    def region(name: str, tensor: Tensor) -> Tensor | None:
+        axes = pair.example.axes.get(name)
+        axis = (axes.index(word) if word in axes else None) if axes else guess(tensor)
+        if axis is None or axis >= tensor.ndim or tensor.shape[axis] < 2:
+            return None
+        where = torch.zeros_like(tensor, dtype=torch.bool)
+        count = max(1, tensor.shape[axis] // share)
+        where.narrow(axis, tensor.shape[axis] - count, count).fill_(True)
+        return where
+
+    return region
+
+
+def causality(pair: Pair) -> Iterator[Finding]:
+    def guess(tensor: Tensor) -> int | None:
+        # (batch, position) for tokens, and (..., position, feature) for activations.
+        if tensor.is_floating_point():
+            return tensor.ndim - 2 if tensor.ndim > 2 else None
+        return tensor.ndim - 1 if tensor.ndim > 1 else None
+
+    excess, name = _leak(pair, _tail(pair, "position", guess, 2))
+    yield finding(
+        "causality",
+        excess,
+        "the later half of the positions changed",
+        f"it is not causal: a later position moves earlier ones of {name}, unlike the reference",
+    )
+
+
+def padding(pair: Pair) -> Iterator[Finding]:
+    example = pair.example
+    if not any(name in example.real and not example.real[name].all() for name in example.data):
+        raise NotApplicable("the inputs have no padding")
+    excess, name = _leak(pair, lambda n, _: ~example.real[n] if n in example.real else None)
+    yield finding(
+        "padding-independence",
+        excess,
+        "the padded positions changed",
+        f"padding leaks: a padded position moves real ones of {name}, unlike the reference",
+    )
+
+
+def batch(pair: Pair) -> Iterator[Finding]:
+    excess, name = _leak(pair, _tail(pair, "batch", lambda t: 0 if t.ndim > 1 else None, 2))
+    yield finding(
+        "batch-independence",
+        excess,
+        "the later half of the batch changed",
+        f"rows of a batch mix: one row moves another's {name}, unlike the reference",
+    )

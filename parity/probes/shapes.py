@@ -1,0 +1,86 @@
+"""Probes that change lengths, masks and memory layout."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity.comparison.pair import Pair
+from parity.comparison.trial import NotApplicable, Trial
+
+# One position, one past the smallest blocks that kernels use, and one past the largest.
+_LENGTHS = (1, 17, 129)
+# With more weights than this, 129 positions take many seconds on a CPU, so one row is enough.
+_LARGE_MODEL = 2**24
+
+
+def _redrawn(pair: Pair, changes: Mapping[str, Mapping[str, Any]]) -> Iterator[Trial]:
+    """A trial for each change that the model takes, other than what the case already has."""
+    if pair.model is None or pair.model.case.family.name == "python":
+        raise NotApplicable("another shape or mask could be invalid for an unknown module")
+    inputs = pair.model.case.inputs
+    new = {
+        label: change
+        for label, change in changes.items()
+        if any(getattr(inputs, key, None) != value for key, value in change.items())
+    }
+    refusals = []
+    for label, change in new.items():
+        try:
+            example = pair.redraw(**change)
+        except NotApplicable as refusal:
+            refusals.append(refusal)
+        else:
+            yield Trial(example=example, label=label)
+    if len(refusals) == len(new):
+        raise refusals[0] if refusals else NotApplicable("the model offers none")
+
+
+def padding(pair: Pair) -> Iterator[Trial]:
+    kinds = ("right", "left", "holes", "none")
+    return _redrawn(pair, {f"padding {kind}": {"padding": kind} for kind in kinds})
+
+
+def lengths(pair: Pair) -> Iterator[Trial]:
+    large = sum(tensor.numel() for tensor in pair.reference.weights.values()) > _LARGE_MODEL
+    batch = getattr(pair.model.case.inputs, "batch", 0) if pair.model else 0
+    # The batch of a case may be large; these trials are about the length.
+    rows = {"batch": 1 if large else min(batch, 3)} if batch else {}
+    chosen = _LENGTHS[1:2] if pair.costly else _LENGTHS
+    return _redrawn(pair, {f"length {n}": {"seq_len": n, **rows} for n in chosen})
+
+
+def variations(pair: Pair) -> Iterator[Trial]:
+    return _redrawn(pair, pair.model.variations() if pair.model else {})
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def _with_gaps(tensor: Tensor) -> Tensor:
+    return torch.stack([tensor, torch.full_like(tensor, 7)], -1)[..., 0]
+
+
+def strided(pair: Pair) -> Iterator[Trial]:
+    example = pair.example
+    names = [n for n, t in example.tensors().items() if n in example.data and t.numel() > 1]
+    if not names:
+        raise NotApplicable("no input holds data")
+    if pair.costly and not pair.probes_explicit:
+        raise NotApplicable(
+            "each layout costs this candidate a new build; name the probe to run it"
+        )
+    for label, relaid in (
+        ("axes reversed in memory", _transposed),
+        ("every other element", _with_gaps),
+    ):
+
+        def change(name: str, tensor: Tensor, relaid: Any = relaid) -> Tensor:
+            if name not in names:
+                return tensor
+            changed: Tensor = relaid(tensor.detach())
+            return changed.requires_grad_(tensor.requires_grad)
+
+        yield Trial(example=example.map(change), label=label)

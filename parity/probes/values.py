@@ -1,0 +1,129 @@
+"""Probes that change the values of weights and inputs, and nothing else."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from parity.comparison.pair import Pair
+from parity.comparison.trial import NotApplicable, Trial
+from parity.execution.example import Example
+from parity.execution.instance import generator, identical
+from parity.judge.statistics import size_of
+from parity.weights.inference import is_constant
+
+# An epsilon of 1e-5 against 1e-12 moves a norm by 5e-6 at unit variance, and by 2% at this one.
+_SMALL = 2.0**-6
+# Unit activations then reach about 30, past the caps and table ranges that kernels use.
+_LARGE = 8.0
+
+
+def with_data(example: Example, change: Callable[[str, Tensor], Tensor]) -> Example:
+    """`example` with its data changed. Raises `NotApplicable` if that changes nothing."""
+
+    def apply(name: str, tensor: Tensor) -> Tensor:
+        if name not in example.data:
+            return tensor
+        return change(name, tensor.detach()).detach().requires_grad_(tensor.requires_grad)
+
+    changed, before = example.map(apply), example.tensors()
+    if all(identical(tensor, before[name]) for name, tensor in changed.tensors().items()):
+        raise NotApplicable("no input is known to take such values")
+    return changed
+
+
+def is_unbounded(tensor: Tensor) -> bool:
+    """Whether values look like activations, and so may be made larger."""
+    return tensor.is_floating_point() and bool(tensor.min() < -1) and bool(tensor.max() > 1)
+
+
+def scaled(tensor: Tensor, factor: float) -> Tensor:
+    """Times `factor`, unless that would overflow."""
+    result = tensor.detach() * factor
+    return result if bool(result.isfinite().all()) else tensor.detach()
+
+
+def other_values(pair: Pair) -> Example:
+    """The inputs' own values in another order, which is valid wherever they were."""
+
+    def shuffle(name: str, tensor: Tensor) -> Tensor:
+        order = torch.randperm(tensor.numel(), generator=generator(pair.seed, "shuffle", name))
+        real = pair.example.real.get(name)
+        if tensor.is_floating_point() or real is None:
+            return tensor.flatten()[order.to(tensor.device)].view(tensor.shape)
+        real = real.to(tensor.device).expand(tensor.shape)
+        return tensor.masked_scatter(real, tensor[real].roll(1))
+
+    return with_data(pair.example, shuffle)
+
+
+def fresh_inputs(pair: Pair) -> Iterator[Trial]:
+    yield Trial(example=other_values(pair), label="the inputs' values shuffled")
+
+
+def moved(pair: Pair) -> dict[str, Tensor]:
+    """Replacements for the weights that still hold one value throughout, as initialised."""
+    weights = {}
+    for name, tensor in pair.reference.weights.items():
+        if name in pair.movable and tensor.numel() and is_constant(tensor):
+            source = generator(pair.seed, "moved", name)
+            drawn = torch.rand(tensor.shape, generator=source, dtype=torch.float32) - 0.5
+            if value := float(tensor.detach().flatten()[0]):
+                # The sign is kept, since a variance or a temperature must stay positive.
+                weights[name] = (value * (1 + drawn)).to(tensor)
+            else:
+                # A matrix of zeros is given the usual size for its fan-in.
+                fan_in = tensor[0].numel() if tensor.ndim > 1 else 4
+                weights[name] = (drawn * fan_in**-0.5).to(tensor)
+    return weights
+
+
+def moved_weights(pair: Pair) -> Iterator[Trial]:
+    weights = moved(pair)
+    if not weights:
+        constant = any(is_constant(t) and t.requires_grad for t in pair.reference.weights.values())
+        raise NotApplicable(
+            "the candidate's weights cannot be paired with the reference's for certain"
+            if constant
+            else "no weight is still at its initial constant"
+        )
+    yield Trial(
+        example=pair.example, weights=weights, label=f"{len(weights)} constant weights moved"
+    )
+
+
+def small_inputs(pair: Pair) -> Iterator[Trial]:
+    tensors = pair.example.tensors()
+    floats = [name for name in pair.example.data if tensors[name].is_floating_point()]
+    # Tokens are as small as their embeddings, and a layer's output is no smaller than its bias.
+    weights = {
+        name: scaled(tensor, _SMALL)
+        for name, tensor in pair.reference.weights.items()
+        if name in pair.movable
+        and (name.endswith("bias") or (not floats and _is_embedding(pair, name)))
+        and size_of(tensor.detach()) > 0
+    }
+    example = pair.example
+    if floats:
+        example = with_data(example, lambda name, t: scaled(t, _SMALL) if name in floats else t)
+    elif not weights:
+        raise NotApplicable("no input or embedding is known to take smaller values")
+    yield Trial(example=example, weights=weights, label=f"activations divided by {1 / _SMALL:g}")
+
+
+def _is_embedding(pair: Pair, name: str) -> bool:
+    try:
+        owner = pair.reference.plain.get_submodule(name.rpartition(".")[0])
+    except AttributeError:
+        return False
+    return isinstance(owner, torch.nn.Embedding)
+
+
+def large_inputs(pair: Pair) -> Iterator[Trial]:
+    known = pair.model is not None and pair.model.case.family.name != "python"
+
+    def enlarge(name: str, tensor: Tensor) -> Tensor:
+        free = is_unbounded(tensor) or (known and tensor.is_floating_point())
+        return scaled(tensor, _LARGE) if free else tensor
+
+    yield Trial(example=with_data(pair.example, enlarge), label=f"inputs times {_LARGE:g}")
