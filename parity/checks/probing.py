@@ -27,6 +27,15 @@ def run_probes(pair: Pair, outcome: Outcome) -> None:
     pair.progress(None)
 
 
+def steps_of(pair: Pair, probe: Probe) -> Iterable[Trial | Finding]:
+    if pair.recorded is None:
+        steps: Iterable[Trial | Finding] = load(probe.run)(pair)
+        return steps
+    if probe.name not in pair.recorded:
+        raise NotApplicable("the bundle has no record of it")
+    return pair.recorded[probe.name]
+
+
 class _Attempt:
     def __init__(self, pair: Pair, outcome: Outcome, probe: Probe) -> None:
         self.pair, self.outcome, self.probe = pair, outcome, probe
@@ -38,8 +47,7 @@ class _Attempt:
     def run(self) -> ProbeResult:
         name = self.probe.name
         try:
-            steps: Iterable[Trial | Finding] = load(self.probe.run)(self.pair)
-            for step in steps:
+            for step in steps_of(self.pair, self.probe):
                 failure = self._trial(step) if isinstance(step, Trial) else self._finding(step)
                 if failure is not None:
                     return ProbeResult(

@@ -53,7 +53,7 @@ def _why_it_cannot_fail(pair: Pair) -> str | None:
     gradients = [
         t for k, t in results.tensors.items() if k.kind.endswith("_grad") and t is not None
     ]
-    if gradients:
+    if gradients and given.candidate.backward:
         noise = _ZERO_GRADIENT * min(1.0, max(size_of(t.float()) for t in outputs.values()))
         if all(size_of(gradient) <= noise for gradient in gradients):
             return "every gradient of the reference is zero, so a wrong backward would pass too"

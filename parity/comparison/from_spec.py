@@ -53,8 +53,8 @@ class Group:
             probes=case.probes,
             probes_explicit=not isinstance(case.spec.probes, str),
             model=self.model,
+            case=case,
             grad=differentiable and "backward" in case.family.checks,
-            notes=list(dict.fromkeys(self.model.notes)),
             shared=self._runs,
         )
 
@@ -119,6 +119,7 @@ class Group:
             announce=self._announce,
             options=side.options,
             example=self.example,
+            recast=self.model.cast,
             requested=side.spec.weights,
         )
 

@@ -18,6 +18,7 @@ from parity.execution.instance import identical
 from parity.execution.side import BuiltSide, Side
 from parity.models.model import Model
 from parity.report.base import Verdict
+from parity.spec.cases import Case
 from parity.spec.tolerance import Budget, Tolerance
 
 # The reference's runs are kept for the next candidate while its weights number fewer than this:
@@ -40,6 +41,9 @@ class Pair:
     probes_explicit: bool = False
     #: None for modules given to `compare`, of which nothing is known.
     model: Model | None = None
+    case: Case | None = None
+    #: By probe, the trials of a recorded reference, which can be asked about no others.
+    recorded: Mapping[str, list[Trial]] | None = None
     #: Whether a pass is also made with gradients enabled.
     grad: bool = True
     notes: list[str] = field(default_factory=list)
@@ -65,9 +69,13 @@ class Pair:
             self.notes.append(text)
 
     @cached_property
+    def _as_given(self) -> Trial:
+        return Trial(example=self.example)
+
+    @cached_property
     def given(self) -> Comparison:
         """The case as it was given."""
-        return self.compare(Trial(example=self.example))
+        return self.compare(self._as_given)
 
     def compare(self, trial: Trial) -> Comparison:
         """Both sides on `trial`. Nothing runs until the comparison is asked for something."""
@@ -75,10 +83,13 @@ class Pair:
         backward = grad and "backward" in self.checks
         reference = ReferenceRuns(self.reference, trial, grad=grad, backward=backward)
         size = sum(tensor.numel() for tensor in self.reference.weights.values())
-        if self.shared is not None and (trial.probe is None or size < _SHARED_ELEMENTS):
-            key = (trial.probe, trial.label, grad, backward, self.reference.train)
-            if not trial.calls and (trial.probe is None or trial.label):
-                reference = self.shared.setdefault(key, reference)
+        if self.shared is not None and (trial is self._as_given or (trial.probe and trial.label)):
+            key = (trial.probe, trial.label, self.reference.train)
+            kept = self.shared.get(key)
+            if kept is not None and kept.serves(trial, grad=grad, backward=backward):
+                reference = kept
+            elif self.recorded is None and (trial.probe is None or size < _SHARED_ELEMENTS):
+                self.shared[key] = reference
         return Comparison(
             reference=reference,
             candidate=Runs(self.candidate, trial, grad=grad, backward=backward),

@@ -92,6 +92,8 @@ class Comparison:
     def _rows(self, grad: bool) -> Iterator[TensorRow]:
         ours, theirs = self.reference.results(grad), self.candidate.results(grad)
         for key, reference in ours.tensors.items():
+            if key.kind.endswith("_grad") and not self.candidate.backward:
+                continue
             if key.kind != "output" or self._outputs:
                 row = self._row(key, grad, reference, theirs)
                 if row and (self.trial.finite or row.question != "finite"):

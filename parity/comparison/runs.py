@@ -126,6 +126,11 @@ class ReferenceRuns(Runs):
         super().__init__(side, trial, grad=grad, backward=backward)
         self._looks: dict[bool, tuple[dict[Key, Gap], dict[Key, Tensor]]] = {}
 
+    def serves(self, trial: Trial, *, grad: bool, backward: bool) -> bool:
+        """Whether these runs, made for another candidate's trial of this name, answer for it."""
+        same = self.trial.weights.keys() == trial.weights.keys() and not trial.calls
+        return same and grad <= self.grad and backward <= self.backward
+
     @cached_property
     def oracle_refusal(self) -> SideError | None:
         """Why the oracle is only the reference in float32, if it is."""

@@ -137,7 +137,15 @@ class BuiltSide(Side):
     options: Any
     example: Example
     requested: Mapping[str, WeightSource] = field(default_factory=dict)
+    #: The model's own way to put the plain module in another dtype, applied after ours.
+    recast: Callable[[nn.Module, torch.dtype], nn.Module] = lambda module, dtype: module
     _map: WeightMap | None = None
+
+    def _plain_copy(
+        self, dtype: torch.dtype | None, device: torch.device, weights: Weights, *, shared: bool
+    ) -> nn.Module:
+        module = self._copy(self.plain, dtype, device, weights, lambda _: shared)
+        return module if dtype is None else self.recast(module, dtype)
 
     def _make(
         self, dtype: torch.dtype | None, device: torch.device, weights: Weights, own: bool
@@ -145,9 +153,9 @@ class BuiltSide(Side):
         build = load(self.implementation.build)
         if build is unchanged:
             self._map = self._map or identity_map(self.plain)
-            return self._copy(self.plain, dtype, device, weights, lambda _: not own), self._map
+            return self._plain_copy(dtype, device, weights, shared=not own), self._map
         if self._map is None:
-            self._map = self._establish(weights)
+            self._map = self._establish()
         module, _ = self._build(dtype, device, weights)
         if not {link.target.name for link in self._map.links} <= weights_of(module).keys():
             raise Refusal("it has other parameters each time that it is built")
@@ -159,7 +167,7 @@ class BuiltSide(Side):
         self, dtype: torch.dtype | None, device: torch.device, weights: Weights
     ) -> tuple[nn.Module, list[Link]]:
         """The module, and the links that are known without looking at names or values."""
-        source = self._copy(self.plain, dtype, device, weights, lambda _: False)
+        source = self._plain_copy(dtype, device, weights, shared=False)
         before = distinct(weights_of(source))
         context = Context(
             options=self.options,
@@ -189,7 +197,7 @@ class BuiltSide(Side):
             if after[new].shape == self.weights[old].shape
         ]
 
-    def _establish(self, weights: Weights) -> WeightMap:
+    def _establish(self) -> WeightMap:
         """Map a build whose weights are all distinct, where ones and zeros would be ambiguous."""
         if not self.implementation.backward:
             return WeightMap()
@@ -199,7 +207,7 @@ class BuiltSide(Side):
             if isinstance(tensor, nn.Parameter) and is_constant(tensor)
         }
         module, known = self._build(None, self.device, marked)
-        plain = self._copy(self.plain, None, self.plain_device, marked, lambda _: True)
+        plain = self._plain_copy(None, self.plain_device, marked, shared=True)
         return establish(plain, module, known)
 
     @property

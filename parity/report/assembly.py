@@ -40,7 +40,9 @@ def resolved(specs: Sequence[Spec]) -> dict[str, Any] | list[dict[str, Any]]:
             data["model"] = family.name if isinstance(spec.model, str) else data["model"]
             for role, default in (("reference", family.reference), ("candidate", family.candidate)):
                 for side in data[role] if isinstance(data[role], list) else [data[role]]:
-                    side["name"] = side["name"] or (None if side["python"] else default)
+                    side["name"] = side["name"] or (
+                        None if side["python"] or side["bundle"] else default
+                    )
         documents.append(data)
     return documents[0] if len(documents) == 1 else documents
 

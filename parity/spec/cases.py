@@ -80,9 +80,7 @@ def expand(specs: Sequence[Spec]) -> list[Case]:
             for single, parameters in _singles(spec):
                 if len(specs) > 1 and not spec.name:
                     parameters = {"spec": number + 1, **parameters}
-                shared = single.model_dump_json(exclude={"candidate", "name"})
-                group = groups.setdefault(shared, len(groups))
-                cases.append(_resolve(single, len(cases), group, parameters))
+                cases.append(_resolve(single, len(cases), groups, parameters))
                 if len(cases) > MAX_CASES:  # A matrix may itself hold lists of candidates.
                     raise SpecError.at("matrix", f"The job is over the limit of {MAX_CASES} cases.")
         except SpecError as error:
@@ -135,14 +133,17 @@ def _singles(spec: Spec) -> Iterator[tuple[Spec, dict[str, Any]]]:
                 yield single, {**parameters, "candidate": side.label + twin}
 
 
-def _resolve(spec: Spec, index: int, group: int, parameters: Mapping[str, Any]) -> Case:
+def _resolve(spec: Spec, index: int, groups: dict[str, int], parameters: Mapping[str, Any]) -> Case:
     family = resolve_family(spec)
     config = resolve_config(family, spec, {}, "config")
     reference = resolve_side(family, spec, spec.reference, "reference")
     candidate = resolve_side(family, spec, spec.candidates[0], "candidate")
+    if working_dtype := candidate.implementation.working_dtype:
+        spec = changed(spec, {"dtype": working_dtype(candidate.options)})
+    shared = spec.model_dump_json(exclude={"candidate", "name"})
     return Case(
         index=index,
-        group=group,
+        group=groups.setdefault(shared, len(groups)),
         spec=spec,
         parameters=parameters,
         family=family,

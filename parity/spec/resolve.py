@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from parity.candidates import CANDIDATES
@@ -27,6 +28,8 @@ class ResolvedSide:
 
     @property
     def label(self) -> str:
+        if self.spec.bundle:
+            return PurePath(self.spec.bundle).name
         return self.spec.label if self.spec.python else self.implementation.name
 
 
@@ -38,6 +41,8 @@ def resolve_family(spec: Spec) -> Family:
             "pretrained",
             f"{family.name} cannot load {spec.pretrained!r}. Remove it, or use one of: {able}.",
         )
+    if spec.size == "tiny" and not family.shrinks:
+        raise SpecError.at("size", f"{family.name} has no tiny size. Set its sizes in config.")
     return family
 
 
@@ -79,6 +84,12 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
         if canonical(name) not in known:
             raise SpecError.at(role, unknown_name(f"implementation of {family.name}", name, known))
         implementation = known[canonical(name)]
+    if side.bundle and role != "reference":
+        raise SpecError.at(f"{role}.bundle", "A bundle records a reference. Move it there.")
+    if side.bundle and (others := sorted(side.model_fields_set - {"bundle"})):
+        stated = [key for key in others if getattr(side, key)]
+        if stated:
+            raise SpecError.at(f"{role}.{stated[0]}", "The bundle has settled this. Remove it.")
     if side.config:
         resolve_config(family, spec, side.config, f"{role}.config")
     validate(OptimizerSettings, side.optimizer, f"{role}.optimizer")
@@ -105,6 +116,15 @@ def _options(implementation: Implementation, side: Side, role: str) -> Any:
     return validate(own, {"target": side.python} if side.python else side.options, role)
 
 
+_AT_A_DISTANCE = ("forward", "backward")
+
+
+def _elsewhere(sides: Sequence[ResolvedSide]) -> str | None:
+    if any(side.spec.bundle for side in sides):
+        return "a bundle"
+    return "in another environment" if any(side.spec.environment for side in sides) else None
+
+
 def resolve_checks(
     spec: Spec, supported: Collection[str], sides: Sequence[ResolvedSide] = ()
 ) -> dict[str, Any]:
@@ -117,6 +137,10 @@ def resolve_checks(
                 raise SpecError.at(
                     "checks",
                     f"{spec.model_name} has no {check.name} check. It has: {', '.join(supported)}.",
+                )
+            if check.name not in _AT_A_DISTANCE and (away := _elsewhere(sides)):
+                raise SpecError.at(
+                    "checks", f"{check.name} needs both sides in one process, and one is {away}."
                 )
             if check.needs_backward and forward_only and spec.checks:
                 raise SpecError.at(

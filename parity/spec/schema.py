@@ -8,7 +8,17 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from parity.errors import SpecError, shown
 from parity.registry import canonical
-from parity.spec.fields import Device, Dtype, NotAFlag, Settings, plain, validate
+from parity.spec.fields import (
+    CODE,
+    FILE,
+    AnyCase,
+    Device,
+    Dtype,
+    NotAFlag,
+    Settings,
+    plain,
+    validate,
+)
 from parity.spec.tolerance import Budget, Tolerance, read_tolerance
 
 
@@ -39,6 +49,19 @@ Text = Annotated[
 class PythonModel(Settings):
     python: PythonTarget = Field(
         description="`file.py:function`; it takes (config, inputs) and returns (module, args)."
+    )
+
+
+class Data(Settings):
+    inputs: Text | None = Field(
+        default=None,
+        description="A safetensors or npz file of inputs, by argument name.",
+        json_schema_extra=FILE,
+    )
+    upstream: Text | None = Field(
+        default=None,
+        description="A safetensors or npz file of upstream gradients, by output name.",
+        json_schema_extra=FILE,
     )
 
 
@@ -74,6 +97,16 @@ class Side(Settings):
         default={}, description="The implementation's own options, which may also stand inline."
     )
     device: Device | None = None
+    environment: Text | None = Field(
+        default=None,
+        description="Another Python environment to run this side in: its folder or its python.",
+        json_schema_extra=CODE,
+    )
+    bundle: Text | None = Field(
+        default=None,
+        description="For the reference: a file from `parity record`, to use in its place.",
+        json_schema_extra=FILE,
+    )
     weights: dict[str, WeightSource] = Field(
         default={}, description="For each renamed, transposed or fused parameter, its source."
     )
@@ -117,12 +150,16 @@ class Spec(Settings):
     pretrained: Text | None = Field(
         default=None, description="A hub name or a folder; otherwise weights are seeded."
     )
+    size: Annotated[Literal["full", "tiny"], AnyCase] = Field(
+        default="full", description="`tiny` shrinks an architecture and keeps its features live."
+    )
     inputs: FreeForm = {}
+    data: Data = Field(default=Data(), description="Your own tensors, in the place of drawn ones.")
     reference: Side = Field(default=Side(), description="Default: the plain implementation.")
     candidate: Side | list[Side] = Side()
     dtype: Dtype = "float32"
     device: Device = "auto"
-    mode: Literal["eval", "train"] = "eval"
+    mode: Annotated[Literal["eval", "train"], AnyCase] = "eval"
     checks: list[str | dict[str, FreeForm]] | None = Field(
         default=None,
         description="Names, or `{name: settings}`. Default: forward, and backward where the "
@@ -155,11 +192,6 @@ class Spec(Settings):
         if not value:
             raise ValueError("The list is empty. Name a candidate, or leave the key out.")
         return [validate(Side, item, str(index)) for index, item in enumerate(value)]
-
-    @field_validator("mode", mode="before")
-    @classmethod
-    def _mode(cls, value: object) -> object:
-        return canonical(value) if isinstance(value, str) else value
 
     @field_validator("checks", mode="before")
     @classmethod
