@@ -1,18 +1,79 @@
-"""Checks on the environment, each with its finding."""
+"""`parity doctor`: whether this machine and its settings can do the work, and if not, the fix."""
 
 import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from sqlalchemy.exc import SQLAlchemyError
 
 from parity.errors import unknown_name
+from parity.render.summary import plural, size
+from parity.spec.loading import specs_from_data
 
+from .access.tokens import tokens_in_use
+from .context import Service
+from .errors import SetupError
 from .forges.settings import ForgeSettings
-from .settings import Settings
+from .isolation.local import run_locally
+from .isolation.processes import WarmParent, job_environment
+from .jobs.routing import live_workers
+from .settings import Settings, is_loopback, read_settings
+from .store.database import Database, reason
+from .store.tables import jobs
+from .worker.machine import job_memory, job_threads
 
 # Read by the command line and by the engine.
 _OTHER_VARIABLES = ("PARITY_SERVER", "PARITY_TOKEN", "PARITY_CACHE_DIR")
+# Room for one pretrained model of ordinary size.
+_LOW_DISK = 2**30
+_PACKAGES = {
+    "onnxruntime": 'the onnx candidate: pip install ".[onnx]"',
+    "torchao": 'the int8 candidate: pip install ".[int8]"',
+    "psycopg": 'Postgres: pip install ".[postgres]"',
+}
+_PROGRAMS = {"c++": "the compile candidate on CPU", "git": "jobs from webhooks"}
+_TRIAL = {
+    "model": "bert-attention",
+    "config": {"hidden_size": 32, "num_attention_heads": 2},
+    "candidate": ["fused", {"name": "fused", "config": {"layer_norm_eps": 1e-3}}],
+    "probes": "none",
+    "diagnose": False,
+}
+
+
+@dataclass(frozen=True)
+class Observation:
+    status: Literal["ok", "note", "problem"]
+    subject: str
+    message: str
+
+
+def examine(data_dir: Path | None) -> Iterator[Observation]:
+    """Changes nothing: it neither makes a database nor migrates one."""
+    yield from (Observation("note", "settings", message) for message in stray_variables())
+    try:
+        settings = read_settings(Settings, data_dir=data_dir)
+        read_settings(ForgeSettings)
+    except SetupError as error:
+        yield Observation("problem", "settings", str(error))
+        return
+    for folder in settings.allowed_folders:
+        if not folder.expanduser().is_dir():
+            yield Observation("problem", "settings", f"The allowed folder {folder} is not there.")
+    yield from _database(settings)
+    yield from _disks(settings)
+    yield from _optional_parts()
+    yield from _engine(settings)
 
 
 def stray_variables() -> list[str]:
-    """A message for each `PARITY_*` variable that looks like a misspelt setting."""
+    """A message for each `PARITY_*` variable that is no setting."""
     fields = [*Settings.model_fields, *ForgeSettings.model_fields]
     known = {f"PARITY_{name.upper()}" for name in fields}.union(_OTHER_VARIABLES)
     return [
@@ -20,3 +81,72 @@ def stray_variables() -> list[str]:
         for name in sorted(os.environ)
         if name.startswith("PARITY_") and name not in known
     ]
+
+
+def _database(settings: Settings) -> Iterator[Observation]:
+    guarded = False
+    if settings.database_url is None and not settings.database_file.exists():
+        yield Observation("ok", "database", f"None yet; it will be made in {settings.data_dir}.")
+    else:
+        try:
+            database = Database(settings)
+            with database.read() as connection:
+                if not database.engine.dialect.has_table(connection, jobs.name):
+                    yield Observation("ok", "database", f"{database.name} answers, and is empty.")
+                else:
+                    guarded = tokens_in_use(connection)
+                    workers = live_workers(Service(settings, database), connection)
+                    yield Observation("ok", "database", f"{database.name} answers.")
+                    count = f"{plural(len(workers), 'worker')} taking jobs."
+                    yield Observation("ok" if workers else "note", "workers", count)
+        except (SetupError, SQLAlchemyError) as error:
+            yield Observation("problem", "database", f"{reason(error)}.")
+            return
+    if guarded or is_loopback(settings.host):
+        yield Observation("ok", "access", "Tokens are needed." if guarded else "Loopback only.")
+    else:
+        advice = f"Serving on {settings.host} needs a token: `parity token create NAME`."
+        yield Observation("problem", "access", advice)
+
+
+def _disks(settings: Settings) -> Iterator[Observation]:
+    folders = [Path(tempfile.gettempdir())]
+    if settings.database_url is None:
+        data = settings.data_dir.expanduser().absolute()
+        folders.append(next(folder for folder in (data, *data.parents) if folder.exists()))
+    for folder in dict.fromkeys(folders):
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            yield Observation("problem", "disk", f"{folder} is not a writable folder.")
+            continue
+        free = shutil.disk_usage(folder).free
+        status: Literal["ok", "note"] = "ok" if free >= _LOW_DISK else "note"
+        yield Observation(status, "disk", f"{size(free)} free in {folder}.")
+
+
+def _optional_parts() -> Iterator[Observation]:
+    for package, use in _PACKAGES.items():
+        if find_spec(package) is None:
+            yield Observation("note", "optional", f"{package} is not installed. It is for {use}.")
+    for program, use in _PROGRAMS.items():
+        if shutil.which(program) is None:
+            yield Observation("note", "optional", f"{program} is not on PATH. It is for {use}.")
+
+
+def _engine(settings: Settings) -> Iterator[Observation]:
+    threads = job_threads(settings)
+    share = f"{plural(threads, 'thread')} and {size(job_memory(settings))}"
+    yield Observation("ok", "machine", f"{plural(settings.slots, 'slot')}, each with {share}.")
+    with closing(WarmParent(job_environment(threads, settings.job_variables))) as parent:
+        report = run_locally(parent, specs_from_data([_TRIAL]), lambda *_: None)
+    for subject, found in (
+        ("versions", report.environment.versions),
+        ("devices", report.environment.devices),
+    ):
+        if found:
+            yield Observation("ok", subject, ", ".join(f"{k} {v}" for k, v in found.items()))
+    sound, faulty = report.cases
+    if (sound.verdict, faulty.verdict) == ("pass", "fail"):
+        yield Observation("ok", "engine", "A sound kernel passes, and a planted fault fails.")
+    else:
+        wrong = sound if sound.verdict != "pass" else faulty
+        yield Observation("problem", "engine", f"A trial job went wrong. {wrong.summary}")

@@ -1,5 +1,6 @@
 """The service's settings, each read from a `PARITY_*` variable."""
 
+import ipaddress
 import os
 import re
 from pathlib import Path
@@ -57,6 +58,8 @@ class Settings(Variables):
     job_variables: Names = []
     #: Long enough that a database restart or a busy host is not taken for a death.
     worker_timeout: Seconds = 30
+    #: Touched at each heartbeat, for a container's health check: a worker has no port.
+    health_file: Path | None = None
     drain_timeout: float = Field(default=60, ge=0, le=10**7)
 
     max_queued_jobs: int = Field(default=10_000, ge=1)
@@ -65,9 +68,21 @@ class Settings(Variables):
     max_log_size: Size = ByteSize(2**20)
 
     @property
+    def database_file(self) -> Path:
+        """The database, unless `database_url` names another."""
+        return self.data_dir.expanduser().absolute() / "parity.db"
+
+    @property
     def base_url(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return (self.public_url or f"http://{host}:{self.port}").rstrip("/")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 Block = TypeVar("Block", bound=BaseSettings)

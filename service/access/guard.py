@@ -1,6 +1,5 @@
 """The dependencies that routes declare: `Reader`, `Submitter` and `Admin`."""
 
-import ipaddress
 from collections.abc import Callable
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -12,6 +11,7 @@ from parity.errors import shown
 
 from ..context import Service
 from ..errors import Refused
+from ..settings import is_loopback
 from . import tokens
 from .scopes import Scope
 from .tokens import Caller
@@ -27,13 +27,6 @@ async def current_service(request: Request) -> Service:
 
 
 CurrentService = Annotated[Service, Depends(current_service)]
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def identify(request: Request, service: CurrentService, credentials: Credentials) -> Caller:

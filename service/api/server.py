@@ -4,10 +4,10 @@ import socket
 
 import uvicorn
 
-from ..access.guard import is_loopback
 from ..access.tokens import tokens_in_use
 from ..context import Service
 from ..errors import SetupError
+from ..settings import is_loopback
 from .app import create_app
 
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..errors import SetupError
+
 if TYPE_CHECKING:
     from ..context import Service
 
@@ -20,9 +22,15 @@ DataDir = Annotated[
 ]
 
 
-def service_at(data_dir: Path | None) -> "Service":
+def service_at(data_dir: Path | None, *, create: bool = True) -> "Service":
     """For commands that work on the store directly."""
     from ..context import open_service
     from ..settings import Settings, read_settings
 
-    return open_service(read_settings(Settings, data_dir=data_dir))
+    settings = read_settings(Settings, data_dir=data_dir)
+    if not create and settings.database_url is None and not settings.database_file.exists():
+        raise SetupError(
+            f"There is no database in {settings.data_dir}. Name the service's with --data-dir or "
+            "PARITY_DATABASE_URL."
+        )
+    return open_service(settings)

@@ -2,6 +2,10 @@
 
 import shutil
 import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..isolation.supervisor import Update
 
 
 class ProgressLine:
@@ -10,6 +14,23 @@ class ProgressLine:
         self._terminal = sys.stderr.isatty()
         self._shown = ""
         self._said = ""
+
+    def show(self, update: "Update", done: int, total: int) -> None:
+        """An update from a job on this machine. What the job prints is passed on even if quiet."""
+        from parity.report.progress import Stage
+        from parity.report.schema import CaseReport
+
+        if isinstance(update, bytes) and update:
+            self.clear()
+            sys.stderr.buffer.write(update)
+            sys.stderr.buffer.flush()
+        elif isinstance(update, Stage):
+            doing = activity(update.side, update.stage, update.probe)
+            self.status(f"[{done + 1}/{total}] {doing}")
+        elif isinstance(update, CaseReport) and (total > 1 or not self._terminal):
+            self.say(f"[{done}/{total}] {update.verdict:<5} {update.name}")
+        elif not self._shown and not done:
+            self.status("Starting the engine")
 
     def status(self, text: str) -> None:
         """Something that the next call replaces."""

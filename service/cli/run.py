@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ import typer
 
 from .options import AsJson, Quiet, SpecFile
 from .outputs import Html, Junit, Markdown, Outputs
-from .progress import ProgressLine, activity
+from .progress import ProgressLine
 
 if TYPE_CHECKING:
     from parity.report.schema import Report
@@ -56,35 +55,9 @@ def run_here(specs: list["Spec"], progress: ProgressLine) -> "Report":
     from ..isolation.processes import WarmParent
 
     with closing(WarmParent(os.environ)) as parent:
-        from parity.report.assembly import assemble, resolved
-        from parity.report.progress import Stage
-        from parity.report.schema import CaseReport, Environment
+        from ..isolation.local import run_locally  # While the parent imports torch.
 
-        from ..isolation.supervisor import Limits, Run
-        from ..jobs.needs import check_memory
-        from ..settings import Settings, read_settings
-
-        settings = read_settings(Settings)
-        timeout = settings.job_timeout if "job_timeout" in settings.model_fields_set else None
-        limits = Limits(timeout, settings.job_memory)
-        job = Run(parent=parent, specs=specs, folder=Path.cwd(), limits=limits)
-        check_memory(job.cases, settings.max_case_memory, "PARITY_MAX_CASE_MEMORY")
-        total, environment, started = len(job.cases), Environment(), time.monotonic()
-        results: list[CaseReport] = []
-        progress.say(f"Running {total} cases" if total > 1 else f"Running {job.cases[0].name}")
-        for update in job.updates(range(total)):
-            if isinstance(update, bytes) and update:
-                progress.clear()
-                sys.stderr.buffer.write(update)
-                sys.stderr.buffer.flush()
-            elif isinstance(update, Environment):
-                environment, started = update, started if results else time.monotonic()
-            elif isinstance(update, Stage):
-                doing = activity(update.side, update.stage, update.probe)
-                progress.status(f"[{len(results) + 1}/{total}] {doing}")
-            elif isinstance(update, CaseReport):
-                results.append(update)
-                if total > 1:
-                    progress.say(f"[{len(results)}/{total}] {update.verdict:<5} {update.name}")
-    progress.clear()
-    return assemble(resolved(specs), results, environment, time.monotonic() - started)
+        try:
+            return run_locally(parent, specs, progress.show)
+        finally:
+            progress.clear()

@@ -93,7 +93,8 @@ def _run(settings: "Settings", listener: socket.socket | None, with_worker: bool
 
     parent = None
     if with_worker:  # First, so that torch is imported while the rest starts.
-        parent = WarmParent(job_environment(job_threads(settings), settings.job_variables))
+        environment = job_environment(job_threads(settings), settings.job_variables)
+        parent = WarmParent(environment, keep_spare=True)
     try:
         from ..context import open_service
         from ..process import Process

@@ -37,7 +37,7 @@ def list_(data_dir: DataDir = None) -> None:
     """List the tokens by name."""
     from ..access.tokens import list_tokens
 
-    for token in list_tokens(service_at(data_dir).database):
+    for token in list_tokens(service_at(data_dir, create=False).database):
         revoked = f"  revoked {token.revoked_at:%Y-%m-%d}" if token.revoked_at else ""
         print(f"{token.name:<24} {token.scope:<7} made {token.created_at:%Y-%m-%d}{revoked}")
 
@@ -47,4 +47,4 @@ def revoke(name: Name, data_dir: DataDir = None) -> None:
     """Stop a token, and the dashboard sessions opened with it, from working."""
     from ..access.tokens import revoke_token
 
-    revoke_token(service_at(data_dir).database, name)
+    revoke_token(service_at(data_dir, create=False).database, name)

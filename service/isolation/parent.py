@@ -7,6 +7,7 @@ spec. When its control socket closes, however the worker died, it kills every jo
 import gc
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -17,7 +18,7 @@ from typing import NoReturn
 from . import child
 
 
-def serve(control: socket.socket) -> NoReturn:
+def serve(control: socket.socket, scratch: str) -> NoReturn:
     # Only Linux can safely go on after a fork: on macOS, Metal and Objective-C break.
     warm = sys.platform == "linux"
     if warm:
@@ -43,6 +44,7 @@ def serve(control: socket.socket) -> NoReturn:
         if not descriptors:
             for pid in children:
                 kill_group(pid)
+            shutil.rmtree(scratch, ignore_errors=True)
             os._exit(0)
         status, events, output = descriptors
         own = [control.fileno(), exits.fileno(), exit_writer.fileno(), status, *children.values()]
@@ -94,4 +96,4 @@ def _become_child(events: int, output: int, inherited: list[int], warm: bool) ->
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))
+    serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2])

@@ -2,13 +2,18 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
+import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from io import FileIO
+from pathlib import Path
 
 import psutil
 
@@ -35,70 +40,80 @@ def job_environment(threads: int, extra: Collection[str]) -> dict[str, str]:
 class Child:
     """One job process. `status` carries its id and later its exit code, from the warm parent."""
 
-    def __init__(self, status: socket.socket, events: socket.socket, output: socket.socket) -> None:
+    def __init__(self, status: socket.socket, events: socket.socket, output: FileIO) -> None:
         self.status, self.events, self.output = status, events, output
         self.process: psutil.Process | None = None
         self.exit_code: int | None = None
         self.gone = False
+        self._descendants: list[psutil.Process] = []
+        self._listed_at = time.monotonic()
 
     def read_status(self) -> None:
-        numbers = self.status.recv(64).split()
+        try:
+            numbers = self.status.recv(64).split()
+        except ConnectionError:
+            numbers = []
         self.gone = not numbers
         for number in map(int, numbers):
-            if self.process is None:
-                self.process = _process(number)
+            if self.process is None and not self.gone:
+                try:
+                    self.process = psutil.Process(number)
+                except psutil.NoSuchProcess:
+                    self.gone = True
             else:
                 self.exit_code, self.gone = number, True
 
-    def family(self) -> list[psutil.Process]:
-        with suppress(psutil.Error):
-            if self.process:
-                return [self.process, *self.process.children(recursive=True)]
-        return []
-
     def memory(self) -> int:
         """Resident bytes. A limit on address space would not do: CUDA reserves terabytes."""
+        if time.monotonic() - self._listed_at > 1:  # Listing reads every process on the host.
+            self._list_descendants()
         total = 0
-        for process in self.family():
+        for process in filter(None, (self.process, *self._descendants)):
             with suppress(psutil.Error):
                 total += process.memory_info().rss
         return total
 
     def kill(self) -> None:
-        if self.exit_code is not None or self.process is None:
+        """With its process group, and those of its descendants that have left that."""
+        if self.process is None:
             return
-        for process in self.family():
+        if self.exit_code is None:
+            self._list_descendants()
+            with suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        for process in (self.process, *self._descendants):
             with suppress(psutil.Error):
                 process.kill()
-        with suppress(OSError):
-            os.killpg(self.process.pid, signal.SIGKILL)
 
     def close(self) -> None:
         for channel in (self.status, self.events, self.output):
             channel.close()
 
-
-def _process(pid: int) -> psutil.Process:
-    try:
-        return psutil.Process(pid)
-    except psutil.NoSuchProcess:
-        raise ChildProcessError("It was killed before it could start.") from None
+    def _list_descendants(self) -> None:
+        self._listed_at = time.monotonic()
+        with suppress(psutil.Error):
+            self._descendants = self.process.children(recursive=True) if self.process else []
 
 
 class WarmParent:
     """Starts importing at once, and again if it is ever found dead."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], *, keep_spare: bool = False) -> None:
         self._environment = {"PYTHONUNBUFFERED": "1", **environment}
         self._lock = threading.Lock()
+        self._keep_spare = keep_spare
+        self._spare: Child | None = None
+        #: For jobs' folders. The parent removes it on its way out, even if we were killed.
+        self.scratch = Path(tempfile.mkdtemp(prefix="parity-"))
         self._start()
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
+        # -P: a file in the working directory must not shadow a library.
+        program = [sys.executable, "-P", "-m", f"{__package__}.parent"]
         with theirs:
             self._process = subprocess.Popen(
-                # -P: a file in the working directory must not shadow a library.
-                [sys.executable, "-P", "-m", f"{__package__}.parent", str(theirs.fileno())],
+                [*program, str(theirs.fileno()), self.scratch],
                 env=self._environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -109,23 +124,37 @@ class WarmParent:
 
     def fork(self) -> Child:
         """Returns at once; the child's status arrives when the imports are done."""
-        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        try:
-            with self._lock:
-                try:
-                    socket.send_fds(self._control, [b"f"], [end.fileno() for end in theirs])
-                except ConnectionError:
-                    self._stop()
-                    self._start()
-                    socket.send_fds(self._control, [b"f"], [end.fileno() for end in theirs])
-        finally:
-            for end in theirs:
-                end.close()
-        return Child(*ours)
+        with self._lock:
+            spare, self._spare = self._spare, None
+            if spare and (self._process.poll() is not None or _closed(spare.events)):
+                spare.close()
+                spare = None
+            child = spare or self._fork()
+            if self._keep_spare:  # The next job then does not wait for its fork.
+                self._spare = self._fork()
+            return child
+
+    def _fork(self) -> Child:
+        status, their_status = socket.socketpair()
+        events, their_events = socket.socketpair()
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        with their_status, their_events, FileIO(writer, "w"):
+            theirs = [their_status.fileno(), their_events.fileno(), writer]
+            try:
+                socket.send_fds(self._control, [b"f"], theirs)
+            except ConnectionError:
+                self._stop()
+                self._start()
+                socket.send_fds(self._control, [b"f"], theirs)
+        return Child(status, events, FileIO(reader))
 
     def close(self) -> None:
         with self._lock:
+            if self._spare:
+                self._spare.close()
             self._stop()
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _stop(self) -> None:
         self._control.close()
@@ -134,3 +163,10 @@ class WarmParent:
         except subprocess.TimeoutExpired:  # Still importing, so it has no children.
             self._process.kill()
             self._process.wait()
+
+
+def _closed(channel: socket.socket) -> bool:
+    try:
+        return not channel.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)

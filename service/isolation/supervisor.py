@@ -1,6 +1,7 @@
 """Watches a job's process, and turns each way that it can die into an `error` case."""
 
 import json
+import os
 import selectors
 import signal
 import socket
@@ -9,6 +10,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -166,18 +168,18 @@ def _enforce(child: Child, limits: Limits, seconds: float) -> None:
         )
 
 
-def _receive(channel: socket.socket, selector: selectors.BaseSelector) -> bytes:
+def _receive(channel: socket.socket | FileIO, selector: selectors.BaseSelector) -> bytes:
     received = b""
     with suppress(ConnectionError):
-        received = channel.recv(2**20)
+        received = os.read(channel.fileno(), 2**16)
     if not received:
         selector.unregister(channel)
     return received
 
 
-def _drain(output: socket.socket) -> Iterator[bytes]:
+def _drain(output: FileIO) -> Iterator[bytes]:
     with suppress(OSError):
-        yield output.recv(2**20, socket.MSG_DONTWAIT)
+        yield os.read(output.fileno(), 2**20)
 
 
 def _decode(line: bytearray) -> Event | None:

@@ -106,7 +106,7 @@ def reason(error: BaseException) -> str:
 
 def _url(settings: Settings) -> sa.URL:
     if settings.database_url is None:
-        folder = settings.data_dir.expanduser().absolute()
+        folder = settings.database_file.parent
         try:
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         except OSError as error:
@@ -114,7 +114,7 @@ def _url(settings: Settings) -> sa.URL:
                 f"Cannot make the data folder {folder}: {error.strerror}. Name another with "
                 "--data-dir or PARITY_DATA_DIR."
             ) from None
-        return sa.URL.create("sqlite", database=str(folder / "parity.db"))
+        return sa.URL.create("sqlite", database=str(settings.database_file))
     try:
         url = sa.make_url(settings.database_url.get_secret_value())
     except (ArgumentError, ValueError):

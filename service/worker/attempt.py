@@ -59,7 +59,7 @@ class Attempt:
     lease: Lease
     parent: WarmParent
     offer: Offer
-    #: Empty, and removed afterwards.
+    #: Its own, and removed afterwards.
     folder: Path
     interrupt: threading.Event
     # Not stored yet.
@@ -90,7 +90,7 @@ class Attempt:
         """None if the job, now that it is known, needs another kind of worker."""
         lease, service = self.lease, self.lease.service
         folders, home = service.settings.allowed_folders, self.folder / "work"
-        home.mkdir()
+        home.mkdir(parents=True)
         if lease.job.source is not None:
             found = persist(lambda: prepare(service, lease.job, home), self.interrupt)
             folders = [home]

@@ -43,6 +43,8 @@ class Membership:
         if not self._recently_heard:
             self._healthy_since = time.monotonic()
         self._last_beat = time.monotonic()
+        if self.service.settings.health_file:
+            self.service.settings.health_file.touch()
 
     @property
     def _recently_heard(self) -> bool:

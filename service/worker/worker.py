@@ -2,8 +2,8 @@
 
 import fcntl
 import secrets
+import shutil
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -104,12 +104,7 @@ class Worker:
             polling_interval_sec=_POLL_SECONDS,
             on_conflict="always_update",
         )
-
-        def wake(pool: str) -> None:
-            if pool == membership.pool and not membership.draining:
-                DBOS.wake_queue(pool)
-
-        self.service.on_enqueued.append(wake)
+        self.service.on_enqueued.append(self._wake)
 
     def _run_shard(self, membership: Membership, job_id: str, workflow_id: str) -> None:
         self._active.add(workflow_id)
@@ -129,18 +124,31 @@ class Worker:
             finally:
                 self._active.discard(workflow_id)
         dispatch(self.service)
+        threading.Thread(target=self._wake_once_free, args=[membership.pool], daemon=True).start()
 
     def _attempt(self, membership: Membership, lease: Lease) -> None:
         log.info("Started on %s (start %d)", self.id, lease.starts)
-        with tempfile.TemporaryDirectory(prefix="parity-", ignore_cleanup_errors=True) as folder:
-            try:
-                if membership.draining:
-                    raise Interrupted
-                Attempt(lease, self.parent, membership.offer, Path(folder), self.interrupt).run()
-            except Interrupted:
-                with suppress(SQLAlchemyError):
-                    lease.release()
-                raise
+        folder = self.parent.scratch / lease.token
+        try:
+            if membership.draining:
+                raise Interrupted
+            Attempt(lease, self.parent, membership.offer, folder, self.interrupt).run()
+        except Interrupted:
+            with suppress(SQLAlchemyError):
+                lease.release()
+            raise
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _wake(self, pool: str) -> None:
+        if (me := self._membership) and pool == me.pool and not me.draining:
+            DBOS.wake_queue(pool)
+
+    def _wake_once_free(self, pool: str) -> None:
+        """DBOS frees a slot a few commits after our step returns, and does not poll on that."""
+        for pause in (0.005, 0.01, 0.02):
+            time.sleep(pause)
+            self._wake(pool)
 
     def _repeat(self, seconds: float, *tasks: Callable[[], object]) -> None:
         def loop() -> None:

@@ -1,6 +1,10 @@
 import pytest
+from parity_service.context import open_service
+from parity_service.settings import Settings
 
+from tests.programs import require
 from tests.service.harness import CANDIDATES, Server
+from tests.service.postgres import Postgres
 
 
 @pytest.fixture(scope="session")
@@ -8,3 +12,18 @@ def server(tmp_path_factory):
     """One tokenless server with its worker, for every test that leaves it as it found it."""
     with Server(tmp_path_factory.mktemp("server"), allowed_folders=CANDIDATES) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres(require("postgres")) as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    """An empty service on each database, in this process and with no worker."""
+    url = request.getfixturevalue("postgres").new_database() if request.param != "sqlite" else None
+    service = open_service(Settings(data_dir=tmp_path / "data", database_url=url))
+    yield service
+    service.database.engine.dispose()

@@ -1,0 +1,69 @@
+# The API, Postgres and workers. docs/operations.md has the steps; in short:
+#   echo "POSTGRES_PASSWORD=$(openssl rand -hex 24)" > .env
+#   docker compose run --rm api token create admin --scope admin
+#   docker compose up --detach --scale worker=3       # with --profile gpu for a CUDA worker too
+name: parity
+
+x-settings: &settings
+  PARITY_DATABASE_URL: postgresql://parity@postgres:5432/parity
+  # Apart from the URL, so that it may hold any character.
+  PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD in .env}
+  PARITY_PUBLIC_URL: ${PARITY_PUBLIC_URL:-http://localhost:8000}
+  PARITY_WEBHOOK_SECRET: ${PARITY_WEBHOOK_SECRET:-}
+  PARITY_RETENTION_DAYS: ${PARITY_RETENTION_DAYS:-0}
+  PARITY_SLOTS: ${PARITY_SLOTS:-1}
+  PARITY_THREADS: ${PARITY_THREADS:-}
+  PARITY_JOB_MEMORY: ${PARITY_JOB_MEMORY:-}
+
+x-parity: &parity
+  build: {context: ., dockerfile: docker/Dockerfile, target: cpu}
+  environment: *settings
+  depends_on:
+    postgres: {condition: service_healthy}
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-worker: &worker
+  <<: *parity
+  command: [worker]
+  volumes: ["cache:/home/parity/.cache"]
+  # Longer than PARITY_DRAIN_TIMEOUT, after which a worker gives its jobs back.
+  stop_grace_period: 75s
+
+services:
+  postgres:
+    image: postgres:17.5-bookworm
+    environment:
+      POSTGRES_USER: parity
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD in .env}
+    volumes: ["database:/var/lib/postgresql/data"]
+    healthcheck:
+      # Over TCP: while it first sets itself up, it answers on its local socket alone.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, parity]
+      interval: 5s
+      retries: 12
+    restart: unless-stopped
+
+  api:
+    <<: *parity
+    command: [serve, --no-worker]
+    # Loopback, for a proxy that adds TLS. PUBLISH=8000 opens it to the network.
+    ports: ["${PUBLISH:-127.0.0.1:8000}:8000"]
+
+  worker: *worker
+
+  gpu-worker:
+    <<: *worker
+    profiles: [gpu]
+    build: {context: ., dockerfile: docker/Dockerfile, target: cuda}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: 1, capabilities: [gpu]}
+
+volumes:
+  database:
+  # Pretrained weights and compiled kernels. Losing it costs only time.
+  cache:
