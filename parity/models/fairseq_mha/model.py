@@ -120,9 +120,10 @@ class FairseqAttentionModel(Model):
     def decode(self, module: Callable[..., Any], example: Example, steps: list[int]) -> Any:
         reorder = self.case.inputs.reorder
         example = replace(example, select=_select)
-        return {
-            "output": decoding.decode(module, example, steps, static=self.static, reorder=reorder)
-        }
+        output = decoding.decode(module, example, steps, static=self.static, reorder=reorder)
+        # Left pads have no key here, and the NaN that fairseq defines for them is no fault.
+        real = self.decoding(example).real.get("output")
+        return {"output": output if real is None else output.where(real.to(output.device), 0)}
 
     def _check(self, inputs: Inputs) -> None:
         if self.config.self_attention and inputs.keys != inputs.seq_len:
@@ -143,7 +144,9 @@ class FairseqAttentionModel(Model):
         real = {"key": keys, "value": keys}
         queries = keys if self.config.self_attention else None
         if queries is None and causal:
-            last_seen = torch.arange(len(example.args[0])).clamp(max=len(keys) - 1)
+            last_seen = torch.arange(len(example.args[0]), device=keys.device).clamp(
+                max=len(keys) - 1
+            )
             queries = (keys.cumsum(0) > 0)[last_seen]
         if queries is not None and not queries.all():
             real.update(query=queries, output=queries)

@@ -1,4 +1,4 @@
-"""Faults that the five upstream parity tests let through. Each must fail under `tolerance: auto`."""
+"""Faults that the five upstream parity tests let through. Each must fail under `auto`."""
 
 import pytest
 
@@ -49,6 +49,7 @@ def test_the_faithful_versions_pass(model, name, spec):
         ("gpt2-lm", "sees_the_next_token", {}),
         ("gpt2-lm", "no_causal_mask", {}),
         ("gpt2-lm", "head_not_tied", {}),
+        ("gpt2-lm", "head_not_tied", {"checks": ["training"]}),
         ("gpt2-lm", "loss_of_the_first_row", {}),
         ("gpt2-lm", "cache_ignored", {"checks": ["decode"]}),
         ("fairseq-mha", "averaging", {}),
@@ -99,12 +100,11 @@ def test_one_wrong_weight_gradient_is_named(model, name):
     [
         mutant("sees_the_next_token"),
         mutant("gradients_doubled"),
-        mutant("head_not_tied"),
         {"optimizer": {"weight_decay": 0}},
         {"optimizer": {"eps": 1e-6}},
         {"config": {"activation_function": "gelu_new"}},
     ],
-    ids=["next token", "doubled", "untied", "no decay", "adam epsilon", "tanh gelu"],
+    ids=["next token", "doubled", "no decay", "adam epsilon", "tanh gelu"],
 )
 def test_training_mutant_fails_at_the_first_step(candidate):
     (case,) = run("gpt2-lm", "fail", config=ERF, candidate=candidate, checks=["training"])
