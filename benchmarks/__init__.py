@@ -1,0 +1,1 @@
+"""What parity catches and what it costs, measured."""

@@ -1,0 +1,1 @@
+"""The detection benchmark: planted faults and sound rewrites, judged by parity and its peers."""
