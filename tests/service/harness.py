@@ -61,6 +61,7 @@ def parity(*arguments, cwd=None, input=None, **settings):
         input=input,
         capture_output=True,
         text=True,
+        errors="replace",
         timeout=300,
     )
 
