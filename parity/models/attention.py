@@ -6,28 +6,41 @@ from torch import Tensor, nn
 
 from parity.models.model import Context
 
+# 2 MiB in float32: about a CPU's second-level cache.
+SCORES_AT_ONCE = 2**19
+
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype for sums and statistics: float32, or float64 for float64."""
     return torch.promote_types(dtype, torch.float32)
 
 
-def attention_weights(
-    query: Tensor, key: Tensor, bias: Tensor | None, *, scale: float, dropout: float
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *, scale: float, dropout: float
 ) -> Tensor:
-    """dropout(softmax(scale * query @ key^T + bias)), from (..., T, D) and (..., S, D).
+    """dropout(softmax(scale * query @ key^T + bias)) @ value, with the heads merged.
 
-    The scale goes on the queries and the bias is added in place, so that the (T, S) matrix is
-    allocated twice where the plain formula allocates it four times.
+    From (B, H, T, D) and (B, H, S, D) to (B, T, H * D). Heads go a few at a time, so that of the
+    score-sized tensors only the weights, which the backward pass needs, ever exist in full.
     """
-    scores = (query * scale) @ key.mT
-    if bias is not None:
-        scores += bias
-        if scores.dtype == torch.float16:
-            # A score below -16 plus the mask's -65504 overflows, and a row of those gives NaN.
-            scores.detach().clamp_(min=torch.finfo(torch.float16).min)
-    weights = scores.softmax(-1)
-    return F.dropout(weights, dropout) if dropout else weights
+    batch, heads, queries, _ = query.shape
+    # Dropout draws for all heads at once, to give the mask that the plain formula gives.
+    count = heads if dropout else max(1, SCORES_AT_ONCE // (batch * queries * key.shape[2]))
+    groups = [each.split(count, dim=1) for each in (query * scale, key, value)]
+    biases = None if bias is None else bias.expand(batch, heads, queries, -1).split(count, dim=1)
+    outputs = []
+    for index, (scaled, keys, values) in enumerate(zip(*groups, strict=True)):
+        scores = scaled @ keys.mT
+        if biases is not None:
+            scores += biases[index]
+            if scores.dtype == torch.float16:
+                # A score below -16 plus the mask's -65504 overflows, and a row of those gives NaN.
+                scores.detach().clamp_(min=torch.finfo(torch.float16).min)
+        weights = scores.softmax(-1).to(value.dtype)
+        outputs.append(
+            ((F.dropout(weights, dropout) if dropout else weights) @ values).transpose(1, 2)
+        )
+    return torch.cat(outputs, dim=2).flatten(2)
 
 
 def transformers_sdpa(module: nn.Module, context: Context) -> nn.Module:

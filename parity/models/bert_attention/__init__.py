@@ -18,7 +18,7 @@ ENTRIES = (
             ),
             Implementation(
                 name="fused",
-                summary="One transposed QKV product, and scores masked in place.",
+                summary="One transposed QKV product, then scores for a few heads at a time.",
                 build=f"{__name__}.fused:build",
             ),
             Implementation(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parity.models.attention import attention_weights
+from parity.models.attention import attend
 from parity.models.model import Context
 from parity.weights.links import joined
 
@@ -41,18 +41,12 @@ class FusedSelfAttention(nn.Module):
 
     def forward(
         self, hidden_states: Tensor, attention_mask: Tensor | None = None, **unused: Any
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, None]:
         # The columns are all of Q, then K, then V, with a run for each head inside them.
         packed = self.qkv(hidden_states).unflatten(-1, (3, self.heads, -1))
         query, key, value = (part.transpose(1, 2) for part in packed.unbind(2))
-        weights = attention_weights(
-            query,
-            key,
-            attention_mask,
-            scale=query.shape[-1] ** -0.5,
-            dropout=self.dropout if self.training else 0.0,
-        )
-        return (weights @ value).transpose(1, 2).flatten(2), weights
+        scale, dropout = query.shape[-1] ** -0.5, self.dropout if self.training else 0.0
+        return attend(query, key, value, attention_mask, scale=scale, dropout=dropout), None
 
 
 def build(module: nn.Module, context: Context) -> nn.Module:

@@ -18,7 +18,7 @@ ENTRIES = (
             ),
             Implementation(
                 name="optimized",
-                summary="In-place attention and a fused GELU; optionally a split head and "
+                summary="Attention by groups of heads and a fused GELU; optionally a split head and "
                 "embedding, recomputation and a sliced loss.",
                 build=f"{__name__}.optimized:build",
                 options=OptimizedOptions,

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
-from parity.models.attention import attention_weights, wide
+from parity.models.attention import attend, wide
 from parity.models.gpt2_lm.model import CACHE
 from parity.models.gpt2_lm.pieces import SplitEmbedding, SplitHead
 from parity.models.gpt2_lm.settings import OptimizedOptions
@@ -46,7 +46,7 @@ class OptimizedAttention(nn.Module):
         encoder_hidden_states: Tensor | None = None,
         encoder_attention_mask: Tensor | None = None,
         **kwargs: Any,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, None]:
         if encoder_hidden_states is not None:
             (query,) = self._split(self.q_attn(hidden_states), 1)
             key, value = self._split(self.c_attn(encoder_hidden_states), 2)
@@ -61,10 +61,8 @@ class OptimizedAttention(nn.Module):
         if self.upcast:
             query, key = query.to(wide(query.dtype)), key.to(wide(key.dtype))
         dropout = self.attn_dropout.p if self.attn_dropout.training else 0.0
-        weights = attention_weights(query, key, attention_mask, scale=self.scale, dropout=dropout)
-        weights = weights.to(value.dtype)
-        merged = (weights @ value).transpose(1, 2).flatten(2)
-        return self.resid_dropout(self.c_proj(merged)), weights
+        merged = attend(query, key, value, attention_mask, scale=self.scale, dropout=dropout)
+        return self.resid_dropout(self.c_proj(merged)), None
 
     def _split(self, packed: Tensor, parts: int) -> list[Tensor]:
         """(B, L, parts * E) as `parts` tensors of (B, H, L, D)."""

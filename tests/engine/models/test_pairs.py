@@ -23,21 +23,27 @@ SMALL_BLOCKS = {"name": "chunked", "query_block": 24, "key_block": 16}
         ("gpt2-lm", ["optimized", "sdpa"], {}),
         ("sdpa", ["chunked", "flash"], {"inputs": SMALL_SDPA}),
         ("fairseq-mha", ["fused", "blocksparse", "fairseq", "fairseq-manual"], {}),
-        ("overlapped-io", ["overlapped"], {}),
     ],
 )
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_pair_passes(model, candidates, spec, dtype):
-    cases = run(
-        model, "pass", candidate=candidates, dtype=dtype, matrix={"seed": [0, 1, 2]}, **spec
-    )
+    spec = {**spec, "candidate": candidates, "dtype": dtype}
+    cases = run(model, "pass", seed=DTYPES.index(dtype), **spec)
+    # Further seeds get only the probe that comes closest to the precision limits.
+    cases += run(model, "pass", matrix={"seed": [3, 4]}, probes=["sharp-attention"], **spec)
     assert all(case.coverage.logic and not case.coverage.unchecked for case in cases)
+
+
+def test_overlapped_passes():
+    run("overlapped-io", "pass")
+    run("overlapped-io", "pass", matrix={"dtype": DTYPES, "seed": [1, 2]}, probes="none")
+    run("overlapped-io", "pass", config={"reduction": "sum", "output_mode": "sum"}, probes="none")
 
 
 @pytest.mark.parametrize("model", ["bert-attention", "gpt2-lm", "sdpa", "fairseq-mha"])
 def test_default_pair_passes_in_float64_and_in_train_mode(model):
     run(model, "pass", dtype="float64", probes="none")
-    inputs = {"dropout": 0.2} if model == "sdpa" else {}
+    inputs = {**SMALL_SDPA, "dropout": 0.2} if model == "sdpa" else {}
     config = {"dropout": 0.2} if model == "fairseq-mha" else {}
     run(model, "pass", mode="train", config=config, inputs=inputs, probes="none")
 
@@ -89,6 +95,12 @@ def test_gpt2_in_pieces_trains_and_decodes(dtype):
 )
 def test_chunked_takes_any_shape(inputs):
     run("sdpa", "pass", candidate=[SMALL_BLOCKS, "flash"], inputs=inputs, probes="none")
+
+
+@pytest.mark.parametrize("model", ["bert-attention", "gpt2-lm"])
+def test_heads_may_go_in_unequal_groups(model, monkeypatch):
+    monkeypatch.setattr("parity.models.attention.SCORES_AT_ONCE", 3 * 2 * 8 * 8)
+    run(model, "pass", inputs={"batch": 2, "seq_len": 8, "padding": "holes"}, probes=["variations"])
 
 
 def test_rows_hidden_by_a_finite_value_break_flash_but_not_chunked():
