@@ -40,6 +40,7 @@ class WaitQuery(StrictQuery):
 
 
 class SubmitQuery(WaitQuery, Tags):
+    callback: str | None = Field(default=None, description="A URL to tell of the job's end.")
     label: list[Label] = Field(default=[], max_length=20, description="What a worker must have.")
     requires: list[VersionRange] = Field(
         default=[], max_length=20, description="A worker's versions, such as torch>=2.13."
@@ -89,6 +90,7 @@ async def submit_job(
             needs=Needs(labels=sorted(query.label), versions=sorted(query.requires)),
             idempotency_key=idempotency_key,
             submitter=caller.name,
+            callback=query.callback,
         )
         return submit(service, submission)
 

@@ -49,6 +49,9 @@ def submit(
     repository: Tag = None,
     commit: Tag = None,
     branch: Tag = None,
+    callback: Annotated[
+        str | None, typer.Option(metavar="URL", help="Have the server post the outcome here.")
+    ] = None,
     idempotency_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="Submitting again with it makes no new job.")
     ] = None,
@@ -71,7 +74,7 @@ def submit(
 
     progress = ProgressLine(quiet)
     client = Client(server, os.environ.get("PARITY_TOKEN"), patience, progress.say)
-    given = {"repository": repository, "commit": commit, "branch": branch}
+    given = {"repository": repository, "commit": commit, "branch": branch, "callback": callback}
     query = ci_tags().model_dump(exclude_none=True) | {k: v for k, v in given.items() if v}
     query |= {"label": label or [], "requires": requires or []}
     data = [_for_server(each, folder, client).to_data() for each in specs]

@@ -15,8 +15,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
-from parity.errors import SpecError, describe
-from parity.report.progress import Event, Stage
+from parity.errors import Refusal, SpecError, describe
+from parity.registry import load
+from parity.report.progress import Event, Stage, Undiagnosed
 from parity.report.schema import Environment
 from parity.spec.fields import validate
 from parity.spec.schema import Spec
@@ -38,6 +39,8 @@ def main(descriptor: int) -> NoReturn:
             last = "end", "null"
         except SpecError as error:
             last = "refused", json.dumps([asdict(problem) for problem in error.problems])
+        except Refusal as error:
+            last = "refused", json.dumps([{"field": "", "message": str(error)}])
         except BaseException as error:
             traceback.print_exc()
             last = "crashed", json.dumps(describe(error))
@@ -61,6 +64,8 @@ def _run(request: dict[str, Any], send: Callable[[str, str], None]) -> None:
     def listener(event: Event) -> None:
         if isinstance(event, Stage):
             send("stage", json.dumps(asdict(event)))
+        elif isinstance(event, Undiagnosed):
+            send("undiagnosed", event.model_dump_json())
         else:
             kind = "environment" if isinstance(event, Environment) else "case"
             send(kind, event.model_dump_json())
@@ -75,7 +80,10 @@ def _run(request: dict[str, Any], send: Callable[[str, str], None]) -> None:
     os.chdir(request["folder"])
     sys.path[:0] = request["import_path"]
     specs = [validate(Spec, data) for data in request["specs"]]
-    run_specs(specs, listener=listener, only=frozenset(request["only"]))
+    if request["bundle"]:
+        load("parity.repro:write_bundle")(specs[0], Path(request["bundle"]))
+    else:
+        run_specs(specs, listener=listener, only=frozenset(request["only"]), provisional=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from typing import Any
 from parity.errors import Problem, SpecError
 from parity.render.summary import size
 from parity.report.assembly import error_case
-from parity.report.progress import Event, Stage
+from parity.report.progress import Event, Stage, Undiagnosed
 from parity.report.schema import CaseError, CaseReport, Environment
 from parity.spec.cases import Case, expand
 from parity.spec.schema import Spec
@@ -60,29 +60,45 @@ class Run:
         Closing the iterator kills the process."""
         remaining = dict.fromkeys(only)
         while remaining:
-            stage, cause = None, "The process ended without a result."
-            try:
-                request = self._request(list(remaining))
-                with closing(_watch(self.parent.fork(), request, self.limits)) as updates:
-                    for update in updates:
-                        if isinstance(update, Stage):
-                            stage = update
-                        elif isinstance(update, CaseReport):
-                            if update.index not in remaining:
-                                continue
-                            del remaining[update.index]
-                        yield update
-            except (Died, OSError) as error:
-                cause = str(error)
-            if remaining:
-                if stage is None or stage.case not in remaining:
-                    stage = Stage(next(iter(remaining)), None, "start")
-                del remaining[stage.case]
-                yield f"{self.cases[stage.case].name}: {cause}\n".encode(errors="replace")
-                yield error_at(self.cases[stage.case], stage, cause)
+            yield from self._one_process(remaining)
 
-    def _request(self, only: list[int]) -> dict[str, Any]:
+    def _one_process(self, remaining: dict[int, None]) -> Iterator[Update]:
+        """Takes at least one case out of `remaining`."""
+        stage, undiagnosed, cause = None, None, "The process ended without a result."
+        try:
+            request = self._request(list(remaining))
+            with closing(_watch(self.parent.fork(), request, self.limits)) as updates:
+                for update in updates:
+                    if isinstance(update, Undiagnosed):
+                        undiagnosed = update
+                    elif not isinstance(update, CaseReport):
+                        stage = update if isinstance(update, Stage) else stage
+                        yield update
+                    elif update.index in remaining:
+                        del remaining[update.index]
+                        yield update
+        except (Died, OSError) as error:
+            cause = str(error)
+        if not remaining:
+            return
+        if undiagnosed is not None and undiagnosed.index in remaining:
+            notes = [*undiagnosed.notes, f"Diagnosis was cut short. {cause}"]
+            victim = CaseReport(**dict(undiagnosed) | {"notes": notes})
+        else:
+            if stage is None or stage.case not in remaining:
+                stage = Stage(next(iter(remaining)), None, "start")
+            victim = error_at(self.cases[stage.case], stage, cause)
+        del remaining[victim.index]
+        yield f"{victim.name}: {cause}\n".encode(errors="replace")
+        yield victim
+
+    def write_bundle(self, destination: Path) -> Generator[Update, None, None]:
+        """Make the reproduction of the only case. Raises `Died` or `SpecError` if it cannot."""
+        return _watch(self.parent.fork(), self._request([], str(destination)), self.limits)
+
+    def _request(self, only: list[int], bundle: str | None = None) -> dict[str, Any]:
         return {
+            "bundle": bundle,
             "specs": [spec.to_data() for spec in self.specs],
             "only": only,
             "folder": str(self.folder),
@@ -191,6 +207,8 @@ def _decode(line: bytearray) -> Event | None:
                 return Stage(**json.loads(text))
             case b"case":
                 return CaseReport.model_validate_json(text)
+            case b"undiagnosed":
+                return Undiagnosed.model_validate_json(text)
             case b"environment":
                 return Environment.model_validate_json(text)
             case b"end":

@@ -85,6 +85,10 @@ class Lease:
         ended = self._write(lambda connection, job: finish(self.service, connection, job, summary))
         announce_end(self.service, ended)
 
+    def keep_bundle(self, upload_id: str) -> None:
+        keep = documents.update().where(documents.c.job_id == self.job.id).values(bundle=upload_id)
+        self._write(lambda connection, _: connection.execute(keep))
+
     def release(self) -> None:
         """Give the shard back unharmed: this start does not count against it."""
         back = shards.update().where(self._mine).values(**WAITING, starts=shards.c.starts - 1)

@@ -93,6 +93,8 @@ def finish(service: Service, connection: sa.Connection, job: Job, error: str | N
         error = f"Only {len(report.cases)} of {job.cases_total} cases gave a result."
     if error is not None:
         report = report.model_copy(update={"verdict": Verdict.ERROR, "summary": error})
+    elif job.parent_id is not None:
+        report = report.model_copy(update={"summary": f"Reproduced a case of job {job.parent_id}."})
     head = documents.update().values(head=report.model_dump_json(exclude={"cases"}))
     connection.execute(head.where(documents.c.job_id == job.id))
     return _end(service, connection, job, state=State.DONE, **outcome_columns(report))
@@ -119,7 +121,7 @@ def _end(service: Service, connection: sa.Connection, job: Job, **columns: Any) 
     connection.execute(shards.delete().where(shards.c.job_id == job.id))
     update = jobs.update().where(jobs.c.id == job.id).values(finished_at=now(), **columns)
     ended = Job.model_validate(connection.execute(update.returning(jobs)).one())
-    for hook in service.finish_hooks:
+    for hook in service.finish_hooks if job.parent_id is None else ():
         hook(service, connection, ended)
     return ended
 

@@ -32,6 +32,7 @@ class JobFilter(Tags):
         wanted = self.model_dump(include=set(JobFilter.model_fields), exclude_none=True)
         text = wanted.pop("search", "").strip()
         found = [jobs.c[key] == value for key, value in wanted.items()]
+        found.append(jobs.c.parent_id.is_(None))
         if text:
             found.append(sa.or_(*(jobs.c[k].icontains(text, autoescape=True) for k in _SEARCHED)))
         return found

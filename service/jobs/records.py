@@ -54,6 +54,8 @@ class Job(Tags):
     finished_at: datetime | None
     #: Where the specs come from, for a job that a worker has to prepare.
     source: dict[str, Any] | None = Field(default=None, exclude=True)
+    #: The job whose reproduction this one makes, if that is what it is for.
+    parent_id: str | None = Field(default=None, exclude=True)
 
 
 class CaseRow(Record):

@@ -16,6 +16,7 @@ from parity.spec.schema import Spec
 
 from ..context import Service
 from ..errors import Refused
+from ..forges.callbacks import check_callback, subscribe_within
 from ..logs import about, log
 from ..store.columns import now
 from ..store.tables import documents, jobs
@@ -41,13 +42,16 @@ class Submission:
     needs: Needs = field(default_factory=Needs)
     idempotency_key: str | None = None
     submitter: str | None = None
+    #: A URL to tell of the job's end.
+    callback: str | None = None
+    #: For a job that makes a reproduction: the id of the job, and the index of the case.
+    reproduces: tuple[str, int] | None = None
 
     @property
     def fingerprint(self) -> str:
         specs = [spec.to_data() for spec in self.specs]
-        return planning.digest(
-            [specs, self.source, self.tags.model_dump(), self.needs.model_dump()]
-        )
+        routing = [self.tags.model_dump(), self.needs.model_dump(), self.callback]
+        return planning.digest([specs, self.source, *routing])
 
 
 def submit(service: Service, submission: Submission) -> Job:
@@ -74,8 +78,10 @@ def submit_within(service: Service, connection: sa.Connection, submission: Submi
 
 
 def _check(service: Service, submission: Submission) -> tuple[list[Case], list[LocalPath]]:
+    if submission.callback is not None:
+        check_callback(submission.callback)
     if submission.source is not None:
-        return [], []
+        return expand(submission.specs), []
     settings, one_host = service.settings, service.database.is_sqlite
     uploaded = check_paths(submission.specs, settings.allowed_folders, exist=one_host)
     cases = expand(submission.specs)
@@ -130,6 +136,8 @@ def _store(
     connection.execute(documents.insert(), document | spec_columns(submission.specs))
     parts = planning.split(cases)
     planning.add_shards(connection, job.id, submission.needs, parts if parts else [None])
+    if submission.callback is not None:
+        subscribe_within(connection, job, submission.callback, service.settings.base_url)
     with about(job.id):
         log.info("Accepted %s", job.name)
     return job
@@ -149,8 +157,13 @@ def _columns(submission: Submission, cases: Sequence[Case]) -> dict[str, Any]:
     else:
         described = {"model": "", "reference": "", "candidate": "", "cases_total": 0}
         history = planning.digest([repository, submission.name])[:16]
+    parent_id, parent_case = submission.reproduces or (None, None)
+    if parent_id is not None:
+        described["cases_total"], history = 0, parent_id
     return {
         **described,
+        "parent_id": parent_id,
+        "parent_case": parent_case,
         **submission.tags.model_dump(),
         "id": secrets.token_hex(8),
         "name": submission.name or described.get("name", ""),

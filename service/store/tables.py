@@ -42,7 +42,19 @@ jobs = sa.Table(
     Column("source", sa.JSON(none_as_null=True)),
     Column("idempotency_key", Words, unique=True),
     Column("request_hash", Words),
-    sa.Index("jobs_by_state", "state", "verdict", "number"),
+    # Set on a job that only makes the reproduction of another's case. Lists leave it out.
+    Column("parent_id", Words, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
+    Column("parent_case", sa.Integer),
+    sa.Index(
+        "jobs_by_parent",
+        "parent_id",
+        "parent_case",
+        unique=True,
+        # Partial, or SQLite would take it for a quick way to the jobs that have no parent.
+        sqlite_where=sa.text("parent_id IS NOT NULL"),
+        postgresql_where=sa.text("parent_id IS NOT NULL"),
+    ),
+    sa.Index("jobs_by_state", "state", "verdict", "parent_id", "number"),
     sa.Index("jobs_by_verdict", "verdict", "number"),
     sa.Index("jobs_by_model", "model", "number"),
     sa.Index("jobs_by_history", "history_key", "number"),
@@ -64,6 +76,8 @@ documents = sa.Table(
     Column("environment", Words),
     # The report's JSON without its cases.
     Column("head", Words),
+    # The upload that holds the reproduction which this job made.
+    Column("bundle", Words),
 )
 
 cases = sa.Table(

@@ -1,8 +1,10 @@
 """Users' files, kept in the database in chunks, so that hosts need no shared disk."""
 
 import hashlib
+import itertools
 import re
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -63,6 +65,17 @@ def mark_used(connection: sa.Connection, upload_id: str) -> bool:
     return connection.execute(uploads.update().where(known).values(used_at=now())).rowcount == 1
 
 
+def read_upload(database: Database, upload_id: str) -> Iterator[bytes]:
+    """Its bytes, holding no connection between two chunks."""
+    chunk = sa.select(upload_chunks.c.content).where(upload_chunks.c.upload_id == upload_id)
+    for number in itertools.count():
+        with database.read() as connection:
+            content = connection.scalar(chunk.where(upload_chunks.c.number == number))
+        if content is None:
+            return
+        yield content
+
+
 def fetch_upload(database: Database, upload_id: str, folder: Path) -> Path:
     """Write the upload to a new file below `folder`."""
     with database.read() as connection:
@@ -72,11 +85,8 @@ def fetch_upload(database: Database, upload_id: str, folder: Path) -> Path:
     path: Path = folder / upload.id / upload.name
     path.parent.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
-    chunk = sa.select(upload_chunks.c.content).where(upload_chunks.c.upload_id == upload_id)
     with path.open("wb") as file:
-        for number in range(-(-upload.size // CHUNK_BYTES)):
-            with database.read() as connection:
-                content = connection.scalar(chunk.where(upload_chunks.c.number == number)) or b""
+        for content in read_upload(database, upload_id):
             digest.update(content)
             file.write(content)
     if digest.hexdigest() != upload.sha256:

@@ -3,7 +3,7 @@
 import codecs
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,14 +20,14 @@ from parity.spec.schema import Spec
 
 from ..forges.hooks import prepare
 from ..isolation.processes import WarmParent
-from ..isolation.supervisor import Limits, Run, Update, error_at
+from ..isolation.supervisor import Died, Limits, Run, Update, error_at
 from ..jobs.confinement import check_paths, localized
 from ..jobs.leases import Lease
 from ..jobs.records import Offer
 from ..jobs.routing import dispatch, read_needs
 from ..logs import log
 from ..store.database import is_outage, reason
-from ..store.uploads import fetch_upload
+from ..store.uploads import PREFIX, fetch_upload, store_upload
 
 MAX_STARTS = 3
 # How stale progress may be, and so how long a cancelled job may go on.
@@ -62,6 +62,8 @@ class Attempt:
     #: Its own, and removed afterwards.
     folder: Path
     interrupt: threading.Event
+    # For each path that exists only during this start, what the spec called it.
+    _aliases: dict[str, str] = field(default_factory=dict)
     # Not stored yet.
     _reports: list[CaseReport] = field(default_factory=list)
     _output: str = ""
@@ -79,10 +81,15 @@ class Attempt:
             )
             return
         try:
-            if run := self._prepare():
-                self._follow(run)
-        except (SpecError, Refusal) as error:
-            self._give_up(Stage(0, None, "spec"), describe(error))
+            if (run := self._prepare()) is None:
+                return
+            if lease.job.parent_id is None:
+                self._follow(run.updates(list(lease.remaining or ())))
+            else:
+                self._reproduce(run)
+            persist(lambda: self._save(last=True), self.interrupt)
+        except (SpecError, Refusal, Died) as error:
+            self._give_up(Stage(0, None, "spec"), " ".join(str(error).split()))
         except OSError as error:
             self._give_up(Stage(0, None, "prepare"), f"The worker failed: {describe(error)}")
 
@@ -93,7 +100,8 @@ class Attempt:
         home.mkdir(parents=True)
         if lease.job.source is not None:
             found = persist(lambda: prepare(service, lease.job, home), self.interrupt)
-            folders = [home]
+            folders = [home, *folders]
+            self._aliases[f"{home}/"] = ""
             if lease.specs is None:
                 check_paths(found, folders, exist=True)
                 needs = persist(lambda: lease.plan(found), self.interrupt)
@@ -104,7 +112,9 @@ class Attempt:
 
         def fetch(upload_id: str) -> Path:
             into = self.folder / "uploads"
-            return persist(lambda: fetch_upload(service.database, upload_id, into), self.interrupt)
+            path = persist(lambda: fetch_upload(service.database, upload_id, into), self.interrupt)
+            self._aliases[str(path)] = PREFIX + upload_id
+            return path
 
         return Run(
             parent=self.parent,
@@ -117,10 +127,20 @@ class Attempt:
     def _specs(self) -> list[Spec]:
         return [validate(Spec, data) for data in self.lease.specs or ()]
 
-    def _follow(self, run: Run) -> None:
+    def _reproduce(self, run: Run) -> None:
+        self._follow(run.write_bundle(path := self.folder / "repro.zip"))
+
+        def store() -> None:
+            with path.open("rb") as file:
+                upload = store_upload(self.lease.service.database, file, path.name)
+            self.lease.keep_bundle(upload.id)
+
+        persist(store, self.interrupt)
+
+    def _follow(self, updates: Generator[Update, None, None]) -> None:
         decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
         saved = time.monotonic()
-        with closing(run.updates(list(self.lease.remaining or ()))) as updates:
+        with closing(updates):
             for update in updates:
                 self._note(decode(update) if isinstance(update, bytes) else update)
                 if self.interrupt.is_set():
@@ -129,7 +149,6 @@ class Attempt:
                 if time.monotonic() - saved >= _SAVE_SECONDS:
                     self._save_progress()
                     saved = time.monotonic()
-        persist(lambda: self._save(last=True), self.interrupt)
 
     def _note(self, update: Update | str) -> None:
         if isinstance(update, Stage):
@@ -137,7 +156,7 @@ class Attempt:
         elif isinstance(update, Environment):
             self._environment = update
         elif isinstance(update, CaseReport):
-            self._reports.append(update)
+            self._reports.append(_as_written(update, self._aliases))
             if self.lease.remaining:
                 self.lease.remaining.remove(update.index)
         elif isinstance(update, str):
@@ -173,12 +192,23 @@ class Attempt:
             cases = expand(self._specs())
         except SpecError:  # This worker lacks a plug-in that the API has.
             cases = []
-        if not cases:
+        if not cases or self.lease.job.parent_id is not None:
+            self._save_progress()
             persist(lambda: self.lease.fail_job(message), self.interrupt)
             return
         stage = stage or Stage(0, None, "start")
         self._reports += [error_at(cases[index], stage, message) for index in remaining]
         persist(lambda: self._save(last=True), self.interrupt)
+
+
+def _as_written(case: CaseReport, aliases: dict[str, str]) -> CaseReport:
+    """So that a case has the same name at every commit, and its smallest spec can be run again."""
+    if not aliases:
+        return case
+    text = case.model_dump_json()
+    for path, written in aliases.items():
+        text = text.replace(path, written)
+    return CaseReport.model_validate_json(text)
 
 
 def _tail(text: str, limit: int) -> str:

@@ -1,6 +1,7 @@
 """Generated requests: none may give a 500 or a traceback, or an answer that is not documented."""
 
 import contextlib
+import itertools
 import json
 
 import pytest
@@ -8,7 +9,9 @@ import schemathesis
 import yaml
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
+from hypothesis.errors import Unsatisfiable
 from schemathesis.checks import not_a_server_error
+from schemathesis.core.control import SkipTest
 from schemathesis.specs.openapi.checks import (
     content_type_conformance,
     response_schema_conformance,
@@ -51,16 +54,21 @@ def api(idle):
     return schema
 
 
-schema = schemathesis.pytest.from_fixture("api")
+def test_schemathesis_finds_nothing(api):
+    operations = [result.ok() for result in api.get_all_operations()]
+    assert len(operations) > 10
+    for operation, mode in itertools.product(operations, schemathesis.GenerationMode):
 
+        @settings(QUICK, max_examples=8)
+        @given(operation.as_strategy(generation_mode=mode))
+        def ask(case):
+            with contextlib.suppress(TypeError, ValueError, KeyError):
+                if 0.01 < float(case.query["wait"]) <= 3600:  # Valid for the server, and slow.
+                    case.query["wait"] = 0.01
+            case.call_and_validate(checks=CHECKS)
 
-@schema.parametrize()
-@settings(QUICK, max_examples=15)
-def test_schemathesis_finds_nothing(case):
-    with contextlib.suppress(TypeError, ValueError, KeyError):
-        if 0.01 < float(case.query["wait"]) <= 3600:  # Valid for the server, and slow.
-            case.query["wait"] = 0.01
-    case.call_and_validate(checks=CHECKS)
+        with contextlib.suppress(SkipTest, Unsatisfiable):  # It has no input to get wrong.
+            ask()
 
 
 KEYS = sorted(

@@ -70,6 +70,17 @@ def not_a_number(module):
     return module
 
 
+def wrong_and_crashes_when_shrunk(module):
+    module.output.LayerNorm.eps = 0.1
+
+    def crash(_, args, kwargs):
+        if [*args, *kwargs.values()][0].shape[:2] != (2, 4):
+            ctypes.string_at(0)
+
+    module.register_forward_pre_hook(crash, with_kwargs=True)
+    return module
+
+
 def gated(module):
     """Leaves its own and a child's process id in the folder $GATE, and waits there for `open`."""
     gate = Path(os.environ["GATE"])

@@ -51,6 +51,12 @@ def test_a_death_is_an_error_with_side_and_stage_and_the_other_cases_run(limited
         assert "misbehaving.py" in log_of(limited, job)
 
 
+def test_a_crash_during_diagnosis_leaves_the_failure_standing(limited):
+    [case] = limited.run(misbehaving("wrong_and_crashes_when_shrunk"))["report"]["cases"]
+    assert case["verdict"] == "fail"
+    assert "Diagnosis was cut short. The process crashed" in case["notes"][-1]
+
+
 def test_a_case_estimated_past_the_workers_memory_is_refused(limited):
     response = limited.http.post(
         "/v1/jobs", json={**TINY, "inputs": {"batch": 256, "seq_len": 512}}

@@ -35,6 +35,9 @@ def upgrade() -> None:
         sa.Column("source", sa.JSON()),
         sa.Column("idempotency_key", sa.Text()),
         sa.Column("request_hash", sa.Text()),
+        sa.Column("parent_id", sa.Text()),
+        sa.Column("parent_case", sa.Integer()),
+        sa.ForeignKeyConstraint(["parent_id"], ["jobs.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("number"),
         sa.UniqueConstraint("id"),
         sa.UniqueConstraint("idempotency_key"),
@@ -45,8 +48,16 @@ def upgrade() -> None:
     op.create_index("jobs_by_finish", "jobs", ["finished_at"])
     op.create_index("jobs_by_history", "jobs", ["history_key", "number"])
     op.create_index("jobs_by_model", "jobs", ["model", "number"])
+    op.create_index(
+        "jobs_by_parent",
+        "jobs",
+        ["parent_id", "parent_case"],
+        unique=True,
+        sqlite_where=sa.text("parent_id IS NOT NULL"),
+        postgresql_where=sa.text("parent_id IS NOT NULL"),
+    )
     op.create_index("jobs_by_pull_request", "jobs", ["repository", "pull_request"])
-    op.create_index("jobs_by_state", "jobs", ["state", "verdict", "number"])
+    op.create_index("jobs_by_state", "jobs", ["state", "verdict", "parent_id", "number"])
     op.create_index("jobs_by_verdict", "jobs", ["verdict", "number"])
     op.create_table(
         "tokens",
@@ -101,6 +112,7 @@ def upgrade() -> None:
         sa.Column("needs", sa.Text(), nullable=False),
         sa.Column("environment", sa.Text()),
         sa.Column("head", sa.Text()),
+        sa.Column("bundle", sa.Text()),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("job_id"),
     )
