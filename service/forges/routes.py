@@ -1,9 +1,137 @@
-"""Routes under /v1/hooks."""
+"""Routes under /v1/hooks: the forges' way in, and the operator's view of what came and went."""
 
-from fastapi import FastAPI
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Annotated
 
+from fastapi import APIRouter, BackgroundTasks, FastAPI, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import Field
+from sqlalchemy.exc import SQLAlchemyError
+
+from ..access.guard import Admin, CurrentService, Reader
+from ..api.problems import documented
+from ..api.requests import StrictQuery, read_body
 from ..context import Service
+from ..jobs.records import Job
+from ..jobs.routing import dispatch
+from ..logs import log
+from ..settings import read_settings
+from ..store.database import reason
+from . import approval, deliveries, outbox
+from .hooks import background_tasks
+from .protocols import FORGES
+from .protocols.base import Forge
+from .settings import ForgeSettings
+
+# Neither GitHub nor GitLab sends more.
+_MAX_BODY_BYTES = 25 * 2**20
+
+operations = APIRouter(responses=documented(401, 403, 422, 503))
+
+
+class Page(StrictQuery):
+    limit: int = Field(default=50, ge=1, le=500)
+    before: int | None = Field(default=None, ge=0, lt=2**53, description="The last id seen.")
+
+
+class MessageQuery(Page):
+    job_id: str | None = Field(default=None, max_length=100)
+    state: outbox.MessageState | None = None
+
+
+class Approval(StrictQuery):
+    repository: str = Field(max_length=300)
+    commit: str = Field(max_length=64, description="The whole hash.")
 
 
 def mount_forges(app: FastAPI, service: Service) -> None:
     """Called once, after the API's routes are in place."""
+    settings, tasks = read_settings(ForgeSettings), background_tasks(service)
+
+    # The API sends too, so that a commit shows as pending while no worker is up.
+    @asynccontextmanager
+    async def sending(_: FastAPI) -> AsyncIterator[None]:
+        stopped = threading.Event()
+        for seconds, task in tasks:
+            threading.Thread(target=_repeat, args=[task, seconds, stopped], daemon=True).start()
+        yield
+        stopped.set()
+
+    router = APIRouter(prefix="/v1/hooks", tags=["hooks"], lifespan=sending)
+    for forge in FORGES.values():
+        _add_hook(router, service, settings, forge)
+    router.include_router(operations)
+    app.include_router(router)
+
+
+def _add_hook(router: APIRouter, service: Service, settings: ForgeSettings, forge: Forge) -> None:
+    @router.post(
+        f"/{forge.name}",
+        name=f"{forge.name}_hook",
+        summary=f"{forge.title} Webhook",
+        description="Needs no token: the delivery's signature stands for one.",
+        response_description="Stored. `detail` says why nothing new runs.",
+        responses={202: {"model": deliveries.Delivery, "description": "Stored, and it will run."}}
+        | documented(400, 401, 403, 413, 503),
+    )
+    async def hook(
+        request: Request, response: Response, afterwards: BackgroundTasks
+    ) -> deliveries.Delivery:
+        body = await read_body(request, _MAX_BODY_BYTES, "a webhook")
+        delivery = await run_in_threadpool(
+            deliveries.receive, service, settings, forge, request.headers, body
+        )
+        if delivery.outcome in ("queued", "deferred"):
+            response.status_code = 202
+            afterwards.add_task(dispatch, service)
+        return delivery
+
+
+@operations.get("/deliveries")
+def list_deliveries(
+    service: CurrentService, _: Reader, query: Annotated[Page, Query()]
+) -> list[deliveries.Delivery]:
+    """What the forges have sent, newest first."""
+    with service.database.read() as connection:
+        return deliveries.list_deliveries(connection, **query.model_dump())
+
+
+@operations.get("/messages")
+def list_messages(
+    service: CurrentService, _: Reader, query: Annotated[MessageQuery, Query()]
+) -> list[outbox.Message]:
+    """Outgoing statuses and callbacks with their attempts, newest first."""
+    with service.database.read() as connection:
+        return outbox.list_messages(connection, **query.model_dump())
+
+
+@operations.post("/messages/{id}/redeliver", responses=documented(404, 409))
+def redeliver_message(service: CurrentService, _: Admin, id: int) -> outbox.Message:
+    return outbox.redeliver(service, id)
+
+
+@operations.get("/approvals")
+def list_held(service: CurrentService, _: Reader) -> list[approval.Held]:
+    """The commits from forks that wait for approval."""
+    with service.database.read() as connection:
+        return approval.list_held(connection)
+
+
+@operations.post("/approvals", status_code=202, responses=documented(404, 429))
+def approve_commit(
+    service: CurrentService, caller: Admin, query: Annotated[Approval, Query()]
+) -> Job:
+    """Run one commit from a fork. Its code gets the worker's rights, so read it first."""
+    return approval.approve(service, query.repository, query.commit, caller.name)
+
+
+def _repeat(task: Callable[[], object], seconds: float, stopped: threading.Event) -> None:
+    while not stopped.wait(seconds):
+        try:
+            task()
+        except SQLAlchemyError as error:
+            log.warning("The database failed: %s", reason(error))
+        except Exception:
+            log.exception("A background task failed")

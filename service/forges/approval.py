@@ -1,0 +1,63 @@
+"""Jobs that a person starts: a fork's commit once it has been read, and a commit run again."""
+
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from parity.errors import shown
+
+from ..context import Service
+from ..errors import Refused
+from ..jobs.records import Job, Record
+from ..jobs.routing import dispatch
+from .changes import start
+from .repositories import get_repository
+from .source import Source
+from .tables import pull_requests
+
+_HELD = pull_requests.select().where(pull_requests.c.held_since.is_not(None))
+
+
+class Held(Record):
+    repository: str
+    pull_request: int
+    commit: str
+    branch: str | None
+    since: datetime
+
+
+def list_held(connection: sa.Connection) -> list[Held]:
+    """The commits from forks that wait for approval, newest first."""
+    rows = connection.execute(_HELD.order_by(pull_requests.c.held_since.desc()))
+    return [Held(**row.source, since=row.held_since) for row in rows]
+
+
+def approve(service: Service, repository: str, commit: str, approver: str | None = None) -> Job:
+    """`commit` is the whole hash: another commit with the same short one is easy to make."""
+    with service.database.write() as connection:
+        registered = get_repository(connection, repository, lock=True)
+        own = pull_requests.c.repository == registered.key
+        held = (Source.model_validate(row.source) for row in connection.execute(_HELD.where(own)))
+        if not (sources := [source for source in held if source.commit == commit.lower()]):
+            raise Refused(
+                404,
+                "not-held",
+                f"{shown(commit)} is not waiting for approval in {registered.name}. Give the whole "
+                "hash of a pull request's newest commit; `parity repo held` lists them.",
+            )
+        released = pull_requests.c.number.in_([source.pull_request for source in sources])
+        connection.execute(pull_requests.update().where(own, released).values(held_since=None))
+        job = start(service, connection, registered, sources[0], approver)
+    dispatch(service)
+    return job
+
+
+def rerun(service: Service, job: Job, submitter: str | None = None) -> Job:
+    """A new job for the commit of a hook's job, whose verdict becomes the commit's status."""
+    if (source := Source.of(job)) is None:
+        raise Refused(409, "not-from-a-hook", f"Job {job.id} has no commit to fetch. Submit it.")
+    with service.database.write() as connection:
+        repository = get_repository(connection, source.repository, lock=True)
+        again = start(service, connection, repository, source, submitter)
+    dispatch(service)
+    return again

@@ -1,0 +1,110 @@
+"""Tells a URL that a job has ended, signed to Standard Webhooks."""
+
+import json
+import secrets
+from datetime import UTC, datetime
+
+import httpx
+import sqlalchemy as sa
+from standardwebhooks.webhooks import Webhook
+
+from parity.errors import shown
+
+from ..context import Service
+from ..errors import Refused
+from ..jobs.lifecycle import lock_job, no_such_job
+from ..jobs.records import Job
+from ..settings import read_settings
+from .baseline import against_baseline
+from .outbox import Outgoing, enqueue
+from .settings import ForgeSettings
+from .tables import callbacks
+
+_MAX_URL_LENGTH = 2000
+
+
+def check_callback(url: str, settings: ForgeSettings | None = None) -> None:
+    """Raises `Refused` (422) unless the operator allows callbacks to `url`."""
+    settings = settings or read_settings(ForgeSettings)
+    if not settings.callback_hosts or settings.callback_secret is None:
+        raise _refusal(
+            "Callbacks are off. The operator turns them on with PARITY_CALLBACK_HOSTS and "
+            "PARITY_CALLBACK_SECRET."
+        )
+    try:
+        # The parser that the request will go through, so that both see the same host.
+        parsed = httpx.URL(url if len(url) <= _MAX_URL_LENGTH else "")
+        host = parsed.raw_host.decode()
+    except (httpx.InvalidURL, ValueError):
+        parsed, host = httpx.URL(), ""
+    if parsed.scheme not in ("http", "https") or not host or parsed.userinfo:
+        raise _refusal(
+            f"A callback is an http or https URL of at most {_MAX_URL_LENGTH:,} characters, with "
+            "no user or password in it."
+        )
+    host = f"[{host}]" if ":" in host else host
+    port = parsed.port or {"http": 80, "https": 443}[parsed.scheme]
+    if not any(
+        name.endswith(entry[1:]) if entry.startswith("*.") else name == entry
+        for entry in settings.callback_hosts
+        for name in (host, f"{host}:{port}")
+    ):
+        raise _refusal(
+            f"Callbacks may not go to {shown(f'{host}:{port}')}. Have it added to "
+            "PARITY_CALLBACK_HOSTS."
+        )
+
+
+def subscribe(service: Service, job_id: str, url: str) -> None:
+    """Have `url`, which `check_callback` has passed, told once. The job may have ended already."""
+    with service.database.write() as connection:
+        if (job := lock_job(connection, job_id)) is None:
+            raise no_such_job(job_id)
+        subscribe_within(connection, job, url, service.settings.base_url)
+
+
+def subscribe_within(connection: sa.Connection, job: Job, url: str, site: str) -> None:
+    known = callbacks.select().where(callbacks.c.job_id == job.id, callbacks.c.url == url)
+    if connection.execute(known).first() is None:
+        connection.execute(callbacks.insert(), {"job_id": job.id, "url": url, "site": site})
+        if job.state.final:
+            _post(connection, job, url, site)
+
+
+def notify(connection: sa.Connection, job: Job) -> None:
+    for row in connection.execute(callbacks.select().where(callbacks.c.job_id == job.id)).all():
+        _post(connection, job, row.url, row.site)
+
+
+def signed_headers(secret: str, message_id: str, body: str) -> dict[str, str]:
+    """The id stays the same on every attempt, and the time does not."""
+    moment = datetime.now(UTC).replace(microsecond=0)
+    return {
+        "webhook-id": message_id,
+        "webhook-timestamp": str(int(moment.timestamp())),
+        "webhook-signature": Webhook(secret).sign(message_id, moment, body),
+    }
+
+
+def _post(connection: sa.Connection, job: Job, url: str, site: str) -> None:
+    data = job.model_dump(mode="json")
+    standing = against_baseline(connection, job) if job.verdict else None
+    data |= {"url": f"{site}/jobs/{job.id}", "standing": standing and standing.label}
+    body = {"type": f"job.{job.state}", "timestamp": data["finished_at"], "data": data}
+    parsed = httpx.URL(url)
+    origin = f"{parsed.scheme}://{parsed.netloc.decode()}"
+    message = Outgoing(
+        kind="callback",
+        job_id=job.id,
+        # Many receivers take the rest of their URL for a password.
+        title=f"{origin} {body['type']}",
+        subject=f"msg_{secrets.token_hex(16)}",
+        destination=origin,
+        address=url,
+        body=json.dumps(body),
+    )
+    enqueue(connection, message)
+
+
+def _refusal(detail: str) -> Refused:
+    return Refused(422, "callback-refused", detail)

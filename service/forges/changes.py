@@ -1,0 +1,151 @@
+"""What becomes of a commit that a delivery names: a job, a wait for approval, or nothing.
+
+Callers hold the repository's lock, so one repository's changes are decided one at a time.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import sqlalchemy as sa
+
+from ..context import Service
+from ..jobs.lifecycle import cancel_within, lock_job
+from ..jobs.needs import Needs
+from ..jobs.records import Job, State
+from ..jobs.submission import Submission, submit_within
+from ..store.columns import now
+from ..store.tables import jobs
+from .callbacks import subscribe_within
+from .protocols.base import Closed
+from .repositories import Repository
+from .source import Source
+from .statuses import announce, announce_held, jobs_of_commit
+from .tables import pull_requests
+
+Outcome = Literal["queued", "duplicate", "held", "deferred", "ignored"]
+
+
+@dataclass(frozen=True)
+class Decision:
+    outcome: Outcome
+    detail: str
+    job_id: str | None = None
+
+
+def decide(
+    service: Service, connection: sa.Connection, repository: Repository, source: Source
+) -> Decision:
+    """Raises `Refused` (429) if the queue is full; it can then be called again."""
+    commit = source.commit[:7]
+    if source.pull_request is not None:
+        head = _head(connection, repository, source.pull_request)
+        if head and _is_older(source, head):
+            return Decision("ignored", f"{commit} arrived late: the pull request has moved on.")
+        _set_head(connection, repository, source)
+        cancel_unfinished(
+            service,
+            connection,
+            repository,
+            (jobs.c.pull_request == source.pull_request) & (jobs.c.commit != source.commit),
+            f"Cancelled: the pull request has moved on to {commit}.",
+        )
+    earlier = jobs_of_commit(connection, repository, source.commit)
+    # A branch gets its own run of a commit, since that is the baseline for its pull requests.
+    if source.branch is not None and not source.fork:
+        earlier = [job for job in earlier if job.branch == source.tags.branch]
+    if earlier:
+        if source.pull_request is not None and not source.fork:
+            _adopt(connection, repository, earlier[0], source)
+        return Decision("duplicate", f"{commit} already has a job.", earlier[0].id)
+    if source.fork:
+        _update(connection, repository, source.pull_request, held_since=now())
+        announce_held(connection, repository, source)
+        return Decision("held", f"{commit} is from a fork, and runs once an operator approves it.")
+    job = start(service, connection, repository, source, None)
+    return Decision("queued", f"{commit} is queued.", job.id)
+
+
+def start(
+    service: Service,
+    connection: sa.Connection,
+    repository: Repository,
+    source: Source,
+    submitter: str | None,
+) -> Job:
+    submission = Submission(
+        source=source.model_dump(),
+        name=repository.name,
+        tags=source.tags,
+        needs=Needs(labels=sorted(repository.labels)),
+        submitter=submitter,
+    )
+    job = submit_within(service, connection, submission)
+    announce(connection, repository, job)
+    if repository.callback:
+        subscribe_within(connection, job, repository.callback, source.site)
+    return job
+
+
+def close(connection: sa.Connection, repository: Repository, event: Closed) -> None:
+    """A job under way is left to finish, since its commit is still on its branch."""
+    head = _head(connection, repository, event.pull_request)
+    if head and head.updated_at <= event.updated_at:
+        _set_head(connection, repository, head.model_copy(update={"updated_at": event.updated_at}))
+
+
+def cancel_unfinished(
+    service: Service,
+    connection: sa.Connection,
+    repository: Repository,
+    which: sa.ColumnElement[bool],
+    summary: str,
+) -> None:
+    query = sa.select(jobs.c.id).where(
+        which,
+        jobs.c.repository == repository.name,
+        jobs.c.source.is_not(None),
+        jobs.c.state.in_([State.QUEUED, State.RUNNING]),
+    )
+    for job_id in connection.scalars(query).all():
+        cancel_within(service, connection, job_id, summary)
+
+
+def _is_older(source: Source, head: Source) -> bool:
+    """Deliveries come in any order, and their times are only to the second."""
+    if source.updated_at != head.updated_at:
+        return source.updated_at < head.updated_at
+    return source.commit == head.replaces and source.replaces != head.commit
+
+
+def _adopt(connection: sa.Connection, repository: Repository, job: Job, source: Source) -> None:
+    """The push to a pull request's branch made the job, which now learns of the pull request."""
+    current = lock_job(connection, job.id) or job
+    earlier = Source.model_validate(current.source)
+    learnt = {"pull_request": source.pull_request, "base_branch": source.base_branch}
+    columns = {"pull_request": source.pull_request, "source": earlier.model_dump() | learnt}
+    connection.execute(jobs.update().where(jobs.c.id == job.id).values(columns))
+    if current.state == State.DONE and earlier.base_branch != source.base_branch:
+        announce(connection, repository, current.model_copy(update=columns))
+
+
+def _head(connection: sa.Connection, repository: Repository, number: int) -> Source | None:
+    stored = connection.scalar(sa.select(pull_requests.c.source).where(_row(repository, number)))
+    return None if stored is None else Source.model_validate(stored)
+
+
+def _set_head(connection: sa.Connection, repository: Repository, source: Source) -> None:
+    columns = {"source": source.model_dump(), "held_since": None}
+    if not _update(connection, repository, source.pull_request, **columns):
+        key = {"repository": repository.key, "number": source.pull_request}
+        connection.execute(pull_requests.insert(), columns | key)
+
+
+def _update(
+    connection: sa.Connection, repository: Repository, number: int | None, **columns: object
+) -> int:
+    update = pull_requests.update().where(_row(repository, number)).values(columns)
+    return connection.execute(update).rowcount
+
+
+def _row(repository: Repository, number: int | None) -> sa.ColumnElement[bool]:
+    return (pull_requests.c.repository == repository.key) & (pull_requests.c.number == number)

@@ -1,0 +1,116 @@
+"""Fetches one exact commit from a registered clone URL."""
+
+import base64
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from parity.errors import Refusal
+
+from .repositories import Repository
+from .source import Source
+
+# A forge may announce a pull request a moment before its ref can be fetched.
+_PAUSES = (0, 0.5, 2)
+# Enough to reach a commit that a few quick pushes have buried.
+_FALLBACK_DEPTH = 200
+_KEPT_GIT_VARIABLES = ("GIT_SSL_", "GIT_SSH", "GIT_EXEC_PATH", "GIT_CONFIG_GLOBAL")
+
+
+class _Git:
+    """Works on a scratch repository outside the checkout, so a job finds nothing of it."""
+
+    def __init__(self, repository: Repository, store: Path, seconds: float) -> None:
+        token = repository.token.get_secret_value()
+        login = base64.b64encode(f"{repository.protocol.git_user}:{token}".encode()).decode()
+        self._secrets = (token, login)
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        # In the environment, the token is in no URL, command line or file.
+        config = {
+            "http.extraHeader": f"Authorization: Basic {login}",
+            "http.followRedirects": "false",
+            "credential.helper": "",
+            "core.hooksPath": os.devnull,
+            "core.autocrlf": "false",
+            "gc.auto": "0",
+            "maintenance.auto": "false",
+        }
+        self._environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(_KEPT_GIT_VARIABLES) or not name.startswith(("GIT_", "PARITY_"))
+        } | {
+            "GIT_DIR": str(store),
+            "GIT_TERMINAL_PROMPT": "0",
+            # Git LFS would take its server's address from the commit.
+            "GIT_LFS_SKIP_SMUDGE": "1",
+            "GIT_CONFIG_COUNT": str(len(config)),
+            "LC_ALL": "C",
+        }
+        for number, (key, value) in enumerate(config.items()):
+            self._environment[f"GIT_CONFIG_KEY_{number}"] = key
+            self._environment[f"GIT_CONFIG_VALUE_{number}"] = value
+
+    def error_of(self, *arguments: str) -> str | None:
+        """None if the command succeeds."""
+        try:
+            process = subprocess.Popen(
+                ["git", *arguments],
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            raise Refusal("The worker has no git to fetch the commit with. Install it.") from None
+        with process:
+            try:
+                _, output = process.communicate(timeout=self._deadline - time.monotonic())
+            except subprocess.TimeoutExpired:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise Refusal(
+                    f"Fetching the commit took over {self._seconds:g} s (PARITY_FETCH_TIMEOUT)."
+                ) from None
+        if process.returncode == 0:
+            return None
+        text = output.decode(errors="replace")
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        if "terminal prompts disabled" in text:
+            return "The forge refused the token. Register the repository with one that can read it."
+        return " ".join(text.replace("fatal: ", "").split())[:500] or "git failed."
+
+    def run(self, *arguments: str) -> None:
+        if error := self.error_of(*arguments):
+            raise Refusal(f"Cannot check the commit out: {error}")
+
+
+def check_out(repository: Repository, source: Source, folder: Path, seconds: float) -> None:
+    """Put the commit's files in the empty `folder`. Raises `Refusal` with the cause."""
+    with tempfile.TemporaryDirectory(prefix="git-", dir=folder.parent) as store:
+        git = _Git(repository, Path(store), seconds)
+        hashing = "sha1" if len(source.commit) == 40 else "sha256"
+        git.run("init", "--quiet", "--bare", "--template=", f"--object-format={hashing}")
+        for pause in _PAUSES:
+            time.sleep(pause)
+            if (error := _fetch(git, repository.clone_url, source)) is None:
+                break
+        else:
+            raise Refusal(f"Cannot fetch {source.commit[:7]}: {error}")
+        git.run("-C", str(folder), "--work-tree=.", "read-tree", "--reset", "-u", source.commit)
+
+
+def _fetch(git: _Git, url: str, source: Source) -> str | None:
+    fetch = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules")
+    error = git.error_of(*fetch, "--depth=1", "--", url, source.commit)
+    # Some servers hand out only what a ref points at.
+    if error and "unadvertised" in error:
+        git.error_of(*fetch, f"--depth={_FALLBACK_DEPTH}", "--", url, source.ref)
+        return git.error_of("cat-file", "-e", source.commit) and error
+    return error

@@ -1,0 +1,204 @@
+"""A delivery from a forge: verified, read, and stored together with whatever it sets off."""
+
+import hashlib
+import json
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import Field, ValidationError
+
+from parity.errors import shown
+
+from ..context import Service
+from ..errors import Refused
+from ..jobs.records import Record
+from ..store.columns import now
+from ..store.tables import jobs
+from .changes import Decision, Outcome, cancel_unfinished, close, decide
+from .protocols.base import Change, Closed, Dequeued, Event, Forge, Headers, Ignored, json_text
+from .repositories import Repository, find_repository, own_secrets
+from .settings import ForgeSettings
+from .source import Source
+from .tables import deliveries
+
+_LABEL_LENGTH = 300
+
+
+class Delivery(Record):
+    id: int
+    forge: str
+    event: str
+    forge_id: str | None = Field(description="The forge's own id for it.")
+    repository: str | None
+    outcome: Outcome = Field(description="deferred: the queue is full, and it waits for room.")
+    detail: str = Field(description="What was done, or why nothing ran.")
+    job_id: str | None
+    received_at: datetime
+
+
+def receive(
+    service: Service, settings: ForgeSettings, forge: Forge, headers: Headers, body: bytes
+) -> Delivery:
+    """Raises `Refused`, with nothing stored, for a delivery that is not authentic or readable."""
+    default = settings.webhook_secret and settings.webhook_secret.get_secret_value()
+    # Which repository it is for is known only from the body, and that is not read before it has
+    # been verified. So every secret is tried, and the repository's must be among those that fit.
+    signers = _signers(service, forge, headers, body, default or None)
+    text = json_text(body)
+    payload = _parse(text)
+    event = headers.get(forge.event_header) or headers.get("x-github-event", "")
+    name = found if isinstance(found := forge.repository_name(payload), str) else None
+    columns: dict[str, Any] = {
+        "forge": forge.name,
+        "event": event[:_LABEL_LENGTH],
+        "forge_id": headers.get(forge.id_header, "")[:_LABEL_LENGTH] or None,
+        "repository": name and name[:_LABEL_LENGTH],
+        "received_at": now(),
+    }
+    with service.database.write() as connection:
+        repository = find_repository(connection, name, lock=True) if name else None
+        if repository is None or repository.forge != forge.name:
+            decision = Decision("ignored", _unregistered(forge, event, name))
+        elif (repository.secret.get_secret_value() if repository.secret else default) in signers:
+            read = _read(forge, event, payload)
+            if isinstance(read, Change):
+                site = service.settings.base_url
+                source = Source(**read.model_dump(), repository=repository.name, site=site)
+                digest = hashlib.sha256(text).hexdigest()
+                columns |= {"digest": digest, "source": source.model_dump()}
+                decision = _repeated(connection, digest) or _decide(
+                    service, connection, repository, source
+                )
+            else:
+                decision = Decision("ignored", _settle(service, connection, repository, read))
+        else:
+            raise _not_authentic(forge)
+        insert = deliveries.insert().values(columns | vars(decision)).returning(deliveries)
+        return Delivery.model_validate(connection.execute(insert).one())
+
+
+def resume_deferred(service: Service) -> None:
+    """GitHub never sends a delivery again, so one that met a full queue is kept and tried here."""
+    deferred = deliveries.select().where(deliveries.c.outcome == "deferred")
+    while True:
+        with service.database.read() as connection:
+            if (row := connection.execute(deferred.order_by(deliveries.c.id)).first()) is None:
+                return
+        source, this = Source.model_validate(row.source), deliveries.c.id == row.id
+        with service.database.write() as connection:
+            repository = find_repository(connection, source.repository, lock=True)
+            if connection.execute(deferred.where(this)).first() is None:
+                continue
+            decision = Decision("ignored", "The repository was removed meanwhile.")
+            if repository:
+                decision = _decide(service, connection, repository, source)
+            if decision.outcome == "deferred":
+                return
+            connection.execute(deliveries.update().where(this).values(vars(decision)))
+
+
+def list_deliveries(
+    connection: sa.Connection, limit: int = 50, before: int | None = None
+) -> list[Delivery]:
+    """Newest first; `before` is the id of the last delivery on the page before."""
+    query = deliveries.select().order_by(deliveries.c.id.desc()).limit(limit)
+    if before is not None:
+        query = query.where(deliveries.c.id < before)
+    return [Delivery.model_validate(row) for row in connection.execute(query)]
+
+
+def _signers(
+    service: Service, forge: Forge, headers: Headers, body: bytes, default: str | None
+) -> set[str]:
+    with service.database.read() as connection:
+        secrets = own_secrets(connection, forge.name) | ({default} if default else set())
+    if not secrets:
+        raise Refused(
+            403,
+            "hooks-off",
+            "Hooks are off until there is a secret. Set PARITY_WEBHOOK_SECRET, or give the "
+            "repository its own with `parity repo add --secret-file`.",
+        )
+    if not (signers := forge.verifies(headers, body, secrets)):
+        raise _not_authentic(forge)
+    return signers
+
+
+def _not_authentic(forge: Forge) -> Refused:
+    return Refused(
+        401,
+        "bad-signature",
+        f"The signature or token is missing or wrong. Give the webhook on {forge.title} the secret "
+        "that the repository is registered with.",
+    )
+
+
+def _parse(text: bytes) -> dict[str, Any]:
+    try:
+        payload = json.loads(text)
+    except (ValueError, RecursionError):
+        payload = None
+    if not isinstance(payload, dict):
+        raise Refused(
+            400, "bad-payload", "The body is not a JSON object, or a form with one as `payload`."
+        )
+    return payload
+
+
+def _read(forge: Forge, event: str, payload: dict[str, Any]) -> Event:
+    try:
+        return forge.read(event, payload)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Refused(
+            400,
+            "bad-payload",
+            f"This is not {forge.title}'s {shown(event)} event. "
+            f"{'.'.join(map(str, first['loc']))}: {first['msg']}.",
+        ) from None
+
+
+def _unregistered(forge: Forge, event: str, name: str | None) -> str:
+    lead = "This ping is" if event == "ping" else f"The event {shown(event)} is"
+    if not name:
+        return f"{lead} authentic, but about no repository, so nothing runs."
+    return (
+        f"{lead} authentic, but {shown(name)} is not registered for {forge.title}, so nothing "
+        "runs. `parity repo add` registers it."
+    )
+
+
+def _repeated(connection: sa.Connection, digest: str) -> Decision | None:
+    query = deliveries.select().where(deliveries.c.digest == digest).order_by(deliveries.c.id)
+    if (first := connection.execute(query.limit(1)).first()) is None:
+        return None
+    return Decision("duplicate", f"This was delivered before. {first.detail}", first.job_id)
+
+
+def _decide(
+    service: Service, connection: sa.Connection, repository: Repository, source: Source
+) -> Decision:
+    try:
+        return decide(service, connection, repository, source)
+    except Refused as refusal:
+        if refusal.status != 429:
+            raise
+        return Decision("deferred", f"{source.commit[:7]} waits for room in the queue.")
+
+
+def _settle(
+    service: Service,
+    connection: sa.Connection,
+    repository: Repository,
+    event: Closed | Dequeued | Ignored,
+) -> str:
+    """Why nothing runs."""
+    if isinstance(event, Closed):
+        close(connection, repository, event)
+        return f"Request {event.pull_request} is closed, so there is nothing to test."
+    if isinstance(event, Dequeued):
+        summary = "Cancelled: its group has left the merge queue."
+        cancel_unfinished(service, connection, repository, jobs.c.commit == event.commit, summary)
+        return "The group has left the merge queue, so there is nothing to test."
+    return event.reason

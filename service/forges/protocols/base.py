@@ -1,0 +1,145 @@
+"""The terms that all forges are translated into."""
+
+import hmac
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+from urllib.parse import unquote_to_bytes
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Commit = Annotated[str, Field(pattern="^([0-9a-f]{40}|[0-9a-f]{64})$")]
+#: Without the characters that git forbids in a ref, and that give a refspec another meaning.
+Ref = Annotated[str, Field(pattern=r"^[^\x00-\x20\x7f:*?\[\\^~]+$", max_length=1000)]
+RequestNumber = Annotated[int, Field(ge=0, lt=2**53)]
+#: By lower-case name.
+Headers = Mapping[str, str]
+#: A verdict, or where a job that has none stands.
+Outcome = Literal["pending", "pass", "fail", "error", "inconclusive", "cancelled"]
+
+
+class Fields(BaseModel):
+    """The few fields that are read from a payload. None of them is a URL."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class Change(Fields):
+    """A commit to test."""
+
+    commit: Commit
+    #: None for a tag.
+    branch: str | None
+    #: The ref of the registered repository that leads to the commit.
+    ref: str
+    #: Whose results say whether a failure is new.
+    base_branch: str | None
+    pull_request: int | None = None
+    #: Whether it was written by someone who cannot push to the repository.
+    fork: bool = False
+    #: These two put a pull request's deliveries in order.
+    updated_at: float = 0
+    replaces: str | None = None
+
+
+@dataclass(frozen=True)
+class Ignored:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Closed:
+    pull_request: int
+    updated_at: float
+
+
+@dataclass(frozen=True)
+class Dequeued:
+    """A merge queue's group that will never be merged."""
+
+    commit: str
+
+
+Event = Change | Closed | Dequeued | Ignored
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    outcome: Outcome
+    description: str
+    url: str
+    context: str
+    ref: str
+
+
+class Forge(ABC):
+    name: str
+    title: str
+    #: The headers with the event's name and the delivery's id.
+    event_header: str
+    id_header: str
+    #: Who git says it is, with the token as its password.
+    git_user: str
+    description_length: int
+    #: Whether one commit has a separate status on each ref.
+    status_per_ref = False
+
+    @abstractmethod
+    def verifies(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
+        """Those of `secrets` that the delivery was sent with."""
+
+    @abstractmethod
+    def repository_name(self, payload: dict[str, Any]) -> object: ...
+
+    @abstractmethod
+    def read(self, event: str, payload: dict[str, Any]) -> Event:
+        """Raises pydantic's `ValidationError` for a payload that is not what `event` promises."""
+
+    @abstractmethod
+    def api_url(self, site: str) -> str:
+        """Of the forge whose pages are at `site`."""
+
+    @abstractmethod
+    def status_path(self, repository: str, commit: str) -> str: ...
+
+    @abstractmethod
+    def status_body(self, status: Status) -> dict[str, str]: ...
+
+    def api_headers(self, token: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {token}"}
+
+    def already_holds(self, code: int, reply: str) -> bool:
+        """Whether an error reply only says that the commit has this status already."""
+        return False
+
+
+def pushed(ref: str, commit: str, default_branch: str | None) -> Event:
+    if not commit.strip("0"):
+        return Ignored(f"{ref} was deleted, so there is nothing to test.")
+    if not ref.startswith(("refs/heads/", "refs/tags/")):
+        return Ignored(f"{ref} is neither a branch nor a tag.")
+    branch = ref.removeprefix("refs/heads/") if ref.startswith("refs/heads/") else None
+    return Change(commit=commit, branch=branch, ref=ref, base_branch=default_branch)
+
+
+def json_text(body: bytes) -> bytes:
+    """The JSON in a body that is either that, or a form with a field called `payload`."""
+    if re.match(rb"\s*[{\[]", body) or not (field := re.search(rb"(?:^|&)payload=([^&]*)", body)):
+        return body
+    return unquote_to_bytes(field[1].replace(b"+", b" "))
+
+
+def same(expected: str, given: str) -> bool:
+    """In constant time. A header's value arrives as its bytes read as Latin-1."""
+    return hmac.compare_digest(_bytes(expected), given.encode("latin-1", errors="replace"))
+
+
+def signers(signature: str, content: bytes, secrets: set[str]) -> set[str]:
+    """The secrets under which `signature` is the hexadecimal HMAC-SHA256 of `content`."""
+    return {s for s in secrets if same(hmac.digest(_bytes(s), content, "sha256").hex(), signature)}
+
+
+def _bytes(secret: str) -> bytes:
+    return secret.encode(errors="surrogateescape")

@@ -1,0 +1,169 @@
+"""GitHub and GitHub Enterprise Server."""
+
+from datetime import datetime
+from typing import Any
+
+from parity.errors import shown
+
+from .base import (
+    Change,
+    Closed,
+    Commit,
+    Dequeued,
+    Event,
+    Fields,
+    Forge,
+    Headers,
+    Ignored,
+    Ref,
+    RequestNumber,
+    Status,
+    pushed,
+    signers,
+)
+
+# `synchronized` is Gitea's spelling.
+_NEW_CODE = ("opened", "reopened", "synchronize", "synchronized", "ready_for_review")
+_STATES = {"pending": "pending", "pass": "success", "fail": "failure"}
+
+
+class _Repository(Fields):
+    full_name: str
+    default_branch: Ref | None = None
+
+
+class _Head(Fields):
+    id: Commit
+
+
+class _Push(Fields):
+    ref: Ref
+    after: Commit
+    head_commit: _Head | None = None
+    repository: _Repository
+
+
+class _Named(Fields):
+    full_name: str
+
+
+class _End(Fields):
+    sha: Commit
+    ref: Ref
+    repo: _Named | None = None
+
+
+class _Base(Fields):
+    ref: Ref
+
+
+class _Request(Fields):
+    state: str = "open"
+    updated_at: datetime | None = None
+    head: _End
+    base: _Base
+
+
+class _PullRequest(Fields):
+    number: RequestNumber
+    before: Commit | None = None
+    pull_request: _Request
+    repository: _Named
+
+
+class _Group(Fields):
+    head_sha: Commit
+    head_ref: Ref
+    base_ref: Ref
+
+
+class _MergeGroup(Fields):
+    merge_group: _Group
+
+
+class GitHub(Forge):
+    name, title = "github", "GitHub"
+    event_header, id_header = "x-github-event", "x-github-delivery"
+    git_user = "x-access-token"
+    description_length = 140
+
+    def verifies(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
+        method, _, signature = headers.get("x-hub-signature-256", "").partition("=")
+        return signers(signature, body, secrets) if method == "sha256" else set()
+
+    def repository_name(self, payload: dict[str, Any]) -> object:
+        repository = payload.get("repository")
+        return repository.get("full_name") if isinstance(repository, dict) else None
+
+    def read(self, event: str, payload: dict[str, Any]) -> Event:
+        if event == "push":
+            return _push(_Push.model_validate(payload))
+        if event == "pull_request":
+            return _pull_request(payload)
+        if event == "merge_group":
+            return _merge_group(payload)
+        if event == "ping":
+            return Ignored("This ping arrived and its signature is right. A ping runs nothing.")
+        if event == "delete":
+            return Ignored("A branch or tag was deleted, so there is nothing to test.")
+        return Ignored(f"The event {shown(event)} is not a push, a pull request or a merge group.")
+
+    def api_url(self, site: str) -> str:
+        return "https://api.github.com" if site == "https://github.com" else f"{site}/api/v3"
+
+    def api_headers(self, token: str) -> dict[str, str]:
+        return super().api_headers(token) | {"Accept": "application/vnd.github+json"}
+
+    def status_path(self, repository: str, commit: str) -> str:
+        return f"/repos/{repository}/statuses/{commit}"
+
+    def status_body(self, status: Status) -> dict[str, str]:
+        return {
+            "state": _STATES.get(status.outcome, "error"),
+            "context": status.context,
+            "description": status.description,
+            "target_url": status.url,
+        }
+
+
+def _push(push: _Push) -> Event:
+    # For an annotated tag, `after` is the tag's own object.
+    tagged = push.head_commit if push.ref.startswith("refs/tags/") else None
+    commit = tagged.id if tagged and push.after.strip("0") else push.after
+    return pushed(push.ref, commit, push.repository.default_branch)
+
+
+def _pull_request(payload: dict[str, Any]) -> Event:
+    if (action := payload.get("action")) not in (*_NEW_CODE, "closed"):
+        return Ignored(f"The pull request's action {shown(action)} brings no new code.")
+    event = _PullRequest.model_validate(payload)
+    request, head = event.pull_request, event.pull_request.head
+    updated_at = request.updated_at.timestamp() if request.updated_at else 0
+    if action == "closed" or request.state != "open":
+        return Closed(event.number, updated_at)
+    own = head.repo is not None and head.repo.full_name == event.repository.full_name
+    return Change(
+        commit=head.sha,
+        branch=head.ref,
+        ref=f"refs/pull/{event.number}/head",
+        base_branch=request.base.ref,
+        pull_request=event.number,
+        # With Gitea's AGit flow any reader can push to refs/for/BRANCH. That opens a pull request
+        # whose head is in the repository itself, but on no branch.
+        fork=not own or head.ref.startswith("refs/"),
+        updated_at=updated_at,
+        replaces=event.before,
+    )
+
+
+def _merge_group(payload: dict[str, Any]) -> Event:
+    action = payload.get("action")
+    if action not in ("checks_requested", "destroyed") or payload.get("reason") == "merged":
+        return Ignored(f"The merge group's action {shown(action)} asks for no check.")
+    group = _MergeGroup.model_validate(payload).merge_group
+    if action == "destroyed":
+        return Dequeued(group.head_sha)
+    branch = group.head_ref.removeprefix("refs/heads/")
+    return pushed(
+        f"refs/heads/{branch}", group.head_sha, group.base_ref.removeprefix("refs/heads/")
+    )

@@ -1,0 +1,148 @@
+"""GitLab."""
+
+from datetime import datetime
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from pydantic import BeforeValidator
+from standardwebhooks.webhooks import (
+    EmptyWebhookSecretError,
+    Webhook,
+    WebhookVerificationError,
+)
+
+from parity.errors import shown
+
+from .base import (
+    Change,
+    Closed,
+    Commit,
+    Event,
+    Fields,
+    Forge,
+    Headers,
+    Ignored,
+    Ref,
+    RequestNumber,
+    Status,
+    pushed,
+    same,
+)
+
+_STATES = {"pending": "pending", "pass": "success", "cancelled": "canceled"}
+_FIELD_LENGTH = 255
+
+
+def _iso(time: object) -> object:
+    """Older releases write `2020-06-01 07:24:00 UTC`, or an offset after a space."""
+    if isinstance(time, str):
+        return time.replace(" UTC", "Z").replace(" +", "+").replace(" -", "-")
+    return time
+
+
+class _Project(Fields):
+    default_branch: Ref | None = None
+
+
+class _Push(Fields):
+    ref: Ref
+    after: Commit
+    checkout_sha: Commit | None = None
+    project: _Project
+
+
+class _Last(Fields):
+    id: Commit
+
+
+class _Request(Fields):
+    iid: RequestNumber
+    action: str | None = None
+    state: str = "opened"
+    oldrev: Commit | None = None
+    updated_at: Annotated[datetime | None, BeforeValidator(_iso)] = None
+    source_project_id: int | None
+    target_project_id: int
+    source_branch: Ref
+    target_branch: Ref
+    last_commit: _Last | None = None
+
+
+class _MergeRequest(Fields):
+    object_attributes: _Request
+
+
+class GitLab(Forge):
+    name, title = "gitlab", "GitLab"
+    event_header, id_header = "x-gitlab-event", "idempotency-key"
+    git_user = "oauth2"
+    description_length = _FIELD_LENGTH
+    status_per_ref = True
+
+    def verifies(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
+        return {secret for secret in secrets if _sent_with(secret, headers, body)}
+
+    def repository_name(self, payload: dict[str, Any]) -> object:
+        project = payload.get("project")
+        return project.get("path_with_namespace") if isinstance(project, dict) else None
+
+    def read(self, event: str, payload: dict[str, Any]) -> Event:
+        kind = payload.get("object_kind", event)
+        if kind in ("push", "tag_push"):
+            push = _Push.model_validate(payload)
+            return pushed(push.ref, push.checkout_sha or push.after, push.project.default_branch)
+        if kind == "merge_request":
+            return _merge_request(_MergeRequest.model_validate(payload).object_attributes)
+        return Ignored(f"The event {shown(kind)} is not a push or a merge request.")
+
+    def api_url(self, site: str) -> str:
+        return f"{site}/api/v4"
+
+    def status_path(self, repository: str, commit: str) -> str:
+        return f"/projects/{quote(repository, safe='')}/statuses/{commit}"
+
+    def status_body(self, status: Status) -> dict[str, str]:
+        ref = status.ref.removeprefix("refs/heads/").removeprefix("refs/tags/")
+        optional = {"ref": ref, "target_url": status.url}
+        return {
+            "state": _STATES.get(status.outcome, "failed"),
+            "name": status.context,
+            "description": status.description,
+        } | {key: value for key, value in optional.items() if len(value) <= _FIELD_LENGTH}
+
+    def already_holds(self, code: int, reply: str) -> bool:
+        return code == 400 and "Cannot transition status via :enqueue" in reply
+
+
+def _sent_with(secret: str, headers: Headers, body: bytes) -> bool:
+    """A signing token, known by its prefix, is never accepted as a plain one."""
+    if not secret.startswith("whsec_"):
+        return same(secret, headers.get("x-gitlab-token", ""))
+    try:
+        Webhook(secret).verify(body, dict(headers), json_parse=False)
+    except (WebhookVerificationError, EmptyWebhookSecretError, ValueError):
+        return False
+    return True
+
+
+def _merge_request(request: _Request) -> Event:
+    updated_at = request.updated_at.timestamp() if request.updated_at else 0
+    if request.state in ("closed", "merged") or request.action in ("close", "merge"):
+        return Closed(request.iid, updated_at)
+    new_code = request.action in ("open", "reopen") or (
+        request.action == "update" and request.oldrev
+    )
+    if not new_code or request.last_commit is None:
+        return Ignored(f"The merge request's action {shown(request.action)} brings no new code.")
+    fork = request.source_project_id != request.target_project_id
+    own_ref = f"refs/heads/{request.source_branch}"
+    return Change(
+        commit=request.last_commit.id,
+        branch=request.source_branch,
+        ref=f"refs/merge-requests/{request.iid}/head" if fork else own_ref,
+        base_branch=request.target_branch,
+        pull_request=request.iid,
+        fork=fork,
+        updated_at=updated_at,
+        replaces=request.oldrev,
+    )

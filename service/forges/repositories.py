@@ -1,0 +1,136 @@
+"""The repositories that the operator has registered: the only source of URLs and tokens."""
+
+import re
+from pathlib import PurePosixPath
+
+import httpx
+import sqlalchemy as sa
+from pydantic import Field, SecretStr
+
+from parity.errors import shown, unknown_name
+
+from ..errors import Refused, SetupError
+from ..jobs.needs import Label
+from ..jobs.records import Record
+from .protocols import FORGES
+from .protocols.base import Forge
+from .tables import repositories
+
+_NAME = re.compile(r"(?!\.+/)[\w.-]+(/(?!\.+(/|$))[\w.-]+)+", re.ASCII)
+_OTHER_CLONE_URL = re.compile(r"(ssh://(\w[\w.-]*@)?\w|\w[\w.-]*@\w[\w.-]*:|file:///|/).*")
+
+
+class Repository(Record):
+    #: As the forge spells it: owner/name, with any subgroups between.
+    name: str
+    forge: str
+    clone_url: str
+    api_url: str
+    token: SecretStr
+    #: None stands for PARITY_WEBHOOK_SECRET.
+    secret: SecretStr | None = None
+    spec: str = "parity.yaml"
+    context: str = Field(default="parity", pattern=r"^[ -~]{1,100}$")
+    labels: list[Label] = []
+    callback: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.name.lower()
+
+    @property
+    def protocol(self) -> Forge:
+        return FORGES[self.forge]
+
+
+def default_api_url(forge: str, name: str, clone_url: str) -> str:
+    """Where the API is, for a forge that serves its repositories under their own names."""
+    found = re.fullmatch(rf"(https?://.+)/{re.escape(name)}(\.git)?/?", clone_url, re.IGNORECASE)
+    if found is None:
+        raise SetupError(
+            f"The clone URL is not an HTTP address that ends in {name}, so it does not say where "
+            "the API is. Give --api-url."
+        )
+    return FORGES[forge].api_url(found[1])
+
+
+def register(connection: sa.Connection, repository: Repository) -> None:
+    """Add it, or replace what is known of it."""
+    _check(repository)
+    columns = repository.model_dump() | {
+        "api_url": repository.api_url.rstrip("/"),
+        "token": repository.token.get_secret_value(),
+        "secret": repository.secret and repository.secret.get_secret_value(),
+    }
+    earlier = find_repository(connection, repository.name, lock=True)
+    if earlier is None:
+        connection.execute(repositories.insert(), columns | {"key": repository.key})
+    elif earlier.forge == repository.forge:
+        # Jobs and their history carry the name as it was first spelt.
+        update = repositories.update().where(repositories.c.key == repository.key)
+        connection.execute(update.values(columns | {"name": earlier.name}))
+    else:
+        raise SetupError(
+            f"{earlier.name} is registered for {earlier.protocol.title}, and a name can be on only "
+            "one forge. Remove it first."
+        )
+
+
+def unregister(connection: sa.Connection, name: str) -> None:
+    key = get_repository(connection, name).key
+    connection.execute(repositories.delete().where(repositories.c.key == key))
+
+
+def list_repositories(connection: sa.Connection) -> list[Repository]:
+    rows = connection.execute(repositories.select().order_by(repositories.c.key))
+    return [Repository.model_validate(row) for row in rows]
+
+
+def find_repository(connection: sa.Connection, name: str, lock: bool = False) -> Repository | None:
+    """With `lock`, its deliveries and approvals wait for this transaction."""
+    query = repositories.select().where(repositories.c.key == name.lower())
+    row = connection.execute(query.with_for_update() if lock else query).first()
+    return None if row is None else Repository.model_validate(row)
+
+
+def get_repository(connection: sa.Connection, name: str, lock: bool = False) -> Repository:
+    if repository := find_repository(connection, name, lock):
+        return repository
+    known = list(connection.scalars(sa.select(repositories.c.name)))
+    missing = f"{shown(name)} is not registered. `parity repo add` registers it."
+    raise Refused(
+        404, "no-such-repository", unknown_name("repository", name, known) if known else missing
+    )
+
+
+def own_secrets(connection: sa.Connection, forge: str) -> set[str]:
+    query = sa.select(repositories.c.secret).where(repositories.c.forge == forge)
+    return set(filter(None, connection.scalars(query)))
+
+
+def _check(repository: Repository) -> None:
+    if not _NAME.fullmatch(repository.name) or len(repository.name) > 300:
+        raise SetupError(f"{shown(repository.name)} is not a repository's name: write owner/name.")
+    _check_http(repository.api_url, "API URL")
+    if not _OTHER_CLONE_URL.fullmatch(repository.clone_url):
+        _check_http(repository.clone_url, "clone URL")
+    if not re.fullmatch("[!-~]+", repository.token.get_secret_value()):
+        raise SetupError("The token is empty, or has characters that no token has. Copy it again.")
+    spec = PurePosixPath(repository.spec)
+    if spec.is_absolute() or ".." in spec.parts or not spec.name:
+        raise SetupError(f"{shown(repository.spec)} is not a file's path inside the repository.")
+
+
+def _check_http(text: str, what: str) -> None:
+    """The URL is left out of the messages, since it may hold a token."""
+    try:
+        url = httpx.URL(text)
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        raise SetupError(f"The {what} is not valid. Write https://host/path.")
+    if url.userinfo or url.query or url.fragment:
+        raise SetupError(
+            f"The {what} has a user, a password or a query in it. Leave that out: the token is "
+            "sent in a header."
+        )

@@ -1,0 +1,141 @@
+"""Sends what is due in the outbox, and reads each reply for what to do next."""
+
+import ssl
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from functools import cache
+
+import httpx
+
+from parity import __version__
+
+from ..context import Service
+from ..errors import Refused
+from ..logs import log
+from ..settings import is_loopback
+from ..store.columns import now
+from .callbacks import check_callback, signed_headers
+from .outbox import Attempt, Claimed, Kind, Result, claim, record
+from .protocols.base import Forge
+from .repositories import get_repository
+from .settings import ForgeSettings
+
+# The least that Standard Webhooks suggests.
+_TIMEOUT_SECONDS = 15
+_REPLY_LENGTH = 2048
+# GitHub asks for this after a limit that names no time. A host that hangs is left alone as long,
+# so that it does not hold up the messages for other hosts.
+_DEFAULT_PAUSE = 60
+_LONGEST_PAUSE = 86_400
+# The same request would get the same answer. A 401, 403 or 404 may end with a new token.
+_HOPELESS = {"status": (400, 410, 422), "callback": (410,)}
+
+
+@dataclass(frozen=True)
+class _Request:
+    url: str
+    headers: dict[str, str]
+    #: To be kept out of the stored reply, which may quote the request.
+    secret: str
+    forge: Forge | None = None
+
+
+def send_due(service: Service, settings: ForgeSettings, kind: Kind) -> None:
+    """Callbacks are left to the processes that have their secret."""
+    if kind == "callback" and settings.callback_secret is None:
+        return
+    while message := claim(service, kind):
+        try:
+            result = _send(message, _request(service, settings, message))
+        except Refused as refusal:
+            attempt = Attempt(at=now(), status=None, reply=refusal.detail, seconds=0)
+            result = Result(attempt, "failed")
+        record(service, message, result)
+        if result.state != "delivered":
+            answer = result.attempt.status or result.attempt.reply
+            log.warning("Could not send %s (try %d): %s", message.title, message.tries, answer)
+
+
+def pause_asked(status: int, headers: httpx.Headers, reply: str) -> float:
+    """The seconds for which a reply asks to be sent nothing more."""
+    waits = []
+    if status >= 300 and (after := headers.get("retry-after", "").strip()):
+        with suppress(ValueError, OverflowError):
+            at = None if after.isdecimal() else parsedate_to_datetime(after).timestamp()
+            waits.append(float(after) if at is None else at - time.time())
+    for prefix in ("x-ratelimit", "ratelimit"):  # GitHub's, and GitLab's.
+        reset = headers.get(f"{prefix}-reset", "")
+        if headers.get(f"{prefix}-remaining") == "0" and reset.isdecimal():
+            waits.append(float(reset) - time.time())
+    if not waits and (status == 429 or (status == 403 and "rate limit" in reply.lower())):
+        return _DEFAULT_PAUSE
+    return min(max([0.0, *waits]), _LONGEST_PAUSE)
+
+
+def _request(service: Service, settings: ForgeSettings, message: Claimed) -> _Request:
+    """From the settings as they are now, so that a new token or a withdrawn host takes effect."""
+    if message.repository is None:
+        check_callback(message.address, settings)
+        assert settings.callback_secret is not None
+        secret = settings.callback_secret.get_secret_value()
+        headers = signed_headers(secret, message.subject, message.body)
+        path = httpx.URL(message.address).raw_path.decode()
+        return _Request(message.address, headers, path if path != "/" else secret)
+    with service.database.read() as connection:
+        repository = get_repository(connection, message.repository)
+    token, forge = repository.token.get_secret_value(), repository.protocol
+    return _Request(repository.api_url + message.address, forge.api_headers(token), token, forge)
+
+
+def _send(message: Claimed, request: _Request) -> Result:
+    at, started = now(), time.monotonic()
+
+    def attempt(status: int | None, reply: str) -> Attempt:
+        text = reply.replace(request.secret, "***")[:_REPLY_LENGTH]
+        return Attempt(at=at, status=status, reply=text, seconds=time.monotonic() - started)
+
+    try:
+        status, headers, reply = _post(request, message.body)
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
+        pause = _DEFAULT_PAUSE if isinstance(error, httpx.TimeoutException) else 0
+        return Result(attempt(None, f"{type(error).__name__}: {error}"), "waiting", pause)
+    pause = pause_asked(status, headers, reply)
+    if 200 <= status < 300 or (request.forge and request.forge.already_holds(status, reply)):
+        return Result(attempt(status, reply), "delivered", pause)
+    if 300 <= status < 400:
+        reply = "Redirects are not followed. Give the final address."
+    hopeless = status in _HOPELESS[message.kind]
+    return Result(attempt(status, reply), "failed" if hopeless else "waiting", pause)
+
+
+def _post(request: _Request, body: str) -> tuple[int, httpx.Headers, str]:
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    headers = {
+        "Content-Type": "application/json",
+        "User-Agent": f"parity/{__version__}",
+        "Accept-Encoding": "identity",
+    }
+    # A client for each request, so that no cookie passes from one to the next.
+    with (
+        httpx.Client(
+            verify=_certificates(),
+            timeout=_TIMEOUT_SECONDS,
+            follow_redirects=False,
+            trust_env=not is_loopback(httpx.URL(request.url).host),
+        ) as client,
+        client.stream("POST", request.url, content=body, headers=headers | request.headers) as got,
+    ):
+        reply = b""
+        with suppress(httpx.HTTPError):  # The status has arrived, and is all that counts.
+            for chunk in got.iter_raw():
+                reply += chunk
+                if len(reply) > 2 * _REPLY_LENGTH or time.monotonic() > deadline:
+                    break
+        return got.status_code, got.headers, reply.decode(errors="replace")
+
+
+@cache
+def _certificates() -> ssl.SSLContext:
+    return httpx.create_ssl_context()

@@ -1,0 +1,107 @@
+"""A job, worded as the status of its commit."""
+
+import json
+import re
+from typing import cast
+
+import sqlalchemy as sa
+
+from parity.report.base import Verdict
+
+from ..jobs.planning import digest
+from ..jobs.records import Job, State
+from ..store.tables import jobs
+from .baseline import against_baseline
+from .outbox import Outgoing, enqueue
+from .protocols.base import Outcome, Status
+from .repositories import Repository
+from .source import Source
+
+
+def jobs_of_commit(connection: sa.Connection, repository: Repository, commit: str) -> list[Job]:
+    """Those that hooks made and that were not cancelled, newest first."""
+    query = jobs.select().where(
+        jobs.c.commit == commit,
+        jobs.c.repository == repository.name,
+        jobs.c.source.is_not(None),
+        jobs.c.state != State.CANCELLED,
+    )
+    rows = connection.execute(query.order_by(jobs.c.number.desc()))
+    return [Job.model_validate(row) for row in rows]
+
+
+def announce(connection: sa.Connection, repository: Repository, job: Job) -> None:
+    source = Source.model_validate(job.source)
+    if job.state == State.CANCELLED:
+        # The commit may be on another branch too, whose verdict must not be overwritten.
+        others = jobs_of_commit(connection, repository, source.commit)
+        if repository.protocol.status_per_ref:
+            others = [other for other in others if other.branch == job.branch]
+        if others and others[0].state != State.DONE:
+            return
+        job = others[0] if others else job
+    outcome: Outcome
+    if job.state == State.DONE:
+        outcome = cast(Outcome, job.verdict)
+        text = _verdict(connection, job, repository.protocol.description_length)
+    elif job.state == State.CANCELLED:
+        outcome, text = "cancelled", job.summary or "Cancelled."
+    else:
+        outcome, text = "pending", f"Running {repository.spec}."
+    _post(connection, repository, source, outcome, text, job)
+
+
+def announce_held(connection: sa.Connection, repository: Repository, source: Source) -> None:
+    text = "This commit is from a fork, and runs once an operator approves it."
+    _post(connection, repository, source, "pending", text, None)
+
+
+def fitted(text: str, length: int) -> str:
+    """One line of at most `length` characters. GitHub refuses any that takes four bytes."""
+    line = re.sub("[^\x20-\x7e\xa0-\ud7ff\ue000-\uffff]", "?", " ".join(text.split()))
+    return line if len(line) <= length else f"{line[: length - 3]}..."
+
+
+def _verdict(connection: sa.Connection, job: Job, length: int) -> str:
+    lead, summary = str(job.verdict).upper(), job.summary or ""
+    note = ""
+    if job.verdict != Verdict.PASS and (standing := against_baseline(connection, job)):
+        base = fitted(standing.baseline.branch or "", 30)
+        if standing.new:
+            counts = f"{len(standing.new)} new, {len(standing.known)} known on {base}"
+            note = f" ({counts})" if standing.known else " (new)"
+        elif standing.known:
+            note = f" (known on {base})"
+    if job.module and f" at {job.module}" not in fitted(f"{lead}{note}: {summary}", length):
+        lead += f" at {job.module}"
+    return f"{lead}{note}: {summary}"
+
+
+def _post(
+    connection: sa.Connection,
+    repository: Repository,
+    source: Source,
+    outcome: Outcome,
+    text: str,
+    job: Job | None,
+) -> None:
+    forge = repository.protocol
+    status = Status(
+        outcome=outcome,
+        description=fitted(text, forge.description_length),
+        url=f"{source.site}/jobs/{job.id}" if job else f"{source.site}/ops",
+        context=repository.context,
+        ref=source.ref,
+    )
+    message = Outgoing(
+        kind="status",
+        job_id=job.id if job else None,
+        title=f"{repository.name}@{source.commit[:7]} {outcome}",
+        subject=digest([repository.key, source.commit, forge.status_per_ref and source.ref]),
+        # Forges count requests by token.
+        destination=digest([repository.api_url, repository.token.get_secret_value()])[:16],
+        address=forge.status_path(repository.name, source.commit),
+        repository=repository.key,
+        body=json.dumps(forge.status_body(status)),
+    )
+    enqueue(connection, message)

@@ -1,0 +1,75 @@
+"""Reads a checkout's spec, and holds what it names inside the checkout and the listed folders."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from parity.errors import Refusal, SpecError, describe, shown
+from parity.spec.loading import parse_specs
+from parity.spec.paths import LocalPath, local_paths, with_paths
+from parity.spec.reader import MAX_BYTES
+from parity.spec.schema import Spec
+
+from ..store.uploads import PREFIX
+
+
+def read_suite(checkout: Path, name: str, listed: Sequence[Path]) -> list[Spec]:
+    """The specs in the file `name`, with paths that start from the checkout's top.
+
+    Links that lead elsewhere are then removed, since code and model folders open files that no
+    spec names. Raises `Refusal` with the cause.
+    """
+    allowed = [checkout.resolve(), *(folder.expanduser().resolve() for folder in listed)]
+    escaping = [link for link in _links(checkout) if not _within(link, allowed)]
+    file = checkout / name
+    if not _within(file, allowed[:1]):
+        raise Refusal(f"{name} is a link that leads out of the repository. Commit the file itself.")
+    if not os.path.isfile(file):  # noqa: PTH113 (never raises)
+        raise Refusal(f"This commit has no {name}. Add one; the least is `model: bert-attention`.")
+    try:
+        with file.open("rb") as opened:
+            specs = parse_specs(opened.read(MAX_BYTES + 1))
+        paths = {}
+        for local in local_paths(specs, file.parent):
+            path = local.under(file.parent)
+            _check(local, path, checkout, allowed, escaping)
+            if file.parent != checkout and path.is_relative_to(checkout):
+                moved = f"./{path.relative_to(checkout)}{local.text[len(local.written_path) :]}"
+                paths[local.field.rpartition(".")[2], local.text] = moved
+    except SpecError as error:
+        raise Refusal(f"{name}: {describe(error)}") from None
+    for link in escaping:
+        link.unlink()
+    return [with_paths(spec, paths) if paths else spec for spec in specs]
+
+
+def _check(
+    local: LocalPath, path: Path, checkout: Path, allowed: Sequence[Path], escaping: Sequence[Path]
+) -> None:
+    def refuse(problem: str) -> SpecError:
+        return SpecError.at(local.field, f"{shown(local.written_path)} {problem}")
+
+    if local.text.startswith(PREFIX):
+        raise refuse("is an upload. Name a file in the repository.")
+    real = Path(os.path.realpath(path))
+    # An environment's Python is a link out of it, which only the operator may have put there.
+    operators = not path.is_relative_to(checkout) and _within(path.parent, allowed[1:])
+    interpreter = local.is_code and path.name.startswith("python") and path.suffix != ".py"
+    if not (_within(path, allowed) or (operators and interpreter)):
+        raise refuse("leads out of the repository, and is not in PARITY_ALLOWED_FOLDERS.")
+    if not os.path.exists(path):  # noqa: PTH110 (never raises)
+        raise refuse("is not in this commit." if path.is_relative_to(checkout) else "is missing.")
+    for link in escaping:
+        if link.parent.resolve().is_relative_to(real):
+            inner = str(link.relative_to(checkout))
+            raise refuse(f"holds the link {shown(inner)}, which leads out of the repository.")
+
+
+def _links(checkout: Path) -> Iterator[Path]:
+    for folder, folders, files in os.walk(checkout):
+        yield from filter(Path.is_symlink, (Path(folder, name) for name in (*folders, *files)))
+
+
+def _within(path: Path, folders: Sequence[Path]) -> bool:
+    real = Path(os.path.realpath(path))
+    return any(real.is_relative_to(folder) for folder in folders)
