@@ -1,8 +1,52 @@
-"""The job view as one file."""
+"""The job view as one file, with no script and nothing to load."""
 
-from parity.errors import Refusal
-from parity.report.schema import Report
+import base64
+import hashlib
+
+from markupsafe import Markup
+
+from parity.report.base import Verdict
+from parity.report.schema import CaseReport, Report
+
+from .links import FileLinks
+from .templating import STATIC, environment
+from .views.cases import brief, findings, leading, worst_first
+from .views.tensors import leading_tensor, ordered
+
+# A heat map takes up to 300 kB, and these keep the file of any job to a few MB.
+_CASES, _PICTURES_OF_FIRST = 12, 4
 
 
 def standalone_page(report: Report) -> str:
-    raise Refusal("This build cannot write HTML.")
+    rows = [brief(case) for case in report.cases]
+    by_index = {case.index: case for case in report.cases}
+    first = leading(rows)
+    # One case of each finding comes before a second of any.
+    wanted = [first] if first else []
+    wanted += [group.cases[0] for group in findings(rows)]
+    wanted += worst_first(rows)
+    shown = [by_index[index] for index in dict.fromkeys(row.index for row in wanted)][:_CASES]
+    pictured = {case.index: _pictured(case, case is shown[0]) for case in shown}
+    style = (STATIC / "dashboard.css").read_text(encoding="utf-8")
+    page = environment().get_template("export.html")
+    text = page.render(
+        report=report,
+        rows=rows,
+        listed=worst_first(rows),
+        measured=by_index,
+        case=shown[0] if shown else None,
+        shown=shown,
+        pictured=pictured,
+        links=FileLinks(pictured, {(index, n) for index, each in pictured.items() for n in each}),
+        style=Markup(style),
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+    )
+    return text.encode(errors="replace").decode()
+
+
+def _pictured(case: CaseReport, first: bool) -> list[int]:
+    """The numbers of the tensors that get a panel."""
+    if (lead := leading_tensor(case)) is None or (case.verdict == Verdict.PASS and not first):
+        return []
+    others = [n for n, row in ordered(case.tensors) if row.detail and n != lead[0]]
+    return [lead[0], *others][: _PICTURES_OF_FIRST if first else 1]

@@ -1,0 +1,1 @@
+"""The geometry of charts. `templates/parts/charts.html` draws it as SVG."""

@@ -1,0 +1,153 @@
+"""One job: its page, its log, what can be done to it, and its downloads."""
+
+from collections import Counter
+from typing import Annotated, Any, Literal
+
+import sqlalchemy as sa
+from fastapi import Query, Request, Response
+from pydantic import Field
+
+from parity.render.junit import render_junit
+from parity.report.base import Verdict
+from parity.report.schema import Report
+from parity.spec.loading import specs_from_data
+
+from ...access.guard import CurrentService, Reader, Submitter
+from ...context import Service
+from ...errors import Refused
+from ...forges import approval
+from ...forges.baseline import against_baseline
+from ...jobs import lifecycle
+from ...jobs import queries as stored
+from ...jobs.records import Job, Tags
+from ...jobs.submission import Submission, submit
+from .. import queries
+from ..export import standalone_page
+from ..links import ServedLinks
+from ..responses import PageQuery, page, page_router, public_address, redirect, root
+from ..views.cases import leading, worst_first
+from ..views.log import last_lines
+
+router = page_router()
+_CASES, _LOG_TAIL, _LOG_PAGE = 25, 100, 5000
+_MEDIA_TYPES = {"json": "application/json", "xml": "application/xml", "html": "text/html"}
+
+
+class CasesQuery(PageQuery):
+    verdict: Verdict | None = None
+    page: int = Field(default=1, ge=1, le=10**6)
+
+
+@router.get("/jobs/{id}")
+def job_page(
+    request: Request,
+    service: CurrentService,
+    caller: Reader,
+    id: str,
+    query: Annotated[CasesQuery, Query()],
+) -> Response:
+    with service.database.read() as connection:
+        job = queries.find_job(connection, id)
+        values = _so_far(request, service, connection, job)
+        rows = values["rows"]
+        matching = worst_first([row for row in rows if query.verdict in (None, row.verdict)])
+        listed = matching[(query.page - 1) * _CASES :][:_CASES]
+        first = leading(rows) if job.state.final else None
+        spec, environment = queries.setup_of(connection, job.id)
+        values.update(
+            case=first and stored.get_case(connection, job.id, first.index),
+            standing=against_baseline(connection, job) if job.verdict else None,
+            measured=queries.measurements(connection, job.id, [row.index for row in listed]),
+            submitted=stored.get_specs(connection, job.id),
+        )
+    return page(
+        request,
+        caller,
+        "job.html",
+        **values,
+        query=query,
+        listed=listed,
+        more=len(matching) > query.page * _CASES,
+        counts=Counter(row.verdict for row in rows),
+        spec=spec,
+        environment=environment,
+    )
+
+
+@router.get("/jobs/{id}/progress")
+def progress(request: Request, service: CurrentService, caller: Reader, id: str) -> Response:
+    """What the page of an unfinished job polls."""
+    with service.database.read() as connection:
+        job = queries.find_job(connection, id)
+        if job.state.final:
+            return redirect(request, f"/jobs/{job.id}")
+        values = _so_far(request, service, connection, job)
+    return page(request, caller, "progress.html", **values)
+
+
+def _so_far(
+    request: Request, service: Service, connection: sa.Connection, job: Job
+) -> dict[str, Any]:
+    return {
+        "job": job,
+        "progress": stored.get_progress(service, connection, job),
+        "rows": stored.list_cases(connection, job.id),
+        "log": last_lines(stored.get_log(connection, job.id), _LOG_TAIL),
+        "links": ServedLinks(f"{root(request)}/jobs/{job.id}"),
+    }
+
+
+@router.get("/jobs/{id}/log")
+def log_page(request: Request, service: CurrentService, caller: Reader, id: str) -> Response:
+    with service.database.read() as connection:
+        job = queries.find_job(connection, id)
+        lines = last_lines(stored.get_log(connection, job.id), _LOG_PAGE)
+    return page(request, caller, "log.html", job=job, log=lines)
+
+
+@router.post("/jobs/{id}/cancel")
+def cancel(request: Request, service: CurrentService, caller: Submitter, id: str) -> Response:
+    summary = f"Cancelled by {caller.name}." if caller.name else "Cancelled."
+    return redirect(request, f"/jobs/{lifecycle.cancel(service, id, summary).id}")
+
+
+@router.post("/jobs/{id}/again")
+def run_again(request: Request, service: CurrentService, caller: Submitter, id: str) -> Response:
+    with service.database.read() as connection:
+        job = stored.get_job(connection, id)
+        specs, needs = stored.get_specs(connection, id), queries.needs_of(connection, id)
+    if job.source is not None:
+        again = approval.rerun(service, job, submitter=caller.name)
+    else:
+        submission = Submission(
+            specs=specs_from_data(specs or []),
+            tags=Tags.model_validate(job.model_dump()),
+            needs=needs,
+            submitter=caller.name,
+        )
+        again = submit(service, submission)
+    return redirect(request, f"/jobs/{again.id}")
+
+
+@router.get("/jobs/{id}/report.{suffix}")
+def download(
+    request: Request,
+    service: CurrentService,
+    _: Reader,
+    id: str,
+    suffix: Literal["json", "xml", "html"],
+) -> Response:
+    with service.database.read() as connection:
+        job = queries.find_job(connection, id)
+        content = stored.report_json(connection, job.id)
+    if content is None:
+        raise Refused(409, "no-report", f"Job #{job.number} is {job.state}, and has no report.")
+    if suffix != "json":
+        report, url = (
+            Report.model_validate_json(content),
+            f"{public_address(request)}/jobs/{job.id}",
+        )
+        text = standalone_page(report) if suffix == "html" else render_junit(report, url=url)
+        content = text.encode()
+    headers = {"Content-Disposition": f'attachment; filename="parity-{job.number}.{suffix}"'}
+    return Response(content, headers=headers, media_type=_MEDIA_TYPES[suffix])

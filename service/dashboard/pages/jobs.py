@@ -1,0 +1,71 @@
+"""The list of jobs."""
+
+from typing import Annotated, Literal
+
+from fastapi import Query, Request, Response
+from pydantic import Field
+
+from ...access.guard import CurrentService, Reader
+from ...forges.baseline import against_baseline
+from ...jobs.queries import JobFilter
+from ...jobs.records import Tags
+from ...store.tables import jobs
+from .. import queries
+from ..examples import EXAMPLES
+from ..responses import PageQuery, page, page_router, public_address
+from ..views.form import curl
+
+router = page_router()
+PAGE = 50
+Status = Literal["fail", "error", "inconclusive", "pass", "running", "queued", "cancelled"]
+Cursor = Annotated[int | None, Field(ge=0, lt=2**53)]
+Search = Annotated[str | None, Field(max_length=200)]
+
+
+class ListQuery(PageQuery, Tags):
+    status: Status | None = None
+    q: Search = None
+    model: str | None = Field(default=None, max_length=300)
+    before: Cursor = None
+    after: Cursor = None
+
+    @property
+    def exact(self) -> dict[str, object]:
+        """The filters that links set, and that the page offers to remove."""
+        return self.model_dump(include={"model", *Tags.model_fields}, exclude_none=True)
+
+
+@router.get("/")
+def jobs_page(
+    request: Request, service: CurrentService, caller: Reader, query: Annotated[ListQuery, Query()]
+) -> Response:
+    with service.database.read() as connection:
+        if not queries.has_jobs(connection):
+            command = curl(public_address(request), EXAMPLES[1].text, token=bool(caller.name))
+            return page(request, caller, "welcome.html", examples=EXAMPLES, command=command)
+        where = JobFilter.model_validate(query.exact).conditions()
+        if words := queries.matching(connection, query.q):
+            where = queries.narrowed(connection, where + words)
+        counts = queries.count_by_status(connection, where)
+        where += queries.with_status(query.status)
+        if query.after is not None:
+            where.append(jobs.c.number > query.after)
+        if query.before is not None:
+            where.append(jobs.c.number < query.before)
+        forwards = query.after is None
+        found = queries.select_jobs(connection, where, PAGE + 1, newest=forwards)
+        shown = found[:PAGE] if forwards else found[:PAGE][::-1]
+        failed = (job for job in shown if job.verdict == "fail")
+        standings = {job.id: against_baseline(connection, job) for job in failed}
+    more = len(found) > PAGE
+    return page(
+        request,
+        caller,
+        "jobs.html",
+        query=query,
+        counts=counts,
+        jobs=shown,
+        standings=standings,
+        older=more if forwards else True,
+        newer=query.before is not None if forwards else more,
+    )

@@ -1,0 +1,55 @@
+"""The queue, the workers, and what passes between the service and forges."""
+
+from typing import Annotated
+
+from fastapi import Path, Request, Response
+
+from ...access.guard import Admin, CurrentService, Reader
+from ...errors import Refused
+from ...forges import approval, deliveries, outbox
+from ...jobs.queries import get_progress
+from ...jobs.records import State
+from ...jobs.routing import list_workers
+from ...store.tables import jobs
+from .. import queries
+from ..responses import PostedForm, page, page_router, redirect
+
+router = page_router()
+_ROWS = 25
+RowId = Annotated[int, Path(ge=0, lt=2**53)]
+
+
+@router.get("/ops")
+def operations_page(request: Request, service: CurrentService, caller: Reader) -> Response:
+    with service.database.read() as connection:
+        active = [
+            *queries.active_jobs(connection, State.RUNNING, _ROWS),
+            *queries.active_jobs(connection, State.QUEUED, _ROWS),
+        ]
+        unfinished = jobs.c.state.in_((State.QUEUED, State.RUNNING))
+        return page(
+            request,
+            caller,
+            "operations.html",
+            counts=queries.count_by_status(connection, [unfinished]),
+            queue=[(job, get_progress(service, connection, job)) for job in active],
+            workers=list_workers(service, connection),
+            queue_limit=service.settings.max_queued_jobs,
+            held=approval.list_held(connection),
+            outgoing=outbox.list_messages(connection, limit=_ROWS),
+            incoming=deliveries.list_deliveries(connection, limit=_ROWS),
+        )
+
+
+@router.post("/ops/messages/{id}/redeliver")
+def redeliver(request: Request, service: CurrentService, _: Admin, id: RowId) -> Response:
+    outbox.redeliver(service, id)
+    return redirect(request, "/ops#outgoing")
+
+
+@router.post("/ops/approve")
+def approve(request: Request, service: CurrentService, caller: Admin, form: PostedForm) -> Response:
+    if not (form.get("repository") and form.get("commit")):
+        raise Refused(422, "invalid-form", "Name the repository and the commit to approve.")
+    job = approval.approve(service, form["repository"], form["commit"], approver=caller.name)
+    return redirect(request, f"/jobs/{job.id}")

@@ -1,0 +1,159 @@
+"""What only the dashboard asks of the store."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from parity.report.base import Part, Verdict
+from parity.report.measurements import Memory, Speed
+from parity.report.schema import Environment
+
+from ..jobs.lifecycle import no_such_job
+from ..jobs.needs import Needs
+from ..jobs.records import Job, State
+from ..store.tables import cases, documents, jobs
+
+Conditions = list[sa.ColumnElement[bool]]
+_SEARCHED = ("name", "model", "candidate", "summary", "repository", "branch", "commit", "id")
+# Below every database's limit on the values in one statement.
+_FEW_MATCHES = 900
+#: Leaves out the jobs that only make a reproduction of another.
+_LISTED = jobs.c.parent_id.is_(None)
+
+
+class Measurements(Part, extra="ignore"):
+    """The part of a case that a table of cases shows."""
+
+    memory: Memory | None = None
+    speed: Speed | None = None
+
+
+@dataclass(frozen=True)
+class Break:
+    """The latest stretch of failures of one spec."""
+
+    last_pass: Job | None
+    first_fail: Job
+    fixed_by: Job | None
+
+
+def find_job(connection: sa.Connection, key: str) -> Job:
+    """By its id, or by the number that pages show. Raises `Refused` (404)."""
+    wanted = jobs.c.id == key
+    if (number := _number(key.strip().removeprefix("#"))) is not None:
+        wanted |= jobs.c.number == number
+    if (job := _first(connection, [wanted])) is None:
+        raise no_such_job(key)
+    return job
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 16 else None
+
+
+def _first(connection: sa.Connection, where: Conditions, newest: bool = True) -> Job | None:
+    return next(iter(select_jobs(connection, where, 1, newest=newest)), None)
+
+
+def select_jobs(
+    connection: sa.Connection, where: Conditions, limit: int, *, newest: bool = True
+) -> list[Job]:
+    order = jobs.c.number.desc() if newest else jobs.c.number
+    rows = connection.execute(jobs.select().where(_LISTED, *where).order_by(order).limit(limit))
+    return [Job.model_validate(row) for row in rows]
+
+
+def count_by_status(connection: sa.Connection, where: Conditions) -> Counter[str]:
+    keys = (jobs.c.state, jobs.c.verdict)
+    query = sa.select(*keys, sa.func.count()).where(_LISTED, *where).group_by(*keys)
+    return Counter({verdict or state: n for state, verdict, n in connection.execute(query)})
+
+
+def with_status(status: str | None) -> Conditions:
+    if status is None:
+        return []
+    return [jobs.c["verdict" if status in tuple(Verdict) else "state"] == status]
+
+
+def matching(connection: sa.Connection, text: str | None) -> Conditions:
+    """Jobs that have every word of `text`; `#12` is a job's number."""
+    found: Conditions = []
+    for word in (text or "").split():
+        if word.startswith("#") and (number := _number(word[1:])) is not None:
+            found.append(jobs.c.number == number)
+            continue
+        # SQLite's LIKE already ignores case, and is several times as fast without lower().
+        plain = connection.dialect.name == "sqlite"
+        tests = (jobs.c[key].contains if plain else jobs.c[key].icontains for key in _SEARCHED)
+        found.append(sa.or_(*(test(word, autoescape=True) for test in tests)))
+    return found
+
+
+def narrowed(connection: sa.Connection, where: Conditions) -> Conditions:
+    """The same jobs, by number if they are few, so that a rare word costs one scan in all."""
+    newest = sa.select(jobs.c.number).where(*where).order_by(jobs.c.number.desc())
+    numbers = connection.scalars(newest.limit(_FEW_MATCHES)).all()
+    return where if len(numbers) == _FEW_MATCHES else [jobs.c.number.in_(numbers)]
+
+
+def has_jobs(connection: sa.Connection) -> bool:
+    return connection.scalar(sa.select(jobs.c.number).limit(1)) is not None
+
+
+def measurements(
+    connection: sa.Connection, job_id: str, indices: Sequence[int]
+) -> dict[int, Measurements]:
+    wanted = (cases.c.job_id == job_id, cases.c.index.in_(indices))
+    rows = connection.execute(sa.select(cases.c.index, cases.c.outline).where(*wanted))
+    return {index: Measurements.model_validate_json(outline) for index, outline in rows}
+
+
+def needs_of(connection: sa.Connection, job_id: str) -> Needs:
+    query = sa.select(documents.c.needs).where(documents.c.job_id == job_id)
+    return Needs.model_validate_json(connection.execute(query).scalar_one())
+
+
+def setup_of(connection: sa.Connection, job_id: str) -> tuple[object, Environment]:
+    """The resolved spec and the environment, as far as they are known yet."""
+    query = sa.select(documents.c.resolved, documents.c.environment)
+    spec, environment = connection.execute(query.where(documents.c.job_id == job_id)).one()
+    return spec or {}, Environment.model_validate_json(environment or "{}")
+
+
+def latest_of_each_spec(
+    connection: sa.Connection, where: Conditions, limit: int, before: int | None
+) -> list[Job]:
+    """The newest job of each history, if that job meets `where`."""
+    later = jobs.alias("later")
+    newer = (later.c.history_key == jobs.c.history_key, later.c.number > jobs.c.number)
+    paged = [] if before is None else [jobs.c.number < before]
+    return select_jobs(connection, [*where, *paged, ~sa.exists().where(*newer)], limit)
+
+
+def recent_runs(connection: sa.Connection, key: str, limit: int) -> list[sa.Row[Any]]:
+    """Oldest first, and only what a strip of symbols needs."""
+    status = sa.func.coalesce(jobs.c.verdict, jobs.c.state).label("status")
+    query = sa.select(jobs.c.id, jobs.c.number, status).where(jobs.c.history_key == key)
+    return list(connection.execute(query.order_by(jobs.c.number.desc()).limit(limit)))[::-1]
+
+
+def latest_break(connection: sa.Connection, where: Conditions) -> Break | None:
+    """Runs that erred or proved nothing neither start a break nor end one."""
+    passed, failed = ([*where, jobs.c.verdict == v] for v in (Verdict.PASS, Verdict.FAIL))
+    if (last_fail := _first(connection, failed)) is None:
+        return None
+    last_pass = _first(connection, [*passed, jobs.c.number < last_fail.number])
+    since = [jobs.c.number > last_pass.number] if last_pass else []
+    return Break(
+        last_pass=last_pass,
+        first_fail=_first(connection, [*failed, *since], newest=False) or last_fail,
+        fixed_by=_first(connection, [*passed, jobs.c.number > last_fail.number], newest=False),
+    )
+
+
+def active_jobs(connection: sa.Connection, state: State, limit: int) -> list[Job]:
+    """Oldest first, which is roughly the order of service."""
+    return select_jobs(connection, [jobs.c.state == state], limit, newest=False)

@@ -1,0 +1,119 @@
+"""Pages as responses: their headers, their errors, and the forms that they post."""
+
+from collections.abc import Callable, Coroutine
+from http import HTTPStatus
+from typing import Annotated, Any
+from urllib.parse import parse_qsl, urlencode
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.routing import APIRoute
+from jinja2 import Environment
+from pydantic import model_validator
+from sqlalchemy.exc import SQLAlchemyError
+from starlette.datastructures import MultiDict
+
+from parity.errors import SpecError
+from parity.spec.reader import MAX_BYTES
+
+from ..access.scopes import Scope
+from ..access.tokens import Caller
+from ..api.problems import ProblemDetails, as_problem
+from ..api.requests import StrictQuery, read_body
+from ..errors import Refused
+
+# The form of the largest model has about 60.
+_MAX_FIELDS = 500
+
+
+def root(request: Request) -> str:
+    return str(request.app.state.templates.globals["root"])
+
+
+def public_address(request: Request) -> str:
+    """Where a command on the visitor's machine finds this service."""
+    return str(request.app.state.service.settings.public_url or request.base_url).rstrip("/")
+
+
+def is_htmx(request: Request) -> bool:
+    return "hx-request" in request.headers
+
+
+def page(
+    request: Request, caller: Caller | None, template: str, /, status: int = 200, **values: Any
+) -> Response:
+    def here(**changes: object) -> str:
+        """This page's address with some parameters changed; None removes one."""
+        query = {**request.query_params, **changes}
+        kept = urlencode({key: value for key, value in query.items() if value not in (None, "")})
+        return f"{root(request)}{request.url.path}{'?' if kept else ''}{kept}"
+
+    templates: Environment = request.app.state.templates
+    text = templates.get_template(template).render(
+        caller=caller,
+        may_submit=bool(caller and caller.scope.allows(Scope.SUBMIT)),
+        here=here,
+        **values,
+    )
+    headers = {"Cache-Control": "private, no-cache", "Vary": "HX-Request"}
+    return HTMLResponse(text.encode(errors="replace"), status, headers)
+
+
+def redirect(request: Request, path: str) -> Response:
+    if is_htmx(request):  # It would follow a redirect, and put the whole page into a corner.
+        return Response(headers={"HX-Redirect": root(request) + path})
+    return RedirectResponse(root(request) + path, HTTPStatus.SEE_OTHER)
+
+
+async def error_page(request: Request, error: Exception) -> Response:
+    """What the API would have said, as a page."""
+    answer = await as_problem(request, error)
+    if answer.status_code == HTTPStatus.UNAUTHORIZED:
+        back = f"{request.url.path}?{request.url.query}".rstrip("?")
+        query = f"?{urlencode({'next': back})}" if request.method == "GET" and back != "/" else ""
+        return redirect(request, f"/sign-in{query}")
+    problem = ProblemDetails.model_validate_json(bytes(answer.body))
+    response = page(request, None, "error.html", problem.status, problem=problem)
+    if wait := answer.headers.get("retry-after"):
+        response.headers["Retry-After"] = wait
+    return response
+
+
+class _PageRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_with_pages(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except (Refused, SpecError, RequestValidationError, SQLAlchemyError) as error:
+                return await error_page(request, error)
+
+        return handle_with_pages
+
+
+def page_router() -> APIRouter:
+    return APIRouter(route_class=_PageRoute, include_in_schema=False)
+
+
+class PageQuery(StrictQuery):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, value: Any) -> Any:
+        """A form sends its empty fields too."""
+        return {k: v for k, v in value.items() if v != ""} if isinstance(value, dict) else value
+
+
+async def _read_form(request: Request) -> MultiDict:
+    # Percent-encoding makes a spec up to three times as long.
+    body = await read_body(request, 3 * MAX_BYTES, "a form")
+    try:
+        return MultiDict(parse_qsl(body.decode(), max_num_fields=_MAX_FIELDS))
+    except ValueError:
+        detail = f"A form is URL-encoded UTF-8 with at most {_MAX_FIELDS} fields; this is not."
+        raise Refused(400, "invalid-form", detail) from None
+
+
+#: Declare it after the caller, so that a stranger's body is never read.
+PostedForm = Annotated[MultiDict, Depends(_read_form)]

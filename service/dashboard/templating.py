@@ -1,0 +1,68 @@
+"""The Jinja environment: everything escaped, and nothing undefined."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from parity import __version__
+from parity.render import summary
+
+from . import wording
+from .charts import curves, difference, ratios
+from .views import cases, differences, sweep, tensors
+
+STATIC = Path(__file__).with_name("static")
+
+
+def as_yaml(data: Any) -> str:
+    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
+
+
+def environment(root: str = "") -> Environment:
+    """`root` is the path that a proxy puts before ours."""
+    made = Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    made.filters.update(
+        age=wording.age,
+        both_values=wording.both_values,
+        duration=wording.duration,
+        figure=wording.figure,
+        grouped="{:,}".format,
+        plural=summary.plural,
+        sentence=wording.sentence,
+        severity=wording.severity,
+        side=wording.side,
+        size=summary.size,
+        tensor_title=summary.tensor_title,
+        times=wording.times,
+        yaml=as_yaml,
+    )
+    made.globals.update(
+        root=root,
+        version=__version__,
+        ABSENT=wording.ABSENT,
+        KINDS=wording.KINDS,
+        SYMBOLS=wording.SYMBOLS,
+        VERDICTS=cases.VERDICTS,
+        curves=curves,
+        difference=difference,
+        ratios=ratios,
+        between_sides=differences.between_sides,
+        flattened=differences.flattened,
+        findings=cases.findings,
+        grids=sweep.grids,
+        leading_tensor=tensors.leading_tensor,
+        module_tree=tensors.module_tree,
+        ordered=tensors.ordered,
+        partial=partial,
+    )
+    return made

@@ -1,0 +1,1 @@
+"""Arranges reports and jobs for display. No request and no database."""

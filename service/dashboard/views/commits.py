@@ -1,0 +1,43 @@
+"""Commits against specs, to see at a glance which commit broke what."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...jobs.records import Job
+
+_COMMITS, _SPECS = 15, 24
+
+
+@dataclass(frozen=True)
+class CommitGrid:
+    #: The newest job of each spec shown.
+    columns: list[Job]
+    #: Each commit's first job, and its latest run of each spec.
+    rows: list[tuple[Job, list[Job | None]]]
+    #: Specs that have no column, for want of room.
+    left_out: int
+
+
+def commit_grid(jobs: Sequence[Job], *, hide_passing: bool) -> CommitGrid:
+    """`jobs` have commits, and are newest first."""
+    commits: dict[tuple[str | None, str | None], list[Job]] = {}
+    for job in jobs:
+        commits.setdefault((job.repository, job.commit), []).append(job)
+    # By its first run, so that running an old commit again does not move it to the top.
+    shown = sorted(commits.values(), key=lambda runs: -runs[-1].number)[:_COMMITS]
+    latest = [{job.history_key: job for job in reversed(runs)} for runs in shown]
+    specs: dict[str, list[Job]] = {}
+    for line in latest:
+        for key, job in line.items():
+            specs.setdefault(key, []).append(job)
+    passing = {key for key, runs in specs.items() if all(job.verdict == "pass" for job in runs)}
+    keys = sorted(specs, key=lambda key: (key in passing, specs[key][0].name))
+    keys = [key for key in keys if not (hide_passing and key in passing)]
+    return CommitGrid(
+        columns=[specs[key][0] for key in keys[:_SPECS]],
+        rows=[
+            (runs[-1], [line.get(key) for key in keys[:_SPECS]])
+            for runs, line in zip(shown, latest, strict=True)
+        ],
+        left_out=len(keys[_SPECS:]),
+    )

@@ -1,0 +1,68 @@
+"""The order of a case's tensors, and its modules as a tree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from parity.report.diagnosis import Diagnosis
+from parity.report.schema import CaseReport
+from parity.report.tensors import TensorRow
+
+from ..wording import severity
+from .cases import VERDICTS
+
+Column = Literal["name", "kind", "max_abs", "relative", "error", "limit", "ratio"]
+#: A row with its place in the case, which is how links name it: names repeat.
+Numbered = tuple[int, TensorRow]
+
+#: Words from A to Z, and figures from the worst down.
+_ORDERS: dict[Column, Callable[[TensorRow], Any]] = {
+    "name": lambda row: row.name,
+    "kind": lambda row: row.kind,
+    "max_abs": lambda row: -severity(row.max_abs),
+    "relative": lambda row: -severity(row.relative),
+    "error": lambda row: -severity(row.error),
+    "limit": lambda row: -severity(row.limit),
+    "ratio": lambda row: (VERDICTS.index(row.verdict), -severity(row.ratio)),
+}
+
+
+def ordered(
+    rows: Sequence[TensorRow], column: Column = "ratio", reverse: bool = False
+) -> list[Numbered]:
+    key = _ORDERS[column]
+    return sorted(enumerate(rows), key=lambda entry: key(entry[1]), reverse=reverse)
+
+
+def leading_tensor(case: CaseReport) -> Numbered | None:
+    """The one that the case's summary names, or else the closest to its limit."""
+    if failures := case.failures:
+        return next(entry for entry in enumerate(case.tensors) if entry[1] is failures[0])
+    return next(iter(ordered(case.tensors)), None)
+
+
+@dataclass
+class Branch:
+    label: str
+    #: The worst of its own calls and of all below it.
+    ratio: float | None = None
+    #: Its own worst, when given the reference's inputs.
+    own_ratio: float | None = None
+    is_culprit: bool = False
+    holds_culprit: bool = False
+    children: dict[str, "Branch"] = field(default_factory=dict)
+
+
+def module_tree(diagnosis: Diagnosis) -> Branch:
+    root = Branch("the whole model")
+    for call in diagnosis.modules:
+        path = [root]
+        for part in call.name.split(".") if call.name else ():
+            path.append(path[-1].children.setdefault(part, Branch(part)))
+        blamed = call.name == diagnosis.module
+        path[-1].is_culprit = blamed
+        path[-1].own_ratio = max(path[-1].own_ratio, call.own_ratio, key=severity)
+        for branch in path:
+            branch.ratio = max(branch.ratio, call.ratio, key=severity)
+            branch.holds_culprit |= blamed
+    return root
