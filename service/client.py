@@ -38,7 +38,7 @@ class Client:
         )
 
     def submit(self, specs: object, query: Mapping[str, Any], key: str) -> dict[str, Any]:
-        headers = {"Idempotency-Key": key.encode()}
+        headers = {b"Idempotency-Key": key.encode()}
         return self._ask(
             lambda: self._http.post("/v1/jobs", json=specs, params=query, headers=headers)
         )

@@ -47,7 +47,8 @@ def request_bundle(service: Service, job: Job, spec: dict[str, Any], index: int)
 def bundle_of(connection: sa.Connection, maker: Job) -> str | None:
     """The id of the upload that holds it. If `maker` ended with none, its summary says why."""
     made = sa.select(uploads.c.id).join(documents, documents.c.bundle == uploads.c.id)
-    return connection.scalar(made.where(documents.c.job_id == maker.id))
+    upload_id: str | None = connection.scalar(made.where(documents.c.job_id == maker.id))
+    return upload_id
 
 
 def _maker(connection: sa.Connection, job: Job, index: int) -> Job | None:

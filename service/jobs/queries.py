@@ -64,7 +64,9 @@ def count_jobs(connection: sa.Connection, wanted: JobFilter) -> Counter[str]:
 
 def get_specs(connection: sa.Connection, job_id: str) -> list[dict[str, Any]] | None:
     """As submitted. None while a job with a source has not been prepared."""
-    return connection.scalar(sa.select(documents.c.specs).where(documents.c.job_id == job_id))
+    query = sa.select(documents.c.specs).where(documents.c.job_id == job_id)
+    specs: list[dict[str, Any]] | None = connection.scalar(query)
+    return specs
 
 
 def list_cases(connection: sa.Connection, job_id: str) -> list[CaseRow]:
@@ -127,7 +129,9 @@ def get_progress(service: Service, connection: sa.Connection, job: Job) -> Progr
 
 
 def _head_text(connection: sa.Connection, job_id: str) -> str | None:
-    return connection.scalar(sa.select(documents.c.head).where(documents.c.job_id == job_id))
+    query = sa.select(documents.c.head).where(documents.c.job_id == job_id)
+    head: str | None = connection.scalar(query)
+    return head
 
 
 def _case_texts(
