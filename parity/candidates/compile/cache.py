@@ -1,0 +1,23 @@
+"""Where inductor keeps what it has compiled."""
+
+import os
+from pathlib import Path
+
+_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def use_persistent_cache() -> None:
+    """Unless the user has chosen a folder, use one that outlives the job and a reboot."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # Importing torch's compiler writes its default, a temporary folder, into the variable.
+    chosen = os.environ.get(_VARIABLE)
+    if chosen and Path(chosen).name != Path(default_cache_dir()).name:
+        return
+    try:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "parity"
+        folder = Path(os.environ.get("PARITY_CACHE_DIR") or home) / "inductor"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # No home to write to: torch's own folder still works.
+        return
+    os.environ[_VARIABLE] = str(folder)

@@ -1,0 +1,59 @@
+"""Compiles a side once for all of its weights, and never lets it slip back to eager."""
+
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from parity.candidates.building import kept_for, wrap_forward
+from parity.candidates.compile.cache import use_persistent_cache
+from parity.errors import SpecError, unknown_name
+from parity.models.model import Context
+
+# Past its limit of 8, torch runs a new shape uncompiled, and the probes would pass on eager code.
+_RECOMPILATIONS = 128
+_serial = itertools.count()
+
+
+def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _compiled_call(options: Any) -> Callable[..., Any]:
+    # Minifiers are registered as back ends too, and write and run scripts.
+    known = [n for n in torch.compiler.list_backends(exclude_tags=()) if "minifier" not in n]
+    if options.backend not in known:
+        listed = [name for name in known if not name.endswith("TESTING_ONLY")]
+        raise SpecError.at("candidate.backend", unknown_name("back end", options.backend, listed))
+    # torch keeps graphs, and which axes have varied, by code object and name. With its own, a
+    # side is compiled the same way whatever ran before it, and the caller's graphs are left alone.
+    code = _call.__code__.replace(co_name=f"candidate_{next(_serial)}")
+    return torch.compile(
+        types.FunctionType(code, globals()),
+        backend=options.backend,
+        mode=None if options.mode == "default" else options.mode,
+        dynamic=options.dynamic,
+        fullgraph=options.fullgraph,
+    )
+
+
+def build(module: nn.Module, context: Context) -> nn.Module:
+    use_persistent_cache()
+    kept = kept_for(context)
+    if "call" not in kept:
+        kept["call"] = _compiled_call(context.options)
+    compiled = kept["call"]
+
+    def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(
+            recompile_limit=_RECOMPILATIONS,
+            accumulated_recompile_limit=2**16,
+            fail_on_recompile_limit_hit=True,
+            suppress_errors=False,
+        ):
+            return compiled(forward, *args, **kwargs)
+
+    return wrap_forward(module, run)

@@ -1,0 +1,62 @@
+"""An ONNX Runtime session that takes and returns torch tensors."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import torch
+from torch import Tensor
+
+from parity.errors import Refusal, describe
+
+_DTYPES = {"float": torch.float32, "double": torch.float64}
+
+
+class Session:
+    def __init__(self, path: Path, device: torch.device, fused: Sequence[str] | None) -> None:
+        """`fused` is what the optimiser made, if it ran."""
+        self._device, self._fused = device, fused
+        provider = f"{device.type.upper()}ExecutionProvider"
+        if provider not in onnxruntime.get_available_providers():
+            raise Refusal(
+                f"this ONNX Runtime has no {provider}; give the candidate device: cpu, "
+                "or install onnxruntime-gpu"
+            )
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = torch.get_num_threads()
+        settings.log_severity_level = 4  # Its errors are raised as well as logged.
+        on_gpu = {"device_id": device.index or 0, "use_tf32": 0} if device.type == "cuda" else {}
+        try:
+            self._session: Any = onnxruntime.InferenceSession(
+                str(path), settings, providers=[(provider, on_gpu)], enable_fallback=False
+            )
+        except Exception as error:
+            raise Refusal(f"ONNX Runtime cannot load the graph ({describe(error)})") from error
+        self.inputs = {value.name: _dtype(value.type) for value in self._session.get_inputs()}
+        self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
+
+    def __deepcopy__(self, memo: object) -> "Session":
+        return self
+
+    def run(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        feed = {
+            name: tensors[name].detach().to("cpu", dtype).contiguous().numpy()
+            for name, dtype in self.inputs.items()
+        }
+        for operator in self._fused or ():
+            with torch.profiler.record_function(f"onnxruntime::{operator}"):
+                pass
+        # An optimiser that fused nothing has not been tested, and the path check should say so.
+        region = "onnxruntime" if self._fused != [] else "onnxruntime, with nothing fused"
+        with torch.profiler.record_function(region):
+            arrays = self._session.run(None, feed)
+        return [torch.from_numpy(array).to(self._device) for array in arrays]
+
+
+def _dtype(written: str) -> torch.dtype:
+    name = written.removeprefix("tensor(").removesuffix(")")
+    dtype = _DTYPES.get(name) or getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype) or dtype == torch.bfloat16:
+        raise Refusal(f"the graph takes a {written}, which cannot be passed to ONNX Runtime here")
+    return dtype

@@ -1,0 +1,163 @@
+"""From a spec's keys and a checkpoint's to a transformers config and the class to build."""
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from parity.errors import SpecError, describe, shown
+from parity.models.hf import tasks
+from parity.models.hf.keys import accepted, config_class, declared
+from parity.models.hf.tiny import shrink
+from parity.models.pretrained import Checkpoint
+from parity.spec.cases import Case
+from parity.spec.resolve import resolve_config
+
+# Each layer and label is a Python object, made before the model's size can be measured.
+_COUNTED = re.compile(r"(\w+_)?(layers?|blocks|labels|experts)|depths?")
+_MOST = 2**15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    task: str
+    model_class: Any
+    config: Any
+    tiny: bool
+    notes: list[str]
+
+
+def blueprint(case: Case, checkpoint: Checkpoint | None, overrides: Mapping[str, Any]) -> Blueprint:
+    """One side's model. A checkpoint's keys, or a pasted config.json's, describe the full
+    architecture; `size: tiny` shrinks that; the keys written by hand come last."""
+    own = resolve_config(case.family, case.spec, overrides, "config")
+    stored = checkpoint.config if checkpoint else {}
+    model_type, kind = _model_type(own.model_type, stored, checkpoint)
+    written = {key: value for key, value in own.model_extra.items() if key not in overrides}
+    architectures = written.get("architectures") or stored.get("architectures") or []
+    tiny = (own.size or case.spec.size) == "tiny"
+    task, model_class = tasks.choose(
+        model_type,
+        own.task,
+        [str(name) for name in architectures] if isinstance(architectures, list) else [],
+        stored=checkpoint is not None and not tiny,
+    )
+    if stored.get("quantization_config") and not tiny:
+        raise SpecError.at("pretrained", "Its weights are quantised. Name the original model.")
+
+    dropped: list[str] = []
+    pasted = bool(written.keys() & {"architectures", "transformers_version"})
+    base = accepted(kind, stored, [], stored=True, field="pretrained")
+    fixed = accepted(kind, written, dropped, stored=pasted, field="config")
+    if pasted:
+        base, fixed = _merged(base, fixed), {}
+    side = {key: value for key, value in own.model_extra.items() if key in overrides}
+    last = accepted(kind, side, dropped, stored=False, field="config")
+    base |= _for_task(kind, task)
+    small = shrink(_construct(kind, _merged(base, _switches(fixed))), fixed) if tiny else {}
+    if case.inputs.text:
+        small.pop("vocab_size", None)
+    config = _construct(kind, _merged(base, small, fixed, last))
+    if not isinstance(config, model_class.config_class):
+        config = _text_part(config, model_class)
+    _settle(config)
+
+    notes = [f"The model is transformers' {model_class.__name__}."]
+    if tiny:
+        changes = ", ".join(_listed({k: v for k, v in small.items() if k not in fixed}))
+        weights = " The weights are seeded, not the checkpoint's." if checkpoint else ""
+        notes.append(f"size: tiny set {changes}.{weights}")
+    if dropped:
+        notes.append(f"Config keys with no effect on {model_type}: {', '.join(dropped)}.")
+    return Blueprint(task=task, model_class=model_class, config=config, tiny=tiny, notes=notes)
+
+
+def _model_type(
+    written: str | None, stored: Mapping[str, Any], checkpoint: Checkpoint | None
+) -> tuple[str, Any]:
+    if checkpoint is None or (written and "model_type" not in stored):
+        return config_class(written, "config.model_type")
+    found = config_class(stored.get("model_type"), "pretrained")
+    if written and config_class(written, "config.model_type") != found:
+        raise SpecError.at(
+            "config.model_type",
+            f"Got {shown(written)}, but {checkpoint.name!r} is a {found[0]!r} model. Leave it out.",
+        )
+    return found
+
+
+def _for_task(kind: Any, task: str) -> dict[str, Any]:
+    wanted: dict[str, Any] = {"is_decoder": True, "causal": True} if task == "causal-lm" else {}
+    # SpecAugment draws from NumPy, and needs a weight that fine-tuned checkpoints leave out.
+    wanted |= {"mask_time_prob": 0.0, "mask_feature_prob": 0.0}
+    return {name: value for name, value in wanted.items() if name in declared(kind)}
+
+
+def _switches(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that turn features on. Sizes would clash with those that are not yet shrunk."""
+    return {name: value for name, value in keys.items() if isinstance(value, bool | str)}
+
+
+def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        if "rope_parameters" in layer:
+            merged.pop("rope_scaling", None)
+        elif layer.keys() & {"rope_scaling", "rope_theta"} and "rope_parameters" in merged:
+            # transformers lets the newer key win, which would undo the later layer.
+            older = {"rope_theta": layer["rope_theta"]} if "rope_theta" in layer else {}
+            merged["rope_parameters"] = {**(merged["rope_parameters"] or {}), **older}
+        for name, value in layer.items():
+            nested = name.endswith("config") and isinstance(merged.get(name), dict)
+            merged[name] = _merged(merged[name], value) if nested and value else value
+    return merged
+
+
+def _construct(kind: Any, keys: Mapping[str, Any]) -> Any:
+    _refuse_huge_counts(keys, "config")
+    try:
+        return kind(**copy.deepcopy(keys))
+    except Exception as error:
+        raise SpecError.at("config", f"transformers refuses it: {describe(error)}") from error
+
+
+def _refuse_huge_counts(keys: Mapping[str, Any], field: str) -> None:
+    for name, value in keys.items():
+        if isinstance(value, Mapping):
+            _refuse_huge_counts(value, f"{field}.{name}")
+        elif type(value) is int and _COUNTED.fullmatch(str(name)):
+            most = _MOST if name.endswith("labels") else 1024
+            if not -1 <= value <= most:
+                raise SpecError.at(f"{field}.{name}", f"Got {value}. It must be 0 to {most}.")
+
+
+def _text_part(config: Any, model_class: Any) -> Any:
+    """A multimodal type's language model takes only its own part of the config."""
+    parts = (getattr(config, name) for name in config.sub_configs)
+    return next((part for part in parts if isinstance(part, model_class.config_class)), config)
+
+
+def _settle(config: Any) -> None:
+    """The plain implementation, with no cache, and special tokens inside the vocabulary."""
+    config._attn_implementation = config._experts_implementation = "eager"
+    if hasattr(config, "use_cache"):
+        config.use_cache = False
+    vocabulary = getattr(config, "vocab_size", None)
+    for name, token in list(vars(config).items()):
+        special = re.fullmatch(r"(pad|bos|eos|sep|cls|decoder_start)_token_id", name)
+        if special and vocabulary and isinstance(token, int) and token >= vocabulary:
+            setattr(config, name, token % vocabulary)
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            _settle(part)
+
+
+def _listed(keys: Mapping[str, Any], prefix: str = "") -> list[str]:
+    lines = []
+    for name, value in keys.items():
+        if isinstance(value, Mapping):
+            lines += _listed(value, f"{prefix}{name}.")
+        elif not isinstance(value, str):
+            lines.append(f"{prefix}{name} {value}")
+    return lines

@@ -1,0 +1,95 @@
+"""What a spec may set for `hf`. Keys that only transformers can judge wait for `configuration`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from parity.errors import SpecError
+from parity.models.config_json import TextInputs
+from parity.registry import canonical
+from parity.spec.fields import CODE, AnyCase, Count, Settings
+from parity.spec.schema import PythonTarget
+
+Task = Literal[
+    "causal-lm",
+    "masked-lm",
+    "seq2seq-lm",
+    "speech-seq2seq",
+    "sequence-classification",
+    "token-classification",
+    "question-answering",
+    "image-classification",
+    "zero-shot-image-classification",
+    "audio-classification",
+    "ctc",
+    "base",
+]
+_Spelling = BeforeValidator(lambda value: canonical(value) if isinstance(value, str) else value)
+
+
+class Config(Settings):
+    """The model's own config keys, beside these three."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model_type: str | None = Field(default=None, description="Needed unless `pretrained` is set.")
+    task: Annotated[Task | None, _Spelling] = Field(
+        default=None, description="The head. Default: the checkpoint's, or the type's usual one."
+    )
+    size: Annotated[Literal["full", "tiny"], AnyCase] | None = Field(
+        default=None, description="The same as the spec's own `size`."
+    )
+
+    def check(self) -> None:
+        if not self.model_type:
+            raise SpecError.at(
+                "model_type", "hf needs it, as in {model_type: llama}, unless pretrained is set."
+            )
+
+
+class Inputs(TextInputs):
+    """For audio, `seq_len` counts the encoder's frames."""
+
+    decoder_seq_len: Count | None = Field(
+        default=None, description="For an encoder-decoder. Default: three quarters of seq_len."
+    )
+    image_size: Count | None = Field(default=None, description="Default: the config's.")
+    mask: Annotated[Literal["always", "auto"], AnyCase] = Field(
+        default="always", description="`auto` passes attention_mask only if there is padding."
+    )
+    labels: Annotated[Literal["auto", "all", "uneven", "none"], AnyCase] = Field(
+        default="auto",
+        description="`auto` is `all`, or `none` for a candidate made for inference. `uneven` "
+        "ignores a different number of labels in each row.",
+    )
+
+
+class AttentionOptions(Settings):
+    function: PythonTarget = Field(
+        json_schema_extra=CODE,
+        description="`file.py:function`, as transformers' AttentionInterface takes it: "
+        "(module, query, key, value, attention_mask, **kwargs) -> (output, weights).",
+    )
+    mask: Annotated[Literal["eager", "sdpa"], AnyCase] = Field(
+        default="eager",
+        description="`eager` is additive. `sdpa` is boolean, and None where `is_causal` would do.",
+    )
+
+
+def elements(config: Config, inputs: Inputs) -> int:
+    """From the sizes that the spec states under their usual names. The model is measured exactly
+    before it is built."""
+    keys: Mapping[str, Any] = config.model_extra or {}
+
+    def stated(*names: str) -> int:
+        return next((max(keys[n], 1) for n in names if type(keys.get(n)) is int), 1)
+
+    width = stated("hidden_size", "n_embd", "d_model")
+    layers = stated("num_hidden_layers", "n_layer", "num_layers")
+    heads, vocabulary = stated("num_attention_heads", "n_head"), stated("vocab_size")
+    per_token = layers * (20 * width + heads * inputs.seq_len) + 2 * vocabulary
+    # A pasted config.json states full sizes that `size: tiny` is about to replace.
+    if "transformers_version" in keys or "architectures" in keys:
+        return inputs.batch * inputs.seq_len**2
+    return width * (vocabulary + 12 * layers * width) + inputs.batch * inputs.seq_len * per_token
