@@ -8,7 +8,9 @@ from importlib import import_module
 
 from parity.checks import CHECKS
 from parity.checks.case import case_error, check_pair
+from parity.checks.outcome import Outcome
 from parity.comparison.from_spec import Group
+from parity.comparison.pair import Pair
 from parity.diagnosis import diagnose
 from parity.errors import SpecError
 from parity.execution.devices import resolve_device
@@ -16,8 +18,9 @@ from parity.execution.environment import describe_environment, library_versions
 from parity.execution.isolation import isolated
 from parity.models import MODELS
 from parity.probes import PROBES
+from parity.render.summary import case_summary
 from parity.report.assembly import assemble, error_case, resolved
-from parity.report.progress import Listener, Stage
+from parity.report.progress import Listener, Stage, Undiagnosed
 from parity.report.schema import CaseReport, Report
 from parity.spec.cases import Case, expand
 from parity.spec.schema import Spec
@@ -26,23 +29,35 @@ from parity.spec.schema import Spec
 @dataclass
 class _Progress:
     listener: Listener
+    provisional: bool
     case: int = 0
     probe: str | None = None
 
     def announce(self, side: str, stage: str) -> None:
         self.listener(Stage(self.case, side, stage, self.probe))
 
+    def diagnose(self, pair: Pair, outcome: Outcome, report: CaseReport) -> CaseReport:
+        self.listener(Stage(self.case, None, "diagnosis"))
+        if self.provisional:
+            self.listener(Undiagnosed(**dict(report) | {"summary": case_summary(report)}))
+        return diagnose(pair, outcome, report)
+
     def enter(self, probe: str | None) -> None:
         self.probe = probe
 
 
 def run_specs(
-    specs: Sequence[Spec], *, listener: Listener | None = None, only: Collection[int] | None = None
+    specs: Sequence[Spec],
+    *,
+    listener: Listener | None = None,
+    only: Collection[int] | None = None,
+    provisional: bool = False,
 ) -> Report:
     """The report on every case, or on those whose index is in `only`.
 
     A case that cannot run becomes an `error` and leaves the others to run. Raises `SpecError` for
     an absent device and, in a job of one case, for settings found wrong once the model is loaded.
+    With `provisional`, the listener also gets each failing case as `Undiagnosed`.
     """
     start = time.perf_counter()
     every = expand(specs)
@@ -52,7 +67,7 @@ def run_specs(
             for role, name in zip(("reference", "candidate"), case.devices, strict=True):
                 resolve_device(name, "device" if name == case.spec.device else f"{role}.device")
             groups[case.group].append(case)
-    progress = _Progress(listener or (lambda event: None))
+    progress = _Progress(listener or (lambda event: None), provisional)
     environment = describe_environment()
     progress.listener(environment)
     reports = []
@@ -77,7 +92,7 @@ def _run_group(cases: list[Case], progress: _Progress, *, alone: bool) -> list[C
                 "model": case.spec.model_name,
                 "parameters": dict(case.parameters),
             }
-            report = check_pair(pair, identity, diagnose if case.spec.diagnose else None)
+            report = check_pair(pair, identity, progress.diagnose if case.spec.diagnose else None)
         except Exception as error:
             if alone and isinstance(error, SpecError):
                 raise

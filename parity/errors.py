@@ -70,7 +70,10 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     choices = sorted(known)
     message = f"No {kind} named {shown(name)}."
     lowered = {choice.lower(): choice for choice in choices}
-    if nearest := get_close_matches(str(name)[:80].lower(), lowered, n=1):
+    typed = str(name)[:80].lower()
+    # Swapped letters are the commonest slip, and difflib takes `modle` for `mode`.
+    swapped = [choice for choice in lowered if sorted(choice) == sorted(typed)]
+    if nearest := swapped or get_close_matches(typed, lowered, n=1):
         message += f" Did you mean {lowered[nearest[0]]!r}?"
     if not choices:
         return f"{message} There are none to set here: remove it."

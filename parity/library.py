@@ -49,7 +49,7 @@ def compare(
     they were.
     """
     from parity.checks.case import check_pair
-    from parity.comparison.from_modules import pair_of
+    from parity.comparison.from_modules import pair_of, title
     from parity.diagnosis import diagnose as diagnose_failure
     from parity.execution.devices import dtype_name
     from parity.execution.environment import describe_environment
@@ -73,7 +73,7 @@ def compare(
     with isolated():
         arguments = args if isinstance(args, tuple | list) else (args,)
         pair = pair_of(reference, candidate, arguments, kwargs or {}, spec)
-        identity = {"name": pair.reference.plain._get_name(), "model": "compare"}
+        identity = {"name": title(pair.reference.plain), "model": "compare"}
         case = check_pair(pair, identity, diagnose_failure if diagnose else None)
     seconds = round(time.perf_counter() - start, 3)
     described = spec.model_dump(mode="json") | {

@@ -12,6 +12,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.runs import Runs
 from parity.errors import Refusal, SideError, SpecError, describe
 from parity.execution.devices import dtype_name
+from parity.execution.environment import describe_environment
 from parity.registry import load
 from parity.render.summary import case_summary
 from parity.report.base import Verdict, worst
@@ -69,12 +70,13 @@ def _report(
     unchecked = {name: why for outcome in outcomes for name, why in outcome.unchecked.items()}
     ranked = [*rows, *(outcome.closest for outcome in outcomes if outcome.closest)]
     closest = max(ranked, key=lambda row: row.ratio, default=None)
+    apart = bool(pair.reference.environment or pair.candidate.environment)
     return CaseReport(
         **identity,
         verdict=worst([*verdicts, Verdict.ERROR] if error else verdicts),
         summary="",
-        reference=_side_report(pair.given.reference),
-        candidate=_side_report(pair.given.candidate),
+        reference=_side_report(pair.given.reference, apart),
+        candidate=_side_report(pair.given.candidate, apart),
         checks=list(pair.checks),
         tensors=rows,
         findings=findings,
@@ -94,12 +96,23 @@ def _report(
     )
 
 
-def _side_report(runs: Runs) -> SideReport:
+def _side_report(runs: Runs, apart: bool) -> SideReport:
+    """Where the sides ran `apart`, their environments are among the settings that may differ."""
     side = runs.side
+    settings = dict(side.settings)
+    if apart:
+        where = side.environment or describe_environment()
+        facts: dict[str, Any] = {
+            "platform": where.platform,
+            "hardware": where.devices.get(where.device),
+        }
+        facts |= {**where.versions, **where.switches}
+        settings |= {f"environment.{key}": value for key, value in facts.items()}
     return SideReport(
         name=side.name,
         dtype=dtype_name(side.dtype),
         device=str(side.device),
-        settings=side.settings,
+        settings=settings,
+        environment=side.environment,
         kernels=runs.trace.kernels(),
     )

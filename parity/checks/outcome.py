@@ -31,4 +31,5 @@ class Outcome:
 
     @property
     def failed(self) -> bool:
-        return any(item.verdict == Verdict.FAIL for item in (*self.rows, *self.findings))
+        items: list[TensorRow | Finding] = [*self.rows, *self.findings]
+        return self.failure is not None or any(item.verdict == Verdict.FAIL for item in items)

@@ -22,6 +22,8 @@ def check_path(pair: Pair, outcome: Outcome) -> None:
         or given.reference.trace.events != given.candidate.trace.events
     ):
         return
+    if ours.environment or theirs.environment:
+        return
     named = theirs.implementation.name not in ("python", "given", ours.implementation.name)
     if named and ours.device == theirs.device and not theirs.implementation.evidence:
         message = f"{theirs.name} fell back: it ran exactly the operators that {ours.name} ran"

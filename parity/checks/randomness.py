@@ -46,8 +46,8 @@ class _DropoutWatcher(Watcher):
             self.rates.append(named.get("dropout_p") or named["p"])
         elif name in ("rand", "rand_like", "uniform"):
             self._uniform.append(result)
-        elif name in ("gt", "ge", "lt", "le") and any(args[0] is t for t in self._uniform):
-            self.rates.append(math.nan)
+        elif name in ("gt", "ge", "lt", "le") and self._uniform:
+            self.rates += [math.nan for t in self._uniform if t.data_ptr() == args[0].data_ptr()]
         return result
 
 

@@ -53,6 +53,8 @@ def check(pair: Pair, settings: TrainingSettings) -> Outcome:
         outcome.rows += run.final_rows()
     if "backward" not in pair.checks:
         find_untied(pair, outcome)
+    if first is None and pair.candidate.given.map.untied:
+        first = 1  # The first update parts them.
     if not run.trained:
         message = "training moved no weight of the reference, so a wrong update would pass too"
         outcome.find("training", Verdict.INCONCLUSIVE, message)

@@ -39,6 +39,10 @@ def _main(tensors: Iterable[Tensor], trait: Callable[[Tensor], Any]) -> Any:
     return max(counts, key=lambda value: counts[value], default=None)
 
 
+def _parameters(module: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in weights_of(module).values() if isinstance(tensor, nn.Parameter)]
+
+
 def _is_compiled(module: nn.Module) -> bool:
     return any(
         hasattr(part, "_torchdynamo_orig_callable")
@@ -61,7 +65,7 @@ def pair_of(
     example = example_of(modules[0], args, kwargs)
     inputs = list(example.tensors().values())
     data = [t for name, t in example.tensors().items() if name in example.data and is_plain(t)]
-    own = [_main(filter(is_plain, m.parameters()), lambda t: t.dtype) for m in modules]
+    own = [_main(_parameters(m), lambda t: t.dtype) for m in modules]
     given = _main(data, lambda t: t.dtype) or own[0] or torch.float32
     notes = []
     forced: torch.dtype | None = None

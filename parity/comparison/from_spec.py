@@ -1,5 +1,6 @@
 """Builds the two sides of a spec's case."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,12 +10,17 @@ from torch import nn
 
 from parity.comparison.pair import Pair
 from parity.comparison.runs import ReferenceRuns
+from parity.comparison.trial import Trial
 from parity.errors import SideError, SpecError
 from parity.execution.copying import private_copy
 from parity.execution.devices import resolve_device, seed_generators
+from parity.execution.example import Example
 from parity.execution.padding import with_padding
-from parity.execution.side import BuiltSide
+from parity.execution.side import BuiltSide, Side
 from parity.models.model import Model
+from parity.portable.environment import distant_side
+from parity.portable.replay import Replay, by_probe
+from parity.portable.tensor_files import read_tensors, with_inputs, with_upstream
 from parity.registry import load
 from parity.spec.cases import Case
 from parity.spec.fields import plain
@@ -28,21 +34,31 @@ class Group:
 
     def __init__(self, case: Case, announce: Announce, *, shared: bool) -> None:
         self._announce = announce
-        self._dtype: torch.dtype = getattr(torch, case.spec.dtype)
         self._runs: dict[object, ReferenceRuns] | None = {} if shared else None
+        self._recorded: dict[str, list[Trial]] | None = None
+        self._replay = Replay(bundle) if (bundle := case.spec.reference.bundle) else None
+        case = self._replay.completed(case) if self._replay else case
+        self._dtype: torch.dtype = getattr(torch, case.spec.dtype)
         self._seed = case.spec.seed
         with self._building("reference"):
             self.model: Model = load(case.family.model)(case)
         self._plain = self._module("reference", {})
-        with self._building("reference", seed=1):
-            self.example = self.model.example(case.inputs).to(dtype=self._dtype)
+        self.example = self._example(case)
         self.reference = self._side(case, case.reference, "reference")
-        if case.family.name == "python":
-            self.example = with_padding(self.example, self.reference.given)
+        if self._replay:
+            self._use_recording(self._replay)
+        else:
+            self._complete_example(case)
 
     def pair(self, case: Case) -> Pair:
+        case = self._replay.completed(case) if self._replay else case
         sides = (case.reference, case.candidate)
         differentiable = all(side.implementation.backward for side in sides)
+        if self._runs and self._replay:
+            differentiable &= next(iter(self._runs.values())).grad
+        # Which variations are fair, and what is noted, depends on the candidate.
+        model = copy.copy(self.model)
+        model.case, model.notes = case, list(self.model.notes)
         return Pair(
             reference=self.reference,
             candidate=self._side(case, case.candidate, "candidate"),
@@ -52,11 +68,36 @@ class Group:
             checks_explicit=case.spec.checks is not None,
             probes=case.probes,
             probes_explicit=not isinstance(case.spec.probes, str),
-            model=self.model,
+            model=model,
             case=case,
+            recorded=self._recorded,
             grad=differentiable and "backward" in case.family.checks,
             shared=self._runs,
         )
+
+    def _example(self, case: Case) -> Example:
+        with self._building("reference", seed=1):
+            example = self.model.example(case.inputs)
+            if path := case.spec.data.inputs:
+                example = with_inputs(self.model, example, read_tensors(path, "data.inputs"))
+            return example.to(dtype=self._dtype)
+
+    def _complete_example(self, case: Case) -> None:
+        """What can be known of the inputs only once the reference has run."""
+        data = case.spec.data
+        if case.family.name == "python" or data.inputs:
+            self.example = with_padding(self.example, self.reference.given)
+        if data.upstream:
+            outputs = list(self.reference.given.run(self.example).outputs)
+            given = read_tensors(data.upstream, "data.upstream")
+            self.example = with_upstream(self.example, given, outputs)
+
+    def _use_recording(self, replay: Replay) -> None:
+        replay.load_into(self._plain)
+        self.reference = replay.side(self.reference)
+        runs = replay.runs(self.reference, self.example)
+        self.example, self._recorded = runs[0].trial.example, by_probe(runs)
+        self._runs = {(r.trial.probe, r.trial.label, self.reference.train): r for r in runs}
 
     @contextmanager
     def _building(self, role: str, seed: int = 0) -> Iterator[None]:
@@ -94,10 +135,10 @@ class Group:
                 parameter.data = source[name].detach().clone()
         return module
 
-    def _side(self, case: Case, side: ResolvedSide, role: str) -> BuiltSide:
+    def _side(self, case: Case, side: ResolvedSide, role: str) -> Side:
         overrides = side.spec.config
         config = resolve_config(case.family, case.spec, overrides, f"{role}.config")
-        return BuiltSide(
+        local = BuiltSide(
             role=role,
             name=side.label,
             implementation=side.implementation,
@@ -122,6 +163,7 @@ class Group:
             recast=self.model.cast,
             requested=side.spec.weights,
         )
+        return distant_side(case, side, local) if side.spec.environment else local
 
 
 def _dotted(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from parity.errors import SideError, SpecError
 from parity.execution.devices import seed_generators
 from parity.execution.example import Example
 from parity.execution.instance import identical
-from parity.execution.side import BuiltSide, Side
+from parity.execution.side import BuiltSide, GivenSide, Side
 from parity.models.model import Model
 from parity.report.base import Verdict
 from parity.spec.cases import Case
@@ -116,7 +116,7 @@ class Pair:
             for name, tensor in weights.items()
             if isinstance(tensor, nn.Parameter) or name.endswith(("running_mean", "running_var"))
         }
-        if isinstance(self.candidate, BuiltSide):
+        if not isinstance(self.candidate, GivenSide):
             return frozenset(known) if self._follows(known) else frozenset()
         weight_map = self.candidate.given.map
         known &= weight_map.by_source.keys()

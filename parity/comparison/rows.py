@@ -175,7 +175,10 @@ class Comparison:
             closeness := self.tolerance.for_tensor(sample.name, sample.kind)
         ):
             return judge_fixed(sample, closeness)
-        return judge(sample, self.evidence(sample, grad, scale))
+        evidence = self.evidence(sample, grad, scale)
+        if not self.trial.finite and evidence.candidate64 is not None:
+            sample = replace(sample, reference=evidence.oracle, candidate=evidence.candidate64)
+        return judge(sample, evidence)
 
     def _judge_budget(self, sample: Sample, grad: bool, budget: Budget) -> TensorRow | None:
         outputs = self.reference.results(grad).outputs

@@ -51,7 +51,7 @@ class Runs:
             raise found
         return found
 
-    def attempt(self, grad: bool, dtype: torch.dtype) -> Results | None:
+    def attempt(self, grad: bool, dtype: torch.dtype | None) -> Results | None:
         try:
             return self.results(grad, dtype)
         except SideError:
@@ -65,7 +65,7 @@ class Runs:
             return self.run(instance, self.trial, grad)
         with traced() as trace:
             results = self.run(instance, self.trial, grad)
-        self.trace.events += trace.events
+        self.trace.events += results.events or trace.events
         return results
 
     def run(self, instance: Instance, trial: Trial, grad: bool) -> Results:
@@ -179,7 +179,7 @@ class ReferenceRuns(Runs):
             own = self.run(self.side.instance(None, nudged.weights), nudged, grad)
             # With no wider oracle, how far a nudge moves the result is all that can be measured.
             truth = given
-            if self.oracle_dtype is not None:
+            if self.oracle_dtype not in (None, self.side.dtype):
                 truth = self.run(
                     self.side.instance(self.oracle_dtype, nudged.weights), nudged, grad
                 )

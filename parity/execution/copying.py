@@ -26,6 +26,7 @@ class Function(nn.Module):
         super().__init__()
         self.__dict__["function"] = function
         for name, value in _held(function, set()):
+            name = name.replace(".", "_")
             while hasattr(self, name):
                 name += "_"
             setattr(self, name, value)
@@ -38,16 +39,54 @@ def as_module(value: Callable[..., Any]) -> nn.Module:
     return value if isinstance(value, nn.Module) else Function(value)
 
 
+def _attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Those that could lead to a tensor, other than through the module's own registers."""
+    for name, value in vars(module).items():
+        empty = isinstance(value, dict | set | tuple | list) and not value
+        if not empty and name not in _INTERNALS and not isinstance(value, _PLAIN):
+            yield name, value
+
+
+def reachable(module: nn.Module) -> dict[str, nn.Module | Tensor]:
+    """Submodules by name, then the modules and tensors that only their functions and plain
+    attributes hold."""
+    found: dict[str, nn.Module | Tensor] = dict(module.named_modules())
+    pending = list(found.items())
+    seen = {id(part) for part in (*found.values(), *module.parameters(), *module.buffers())}
+    for prefix, child in pending:
+        for name, value in _attributes(child) if isinstance(child, nn.Module) else ():
+            for inner, part in (
+                _held(value, seen) if not isinstance(value, Tensor) else [("", value)]
+            ):
+                path = ".".join(filter(None, (prefix, name, inner)))
+                while path in found:
+                    path += "_"
+                parts = part.named_modules(prefix=path) if isinstance(part, nn.Module) else ()
+                new = [(n, m) for n, m in parts if m is part or id(m) not in seen] or [(path, part)]
+                seen.update(id(m) for _, m in new)
+                found.update(new)
+                pending += new
+    return found
+
+
+def modules_of(module: nn.Module) -> list[nn.Module]:
+    return [part for part in reachable(module).values() if isinstance(part, nn.Module)]
+
+
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters, buffers and tensors in plain attributes, under every name that each has."""
+    """Parameters and buffers under every name that each has, then any other tensors held."""
     found: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
     found.update(module.named_buffers(remove_duplicate=False))
     registered = {id(tensor) for tensor in found.values()}
-    for prefix, child in module.named_modules():
-        for name, value in vars(child).items():
-            if name not in _INTERNALS and isinstance(value, Tensor | list | tuple | dict):
-                inside = tree.tensors(value, f"{prefix}.{name}" if prefix else name)
-                found.update({k: t for k, t in inside.items() if id(t) not in registered})
+    for path, part in reachable(module).items():
+        own: list[tuple[str, Tensor | None]] = (
+            [("", part)]
+            if isinstance(part, Tensor)
+            else [*part._parameters.items(), *part._buffers.items()]
+        )
+        for name, tensor in own:
+            if tensor is not None and id(tensor) not in registered:
+                found[f"{path}.{name}" if name else path] = tensor
     return found
 
 
@@ -91,11 +130,11 @@ def private_copy(module: nn.Module, convert: Callable[[str, Tensor], Tensor]) ->
 
 
 def _copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    children = modules_of(module)
     functions = {
         id(function): function
-        for child in module.modules()
-        for name, value in vars(child).items()
-        if name not in _INTERNALS and not isinstance(value, _PLAIN)
+        for child in children
+        for _, value in _attributes(child)
         for function in _functions(value, set())
         if _holds(function)
     }
@@ -104,7 +143,7 @@ def _copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     twin = copy.deepcopy(module, memo)
     for key, function in functions.items():
         _fill(memo[key], function, memo)
-    for child in module.modules():
+    for child in children:
         # `Module.compile` is dropped by a copy, which would then pass for want of being compiled.
         if compiled := vars(child).get("_compiled_call_impl"):
             memo[id(child)]._compiled_call_impl = memo.get(id(compiled), compiled)
@@ -114,9 +153,9 @@ def _copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
 def _uncopyable(module: nn.Module, memo: dict[int, Any]) -> dict[int, Any]:
     """Attributes that refuse to be copied, such as a runtime's session. The copy shares them."""
     shared = {}
-    for child in module.modules():
-        for name, value in vars(child).items():
-            if name in _INTERNALS or isinstance(value, types.MethodType):
+    for child in modules_of(module):
+        for _, value in _attributes(child):
+            if isinstance(value, types.MethodType):
                 continue
             try:
                 copy.deepcopy(value, dict(memo))
@@ -152,7 +191,7 @@ def _parts(value: object) -> Iterator[tuple[str, Any]]:
         yield from (("bound", part) for part in (value.func, *value.args))
         yield from value.keywords.items()
     elif isinstance(value, tuple | list | dict):
-        yield from (("item", item) for _, item in tree.children(value) or ())
+        yield from tree.children(value) or ()
     elif _is_users_callable(value):
         yield from getattr(value, "__dict__", {}).items()
 

@@ -39,6 +39,8 @@ class Results:
     drew_random: bool = False
     #: Gradients also reached trainable tensors that stand for none of the reference's.
     unlinked_gradients: bool = False
+    #: What the profiler saw of a run in another process.
+    events: list[str] = field(default_factory=list)
     #: From a float64 run: see `Float64`.
     leaks: set[torch.dtype] = field(default_factory=set)
     spreads: list[float] = field(default_factory=list)
@@ -147,7 +149,7 @@ class Instance:
 
         def private(name: str, tensor: Tensor) -> Tensor:
             wanted = tensor.requires_grad or name in example.data
-            tensor = tensor.detach()
+            tensor = same_layout(tensor) if tensor.is_inference() else tensor.detach()
             if grad and wanted and (tensor.is_floating_point() or tensor.is_complex()):
                 # The model gets a copy of the leaf, which it may change in place.
                 tensor = leaves[name] = tensor.requires_grad_()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from parity.errors import Refusal, SideError, SpecError
-from parity.execution.copying import as_module, distinct, is_plain, private_copy
+from parity.execution.copying import as_module, distinct, is_plain, modules_of, private_copy
 from parity.execution.devices import float64_device, seed_generators
 from parity.execution.example import Example, cast
 from parity.execution.instance import Instance, generator
@@ -18,6 +19,7 @@ from parity.execution.isolation import Switches, switched
 from parity.models.family import Implementation
 from parity.models.model import Context, unchanged
 from parity.registry import load
+from parity.report.schema import Environment
 from parity.spec.schema import WeightSource
 from parity.weights.inference import is_constant
 from parity.weights.links import Link, Piece, push
@@ -40,6 +42,8 @@ class Side(ABC):
     settings: dict[str, Any] = field(default_factory=dict)
     optimizer: Mapping[str, Any] = field(default_factory=dict)
     announce: Callable[[str, str], None] = lambda role, stage: None
+    #: Where it runs or was recorded, if that is not here.
+    environment: Environment | None = None
     #: Torch's settings that it changed while it was built, which hold only while it runs.
     switches: Switches = field(default_factory=dict)
 
@@ -123,10 +127,13 @@ class Side(ABC):
 
 
 def set_mode(module: nn.Module, train: bool) -> nn.Module:
-    try:
+    with suppress(NotImplementedError):  # An exported program's mode was fixed when it was traced.
         module.train(train)
-    except NotImplementedError:  # An exported program, whose mode was fixed when it was traced.
-        module.training = train
+    registered = set(module.modules())
+    for held in modules_of(module):
+        if held not in registered:
+            held.training = train
+    module.training = train
     return module
 
 

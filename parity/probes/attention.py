@@ -18,7 +18,7 @@ _SHARP = 4.0
 # Scores then pass 88, where exp overflows in float32, and stay far below float16's 65504.
 _EXTREME = 64.0
 # Scores then differ by more than 10000, the largest mask value in use that is too small.
-_SATURATED = 8192.0
+_SATURATED = 32768.0
 
 _PROJECTION = re.compile(
     r"(^|[._])(w?[qk]|query|key|w?qkv?|kv|c_attn|in_proj|query_key_value|to_[qk]|to_qkv)"

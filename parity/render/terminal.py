@@ -81,6 +81,7 @@ def _worth(report: Report) -> Iterator[str]:
     for case in report.cases[:1] if len(report.cases) == 1 else ():
         for finding in case.findings if case.coverage.total else ():
             yield from _wrapped(" " * 6, finding.message)
+        yield from _wrapped("      differs in: ", _setup_difference(case))
         for probe in case.probes:
             if probe.status == "refused":
                 yield from _wrapped("      note: ", f"probe {probe.name}, {probe.detail}")
@@ -124,7 +125,7 @@ def _worst_element(row: TensorRow) -> list[str]:
 def _setup_difference(case: CaseReport) -> str:
     ours, theirs = case.reference.settings, case.candidate.settings
     return "; ".join(
-        f"{key.removeprefix('config.')} {ours.get(key, 'unset')} -> {theirs.get(key, 'unset')}"
+        f"{key.partition('.')[2] or key} {ours.get(key, 'unset')} -> {theirs.get(key, 'unset')}"
         for key in {**ours, **theirs}
         if ours.get(key) != theirs.get(key) and not key.startswith("options.")
     )

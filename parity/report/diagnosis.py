@@ -17,6 +17,9 @@ class ModuleError(Part):
     own_ratio: Number | None = Field(
         default=None, description="Error divided by limit when given the reference's inputs."
     )
+    by_position: list[Number] = Field(
+        default=[], description="`ratio` for each position; long ones binned by maximum."
+    )
 
 
 class TokenAgreement(Part):
@@ -32,12 +35,19 @@ class TokenAgreement(Part):
 class Smallest(Part):
     spec: dict[str, Any] = Field(description="A spec that fails for the same reason.")
     trigger: str = Field(description="Such as: length 129 fails, 128 passes.")
+    sizes: dict[str, int] = Field(
+        default={}, description="The least value that fails, by word: length, batch, layers, heads."
+    )
 
 
 class Diagnosis(Part):
-    module: str | None = Field(default=None, description="Its dotted name in the reference.")
+    module: str | None = Field(
+        default=None,
+        description="Its dotted name in the reference; empty for the top module's own code.",
+    )
     stage: Literal["forward", "backward", "no_grad"] | None = None
     cause: str | None = Field(default=None, description="Only one that closes the gap.")
+    cause_kind: str | None = Field(default=None, description="Its registered name: epsilon, ...")
     smallest: Smallest | None = None
     pattern: str | None = Field(default=None, description="Where in the tensor the error lies.")
     tokens: TokenAgreement | None = None

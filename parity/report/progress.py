@@ -17,6 +17,11 @@ class Stage:
     probe: str | None = None
 
 
+class Undiagnosed(CaseReport):
+    """A failing case's report, sent before diagnosis. If diagnosis then kills the process, as a
+    candidate that crashes on a smaller input can, this stands."""
+
+
 #: The environment comes once, first; then stages, and each case's report as it is finished.
 Event = Environment | Stage | CaseReport
 Listener = Callable[[Event], None]

@@ -85,7 +85,7 @@ def _decode(content: bytes) -> str:
 
 
 def _parse(text: str) -> list[Any]:
-    if text.lstrip().startswith(("{", "[")):
+    if text.lstrip().startswith(("{", "[", "//", "/*")):
         try:
             return [json.loads(_without_comments(text), object_pairs_hook=_unique)]
         except SpecError:

@@ -90,6 +90,8 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
         stated = [key for key in others if getattr(side, key)]
         if stated:
             raise SpecError.at(f"{role}.{stated[0]}", "The bundle has settled this. Remove it.")
+    if side.bundle and (spec.data.inputs or spec.data.upstream):
+        raise SpecError.at("data", "The bundle has its own inputs. Remove this, or record again.")
     if side.config:
         resolve_config(family, spec, side.config, f"{role}.config")
     validate(OptimizerSettings, side.optimizer, f"{role}.optimizer")

@@ -1,0 +1,1 @@
+"""Sides and tensors from elsewhere: users' files, recorded bundles and other environments."""

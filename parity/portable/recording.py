@@ -1,0 +1,120 @@
+"""Records a reference: its weights, and for each trial the inputs, results, oracle and noise."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parity.checks.probing import steps_of
+from parity.comparison.from_spec import Group
+from parity.comparison.pair import Pair
+from parity.comparison.runs import ReferenceRuns
+from parity.comparison.trial import NotApplicable, Trial
+from parity.errors import Refusal, SideError, SpecError, describe
+from parity.execution.devices import dtype_name
+from parity.execution.environment import describe_environment
+from parity.execution.instance import Results, identical, upstream_gradient
+from parity.execution.isolation import isolated
+from parity.portable.bundle import write_bundle
+from parity.portable.replay import INHERITED
+from parity.probes import PROBES
+from parity.spec.cases import expand
+from parity.spec.schema import Spec
+
+# Each trial stores three copies of every gradient, so that probes would make the bundle of a
+# larger model gigabytes. Such a model is recorded as given, unless its spec names probes.
+_PROBED_ELEMENTS = 2**20
+
+
+def record(spec: Spec, path: Path) -> int:
+    """Write the bundle of `spec`'s reference, and return how many trials it holds."""
+    if spec.reference.bundle or spec.matrix:
+        field = "matrix" if spec.matrix else "reference.bundle"
+        raise SpecError.at(field, "A bundle records one live reference on one case. Remove this.")
+    # The candidate plays no part, but probes need one to be made.
+    (case,) = expand([spec.model_copy(update={"candidate": spec.reference, "tolerance": "auto"})])
+    try:
+        with isolated():
+            pair = Group(case, lambda side, stage: None, shared=False).pair(case)
+            trials = [_recorded(pair, pair.given.reference), *_probed(pair)]
+    except SideError as error:
+        raise Refusal(f"The reference could not run ({error.stage}): {error}") from error
+    side = pair.reference
+    content = {
+        "model": spec.model_name,
+        "spec": spec.model_dump(mode="json", include=set(INHERITED)),
+        "name": side.name,
+        "device": str(side.device),
+        "settings": side.settings,
+        "environment": (side.environment or describe_environment()).model_dump(mode="json"),
+        "weights": {name: tensor.detach() for name, tensor in side.plain.named_parameters()},
+        "trials": trials,
+    }
+    write_bundle(path, content)
+    return len(trials)
+
+
+def _probed(pair: Pair) -> Iterator[dict[str, Any]]:
+    large = sum(tensor.numel() for tensor in pair.reference.weights.values()) > _PROBED_ELEMENTS
+    for name in () if large and not pair.probes_explicit else pair.probes:
+        with suppress(NotApplicable, SideError):
+            for step in steps_of(pair, PROBES[name]):
+                if isinstance(step, Trial):
+                    yield _recorded(pair, pair.compare(step.of(name)).reference)
+
+
+def _results(results: Results) -> dict[str, Any]:
+    return {
+        "tensors": {tuple(key): tensor for key, tensor in results.tensors.items()},
+        "others": {name: text for name, text in results.others.items() if isinstance(text, str)},
+        "changed_inputs": results.changed_inputs,
+        "spreads": results.spreads,
+    }
+
+
+def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
+    trial, example = runs.trial, runs.trial.example
+    outputs = runs.results(False).outputs
+    if runs.results(False).drew_random:
+        again = runs.instance().run(example, seed=pair.seed + 1).outputs
+        if not all(identical(tensor, again[name]) for name, tensor in outputs.items()):
+            raise Refusal("The reference draws random numbers, as dropout does. Use mode: eval.")
+    modes = sorted({False, runs.grad})
+    results = {
+        (dtype and dtype_name(dtype), grad): _results(found)
+        for grad in modes
+        for dtype in (None, torch.float32, torch.float64)
+        if (found := runs.attempt(grad, dtype)) is not None
+    }
+    looks = {grad: runs.second_look(grad) for grad in modes}
+    return {
+        "trial": {
+            key: getattr(trial, key)
+            for key in ("probe", "label", "weights", "precision", "finite", "gradients")
+        },
+        "example": {
+            key: getattr(example, key)
+            for key in ("args", "kwargs", "names", "data", "queries_and_keys", "real", "axes")
+        },
+        # Stored, because another machine's random numbers can differ in the last bit.
+        "upstream": {
+            name: upstream_gradient(name, tensor, example, pair.seed, pair.dtype)
+            for name, tensor in outputs.items()
+            if tensor.is_floating_point() and runs.backward
+        },
+        "grad": runs.grad,
+        "backward": runs.backward,
+        "results": results,
+        "oracle_refusal": runs.oracle_refusal and describe(runs.oracle_refusal),
+        "noise": {
+            grad: {tuple(key): astuple(gap) for key, gap in errors.items()}
+            for grad, (errors, _) in looks.items()
+        },
+        "unstable": {
+            grad: {tuple(key): where for key, where in unstable.items()}
+            for grad, (_, unstable) in looks.items()
+        },
+    }

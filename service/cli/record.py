@@ -1,0 +1,41 @@
+"""`parity record`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .options import SpecFile
+
+
+def add_commands(app: typer.Typer) -> None:
+    app.command()(record)
+
+
+def record(
+    spec: SpecFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The bundle to write.")] = Path(
+        "reference.parity"
+    ),
+) -> None:
+    """Record a spec's reference, to compare against under other versions or on another machine."""
+    from parity.errors import SpecError
+    from parity.render.summary import plural, size
+    from parity.spec.paths import anchored
+
+    from .run import read_specs
+
+    specs, folder = read_specs(spec)
+    if len(specs) > 1:
+        raise SpecError.at("", f"The file has {len(specs)} specs, and a bundle records one.")
+    if output.is_dir() or not output.absolute().parent.is_dir():
+        raise SpecError.at(
+            "--output", f"Cannot write {output}. Name a file in a folder that exists."
+        )
+    ready = anchored(specs[0], folder)
+
+    from parity.portable import recording
+
+    trials = recording.record(ready, output)
+    typer.echo(f"Wrote {output}: {plural(trials, 'trial')}, {size(output.stat().st_size)}.")
+    typer.echo(f"Use it as  reference: {{bundle: {output}}}")

@@ -1,0 +1,78 @@
+import pytest
+import torch
+
+from tests.engine.blocks import Block, Fused, activations, block, padding, variant
+
+FORMS = {
+    "true is real": (lambda mask: mask, lambda mask: mask),
+    "true is padding": (lambda mask: ~mask, lambda mask: ~mask),
+    "additive": (lambda mask: (~mask)[:, None, None] * -1e4, lambda mask: mask[:, 0, 0] == 0),
+    "ones and zeros": (lambda mask: mask.long(), lambda mask: mask.bool()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padded_positions_may_differ_by_any_amount(compare, form, causal, side):
+    encode, decode = FORMS[form]
+    plain = block(causal=causal)
+    fused = Fused(plain)
+
+    def unpadded(x, m):
+        return fused(x, decode(m)) * decode(m)[..., None]
+
+    args = activations(), encode(padding(side))
+    case = compare(lambda x, m: plain(x, decode(m)), unpadded, args, probes="none").cases[0]
+    assert case.verdict == "pass", case.summary
+    assert case.tensors[0].left_out == 4 * 16
+    assert "Padding is left out" in case.notes[0]
+
+
+def test_lengths_mark_padding_too(compare):
+    plain = block()
+
+    def reference(x, lengths):
+        return plain(x, torch.arange(12) < lengths[:, None])
+
+    def unpadded(x, lengths):
+        return reference(x, lengths) * (torch.arange(12) < lengths[:, None])[..., None]
+
+    assert compare(reference, unpadded, (activations(), torch.tensor([12, 7]))).verdict == "pass"
+
+
+def test_a_candidate_that_ignores_padding_fails(compare):
+    reference = block()
+    careless = variant(reference, visible=lambda self, n, mask: Block.visible(self, n, None))
+    assert "padding leaks" in compare(reference, careless, (activations(), padding())).summary
+
+
+def test_a_mask_that_only_selects_is_not_taken_for_padding(compare):
+    def gated(x, mask, factor=1.0):
+        return torch.where(mask[..., None], x.tanh(), x.sin() * factor)
+
+    for mask in (padding(), ~padding()):
+        assert (
+            compare(gated, lambda x, m: gated(x, m, 1.01), (activations(), mask)).verdict == "fail"
+        )
+
+
+def test_the_key_padding_of_cross_attention_hides_no_output(compare):
+    def cross(x, memory, mask):
+        return (x @ memory.mT).masked_fill(~mask[:, None], -torch.inf).softmax(-1) @ memory
+
+    def wrong(x, memory, mask):
+        return cross(x, memory, mask) * mask[..., None]
+
+    assert (
+        compare(cross, wrong, (activations(), torch.randn(2, 12, 16), padding())).verdict == "fail"
+    )
+
+
+def test_nan_at_a_padded_position_fails_since_the_next_layer_would_spread_it(compare):
+    plain = block()
+
+    def poisoned(x, mask):
+        return plain(x, mask).masked_fill(~mask[..., None], torch.nan)
+
+    assert compare(plain, poisoned, (activations(), padding())).verdict == "fail"
