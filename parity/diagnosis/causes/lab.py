@@ -1,0 +1,269 @@
+"""Runs the reference under an alteration, and measures what is left of the gap."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parity.diagnosis.calls import MAIN, ROOT, Call, Invocation, intercepted, role
+from parity.diagnosis.causes.operations import Alteration, Op, altered
+from parity.diagnosis.scene import Scene, comparable, scales, sketches
+from parity.diagnosis.sketch import Sketch, sketch
+from parity.diagnosis.tape import Values, record
+from parity.execution import tree
+from parity.execution.example import Example
+from parity.execution.instance import Instance, Key, Results
+from parity.judge import limits
+
+# What may be left of the gap. Near misses leave far more: an output scaled in the place of an
+# epsilon leaves a tenth. Through rounding, less can be asked.
+_LEFT = 1e-3
+_LEFT_THROUGH_ROUNDING = 1 / 20
+# Rounding errors are as good as random, so to predict 7/8 of them is to have found their source.
+_LEFT_OF_ROUNDING = 1 / 8
+# A constant that one side rounds to float32 leaves this much whatever the cause.
+_CONSTANTS = 2 * limits.rounding_unit(torch.float32)
+# With fewer numbers than this to explain, a fitted value could close the gap by chance.
+_FEWEST = 8
+# Operations that are tried one at a time.
+_SITES = 40
+
+UNALTERED = Alteration(lambda op: False, Op.run)
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    #: What the candidate does, as a clause.
+    text: str
+    alteration: Alteration
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an alteration is applied: a choice among the operations that it matches."""
+
+    numbers: frozenset[int] | None
+    #: The first of them, with empty tensors in the place of its activations.
+    op: Op
+    #: Such as " in attn.norm"; empty for the module at fault itself.
+    where: str
+
+
+class Lab:
+    """Experiments on the whole model."""
+
+    def __init__(
+        self, scene: Scene, instance: Instance, culprit: Call, scope: Collection[Call]
+    ) -> None:
+        self.scene, self.instance, self.culprit, self.scope = scene, instance, culprit, scope
+        self.module = instance.module.get_submodule(culprit.name)
+        self._last: tuple[Alteration | None, Tensor] | None = None
+        self._backward_only = False
+
+    @cached_property
+    def target(self) -> Mapping[Key, Sketch]:
+        return sketches(self._theirs, self.scene.trial, gradients=self.scene.backward)
+
+    @cached_property
+    def _theirs(self) -> Results:
+        return self.scene.comparison.candidate.results(self.scene.grad, self.scene.dtype)
+
+    def _run(self, alteration: Alteration, places: bool) -> Mapping[Key, Sketch]:
+        scope = [ROOT] if alteration.everywhere else self.scope
+        names = {call.name for call in scope}
+        modules = {n: m for n, m in self.instance.module.named_modules() if places or n in names}
+        with altered(modules, scope, alteration):
+            results = self.scene.run(self.instance, grad=self.scene.backward)
+        found = sketches(results, self.scene.trial, gradients=self.scene.backward)
+        return {key: each for key, each in found.items() if comparable(key, self._theirs)}
+
+    @cached_property
+    def _census(self) -> tuple[list[Op], Mapping[Key, Sketch]]:
+        ops: list[Op] = []
+
+        def light(value: Any) -> Any:
+            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+                meta = torch.empty(value.shape, dtype=value.dtype, device="meta")
+                return meta.requires_grad_(value.requires_grad)
+            return None if isinstance(value, list | tuple) and tree.tensors(value) else value
+
+        def note(op: Op) -> Any:
+            with torch._C._DisableTorchDispatch():
+                kwargs = {name: light(value) for name, value in op.kwargs.items()}
+                ops.append(replace(op, args=tuple(map(light, op.args)), kwargs=kwargs))
+            return op.run()
+
+        scope, self.scope = self.scope, [self.culprit]
+        try:
+            return ops, self._run(replace(UNALTERED, others=note), places=True)
+        finally:
+            self.scope = scope
+
+    @property
+    def ops(self) -> list[Op]:
+        """What the module at fault does in the reference."""
+        return self._census[0]
+
+    def sites(self, matches: Callable[[Op], bool], *, together: bool = True) -> Iterator[Site]:
+        """All matching operations `together`, then those of each kind of module, then each."""
+        found = [op for op in self.ops if matches(op)]
+        if together and len(found) > 1:
+            yield Site(None, found[0], self._within({op.place for op in found}))
+        groups: dict[tuple[str, str, int], list[int]] = defaultdict(list)
+        seen: dict[tuple[str, str], int] = defaultdict(int)
+        for number, op in enumerate(found):
+            seen[op.place, op.name] += 1
+            groups[role(op.place), op.name, seen[op.place, op.name]].append(number)
+        shared = [
+            group for group in groups.values() if 1 < len(group) < len(found) + (not together)
+        ]
+        for numbers in [*shared, *([number] for number in range(len(found)))][:_SITES]:
+            places = {found[n].place for n in numbers if found[n].name not in ("input", "output")}
+            yield Site(frozenset(numbers), found[numbers[0]], self._within(places))
+
+    def _within(self, places: set[str]) -> str:
+        names = places if len(places) == 1 else {role(place) for place in places}
+        return f" in {min(names)}" if len(names) == 1 and names != {self.culprit.name} else ""
+
+    def _residual(self, results: Mapping[Key, Sketch]) -> Tensor:
+        """All tensors' differences from the candidate's, each relative to its size, as one vector
+        whose norm is a relative error."""
+        parts = []
+        for key, scale in self._scales.items():
+            first = self._census[1][key]
+            ours, theirs = (each.get(key) for each in (results, self.target))
+            if any(
+                s and (s.shape != first.shape or s.non_finite > first.non_finite)
+                for s in (ours, theirs)
+            ):
+                return torch.full((1,), math.inf)
+            one, other = (
+                s.values.cpu() if s else torch.zeros(first.values.shape) for s in (ours, theirs)
+            )
+            parts.append((one - other).flatten() / (scale * math.sqrt(max(1, one.numel())) or 1))
+        return torch.cat(parts) if parts else torch.zeros(0)
+
+    @cached_property
+    def _scales(self) -> Mapping[Key, float]:
+        found = scales(self._census[1])
+        if self.scene.regime == "logic" or not self.scene.backward:
+            return found
+        # Through rounding, a gradient that is nearly zero is all noise.
+        return {key: scale + max(found.values()) / 100 for key, scale in found.items()}
+
+    def residual(self, alteration: Alteration | None) -> Tensor:
+        if alteration is None:
+            return self._residual(self._census[1])
+        if self._last is None or self._last[0] is not alteration:
+            applied = alteration.in_backward_only() if self._backward_only else alteration
+            self._last = alteration, self._residual(self._run(applied, places=False))
+        return self._last[1]
+
+    @cached_property
+    def gap(self) -> float:
+        return float(self.residual(None).norm())
+
+    @property
+    def usable(self) -> bool:
+        residual = self.residual(None)
+        return math.isfinite(self.gap) and int(residual.count_nonzero()) >= _FEWEST
+
+    @cached_property
+    def differing(self) -> list[Key]:
+        """The tensors that the gap is in."""
+        ours = self._census[1]
+        return [
+            key
+            for key, scale in self._scales.items()
+            if ours[key].distance(self.target.get(key)).rms > scale * self.tolerated
+        ]
+
+    @cached_property
+    def tolerated(self) -> float:
+        """The most that may be left of the gap."""
+        if not self.instance.promoted or self.scene.regime == "precision":
+            return self.gap * _LEFT_OF_ROUNDING
+        if self.scene.regime == "logic":
+            return max(self.gap * _LEFT, min(_CONSTANTS, self.gap / 30))
+        # What is left has to be the candidate's rounding, and so of the size that it may have.
+        dtype = self.scene.pair.dtype
+        times = limits.precision(self.scene.candidate.device, dtype, gradient=self.scene.backward)
+        noise = times.rms * limits.rounding_unit(dtype) * math.sqrt(len(self._scales))
+        return max(self.gap * _LEFT, min(self.gap * _LEFT_THROUGH_ROUNDING, noise))
+
+    def closes(self, alteration: Alteration) -> bool:
+        return float(self.residual(alteration).norm()) <= self.tolerated
+
+    def within(self, scope: Collection[Call]) -> "Lab":
+        other = copy.copy(self)
+        other.scope, other._last = scope, None
+        return other
+
+    def in_backward_only(self) -> "Lab":
+        """A lab in which alterations change gradients, and leave values as they were."""
+        other = self.within(self.scope)
+        other._backward_only = True
+        return other
+
+    @cached_property
+    def first_position(self) -> int | None:
+        """The first position at which an output differs."""
+        for key in self.differing:
+            ours, theirs = self._census[1][key], self.target.get(key)
+            if theirs and len(ours.shape) > 2:
+                axis = self.scene.layout.position_axis(ours.shape)
+                error = (ours.values.cpu() - theirs.values.cpu()).abs()
+                error = error.movedim(-2 if axis is None else axis, 0).flatten(1).amax(1)
+                return int((error > error.max() / 100).byte().argmax())
+        return None
+
+
+class ModuleLab(Lab):
+    """Experiments on one call of the module at fault, which take a fraction of the time."""
+
+    def __init__(self, scene: Scene, instance: Instance, culprit: Call, theirs: nn.Module) -> None:
+        super().__init__(scene, instance, culprit, [Call(culprit.name)])
+        self._counterpart = theirs
+        self._forced: Values = {}
+        self._examples: list[Example] = []
+        with intercepted({culprit.name: self.module}, self._capture):
+            scene.run(instance, grad=False)
+
+    def _capture(self, invocation: Invocation) -> Any:
+        def keep(key: str, tensor: Tensor) -> Tensor:
+            self._forced[self.culprit, "input", key] = tensor.clone()
+            return tensor
+
+        if invocation.call == self.culprit:
+            invocation.with_inputs(keep)
+            example = Example(args=invocation.args, kwargs=invocation.kwargs, select=_first_tensor)
+            self._examples.append(self.instance.prepared(example, grad=False)[0])
+        return invocation.run()
+
+    @cached_property
+    def target(self) -> Mapping[Key, Sketch]:
+        modules = {self.culprit.name: self._counterpart}
+        tape = record(self.scene, self.scene.candidate, modules, forced=self._forced)
+        return {_RESULT: tape.records[self.culprit].ports["output"][MAIN]}
+
+    def _run(self, alteration: Alteration, places: bool) -> Mapping[Key, Sketch]:
+        self.scene.clock.check()
+        name = self.culprit.name
+        modules = dict(self.module.named_modules(prefix=name)) if places else {name: self.module}
+        with altered(modules, [Call(name)], alteration):
+            output = replace(self.instance, module=self.module).run(self._examples[0]).outputs
+        result = output[_RESULT.name]
+        return {_RESULT: sketch(result, self.scene.layout.real(result.shape))}
+
+
+_RESULT = Key("output", "output")
+
+
+def _first_tensor(result: Any) -> Tensor:
+    return next(iter(tree.tensors(result).values()))

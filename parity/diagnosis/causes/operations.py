@@ -1,0 +1,216 @@
+"""Changes a module's mathematics from outside, one torch function at a time.
+
+So a cause needs to know nothing of a model: an epsilon is an argument of `layer_norm` or a small
+number that is added, whichever class makes the call.
+"""
+
+import math
+import re
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from parity.diagnosis.calls import Call, Invocation, intercepted, with_outputs
+
+#: The names of the two operations that stand for a module's boundary.
+INPUT, OUTPUT = "input", "output"
+# These compute nothing.
+_PLUMBING = re.compile(
+    r"[gs]et(item)?|size|dim|numel|stride|len|is_?\w+|element_size|(view|reshape|expand)(_as)?|t|"
+    r"transpose|permute|contiguous|(un)?(squeeze|flatten)|split|chunk|unbind|narrow|movedim|clone|"
+    r"detach|cat|stack|repeat\w*|dropout|item|bool|any|all|eq|ne|[lg][te]|new_\w+|\w+_like"
+)
+CASTS = frozenset({"to", "float", "double", "half", "bfloat16", "type", "type_as"})
+
+
+@dataclass(frozen=True)
+class Op:
+    """One call of a torch function."""
+
+    #: Without underscores around it: `add` for `+` and for `add_`.
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    #: The innermost module that it is in, where that is known; for a boundary, the tensor's key.
+    place: str = ""
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    @property
+    def in_place(self) -> bool:
+        name = getattr(self.function, "__name__", "")
+        marked = name.endswith("_") and not name.endswith("__")
+        return marked or name.startswith("__i") or bool(self.kwargs.get("inplace"))
+
+    @property
+    def computes(self) -> bool:
+        return not (_PLUMBING.fullmatch(self.name) or self.name in CASTS) and bool(self.floats)
+
+    @property
+    def floats(self) -> list[Tensor]:
+        values = (*self.args, *self.kwargs.values())
+        return [v for v in values if isinstance(v, Tensor) and v.is_floating_point()]
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def with_argument(self, position: int, name: str, value: Any) -> "Op":
+        if position < len(self.args):
+            return replace(self, args=(*self.args[:position], value, *self.args[position + 1 :]))
+        return replace(self, kwargs={**self.kwargs, name: value})
+
+    def with_floats(self, change: Callable[[Tensor], Tensor]) -> "Op":
+        def each(value: Any) -> Any:
+            return (
+                change(value) if isinstance(value, Tensor) and value.is_floating_point() else value
+            )
+
+        kwargs = {name: each(value) for name, value in self.kwargs.items()}
+        return replace(self, args=tuple(map(each, self.args)), kwargs=kwargs)
+
+
+@dataclass(frozen=True)
+class Alteration:
+    matches: Callable[[Op], bool]
+    #: What a matching operation gives instead.
+    apply: Callable[[Op], Any]
+    #: Which of the matches within one call of the module, counted from 0; None for all.
+    sites: frozenset[int] | None = None
+    #: Run in the place of every other operation.
+    others: Callable[[Op], Any] = Op.run
+    #: It applies throughout the model, and not only in the modules at fault.
+    everywhere: bool = False
+
+    def in_backward_only(self) -> "Alteration":
+        def apply(op: Op) -> Any:
+            altered = self.apply(op.with_floats(lambda t: t.clone() if op.in_place else t))
+            if not isinstance(altered, Tensor):
+                return op.run()
+            return altered + (op.run() - altered).detach()
+
+        return replace(self, apply=apply)
+
+
+def _name(function: Any) -> str:
+    name = getattr(function, "__name__", "").strip("_")
+    return name[1:] if name in ("iadd", "radd", "imul", "rmul", "isub", "rmatmul") else name
+
+
+class _Altering(TorchFunctionMode):
+    def __init__(self, alteration: Alteration, places: list[str]) -> None:
+        super().__init__()
+        self.alteration, self.places = alteration, places
+        self._matched = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = _name(func)
+        if name in _OPENED:
+            with self:  # A mode is off inside its own handler.
+                return _OPENED[name]()(*args, **(kwargs or {}))
+        if name in ("get", "size", "dim"):
+            return func(*args, **(kwargs or {}))
+        return self.handle(Op(name, func, args, kwargs or {}, self.places[-1]))
+
+    def handle(self, op: Op) -> Any:
+        if not self.alteration.matches(op):
+            return self.alteration.others(op)
+        self._matched += 1
+        if self.alteration.sites is not None and self._matched - 1 not in self.alteration.sites:
+            return op.run()
+        result = self.alteration.apply(op)
+        if op.in_place and result is not op.args[0] and isinstance(result, Tensor):
+            return op.args[0].copy_(result)
+        return result
+
+    def boundary(self, name: str) -> Callable[[str, Tensor], Tensor]:
+        def cross(key: str, tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            crossed: Tensor = self.handle(Op(name, _same, (tensor,), {}, key))
+            return crossed
+
+        return cross
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@contextmanager
+def altered(
+    modules: Mapping[str, nn.Module], scope: Collection[Call], alteration: Alteration
+) -> Iterator[None]:
+    """Apply `alteration` during the calls in `scope`. `modules` are those that name a place."""
+    places: list[str] = []
+
+    def around(invocation: Invocation) -> Any:
+        if not places and invocation.call not in scope:
+            return invocation.run()
+        places.append(invocation.call.name)
+        try:
+            if len(places) > 1:
+                return invocation.run()
+            mode = _Altering(alteration, places)
+            invocation = invocation.with_inputs(mode.boundary(INPUT))
+            with mode:
+                result = invocation.run()
+            return with_outputs(result, mode.boundary(OUTPUT))
+        finally:
+            places.pop()
+
+    with intercepted(modules, around):
+        yield
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention` in steps, so that each can be altered."""
+    dtype = query.dtype
+    if dtype.itemsize < 4:
+        query, key, value = query.float(), key.float(), value.float()
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.size(-3) // t.size(-3), -3) for t in (key, value))
+    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is None:
+        return (scores.softmax(-1) @ value).to(dtype)
+    hidden = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask.isneginf()
+    empty = hidden.all(-1, keepdim=True)
+    if attn_mask.dtype == torch.bool:
+        scores = scores.masked_fill(hidden & ~empty, -math.inf)
+    else:
+        scores = scores + attn_mask.masked_fill(empty, 0)
+    return (scores.softmax(-1).masked_fill(empty, 0) @ value).to(dtype)
+
+
+@cache
+def _multi_head_attention() -> Callable[..., Any]:
+    """torch's own function, less the test that would hand it straight back to the mode."""
+    whole = F.multi_head_attention_forward
+    scope = {**whole.__globals__, "has_torch_function": lambda tensors: False}
+    return types.FunctionType(whole.__code__, scope, whole.__name__, whole.__defaults__)
+
+
+_OPENED: dict[str, Callable[[], Callable[..., Any]]] = {
+    "scaled_dot_product_attention": lambda: _attention,
+    "multi_head_attention_forward": _multi_head_attention,
+}

@@ -1,0 +1,110 @@
+"""An intermediate that is held in a narrower dtype than in the reference."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parity.diagnosis.causes.lab import Hypothesis, Lab
+from parity.diagnosis.causes.operations import CASTS, INPUT, OUTPUT, Alteration, Op
+from parity.execution.devices import dtype_name
+from parity.execution.example import cast
+from parity.judge.limits import rounding_unit
+
+_PRODUCTS = ("linear", "matmul", "bmm", "mm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d")
+Round = Callable[[Any], Any]
+
+
+def _rounded(dtype: torch.dtype, value: Any) -> Any:
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return value
+    return cast(value, dtype).to(value.dtype)
+
+
+def _gradient_rounded(dtype: torch.dtype, value: Any) -> Any:
+    if not isinstance(value, Tensor) or not value.requires_grad:
+        return value
+    copy = value.clone()
+    copy.register_hook(partial(_rounded, dtype))
+    return copy
+
+
+def _result(narrow: Round, op: Op) -> Any:
+    return narrow(op.run())
+
+
+def _operands(narrow: Round, op: Op) -> Any:
+    return op.with_floats(narrow).run()
+
+
+def _throughout(narrow: Round, op: Op) -> Any:
+    """A narrow kernel sums in float32, so it differs only by rounding on the way in and out."""
+    return narrow(op.with_floats(narrow).run())
+
+
+def _activations(narrow: Round, op: Op) -> Any:
+    return narrow(op.with_floats(lambda t: t if isinstance(t, nn.Parameter) else narrow(t)).run())
+
+
+def _weights(narrow: Round, op: Op) -> Any:
+    return op.with_floats(lambda t: narrow(t) if isinstance(t, nn.Parameter) else t).run()
+
+
+def _computes(op: Op) -> bool:
+    return op.computes
+
+
+def _is_product(op: Op) -> bool:
+    return op.name in _PRODUCTS
+
+
+def _widens(op: Op) -> bool:
+    asked = op.name == "float" or any(v is torch.float32 for v in (*op.args, *op.kwargs.values()))
+    known = op.name in CASTS or op.name in ("softmax", "log_softmax")
+    return asked and known and bool(op.floats) and op.floats[0].dtype.itemsize == 2
+
+
+def _stays_narrow(op: Op) -> Any:
+    return op.args[0] if op.name in CASTS else op.with_argument(9, "dtype", None).run()
+
+
+def _dtypes(lab: Lab) -> list[torch.dtype]:
+    """Those narrower than the module computes in, the likeliest for this gap first."""
+    finest = min(rounding_unit(tensor.dtype) for op in lab.ops for tensor in op.floats)
+    options = (torch.bfloat16, torch.float16, torch.float32)
+    narrower = [dtype for dtype in options if rounding_unit(dtype) > finest]
+    return sorted(
+        narrower, key=lambda d: max(rounding_unit(d) / lab.gap, lab.gap / rounding_unit(d))
+    )
+
+
+def narrower(lab: Lab) -> Iterator[Hypothesis]:
+    for site in lab.sites(_widens):
+        text = f"it stays in {dtype_name(site.op.floats[0].dtype)}{site.where}"
+        alteration = Alteration(_widens, _stays_narrow, site.numbers)
+        yield Hypothesis(f"{text} where the reference widens to float32", alteration)
+    for dtype in _dtypes(lab):
+        name = dtype_name(dtype)
+        narrow = partial(_gradient_rounded if lab.scene.backward else _rounded, dtype)
+        of = "the gradient of " if lab.scene.backward else ""
+        for text, matches, way in (
+            (f"it computes {of}everything in {name}", _computes, _throughout),
+            (f"it computes {of}everything in {name}", _computes, _activations),
+            (f"it computes {of}its matrix products in {name}", _is_product, _throughout),
+            (f"it rounds {of}its products' operands to {name}", _is_product, _operands),
+            (f"it rounds {of}its weights to {name}", lambda op: bool(op.floats), _weights),
+        ):
+            yield Hypothesis(text, Alteration(matches, partial(way, narrow)))
+        for text, way in (
+            ("it rounds {} to {}", _result),
+            ("it computes {} in {}", _throughout),
+            ("it computes {} from operands rounded to {}", _operands),
+        ):
+            for site in lab.sites(_computes, together=False):
+                boundary = site.op.name in (INPUT, OUTPUT)
+                if way is _result or not boundary:
+                    what = f"its {site.op.name}" if boundary else f"the result of {site.op.name}"
+                    alteration = Alteration(_computes, partial(way, narrow), site.numbers)
+                    yield Hypothesis(text.format(of + what + site.where, name), alteration)

@@ -1,0 +1,54 @@
+"""Narrows down a failure that is gone once a compiled candidate runs eagerly."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from parity.diagnosis.scene import Scene
+from parity.errors import SideError
+from parity.execution.tracing import COMPILED
+
+# Each does what the one before it does, and more.
+_BACKENDS = {
+    "eager": "it is in what dynamo captures",
+    "aot_eager": "it comes from AOT autograd's tracing or decompositions",
+}
+
+
+def is_compiled(scene: Scene) -> bool:
+    events = scene.pair.given.candidate.trace.events
+    return "torch._dynamo" in sys.modules and any(re.search(COMPILED, event) for event in events)
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """The compiler would trace our instruments, or skip them."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def narrow_by_backend(scene: Scene) -> str:
+    passing = []
+    for backend, meaning in _BACKENDS.items():
+        scene.clock.check()
+        try:
+            with torch.compiler.set_stance("default", force_backend=backend):
+                failed = scene.pair.compare(scene.trial.of("diagnosis")).failed
+        except SideError:
+            continue
+        if failed:
+            others = f" and passes with {' and '.join(passing)}" if passing else ""
+            return f"It fails with the back end {backend}{others}, so {meaning}."
+        passing.append(backend)
+    if not passing:
+        return "It could not be compiled with another back end."
+    return (
+        f"It passes with the back end{'s' * (len(passing) > 1)} {' and '.join(passing)}, so the "
+        "fault is in its own back end (inductor, unless it names another)."
+    )

@@ -1,0 +1,195 @@
+"""Names the module where a failure starts.
+
+A module is at fault if it is wrong although it was given the reference's values, and its children's
+results were the reference's too. That error shows either in its own results or in what it hands to
+a child. Of such modules, the first to matter in the order of the pass is named.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from parity.diagnosis.calls import MAIN, Call
+from parity.diagnosis.survey import Survey
+from parity.diagnosis.tape import Port
+from parity.errors import SideError
+from parity.report.diagnosis import ModuleError
+
+# An error this many times smaller than the largest is not where the failure comes from. In float64
+# one fault varies that much from layer to layer; in the job's dtype rounding is close behind it.
+_MINOR = {"logic": 1000.0, "precision": 4.0, "opaque": 4.0, "budget": 1.0}
+_CHART_POSITIONS = 64
+
+
+@dataclass(frozen=True)
+class Evidence:
+    culprit: Call
+    ratio: float
+    #: The boundary at which it shows.
+    call: Call
+    port: Port
+
+
+@dataclass
+class Location:
+    survey: Survey
+    #: Forcing made the candidate raise, so modules are judged as they were observed.
+    unforced: bool = field(init=False, default=False)
+
+    def __post_init__(self) -> None:
+        try:
+            self.unforced = not self.survey.forced.candidate.records.keys() >= {*self.survey.calls}
+        except SideError:
+            self.unforced = True
+
+    def _is_forced(self, call: Call) -> bool:
+        return not self.unforced and call in self.survey.forced_calls
+
+    def _result(self, call: Call) -> float | None:
+        """The error of a call's results that is its own; None where that cannot be told."""
+        survey = self.survey
+        view = survey.forced if self._is_forced(call) else survey.observed
+        if view.candidate.records[call].detaches:
+            return survey.error(call, view).ratio
+        given = [triple for _, triple in survey.tensors(call, survey.given, view)]
+        if any(truth and not theirs for truth, _, theirs in given):
+            return None  # No gradient reached it.
+        if not self._is_forced(call) and survey.port_error(call, survey.given, view).ratio > 1:
+            return None
+        return survey.error(call, view).ratio
+
+    def _handed(self, call: Call, *, main: bool = False) -> float:
+        """The error of what its parent gives to a call."""
+        if not self._is_forced(call) or self.survey.parents[call] is None:
+            return 0.0
+        return self.survey.port_error(call, self.survey.given, self.survey.forced, main=main).ratio
+
+    @cached_property
+    def _suspects(self) -> list[Call]:
+        """Calls whose error reaches the end. One that is gone by the time that an enclosing module
+        returns only means that the two sides draw their inner boundaries differently."""
+        survey = self.survey
+        if survey.scene.regime == "precision":
+            return survey.calls
+        wrong = {call for call in survey.calls if survey.error(call).ratio > 1}
+        if survey.scene.backward:
+            return [call for call in survey.calls if call in wrong or self._handed(call) > 1]
+        wrong |= {call for call in survey.calls if survey.parents[call] is None}
+        found: list[Call] = []
+        for call in survey.calls:
+            if call in wrong and wrong.issuperset(survey.ancestors(call)):
+                found.append(call)
+            elif call not in wrong and self._completes_a_sibling(call):
+                found = [each for each in found if survey.parents[each] != survey.parents[call]]
+        return found
+
+    def _completes_a_sibling(self, call: Call) -> bool:
+        """It is right on its own side's input, which is not ours, and wrong on ours."""
+        other_input = self.survey.port_error(call, "input", self.survey.observed, main=True)
+        return other_input.ratio > 1 and (self._result(call) or 0) > 1 and self._handed(call) <= 1
+
+    def _evidence(self) -> Iterator[Evidence]:
+        survey, seen = self.survey, set()
+        for call in self._suspects:
+            own = self._result(call) or 0.0
+            for inner in reversed([call, *survey.ancestors(call)]):
+                # A mask or a table may come in another form, which counts only if it matters.
+                error = self._handed(inner, main=own > 1 or survey.scene.regime != "logic")
+                if error > 1 and inner not in seen and (parent := survey.parents[inner]):
+                    seen.add(inner)
+                    yield Evidence(parent, error, inner, survey.given)
+            if own > 1:
+                yield Evidence(call, own, call, survey.made)
+
+    @cached_property
+    def evidence(self) -> list[Evidence]:
+        """In the order of the pass, without what is minor."""
+        found = list(self._evidence())
+        least = max((each.ratio for each in found), default=0) / _MINOR[self.survey.scene.regime]
+        return [each for each in found if each.ratio >= least]
+
+    @cached_property
+    def culprits(self) -> list[Call]:
+        """Every call that is wrong by itself, however little."""
+        return list(dict.fromkeys(each.culprit for each in self._evidence()))
+
+    @cached_property
+    def changes_input(self) -> Call | None:
+        """A call that overwrites a tensor which its caller still needs. Forcing hides that, since
+        it hands out copies."""
+        survey, view = self.survey, self.survey.observed
+        for call in survey.calls:
+            theirs, ours = view.candidate.records[call], view.reference.records[call]
+            parent = survey.parents[call]
+            if theirs.changes_input and not ours.changes_input and parent in self._suspects:
+                return call
+        return None
+
+    @cached_property
+    def culprit(self) -> Call | None:
+        survey = self.survey
+        if self.evidence:
+            first = self.evidence[0]
+            parent = survey.parents[first.culprit]
+            # If its parent is wrong with this one put right, the parent may be making up for it.
+            if (
+                parent
+                and first.port == "output"
+                and any(e.culprit == parent for e in self.evidence)
+            ):
+                return parent
+            return first.culprit
+        if survey.scene.regime != "logic":
+            return None
+        if self.changes_input:
+            return self.changes_input
+        for call in self._suspects[:1]:
+            for each in (call, *survey.ancestors(call)):
+                if survey.port_error(each, survey.given, survey.observed).ratio <= 1:
+                    return each
+        return survey.calls[-1] if survey.calls else None
+
+    def chart(self) -> list[ModuleError]:
+        survey = self.survey
+        own = {call: self._result(call) for call in survey.calls}
+        for call in survey.calls:
+            if (parent := survey.parents[call]) and (known := own[parent]) is not None:
+                own[parent] = max(known, self._handed(call, main=True))
+        for each in self.evidence:
+            own[each.culprit] = max(own[each.culprit] or 0.0, each.ratio)
+        return [
+            ModuleError(
+                name=call.name,
+                stage=survey.scene.stage,
+                relative=_short(survey.error(call).relative),
+                ratio=_short(survey.error(call).ratio),
+                own_ratio=None if (ratio := own[call]) is None else _short(ratio),
+                by_position=self._by_position(call),
+            )
+            for call in survey.calls
+        ]
+
+    def _by_position(self, call: Call) -> list[float]:
+        survey = self.survey
+        truth, ours, theirs = survey.observed.at(call, survey.made, MAIN)
+        if not truth or not theirs or truth.shape != theirs.shape or not truth.values.numel():
+            return []
+        axis = survey.scene.layout.position_axis(truth.shape)
+        if axis is None or truth.values.shape[axis] != truth.shape[axis]:
+            return []
+        error = (theirs.values.to(truth.values.device) - truth.values).movedim(axis, 0).flatten(1)
+        limit = survey.allowed(truth, ours).rms
+        return binned(error.square().mean(1).sqrt() / limit, _CHART_POSITIONS) if limit else []
+
+
+def binned(values: torch.Tensor, count: int) -> list[float]:
+    """At most `count` values, each the largest of its bin, so that a lone spike survives."""
+    if len(values) > count:
+        values = torch.nn.functional.adaptive_max_pool1d(values[None], count)[0]
+    return [_short(value) for value in values.tolist()]
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.3g}")

@@ -1,0 +1,77 @@
+"""The operator that makes the first NaN or overflow, and the module that it runs in."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parity.diagnosis.calls import Invocation, intercepted
+from parity.diagnosis.pairing import paired_modules
+from parity.diagnosis.scene import Scene
+from parity.execution import tree
+from parity.execution.float64 import Watcher
+
+
+class _Finder(Watcher):
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: list[str] = []
+        self.nan: str | None = None
+        self.overflow: str | None = None
+
+    def around(self, invocation: Invocation) -> Any:
+        self.places.append(invocation.call.name)
+        try:
+            return invocation.run()
+        finally:
+            self.places.pop()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__.strip("_")
+        if self.nan or func.is_view or "empty" in name:
+            return func(*args, **(kwargs or {}))
+        before = _state([args, kwargs])
+        result = func(*args, **(kwargs or {}))
+        after = _state(result)
+        if after == "nan" and before != "nan":
+            self.nan = self._where(name)
+        elif after == "inf" and before == "finite":
+            self.overflow = self.overflow or self._where(name)
+        return result
+
+    def _where(self, name: str) -> str:
+        if torch._C._current_graph_task_id() != -1:
+            return f"{name} during backward"
+        return f"{name} in {self.places[-1]}" if self.places and self.places[-1] else name
+
+
+def _state(value: object) -> str:
+    state = "finite"
+    for _, leaf in tree.leaves(value):
+        if isinstance(leaf, float) and not math.isfinite(leaf):
+            state = "inf"
+        elif isinstance(leaf, Tensor) and leaf.is_floating_point() and not leaf.isfinite().all():
+            if leaf.isnan().any():
+                return "nan"
+            state = "inf"
+    return state
+
+
+def first_nan(scene: Scene) -> str | None:
+    """Of the candidate in the job's dtype, where its results are not finite."""
+    rows = [row for row in scene.failed_rows if row.question == "finite" and row.worst]
+    if not rows or rows[0].worst is None or math.isfinite(rows[0].worst.candidate):
+        return None
+    instance = scene.comparison.candidate.instance()
+    modules: Mapping[str, nn.Module] = paired_modules(scene.pair.reference.given, instance)[1]
+    finder = _Finder()
+    with intercepted(modules, finder.around), finder.active():
+        scene.run(instance)
+    value = "NaN" if math.isnan(rows[0].worst.candidate) else "infinity"
+    text = f"the first {value} is at {rows[0].name}{rows[0].worst.index}"
+    if finder.nan:
+        after = f", after an overflow at {finder.overflow}" if finder.overflow else ""
+        return f"{text} and comes from {finder.nan}{after}"
+    return f"{text} and comes from an overflow at {finder.overflow}" if finder.overflow else text

@@ -1,0 +1,243 @@
+"""Where in a tensor the error lies, in words."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from parity.comparison.rows import Comparison
+from parity.diagnosis.calls import MAIN
+from parity.diagnosis.location import Location, binned
+from parity.diagnosis.scene import Scene
+from parity.execution.instance import Key
+from parity.judge import limits
+from parity.judge.budget import is_logits, token_divergence
+from parity.judge.sample import Sample
+from parity.report.diagnosis import TokenAgreement
+
+# A factor or an offset is the error only if it leaves no more than this of it.
+_LEFT = 0.02
+# With fewer elements, a factor fits by chance and an axis says little.
+_FEWEST = 8
+_CHART_POSITIONS = 256
+_HEADS = ("num_heads", "num_attention_heads", "n_head", "n_heads", "heads", "nhead")
+
+
+@dataclass(frozen=True)
+class Difference:
+    reference: Tensor
+    candidate: Tensor
+    #: The largest difference that rounding explains.
+    noise: float
+    real: Tensor | None = None
+    axes: Sequence[str] = ()
+    #: If the last axis is this many heads side by side.
+    heads: int | None = None
+    #: For each row of the batch, whether it has padding.
+    padded_rows: Tensor | None = None
+
+
+def describe(difference: Difference) -> str | None:
+    reference, candidate = difference.reference, difference.candidate
+    if reference.shape != candidate.shape or reference.numel() < _FEWEST:
+        return None
+    real = reference.isfinite() & (True if difference.real is None else difference.real)
+    if not (wrong := real & ~candidate.isfinite()).any():
+        error = candidate - reference if reference.is_floating_point() else candidate != reference
+        error = error.where(real, 0).double()
+        if (wrong := error.abs() > difference.noise).any() and (
+            uniform := _uniform(error, reference.where(real, 0).double(), real, difference.noise)
+        ):
+            return uniform
+    if not wrong.any():
+        return None
+    return ", ".join(_regions(difference, wrong.cpu(), real.cpu())) or None
+
+
+def _uniform(error: Tensor, reference: Tensor, real: Tensor, noise: float) -> str | None:
+    size, signal = float(error.norm()), float(reference.square().sum())
+    # The noise is a limit on the largest element, about twenty times the RMS of actual rounding.
+    left = max(_LEFT * size, min(noise / 10 * math.sqrt(int(real.sum())), size / 3))
+    factor = float((error * reference).sum()) / signal if signal else 0.0
+    if factor and float((error - factor * reference).norm()) <= left:
+        digits = max(3, 2 - math.floor(math.log10(abs(factor))))
+        return f"a constant factor of {round(1 + factor, digits) + 0.0:.{digits + 1}g}"
+    offset = float(error.sum() / real.sum())
+    if float((error - offset * real).norm()) <= left:
+        return f"a constant offset of {offset:.3g}"
+    return None
+
+
+def _regions(difference: Difference, wrong: Tensor, real: Tensor) -> Iterator[str]:
+    for axis, length in enumerate(wrong.shape):
+        word = difference.axes[axis] if axis < len(difference.axes) else ""
+        hit, live = (t.movedim(axis, 0).reshape(length, -1).any(1) for t in (wrong, real))
+        # A few wrong elements miss most indices of every axis, which is no pattern.
+        if torch.equal(hit, live) or int(wrong.sum()) < 2 * int(hit.sum()):
+            continue
+        # Later axes are judged within this region: padded rows have fewer positions.
+        real = real & hit.view(-1, *[1] * (wrong.ndim - 1 - axis))
+        padded = difference.padded_rows
+        if word == "batch" and padded is not None and torch.equal(hit, padded):
+            yield "only padded rows"
+        elif axis == wrong.ndim - 1 and (head := _one_head(hit, difference.heads)) is not None:
+            yield f"only head {head}"
+        elif text := _indices(hit, live, word, axis):
+            yield text
+
+
+def _one_head(hit: Tensor, heads: int | None) -> int | None:
+    if not heads or heads < 2 or len(hit) % heads:
+        return None
+    found = hit.view(heads, -1).any(1).nonzero().flatten().tolist()
+    return found[0] if len(found) == 1 and hit.sum() > 1 else None
+
+
+def _indices(hit: Tensor, live: Tensor, word: str, axis: int) -> str | None:
+    noun = {"batch": "row", "vocabulary": "token", "": "index"}.get(word, word)
+    nouns = "indices" if noun == "index" else f"{noun}s"
+    of = "" if word else f" of axis {axis}"
+    found, possible = (t.nonzero().flatten().tolist() for t in (hit, live))
+    first, last = found[0], found[-1]
+    if first == possible[-1]:
+        return f"only the last {noun}{of}" + (f", {first}" if word != "batch" else "")
+    if first == last:
+        return f"only {noun} {first}{of}"
+    if len(found) == sum(first <= index <= last for index in possible):
+        if last == possible[-1]:
+            return f"from {noun} {first}{of} on"
+        return f"only {nouns} {first} to {last}{of}"
+    steps = {second - one for one, second in pairwise(found)}
+    if len(steps) == 1 and len(found) > 3:
+        return f"only one {noun}{of} in {steps.pop()}, from {first}"
+    return f"only {nouns} {', '.join(map(str, found))}{of}" if len(found) <= 3 else None
+
+
+def _padded_rows(scene: Scene) -> Tensor | None:
+    example = scene.trial.example
+    rows = None
+    for name, real in example.real.items():
+        axes = example.axes.get(name, ())
+        if "batch" in axes and real.ndim == len(axes):
+            found = ~real.movedim(axes.index("batch"), 0).flatten(1).all(1).cpu()
+            rows = found if rows is None or len(found) > len(rows) else rows | found
+    return rows
+
+
+def _noise(scene: Scene, reference: Tensor, candidate: Tensor, truth: Tensor | None) -> float:
+    if not reference.is_floating_point():
+        return 0.0
+
+    def peak(tensor: Tensor) -> float:
+        values = tensor.nan_to_num(0, 0, 0).abs()
+        return float(values.where(values < 9e3, 0).max()) if tensor.numel() else 0.0
+
+    if scene.regime == "logic":
+        # Float64's own noise, unless a constant rounded to float32 puts that higher everywhere.
+        error = (candidate - reference).abs().nan_to_num(0, 0, 0)
+        exact = error <= 1e-12 * peak(reference)
+        floor = 1e-12 if exact.sum() * 100 > exact.numel() else 1e-6
+        return min(floor * peak(reference), peak(error) / 100)
+    own = 0.0 if truth is None else peak(reference - truth.to(reference.device))
+    times = limits.precision(reference.device, scene.pair.dtype, gradient=False).largest
+    return times * (own + peak(reference) * limits.rounding_unit(scene.pair.dtype))
+
+
+def _final(scene: Scene) -> Iterator[tuple[str, Difference]]:
+    """The first few tensors that failed."""
+    comparison, grad = scene.comparison, scene.grad
+    rows = [row for row in scene.failed_rows if row.worst and row.shape]
+    for row in sorted(rows, key=lambda row: row.kind == "param_grad")[:2]:
+        if (row.kind != "output") != scene.backward:
+            continue
+        key, sample = Key(row.kind, row.name), comparison.sample(Key(row.kind, row.name), grad)
+        truth = comparison.reference.oracle(grad).tensors.get(key)
+        ours, theirs = sample.reference, sample.candidate
+        if scene.regime == "logic" and truth is not None:
+            wide = comparison.candidate.results(grad, torch.float64).tensors.get(key)
+            if wide is not None and wide.shape == truth.shape:
+                ours, theirs = truth, wide.to(truth.device)
+        axes = sample.axes if sample.axes and len(sample.axes) == ours.ndim else ()
+        real = None if sample.real is None else sample.real.to(ours.device)
+        noise = _noise(scene, ours, theirs, truth)
+        label = f"the gradient of {row.name}" if scene.backward else ""
+        yield label, Difference(ours, theirs, noise, real, axes, None, _padded_rows(scene))
+
+
+def _heads(module: nn.Module) -> int | None:
+    holders = (module, getattr(module, "config", None))
+    counts = (getattr(holder, name, None) for holder in holders for name in _HEADS)
+    return next((count for count in counts if isinstance(count, int)), None)
+
+
+def _first(scene: Scene, location: Location) -> Iterator[tuple[str, Difference]]:
+    """The boundary where the error first shows, before later layers smear it."""
+    survey = location.survey
+    for evidence in location.evidence[:1]:
+        truth, ours, theirs = survey.observed.at(evidence.call, evidence.port, MAIN)
+        if not (evidence.call.name and truth and ours and theirs and theirs.whole):
+            return
+        if theirs.shape != truth.shape or theirs.non_finite:
+            return
+        first, second = ours.values, theirs.values.to(ours.values.device)
+        layout, real = scene.layout, scene.layout.real(truth.shape)
+        known = layout.position_axis(truth.shape) is not None and layout.axes
+        port = evidence.port.replace("_grad", " gradient")
+        yield (
+            f"the {port} of {evidence.call.name}",
+            Difference(
+                first,
+                second,
+                _noise(scene, first, second, truth.values),
+                None if real is None else real.to(first.device).expand(first.shape),
+                (*layout.axes, "feature") if known and first.ndim == 3 else (),
+                _heads(survey.ours[evidence.culprit.name]),
+                _padded_rows(scene),
+            ),
+        )
+
+
+def find_pattern(scene: Scene, location: Location | None) -> str | None:
+    def first_of(differences: Iterator[tuple[str, Difference]]) -> tuple[str, str]:
+        described = ((label, describe(difference)) for label, difference in differences)
+        return next(((label, text) for label, text in described if text), ("", ""))
+
+    final = first_of(_final(scene))
+    inner = first_of(_first(scene, location)) if location else ("", "")
+    # The inner one is worth its words only if it says what the outputs no longer show.
+    telling = any(word in inner[1] and word not in final[1] for word in ("head", "constant"))
+    label, text = inner if telling or not final[1] else final
+    return (f"{text} in {label}" if label else text) or None
+
+
+def token_agreement(comparison: Comparison, *, grad: bool) -> TokenAgreement | None:
+    """Of the first output that holds logits, in the job's dtype."""
+    theirs = comparison.candidate.results(grad).outputs
+    for name, ours in comparison.reference.results(grad).outputs.items():
+        if name in theirs and theirs[name].shape == ours.shape and ours.numel():
+            sample = comparison.sample(Key("output", name), grad)
+            if ours.is_floating_point() and is_logits(sample):
+                return _agreement(sample)
+    return None
+
+
+def _agreement(sample: Sample) -> TokenAgreement | None:
+    divergence, agrees = token_divergence(replace(sample, real=None))
+    lead = sample.reference.shape[:-1]
+    real = torch.ones_like(agrees) if sample.real is None else sample.real[..., 0].flatten().cpu()
+    if not real.any():
+        return None
+    by_token = divergence.where(real, 0).view(lead or (1,))
+    axes = sample.axes or ()
+    axis = axes.index("position") if "position" in axes[: len(lead)] else -1
+    by_position = by_token.movedim(axis, 0).reshape(by_token.shape[axis], -1).amax(1)
+    return TokenAgreement(
+        positions=int(real.sum()),
+        top_token_differs=int((real & ~agrees).sum()),
+        mean_kl=float(divergence[real].mean()),
+        max_kl=float(divergence[real].max()),
+        kl=binned(by_position, _CHART_POSITIONS),
+    )

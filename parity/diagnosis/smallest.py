@@ -1,0 +1,268 @@
+"""Shrinks a spec for as long as it fails in the same place.
+
+Each size is searched from below, over 1, 2, 3, 5, 9, 17 and so on: faults in blocked kernels begin
+one past a power of two, and many come and go with the length, which would mislead a bisection from
+above. The gap between the last size that passes and the first that fails is then halved.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+
+from parity.checks import decode
+from parity.checks.case import check_pair
+from parity.comparison.from_spec import Group
+from parity.comparison.pair import Pair
+from parity.comparison.rows import Comparison
+from parity.comparison.trial import NotApplicable, Trial
+from parity.diagnosis.clock import OutOfTime
+from parity.diagnosis.compiled import eagerly
+from parity.diagnosis.location import Location
+from parity.diagnosis.scene import LOGIC_LIMIT, Scene
+from parity.diagnosis.survey import Survey
+from parity.errors import SideError, SpecError
+from parity.execution.devices import seed_generators
+from parity.probes import PROBES
+from parity.registry import load
+from parity.report.base import Verdict
+from parity.report.diagnosis import Smallest
+from parity.spec.cases import Case, changed, expand
+from parity.spec.schema import Spec
+
+#: "other": it is refused, raises, or fails somewhere else.
+Answer = Literal["fails", "passes", "other"]
+
+# The usual names, for a family that does not list these sizes itself.
+_CONFIG_SIZES = {
+    "layers": ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "layers", "depth"),
+    "heads": ("num_attention_heads", "n_head", "num_heads", "n_heads", "heads"),
+}
+# A gap in float64 this many times the least limit fails whatever the reference's own error is.
+_PLAINLY = 100.0
+
+
+def as_given(case: Case, pair: Pair, trial: Trial) -> Spec:
+    """The case's spec, changed to run the failing trial and little else."""
+    changes: dict[str, Any] = {"probes": [trial.probe] if trial.probe in PROBES else "none"}
+    if trial.calls:
+        changes["probes"] = case.spec.probes
+    elif trial.probe in ("lengths", "padding", "variations") and pair.model:
+        word, _, value = trial.label.partition(" ")
+        if trial.probe == "variations":
+            inputs = pair.model.variations()[trial.label]
+        elif word == "length":
+            inputs = {"seq_len": int(value), **_batch_of(case, trial)}
+        else:
+            inputs = {"padding": value}
+        varied = pair.model.vary(inputs).model_dump(mode="json", exclude_unset=True)
+        changes = {"probes": "none", "inputs": varied}
+    return changed(case.spec, changes)
+
+
+def _batch_of(case: Case, trial: Trial) -> dict[str, int]:
+    example = trial.example
+    for name, axes in example.axes.items():
+        if "batch" in axes and name in example.data and getattr(case.inputs, "batch", None):
+            given = case.inputs.model_fields_set
+            if "leading" not in given:
+                return {"batch": example.tensors()[name].shape[axes.index("batch")]}
+    return {}
+
+
+@dataclass
+class _Shrinker:
+    scene: Scene
+    #: Where the two sides are first seen to differ, as the mark of the same failure.
+    mark: str | None
+    spec: Spec
+    case: Case
+    pair: Pair
+    sizes: dict[str, int] = field(default_factory=dict)
+    needed: list[str] = field(default_factory=list)
+    idle: list[str] = field(default_factory=list)
+    #: The specs that failed, the last of them the smallest.
+    history: list[Spec] = field(default_factory=list)
+
+    def run(self) -> None:
+        self._drop_options()
+        for key, word, value in self._sizes("inputs."):
+            self._shrink(key, word, value)
+        for key, word, value in self._sizes("config."):
+            self._shrink(key, word, value)
+
+    def _sizes(self, prefix: str) -> Iterator[tuple[str, str, int]]:
+        keys = dict(self.case.family.sizes)
+        for word, names in _CONFIG_SIZES.items():
+            # Other heads would make another model of pretrained weights.
+            if word not in keys.values() and not (word == "heads" and self.spec.pretrained):
+                known = (f"config.{name}" for name in names if self._value(f"config.{name}"))
+                keys |= dict.fromkeys(list(known)[:1], word)
+        # The length last: at its least, any other change may make the failure vanish by chance.
+        for key, word in sorted(keys.items(), key=lambda item: item[1] == "length"):
+            if key.startswith(prefix) and (value := self._value(key)):
+                yield key, word, value
+
+    def _value(self, key: str) -> int | None:
+        block, _, name = key.partition(".")
+        built = getattr(self.pair.reference.plain, "config", None) if block == "config" else None
+        settings = getattr(self.case, block, None)
+        stated = getattr(settings, "model_fields_set", ())
+        holders = (settings, built) if name in stated or built is None else (built, settings)
+        if name not in stated and name not in type(settings or self.spec).model_fields:
+            holders = (built, built) if name in getattr(built, "__dict__", ()) else (None, None)
+        values = (getattr(holder, name, None) for holder in holders)
+        return next((value for value in values if type(value) is int), None)
+
+    def _shrink(self, key: str, word: str, value: int) -> None:
+        answers: dict[int, Answer] = {}
+        low, high = 0, value
+
+        def attempt(size: int) -> None:
+            nonlocal low, high
+            answers[size] = self._try({key: size})
+            low, high = (low, size) if answers[size] == "fails" else (size, high)
+
+        ladder = (1, *(2**n + 1 for n in range(value.bit_length())))
+        for size in (n for n in range(1, value) if value % n == 0) if word == "heads" else ladder:
+            if size < high:
+                attempt(size)
+        if word != "heads" and low < high - 1:
+            attempt(high - 1)
+            while low < high - 1:
+                attempt((low + high) // 2)
+        self.sizes[word] = high
+        if answers.get(low) == "passes":
+            self.needed.append(f"{word} {high} fails, {low} passes")
+        elif high == 1 < value:
+            self.idle.append(word)
+        elif high < value:
+            self.needed.append(f"{word} {high} still fails")
+
+    def _drop_options(self) -> None:
+        data = self.spec.to_data()
+        options = self.spec.candidates[0].options
+        if (padding := getattr(self.case.inputs, "padding", "none")) != "none":
+            self._drop(f"padding: {padding}", {"inputs.padding": "none"})
+        for name, value in data.get("inputs", {}).items():
+            field_ = type(self.case.inputs).model_fields.get(name)
+            switch = isinstance(value, bool | str) and name not in ("padding", "text")
+            if field_ and switch and value != field_.default:
+                rest = {k: v for k, v in self.spec.inputs.items() if k != name}
+                self._drop(f"{name}: {value}", {"inputs": rest})
+        for name, value in options.items():
+            rest = {k: v for k, v in self.spec.candidates[0].options.items() if k != name}
+            self._drop(f"{name}: {value}", {"candidate.options": rest})
+
+    def _drop(self, label: str, changes: Mapping[str, Any]) -> None:
+        answer = self._try(changes)
+        if answer == "passes":
+            self.needed.append(f"it passes without {label}")
+        elif answer == "fails":
+            self.idle.append(label.partition(":")[0])
+
+    def _try(self, changes: Mapping[str, Any]) -> Answer:
+        self.scene.clock.check()
+        try:
+            spec = changed(self.spec, changes)
+            case = expand([spec])[0]
+            pair = self._pair(case, all(key.startswith("inputs") for key in changes))
+            answer = self._ask(pair)
+        except (SpecError, SideError, NotApplicable):
+            return "other"
+        if answer == "fails":
+            self.spec, self.case, self.pair = spec, case, pair
+            self.history.append(spec)
+        return answer
+
+    def _pair(self, case: Case, same_model: bool) -> Pair:
+        # A built-in family's other inputs need no new build, unless the candidate traced the old.
+        if same_model and case.family.name != "python" and not self.pair.costly and self.pair.model:
+            return _with_inputs(self.pair, case)
+        return Group(case, lambda side, stage: None, shared=False).pair(case)
+
+    def _ask(self, pair: Pair) -> Answer:
+        answers = set()
+        for trial in self._trials(pair):
+            answers.add(answer := self._judge(pair, pair.compare(trial)))
+            if answer == "fails":
+                return answer
+        return "passes" if answers == {"passes"} else "other"
+
+    def _trials(self, pair: Pair) -> Iterator[Trial]:
+        failing = self.scene.trial
+        if failing.calls and pair.model:
+            yield from (t for t in decode._trials(pair, pair.model) if t.probe == failing.probe)
+        elif isinstance(self.spec.probes, list):
+            for step in load(PROBES[self.spec.probes[0]].run)(pair):
+                if isinstance(step, Trial):
+                    yield step.of(self.spec.probes[0])
+        else:
+            yield Trial(example=pair.example, probe="diagnosis")
+
+    def _judge(self, pair: Pair, comparison: Comparison) -> Answer:
+        scene = replace(self.scene, pair=pair, comparison=comparison)
+        if scene.regime != "logic":
+            if not comparison.failed:
+                return "passes"
+            return "fails" if (scene.failed_rows[0].kind != "output") == scene.backward else "other"
+        if self.mark is None:
+            gap, same = scene.failure, True
+        else:
+            with eagerly():
+                survey = Survey(scene)
+            gap, same = survey.gap, first_difference(survey) == self.mark
+        if gap <= LOGIC_LIMIT or (gap < LOGIC_LIMIT * _PLAINLY and not comparison.failed):
+            return "passes"
+        return "fails" if same else "other"
+
+    @property
+    def trigger(self) -> str:
+        parts = list(self.needed)
+        if self.idle:
+            *most, last = self.idle
+            subject = f"{', '.join(most)} and {last} make" if most else f"{last} makes"
+            parts.append(f"{subject.replace('s makes', 's make')} no difference")
+        return "; ".join(parts) or "no smaller case fails"
+
+
+def _with_inputs(pair: Pair, case: Case) -> Pair:
+    assert pair.model is not None
+    seed_generators(pair.seed + 1, torch.device("cpu"))
+    example = pair.model.example(case.inputs).to(dtype=pair.dtype)
+    # The copy of the side has no instances, and so none of the state that earlier calls left.
+    candidate = replace(pair.candidate)
+    return replace(pair, candidate=candidate, example=example, case=case, shared=None, notes=[])
+
+
+def first_difference(survey: Survey) -> str | None:
+    return next((call.name for call in survey.calls if survey.error(call).ratio > 1), None)
+
+
+def _fails(spec: Spec) -> bool:
+    case = expand([spec])[0]
+    pair = Group(case, lambda side, stage: None, shared=False).pair(case)
+    return check_pair(pair, {"name": "", "model": ""}, None).verdict == Verdict.FAIL
+
+
+def find_smallest(scene: Scene, location: Location | None) -> tuple[Smallest, bool] | None:
+    """The smallest case, and whether the search for it came to its end."""
+    case, pair = scene.pair.case, scene.pair
+    if case is None or case.spec.data.inputs:
+        return None
+    spec = as_given(case, pair, scene.trial)
+    mark = first_difference(location.survey) if location and scene.regime == "logic" else None
+    shrinker = _Shrinker(scene, mark, spec, expand([spec])[0], pair)
+    finished = True
+    try:
+        shrinker.run()
+    except OutOfTime:
+        finished = False
+    if not (finished or shrinker.history):
+        return None
+    # The search took short cuts, and what is offered has to fail when it is run.
+    if (shrinker.history or spec.inputs != case.spec.inputs) and not _fails(shrinker.spec):
+        return None
+    trigger = shrinker.trigger if finished or shrinker.sizes else "the search was cut short"
+    return Smallest(spec=shrinker.spec.to_data(), trigger=trigger, sizes=shrinker.sizes), finished
