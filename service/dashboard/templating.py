@@ -1,6 +1,6 @@
 """The Jinja environment: everything escaped, and nothing undefined."""
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ def as_yaml(data: Any) -> str:
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
 
 
+@cache
 def environment(root: str = "") -> Environment:
     """`root` is the path that a proxy puts before ours."""
     made = Environment(
@@ -38,7 +39,7 @@ def environment(root: str = "") -> Environment:
         figure=wording.figure,
         grouped="{:,}".format,
         plural=summary.plural,
-        sentence=wording.sentence,
+        scientific=wording.scientific,
         severity=wording.severity,
         side=wording.side,
         size=summary.size,

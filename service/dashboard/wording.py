@@ -47,6 +47,11 @@ def figure(value: float | None, digits: int = 3) -> str:
     return f"{value:.{digits}g}"
 
 
+def scientific(value: float) -> str:
+    """For a column, whose figures are told apart by their exponents."""
+    return f"{value:.1e}" if value and math.isfinite(value) else figure(value)
+
+
 def times(ratio: float | None) -> str:
     """Error divided by limit."""
     if ratio is None or not math.isfinite(ratio):
@@ -85,7 +90,3 @@ def setting(value: object) -> str:
 
 def side(report: SideReport) -> str:
     return " ".join(filter(None, (report.dtype, report.device)))
-
-
-def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:].rstrip(".") + "."

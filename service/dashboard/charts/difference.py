@@ -13,6 +13,8 @@ from .plot import Tick, spread, worst_of_bins
 LEVELS = (0.01, 0.1, 1.0, 10.0, 100.0, math.inf)
 _MAP_HEIGHT, _TALLEST_ROW, _BARS_HEIGHT = 288, 28, 130
 _STRIPS = 32
+# Percent. Without it, rounding to pixels leaves hairlines between cells.
+_OVERLAP = 0.05
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def heat_map(source: HeatMap) -> Picture:
             cells.append(Cell(round(100 * column / columns, 3), row * height, kind, over, title))
     return Picture(
         cells=cells,
-        cell_width=round(100 / columns, 3),
+        cell_width=round(100 / columns + _OVERLAP, 3),
         cell_height=height,
         height=rows * height,
         x_ticks=[

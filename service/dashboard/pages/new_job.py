@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import Query, Request, Response
 from pydantic import Field
@@ -21,6 +21,7 @@ from ...errors import Refused
 from ...jobs import queries as stored
 from ...jobs.submission import Submission, submit
 from .. import queries
+from ..examples import EXAMPLES
 from ..responses import PageQuery, PostedForm, page, page_router, public_address, redirect
 from ..templating import as_yaml
 from ..views import form
@@ -31,6 +32,7 @@ router = page_router()
 class NewQuery(PageQuery):
     model: str | None = None
     yaml: bool = False
+    example: Literal["pass", "fail"] | None = None
     #: A job whose spec to start from or, with `smallest`, the smallest spec of that case of it.
     job: str | None = None
     smallest: int | None = Field(default=None, ge=0)
@@ -81,6 +83,7 @@ def _show(
         "new_job.html",
         status,
         draft=draft,
+        examples=EXAMPLES,
         models=_models().values(),
         errors=form.place_problems(problems, names),
         refused=status != 200,
@@ -94,6 +97,8 @@ def new_job_page(
 ) -> Response:
     if query.job is not None:
         start = {"spec": as_yaml(_earlier_spec(service, query.job, query.smallest))}
+    elif query.example:
+        start = {"spec": next(each.text for each in EXAMPLES if each.verdict == query.example)}
     else:
         start = {} if query.yaml else {"model": query.model or next(iter(_models()))}
     return _show(request, caller, _draft(MultiDict(start)), [])

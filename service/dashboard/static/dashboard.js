@@ -52,7 +52,7 @@ document.addEventListener("keydown", (event) => {
 
 function revealWhatMatters() {
   for (const box of document.querySelectorAll("[data-scroll-end]")) box.scrollTop = box.scrollHeight;
-  for (const box of document.querySelectorAll(".log.tail, .limited .scroll")) {
+  for (const box of document.querySelectorAll(".log.tail, .followed .scroll")) {
     const line = box.querySelector(".trouble, [aria-current]");
     if (line) box.scrollTop = line.offsetTop - box.clientHeight / 2;
     else if (box.matches(".log")) box.scrollTop = box.scrollHeight;

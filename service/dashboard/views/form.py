@@ -163,7 +163,6 @@ def curl(address: str, body: str | Mapping[str, Any], *, token: bool) -> str:
     lines = [f"curl {shlex.quote(f'{address}/v1/jobs?wait=60')}"]
     if token:
         lines.append('-H "Authorization: Bearer $PARITY_TOKEN"')
-    lines.append(f"-H 'Content-Type: application/{'yaml' if isinstance(body, str) else 'json'}'")
     # Unlike the other --data options, this one never takes a leading @ for a file's name.
-    lines.append(f"--data-raw {shlex.quote(text)}")
+    lines.append("--data-raw " + shlex.quote(f"\n{text.rstrip()}\n" if "\n" in text else text))
     return " \\\n  ".join(lines)
