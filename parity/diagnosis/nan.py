@@ -32,12 +32,12 @@ class _Finder(Watcher):
         name = func.overloadpacket.__name__.strip("_")
         if self.nan or func.is_view or "empty" in name:
             return func(*args, **(kwargs or {}))
-        before = _state([args, kwargs])
+        before = _special([args, kwargs])
         result = func(*args, **(kwargs or {}))
-        after = _state(result)
-        if after == "nan" and before != "nan":
+        after = _special(result)
+        if "nan" in after - before:
             self.nan = self._where(name)
-        elif after == "inf" and before == "finite":
+        elif "inf" in after - before or (after and not before):  # A mask brings -inf along.
             self.overflow = self.overflow or self._where(name)
         return result
 
@@ -47,16 +47,16 @@ class _Finder(Watcher):
         return f"{name} in {self.places[-1]}" if self.places and self.places[-1] else name
 
 
-def _state(value: object) -> str:
-    state = "finite"
+def _special(value: object) -> set[str]:
+    """Which of nan, inf and -inf are in it."""
+    found = set()
     for _, leaf in tree.leaves(value):
         if isinstance(leaf, float) and not math.isfinite(leaf):
-            state = "inf"
+            found.add(str(leaf))
         elif isinstance(leaf, Tensor) and leaf.is_floating_point() and not leaf.isfinite().all():
-            if leaf.isnan().any():
-                return "nan"
-            state = "inf"
-    return state
+            tests = {"nan": leaf.isnan, "inf": leaf.isposinf, "-inf": leaf.isneginf}
+            found |= {name for name, test in tests.items() if test().any()}
+    return found
 
 
 def first_nan(scene: Scene) -> str | None:

@@ -11,7 +11,7 @@ from parity.spec.schema import Spec
 from ..context import Service
 from ..dashboard.app import mount_dashboard
 from ..forges.routes import mount_forges
-from . import jobs, models, operations, uploads
+from . import jobs, models, operations, repro, uploads
 from .metrics import TimeRequests, make_registry
 from .problems import ProblemDetails, add_handlers
 from .waiting import Waiters
@@ -45,7 +45,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.metrics = make_registry(service)
     add_handlers(app)
     app.add_middleware(TimeRequests, registry=app.state.metrics)
-    for part in (jobs, uploads, models, operations):
+    for part in (jobs, repro, uploads, models, operations):
         app.include_router(part.router)
     mount_forges(app, service)
     mount_dashboard(app, service)

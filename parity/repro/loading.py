@@ -1,0 +1,85 @@
+"""Reads an unpacked reproduction. Old scripts call this, so its files and names must stay."""
+
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from parity.checks.case import check_pair
+from parity.comparison.from_spec import Group
+from parity.comparison.pair import Pair
+from parity.diagnosis import diagnose
+from parity.execution.environment import describe_environment
+from parity.execution.isolation import isolated
+from parity.report.assembly import assemble, resolved
+from parity.report.schema import Report
+from parity.spec.cases import Case, expand
+from parity.spec.loading import load_specs
+
+SPEC, WEIGHTS, INPUTS, CODE = "spec.json", "weights.safetensors", "inputs.safetensors", "code"
+
+
+def pair_of(case: Case) -> Pair:
+    return Group(case, lambda side, stage: None, shared=False).pair(case)
+
+
+def identity(case: Case) -> dict[str, Any]:
+    return {"name": case.name, "model": case.spec.model_name}
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    """`reference(*args, **kwargs)` and `candidate(*args, **kwargs)` are the two sides' calls."""
+
+    _case: Case
+    _pair: Pair
+
+    @property
+    def reference(self) -> nn.Module:
+        return self._pair.reference.given.module
+
+    @property
+    def candidate(self) -> nn.Module:
+        return self._pair.candidate.given.module
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self._pair.example.to(self._pair.reference.device).args
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return dict(self._pair.example.to(self._pair.reference.device).kwargs)
+
+    def check(self, *, explain: bool = True) -> Report:
+        """Compare the two sides on the stored weights and inputs."""
+        with isolated():
+            case = check_pair(self._pair, identity(self._case), diagnose if explain else None)
+        return assemble(resolved([self._case.spec]), [case], describe_environment())
+
+
+def load(folder: str | os.PathLike[str]) -> Reproduction:
+    """The case in `folder`. This runs the Python code in it, as any spec's is run."""
+    home = Path(folder).absolute()
+    if (home / CODE).is_dir():
+        sys.path.insert(0, str(home / CODE))
+    case = expand(load_specs(home / SPEC))[0]
+    with isolated():
+        pair = pair_of(case)
+    weights, inputs = (
+        load_file(home / name) if (home / name).exists() else {} for name in (WEIGHTS, INPUTS)
+    )
+    with torch.no_grad():
+        for side in (pair.reference, pair.candidate):
+            for name in weights.keys() & side.weights.keys():
+                side.weights[name].copy_(weights[name])
+            side.instances.clear()
+    example = pair.example.map(
+        lambda name, old: inputs[name].requires_grad_(old.requires_grad) if name in inputs else old
+    )
+    # With no case, diagnosis does not shrink: that would draw other tensors than the stored ones.
+    return Reproduction(case, replace(pair, example=example, case=None))

@@ -1,0 +1,204 @@
+"""Makes a reproduction, and confirms in a fresh process that it fails."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from parity import __version__
+from parity.checks.case import check_pair
+from parity.checks.outcome import Outcome
+from parity.comparison.pair import Pair
+from parity.comparison.rows import Comparison
+from parity.comparison.trial import Trial
+from parity.diagnosis import diagnose
+from parity.errors import Refusal, SideError
+from parity.execution.environment import describe_environment
+from parity.execution.isolation import isolated
+from parity.probes import PROBES
+from parity.report.assembly import assemble, resolved
+from parity.report.schema import CaseReport, Report, Verdict
+from parity.repro import loading
+from parity.repro.sources import gather
+from parity.spec.cases import expand
+from parity.spec.fields import validate
+from parity.spec.schema import Spec
+
+# For weights, for inputs, for results and for data files, each. GitHub takes attachments of 25 MB,
+# which a shrunk case is far below; weights past this are drawn again from the seed.
+PART_BYTES = 64 * 2**20
+_CONFIRM_SECONDS = 600
+_NAME = "reproduction"
+# These probes draw inputs of their own, which only the spec can describe.
+_REDRAWING = ("padding", "lengths", "variations")
+
+_SCRIPT = '''"""Reproduces a difference between two implementations. README.md has the report.
+
+Exit status: 1 while they differ, 0 once they match, 3 if they could not be compared.
+"""
+
+import sys
+from pathlib import Path
+
+from parity.repro import load
+
+case = load(Path(__file__).parent)
+
+# To look for yourself: case.reference(*case.args, **case.kwargs), and the same of case.candidate.
+report = case.check(explain="--brief" not in sys.argv)
+print(report)
+sys.exit({"pass": 0, "fail": 1}.get(report.verdict, 3))
+'''
+
+
+def write_bundle(spec: Spec, destination: Path) -> Report:
+    """Write a zip file for a spec of one case, and return the report on the case in it.
+
+    Raises `Refusal` if the case does not fail, here or in a fresh process.
+    """
+    with isolated(), tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, _NAME)
+        folder.mkdir()
+        pair, failure, case = _run(spec)
+        if case.diagnosis and case.diagnosis.smallest:
+            smallest = case.diagnosis.smallest
+            if (smaller := validate(Spec, smallest.spec)) != spec:
+                spec = smaller
+                pair, failure, case = _run(spec)
+            # The trigger was found on the way down, and a second search would start at the end.
+            found = case.diagnosis and case.diagnosis.model_copy(update={"smallest": smallest})
+            case = case.model_copy(update={"diagnosis": found})
+        portable, outside = gather(spec, folder, PART_BYTES)
+        report = assemble(resolved([portable]), [case], describe_environment())
+        (folder / loading.SPEC).write_text(json.dumps(portable.to_data(), indent=2) + "\n")
+        _save_tensors(folder, spec, pair, failure)
+        (folder / "repro.py").write_text(_SCRIPT)
+        (folder / "README.md").write_text(_readme(report, folder, outside), encoding="utf-8")
+        archive = Path(shutil.make_archive(str(folder), "zip", scratch, _NAME))
+        _confirm(archive)
+        shutil.copyfile(archive, destination)
+    return report
+
+
+def _run(spec: Spec) -> tuple[Pair, Comparison | None, CaseReport]:
+    cases = expand([spec])
+    if len(cases) != 1:
+        raise Refusal(f"A reproduction is of one case, and this spec has {len(cases)}.")
+    failures: list[Comparison | None] = []
+
+    def explain(pair: Pair, outcome: Outcome, report: CaseReport) -> CaseReport:
+        failures.append(outcome.failure)
+        return diagnose(pair, outcome, report) if spec.diagnose else report
+
+    try:
+        pair = loading.pair_of(cases[0])
+    except SideError as error:
+        raise Refusal(f"The {error.side} could not be built: {error}") from None
+    report = check_pair(pair, loading.identity(cases[0]), explain)
+    if report.verdict != Verdict.FAIL:
+        raise Refusal(
+            f"There is nothing to reproduce: the verdict is {report.verdict}. {report.summary}"
+        )
+    return pair, failures[0], report
+
+
+def _save_tensors(folder: Path, spec: Spec, pair: Pair, failure: Comparison | None) -> None:
+    """A probe's own weights and inputs are stored, so that a plain call shows the difference."""
+    trial = Trial(example=pair.example)
+    if failure and failure.trial.probe in PROBES.keys() - _REDRAWING and failure.trial.precision:
+        trial = failure.trial
+    seeded = {n: t for n, t in pair.reference.weights.items() if isinstance(t, nn.Parameter)}
+    choices = [trial.weights] if spec.pretrained else [{**seeded, **trial.weights}, trial.weights]
+    if not any(_save(folder / loading.WEIGHTS, weights) for weights in choices):
+        trial = Trial(example=pair.example)
+    _save(folder / loading.INPUTS, trial.example.tensors())
+    if failure:
+        _save(folder / "results.safetensors", _results(failure))
+
+
+def _results(failure: Comparison) -> dict[str, Tensor]:
+    results = {}
+    for row in [row for row in failure.rows if row.verdict == Verdict.FAIL and row.worst][:4]:
+        sample = failure.shown_sample(row)
+        results[f"reference.{row.kind}.{row.name}"] = sample.reference
+        results[f"candidate.{row.kind}.{row.name}"] = sample.candidate
+    return results
+
+
+def _save(path: Path, tensors: Mapping[str, Tensor]) -> bool:
+    """False if they are too large to store."""
+    dense = {n: t for n, t in tensors.items() if t.layout == torch.strided and not t.is_nested}
+    if sum(tensor.nbytes for tensor in dense.values()) > PART_BYTES:
+        return False
+    if dense:
+        save_file({n: t.detach().cpu().contiguous().clone() for n, t in dense.items()}, path)
+    return True
+
+
+_FILES = {
+    "repro.py": "Runs both sides and compares them.",
+    loading.SPEC: "The model, its sizes and the two implementations.",
+    loading.WEIGHTS: "The reference's weights, as far as the spec does not give them.",
+    loading.INPUTS: "The arguments, by name.",
+    "results.safetensors": "The first tensors that differed, from both sides.",
+    loading.CODE: "The Python files that the spec names, with the modules of your own that they use.",
+    "data": "The other files that the spec names.",
+}
+
+
+def _readme(report: Report, folder: Path, outside: list[str]) -> str:
+    environment = report.environment
+    versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
+    lines = [
+        "# Reproduction",
+        "",
+        f"With parity {__version__} or later installed, run `python repro.py`. It exits with 1 for "
+        "as long as the two sides differ.",
+        "",
+        *(f"    {line}".rstrip() for line in str(report).splitlines()),
+        "",
+        f"Confirmed in a fresh process on {environment.platform}, with {versions}.",
+        "",
+        *(f"- `{name}`: {text}" for name, text in _FILES.items() if (folder / name).exists()),
+        *(f"- Needed, and not included: `{path}`" for path in outside),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _confirm(archive: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        with zipfile.ZipFile(archive) as opened:
+            opened.extractall(scratch)
+        try:
+            done = subprocess.run(
+                [sys.executable, "repro.py", "--brief"],
+                cwd=Path(scratch, _NAME),
+                env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_CONFIRM_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise Refusal(
+                f"The reproduction was still running after {_CONFIRM_SECONDS} s."
+            ) from None
+    # Python's own status for an exception is 1 as well.
+    if done.returncode != 1 or not any(
+        line.startswith("FAIL") for line in done.stdout.splitlines()
+    ):
+        said = " ".join(done.stdout.split()[:60]) or done.stderr.strip().rpartition("\n")[2]
+        raise Refusal(
+            "The case fails here but not from its bundle in a fresh process, so none was written. "
+            f"It may need a file or state that the spec does not name. That process said: {said}"
+        )

@@ -1,0 +1,92 @@
+"""A failing case as a zip file, which a worker makes when it is first asked for."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import BaseModel, Field
+
+from parity.report.base import Verdict
+from parity.spec.cases import expand
+from parity.spec.loading import specs_from_data
+
+from ..access.guard import CurrentService, Submitter
+from ..context import Service
+from ..errors import Refused
+from ..jobs import queries
+from ..jobs.bundles import bundle_of, request_bundle
+from ..jobs.records import Job, State
+from ..store.uploads import read_upload
+from .problems import documented
+from .requests import StrictQuery
+
+router = APIRouter(tags=["jobs"], responses=documented(401, 403, 404, 409, 422, 429, 503))
+_ZIP = "application/zip"
+_RETRY_SECONDS = "2"
+
+
+class ReproQuery(StrictQuery):
+    # Under the minute after which proxies commonly give up on a silent request.
+    wait: float = Field(default=50, ge=0, le=3600, description="Seconds to wait for the file.")
+
+
+class Pending(BaseModel):
+    state: State
+    detail: str = "The reproduction is being made and confirmed. Ask again."
+
+
+@router.get(
+    "/v1/jobs/{id}/cases/{index}/repro.zip",
+    response_class=Response,
+    responses={
+        200: {"content": {_ZIP: {"schema": {"type": "string", "format": "binary"}}}},
+        202: {"model": Pending, "description": "Not ready within `wait`."},
+    },
+)
+async def get_reproduction(
+    request: Request,
+    service: CurrentService,
+    _: Submitter,
+    id: str,
+    index: Annotated[int, Path(ge=0)],
+    query: Annotated[ReproQuery, Query()],
+) -> Response:
+    """The case's spec, tensors, code and a script, confirmed to fail in a fresh process.
+
+    It needs the right to submit: making it runs a job, and it holds the candidate's source.
+    """
+    maker = await run_in_threadpool(_request, service, id, index)
+    maker = await request.app.state.waiters.wait(maker, query.wait)
+    if not maker.state.final:
+        # `Refresh` has a browser that followed a plain link ask again by itself.
+        headers = {"Retry-After": _RETRY_SECONDS, "Refresh": _RETRY_SECONDS}
+        return JSONResponse(Pending(state=maker.state).model_dump(), 202, headers)
+    upload_id = await run_in_threadpool(_upload_of, service, maker)
+    name = f"reproduction-{id}-{index}.zip"
+    return StreamingResponse(
+        read_upload(service.database, upload_id),
+        media_type=_ZIP,
+        headers={"Content-Disposition": f'attachment; filename="{name}"'},
+    )
+
+
+def _request(service: Service, job_id: str, index: int) -> Job:
+    with service.database.read() as connection:
+        job = queries.get_job(connection, job_id)
+        case = queries.get_case(connection, job.id, index)
+        specs = queries.get_specs(connection, job.id)
+    if case is None or specs is None:
+        raise Refused(404, "no-such-case", f"Job {job.id} has no result for case {index}.")
+    if case.verdict != Verdict.FAIL:
+        detail = f"The verdict on case {index} is {case.verdict}; only a failure can be reproduced."
+        raise Refused(409, "nothing-to-reproduce", detail)
+    return request_bundle(service, job, expand(specs_from_data(specs))[index].spec.to_data(), index)
+
+
+def _upload_of(service: Service, maker: Job) -> str:
+    with service.database.read() as connection:
+        upload_id = bundle_of(connection, maker)
+    if upload_id is None:
+        raise Refused(409, "not-reproduced", maker.summary or "No reproduction was made.")
+    return upload_id

@@ -1,0 +1,102 @@
+"""`parity repro`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from parity.report.schema import Report
+    from parity.spec.schema import Spec
+
+
+def add_commands(app: typer.Typer) -> None:
+    app.command()(repro)
+
+
+def repro(
+    source: Annotated[
+        Path,
+        typer.Argument(metavar="SPEC", help="A spec, or a report from `parity run --json`."),
+    ],
+    case: Annotated[
+        int | None, typer.Option(min=0, help="The case's index.  [default: the first to fail]")
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(
+        "reproduction.zip"
+    ),
+) -> None:
+    """Write a failing case, shrunk, as a zip file for a bug report: spec, tensors and a script."""
+    from parity.errors import SpecError
+    from parity.render.summary import size
+    from parity.spec.paths import anchored
+
+    if output.is_dir() or not output.absolute().parent.is_dir():
+        raise SpecError.at(
+            "--output", f"Cannot write {output}. Name a file in a folder that exists."
+        )
+    specs, folder, report = _read(source)
+    spec = _choose([anchored(each, folder) for each in specs], case, report)
+
+    from parity.repro import write_bundle
+
+    with redirect_stdout(sys.stderr):  # What the sides print is not our result.
+        written = write_bundle(spec, output)
+    typer.echo(f"{written}\n")
+    typer.echo(f"Wrote {output} ({size(output.stat().st_size)}); it fails in a fresh process.")
+    typer.echo("Unpack it and run  python reproduction/repro.py")
+
+
+def _read(source: Path) -> tuple[list["Spec"], Path, "Report | None"]:
+    from pydantic import ValidationError
+
+    from parity.errors import SpecError
+    from parity.report.schema import Report
+    from parity.spec.loading import specs_from_data
+
+    from .run import read_specs
+
+    if (document := _report_in(source)) is None:
+        return *read_specs(source), None
+    try:
+        report = Report.model_validate(document)
+    except ValidationError:
+        raise SpecError.at("", f"{source} is not a whole report. Give the spec instead.") from None
+    documents = report.spec if isinstance(report.spec, list) else [report.spec]
+    if any(each.get("model") == "compare" for each in documents):
+        raise SpecError.at(
+            "", "A report of `parity.compare` does not hold its modules. Write the case as a spec."
+        )
+    return specs_from_data(documents), source.absolute().parent, report
+
+
+def _report_in(source: Path) -> Any:
+    """The report in a file, or in the job that it holds. A report may be larger than any spec."""
+    try:
+        document = json.loads(source.read_bytes()) if source.is_file() else None
+    except (OSError, ValueError, RecursionError):
+        return None
+    document = document.get("report", document) if isinstance(document, dict) else None
+    return document if isinstance(document, dict) and "verdict" in document else None
+
+
+def _choose(specs: list["Spec"], index: int | None, report: "Report | None") -> "Spec":
+    from parity.errors import Refusal, SpecError
+    from parity.spec.cases import expand
+
+    from .progress import ProgressLine
+    from .run import run_here
+
+    cases = expand(specs)
+    if index is not None and index >= len(cases):
+        raise SpecError.at("--case", f"Got {index}; the cases are 0 to {len(cases) - 1}.")
+    if index is None and (report or len(cases) > 1):
+        quick = [spec.model_copy(update={"diagnose": False}) for spec in specs]
+        report = report or run_here(quick, ProgressLine(False))
+        index = next((each.index for each in report.cases if each.verdict == "fail"), None)
+        if index is None:
+            raise Refusal(f"There is nothing to reproduce: no case fails. {report.summary}")
+    return cases[index or 0].spec
