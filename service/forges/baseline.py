@@ -52,6 +52,7 @@ def find_baseline(connection: sa.Connection, job: Job) -> Job | None:
     )
     if job.finished_at:
         earlier = earlier.where(jobs.c.finished_at <= job.finished_at)
+    choices: list[sa.ColumnElement[bool]]
     if source := Source.of(job):
         choices = [(jobs.c.branch == source.base_branch) & jobs.c.source.is_not(None)]
     else:

@@ -14,7 +14,7 @@ from ..jobs.needs import Label
 from ..jobs.records import Record
 from .protocols import FORGES
 from .protocols.base import Forge
-from .tables import repositories
+from .tables import deliveries, repositories
 
 _NAME = re.compile(r"(?!\.+/)[\w.-]+(/(?!\.+(/|$))[\w.-]+)+", re.ASCII)
 _OTHER_CLONE_URL = re.compile(r"(ssh://(\w[\w.-]*@)?\w|\w[\w.-]*@\w[\w.-]*:|file:///|/).*")
@@ -79,6 +79,7 @@ def register(connection: sa.Connection, repository: Repository) -> None:
 def unregister(connection: sa.Connection, name: str) -> None:
     key = get_repository(connection, name).key
     connection.execute(repositories.delete().where(repositories.c.key == key))
+    connection.execute(deliveries.delete().where(sa.func.lower(deliveries.c.repository) == key))
 
 
 def list_repositories(connection: sa.Connection) -> list[Repository]:

@@ -27,7 +27,7 @@ _TIMEOUT_SECONDS = 15
 _REPLY_LENGTH = 2048
 # GitHub asks for this after a limit that names no time. A host that hangs is left alone as long,
 # so that it does not hold up the messages for other hosts.
-_DEFAULT_PAUSE = 60
+_DEFAULT_PAUSE = 60.0
 _LONGEST_PAUSE = 86_400
 # The same request would get the same answer. A 401, 403 or 404 may end with a new token.
 _HOPELESS = {"status": (400, 410, 422), "callback": (410,)}
@@ -99,7 +99,7 @@ def _send(message: Claimed, request: _Request) -> Result:
     try:
         status, headers, reply = _post(request, message.body)
     except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
-        pause = _DEFAULT_PAUSE if isinstance(error, httpx.TimeoutException) else 0
+        pause = _DEFAULT_PAUSE if isinstance(error, httpx.TimeoutException) else 0.0
         return Result(attempt(None, f"{type(error).__name__}: {error}"), "waiting", pause)
     pause = pause_asked(status, headers, reply)
     if 200 <= status < 300 or (request.forge and request.forge.already_holds(status, reply)):

@@ -13,6 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field
 Commit = Annotated[str, Field(pattern="^([0-9a-f]{40}|[0-9a-f]{64})$")]
 #: Without the characters that git forbids in a ref, and that give a refspec another meaning.
 Ref = Annotated[str, Field(pattern=r"^[^\x00-\x20\x7f:*?\[\\^~]+$", max_length=1000)]
+#: A value that is only compared, and that some forges leave empty.
+Hint = Annotated[str | None, Field(max_length=1000)]
 RequestNumber = Annotated[int, Field(ge=0, lt=2**53)]
 #: By lower-case name.
 Headers = Mapping[str, str]

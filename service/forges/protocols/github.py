@@ -1,7 +1,8 @@
 """GitHub and GitHub Enterprise Server."""
 
-from datetime import datetime
 from typing import Any
+
+from pydantic import AwareDatetime
 
 from parity.errors import shown
 
@@ -14,6 +15,7 @@ from .base import (
     Fields,
     Forge,
     Headers,
+    Hint,
     Ignored,
     Ref,
     RequestNumber,
@@ -29,7 +31,7 @@ _STATES = {"pending": "pending", "pass": "success", "fail": "failure"}
 
 class _Repository(Fields):
     full_name: str
-    default_branch: Ref | None = None
+    default_branch: Hint = None
 
 
 class _Head(Fields):
@@ -57,16 +59,26 @@ class _Base(Fields):
     ref: Ref
 
 
-class _Request(Fields):
+class _State(Fields):
     state: str = "open"
-    updated_at: datetime | None = None
+    updated_at: AwareDatetime | None = None
+
+
+class _AnyPullRequest(Fields):
+    """A closed one may have lost its head."""
+
+    number: RequestNumber
+    pull_request: _State
+
+
+class _Request(Fields):
     head: _End
     base: _Base
 
 
 class _PullRequest(Fields):
     number: RequestNumber
-    before: Commit | None = None
+    before: Hint = None
     pull_request: _Request
     repository: _Named
 
@@ -136,11 +148,12 @@ def _push(push: _Push) -> Event:
 def _pull_request(payload: dict[str, Any]) -> Event:
     if (action := payload.get("action")) not in (*_NEW_CODE, "closed"):
         return Ignored(f"The pull request's action {shown(action)} brings no new code.")
+    known = _AnyPullRequest.model_validate(payload)
+    updated_at = time.timestamp() if (time := known.pull_request.updated_at) else 0
+    if action == "closed" or known.pull_request.state != "open":
+        return Closed(known.number, updated_at)
     event = _PullRequest.model_validate(payload)
     request, head = event.pull_request, event.pull_request.head
-    updated_at = request.updated_at.timestamp() if request.updated_at else 0
-    if action == "closed" or request.state != "open":
-        return Closed(event.number, updated_at)
     own = head.repo is not None and head.repo.full_name == event.repository.full_name
     return Change(
         commit=head.sha,

@@ -1,10 +1,9 @@
 """GitLab."""
 
-from datetime import datetime
 from typing import Annotated, Any
 from urllib.parse import quote
 
-from pydantic import BeforeValidator
+from pydantic import AwareDatetime, BeforeValidator
 from standardwebhooks.webhooks import (
     EmptyWebhookSecretError,
     Webhook,
@@ -21,6 +20,7 @@ from .base import (
     Fields,
     Forge,
     Headers,
+    Hint,
     Ignored,
     Ref,
     RequestNumber,
@@ -41,7 +41,7 @@ def _iso(time: object) -> object:
 
 
 class _Project(Fields):
-    default_branch: Ref | None = None
+    default_branch: Hint = None
 
 
 class _Push(Fields):
@@ -59,8 +59,8 @@ class _Request(Fields):
     iid: RequestNumber
     action: str | None = None
     state: str = "opened"
-    oldrev: Commit | None = None
-    updated_at: Annotated[datetime | None, BeforeValidator(_iso)] = None
+    oldrev: Hint = None
+    updated_at: Annotated[AwareDatetime | None, BeforeValidator(_iso)] = None
     source_project_id: int | None
     target_project_id: int
     source_branch: Ref

@@ -8,7 +8,9 @@ import subprocess
 import uuid
 from pathlib import Path
 
+from parity_service.forges.deliveries import receive
 from parity_service.forges.repositories import Repository, default_api_url, register
+from parity_service.forges.settings import ForgeSettings
 
 from tests.service.forges.mocks import TOKEN
 
@@ -113,6 +115,12 @@ class Project:
         response = self.post(event, payload)
         assert response.is_success, response.text
         return response.json()
+
+    def receive(self, event, payload):
+        """Without a server."""
+        body, settings = json.dumps(payload).encode(), ForgeSettings(webhook_secret=SECRET)
+        headers = {name.lower(): value for name, value in signed(self.forge, event, body).items()}
+        return receive(self.service, settings, self.repository.protocol, headers, body)
 
     def about(self):
         """Its URLs are wrong on purpose: nothing may use them."""

@@ -61,6 +61,13 @@ def test_a_sound_kernel_turns_green_and_a_broken_one_red(gitea, gate, tmp_path):
     assert (job["commit"], job["report"]["diagnosis"]["module"]) == (broken, "output.LayerNorm")
     assert hosted.token not in gate.log + str(job)
 
+    hosted.push({"notes": "1"}, "refs/heads/faster")
+    hosted.api("team", "POST", "/pulls", title="Faster", head="faster", base="main")
+    newest = hosted.push({"notes": "2"}, "refs/heads/faster")
+    assert "(known on main)" in hosted.status(newest)["description"]
+    wanted = {"commit": newest, "pull_request": 1}
+    eventually(lambda: gate.http.get("/v1/jobs", params=wanted).json()["jobs"])
+
 
 def test_a_visitors_code_waits_for_approval(gitea, gate, tmp_path):
     hosted = Hosted(gitea, gate, tmp_path, "open", private=False, content_type="form")

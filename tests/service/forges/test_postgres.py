@@ -1,0 +1,31 @@
+"""On Postgres, transactions overlap: row locks must do what SQLite's one writer does."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from parity_service.context import open_service
+from parity_service.forges import approval, outbox
+from parity_service.forges.sender import send_due
+from parity_service.forges.settings import ForgeSettings
+from parity_service.jobs.queries import JobFilter, list_jobs
+from parity_service.settings import Settings
+
+from tests.service.forges.projects import Project, any_commit
+
+
+def test_deliveries_and_senders_at_once(postgres, mock, tmp_path):
+    service = open_service(Settings(data_dir=tmp_path, database_url=postgres.new_database()))
+    team, commits = Project(service, None, mock), [any_commit() for _ in range(6)]
+    deliveries = [team.request(commit, "update", second=n) for n, commit in enumerate(commits)]
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda delivery: team.receive(*delivery), deliveries * 2))
+        list(pool.map(lambda _: send_due(service, ForgeSettings(), "status"), range(4)))
+    with service.database.read() as connection:
+        jobs = list_jobs(connection, JobFilter())
+        newest = outbox.list_messages(connection)[0]
+    assert [job.commit for job in jobs if job.state == "queued"] == commits[-1:]
+    for job in jobs:
+        assert team.states(job.commit) == ["pending", "error"][: 1 + job.state.final]
+    assert outbox.redeliver(service, newest.id).state == "waiting"
+    team.receive(*team.request(forked := any_commit(), fork=True, number=8))
+    assert approval.approve(service, team.name, forked).commit == forked
+    service.database.engine.dispose()
