@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 
 from parity.checks import CHECKS
@@ -11,7 +11,7 @@ from parity.checks.case import case_error, check_pair
 from parity.checks.outcome import Outcome
 from parity.comparison.from_spec import Group
 from parity.comparison.pair import Pair
-from parity.diagnosis import diagnose
+from parity.diagnosis import Diagnoser
 from parity.errors import SpecError
 from parity.execution.devices import resolve_device
 from parity.execution.environment import describe_environment, library_versions
@@ -30,6 +30,7 @@ from parity.spec.schema import Spec
 class _Progress:
     listener: Listener
     provisional: bool
+    diagnoser: Diagnoser = field(default_factory=Diagnoser)
     case: int = 0
     probe: str | None = None
 
@@ -40,7 +41,7 @@ class _Progress:
         self.listener(Stage(self.case, None, "diagnosis"))
         if self.provisional:
             self.listener(Undiagnosed(**dict(report) | {"summary": case_summary(report)}))
-        return diagnose(pair, outcome, report)
+        return self.diagnoser(pair, outcome, report)
 
     def enter(self, probe: str | None) -> None:
         self.probe = probe
@@ -104,7 +105,8 @@ def _run_group(cases: list[Case], progress: _Progress, *, alone: bool) -> list[C
 
 def preload() -> None:
     """Import what jobs need, for a parent that forks them. Touches no device and no thread pool."""
-    targets = [entry.run for entry in (*CHECKS.values(), *PROBES.values())]
+    targets = [check.run for check in CHECKS.values()] + [probe.run for probe in PROBES.values()]
+    targets += ["parity.diagnosis.steps", "parity.candidates.chunked_patch"]
     for family in MODELS.values():
         targets += [family.model, *(each.build for each in family.implementations)]
     for module in dict.fromkeys(target.partition(":")[0] for target in targets):

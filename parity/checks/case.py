@@ -10,6 +10,7 @@ from parity.checks.outcome import Outcome
 from parity.checks.randomness import settle_randomness
 from parity.comparison.pair import Pair
 from parity.comparison.runs import Runs
+from parity.diagnosis import profile
 from parity.errors import Refusal, SideError, SpecError, describe
 from parity.execution.devices import dtype_name
 from parity.execution.environment import describe_environment
@@ -17,6 +18,7 @@ from parity.registry import load
 from parity.render.summary import case_summary
 from parity.report.base import Verdict, worst
 from parity.report.schema import CaseError, CaseReport, Coverage, SideReport
+from parity.spec.tolerance import Budget
 
 #: From the pair, its failing outcome and its report, to the report with a diagnosis.
 Diagnose = Callable[[Pair, Outcome, CaseReport], CaseReport]
@@ -31,7 +33,7 @@ def case_error(error: BaseException) -> CaseError:
     ):
         message = f"it ran out of memory; lower the batch or the length ({message[:200]})"
     return CaseError(
-        side=error.side if isinstance(error, SideError) else None,  # type: ignore[arg-type]
+        side=error.side if isinstance(error, SideError) else None,
         stage=error.stage if isinstance(error, SideError) else "spec" if explained else "judging",
         message=message,
         traceback=None if explained else "".join(traceback.format_exception(cause))[-8000:],
@@ -58,6 +60,8 @@ def check_pair(pair: Pair, identity: Mapping[str, Any], diagnose: Diagnose | Non
     failing = next((outcome for outcome in outcomes if outcome.failed), None)
     if diagnose and failing:
         report = diagnose(pair, failing, report)
+    elif diagnose and isinstance(pair.tolerance, Budget) and report.verdict == Verdict.PASS:
+        report = report.model_copy(update={"diagnosis": profile(pair)})
     return report.model_copy(update={"summary": case_summary(report)})
 
 
@@ -66,7 +70,7 @@ def _report(
 ) -> CaseReport:
     rows = [row for outcome in outcomes for row in outcome.rows]
     findings = [finding for outcome in outcomes for finding in outcome.findings]
-    verdicts = [item.verdict for item in (*rows, *findings)]
+    verdicts = [row.verdict for row in rows] + [finding.verdict for finding in findings]
     unchecked = {name: why for outcome in outcomes for name, why in outcome.unchecked.items()}
     ranked = [*rows, *(outcome.closest for outcome in outcomes if outcome.closest)]
     closest = max(ranked, key=lambda row: row.ratio, default=None)

@@ -2,6 +2,8 @@
 
 import re
 
+import torch
+
 from parity.checks.outcome import Outcome
 from parity.checks.path import check_path
 from parity.checks.probing import run_probes
@@ -87,7 +89,9 @@ def _inspect(pair: Pair, outcome: Outcome) -> None:
     given = pair.given
     if pair.tolerance == "auto":
         outcome.logic = given.logic_refusal is None
-        if not outcome.logic:
+        if given.logic_dtype == torch.float32:
+            pair.note(f"The logic question was asked in float32 only: {given.logic_refusal}.")
+        elif not outcome.logic:
             pair.note(
                 f"The logic question stays open: {given.logic_refusal}. The verdict rests on "
                 "precision and on the probes."

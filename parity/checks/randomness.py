@@ -15,10 +15,14 @@ from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.comparison.runs import Runs
 from parity.errors import SideError
+from parity.execution.devices import seed_generators
+from parity.execution.example import Example
 from parity.execution.float64 import Watcher
 from parity.execution.instance import generator, identical, real_part, upstream_gradient
 from parity.execution.side import Side
 from parity.judge.limits import rounding_unit
+from parity.judge.statistics import measure
+from parity.judge.statistics import ratio as error_ratio
 from parity.report.base import Verdict
 
 # Six standard errors: with 48 or more draws, two equal distributions stray so far once in 10**7.
@@ -160,10 +164,7 @@ def _check_mask_reuse(pair: Pair, outcome: Outcome) -> None:
     try:
         ratio = _derivative_error(pair) / _DERIVATIVE_LIMIT
     except SideError:
-        pair.note(
-            "Whether backward uses forward's dropout mask went unchecked: that needs float64."
-        )
-        return
+        ratio = _redraw_error(pair)
     if math.isnan(ratio):
         pair.note("Whether backward uses forward's dropout mask went unchecked: no seed fixes it.")
     elif ratio > 1:
@@ -172,6 +173,31 @@ def _check_mask_reuse(pair: Pair, outcome: Outcome) -> None:
         )
     else:
         outcome.find("dropout", Verdict.PASS, "backward uses forward's dropout mask", ratio)
+
+
+def _redraw_error(pair: Pair) -> float:
+    """Without float64: reseeding between forward and backward must not change the gradients."""
+
+    def reseeding(module: torch.nn.Module, ready: Example) -> Any:
+        outputs = ready.select(module(*ready.args, **ready.kwargs))
+        seed_generators(pair.seed + 1, pair.candidate.device)
+        return outputs
+
+    first, second = (
+        pair.candidate.given.run(pair.example, grad=True, backward=True, call=call)
+        for call in (None, reseeding)
+    )
+    if not all(identical(t, second.outputs[name]) for name, t in first.outputs.items()):
+        return math.nan
+    moved = [
+        measure(tensor, other)
+        for key, tensor in first.tensors.items()
+        if key.kind.endswith("_grad") and tensor is not None
+        if (other := second.tensors[key]) is not None
+    ]
+    # Atomic additions on a GPU change the last bits from run to run.
+    allowed = 8 * rounding_unit(pair.dtype) * max((each.size.rms for each in moved), default=0.0)
+    return error_ratio(max((each.between.rms for each in moved), default=0.0), allowed)
 
 
 def _derivative_error(pair: Pair) -> float:

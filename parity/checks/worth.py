@@ -31,8 +31,9 @@ def assess_worth(pair: Pair, outcome: Outcome) -> None:
 
 def _float_samples(given: Comparison) -> list[Sample]:
     """The floating-point outputs, largest first; if only gradients were compared, those."""
-    rows = [row for row in given.rows if row.kind == "output"] or given.rows
-    samples = [given.sample(Key(row.kind, row.name), given.candidate.grad) for row in rows]
+    # Outputs are taken under no_grad, so that any rerun that the judge asks for is a cheap one.
+    rows = [row for row in given.rows if row.kind == "output" and row.worst] or given.rows
+    samples = [given.sample(Key(row.kind, row.name), row.kind != "output") for row in rows]
     floats = [s for s in samples if s.reference.is_floating_point() and s.reference.any()]
     return sorted(floats, key=lambda sample: -sample.reference.numel())
 
@@ -79,7 +80,7 @@ def _is_constant(tensor: Tensor, real: Tensor | None) -> bool:
 
 
 def _is_caught(given: Comparison, sample: Sample, factor: float) -> bool:
-    row = given.judge(sample, given.candidate.grad, factor)
+    row = given.judge(sample, sample.kind != "output", factor)
     return row is not None and row.verdict == Verdict.FAIL
 
 

@@ -13,7 +13,7 @@ from parity.errors import SideError, describe, shown
 from parity.execution.devices import dtype_name
 from parity.execution.instance import Key, Results, real_part
 from parity.judge import limits
-from parity.judge.auto import Evidence, judge
+from parity.judge.auto import Evidence, judge, logic_in_float32
 from parity.judge.budget import is_logits, judge_budget
 from parity.judge.detail import detail
 from parity.judge.fixed import judge_fixed
@@ -88,6 +88,17 @@ class Comparison:
         if narrow := sorted(dtype_name(dtype) for dtype in leaks if dtype.itemsize <= 2):
             return f"part of the candidate stays in {narrow[0]} in a float64 run"
         return None
+
+    @cached_property
+    def logic_dtype(self) -> torch.dtype | None:
+        """What logic is asked in: float64 or, failing that in a 16-bit job, float32."""
+        if self.logic_refusal is None:
+            return torch.float64
+        side, grad = self.candidate.side, self.candidate.grad
+        if side.dtype.itemsize > 2 or side.implementation.costly:
+            return None
+        ours, theirs = (r.attempt(grad, torch.float32) for r in (self.reference, self.candidate))
+        return torch.float32 if ours and theirs and not theirs.leaks else None
 
     def _rows(self, grad: bool) -> Iterator[TensorRow]:
         ours, theirs = self.reference.results(grad), self.candidate.results(grad)
@@ -176,8 +187,12 @@ class Comparison:
         ):
             return judge_fixed(sample, closeness)
         evidence = self.evidence(sample, grad, scale)
-        if not self.trial.finite and evidence.candidate64 is not None:
-            sample = replace(sample, reference=evidence.oracle, candidate=evidence.candidate64)
+        if not self.trial.finite:  # The job's own runs may have overflowed: go by wider ones.
+            if evidence.candidate64 is not None:
+                sample = replace(sample, reference=evidence.oracle, candidate=evidence.candidate64)
+                evidence = replace(evidence, precision=False)
+            elif wider := evidence.in_float32():
+                return logic_in_float32(*wider)
         return judge(sample, evidence)
 
     def _judge_budget(self, sample: Sample, grad: bool, budget: Budget) -> TensorRow | None:
@@ -216,20 +231,44 @@ class Comparison:
         oracle = of(self.reference.oracle(grad))
         wide = None if self.logic_refusal else self.candidate.attempt(grad, torch.float64)
         scales = self._scales if sample.is_gradient else None
-        return Evidence(
+        evidence = Evidence(
             oracle=sample.reference if oracle is None else oracle,
             dtype=self.reference.side.dtype,
             candidate64=None if oracle is None else of(wide, scale),
+            in_float32=lambda: self._in_float32(sample, grad, evidence),
             reference32=lambda: of(self.reference.attempt(grad, torch.float32)),
             candidate32=lambda: of(self.candidate.attempt(grad, torch.float32), scale),
             stored_rounding=lambda: self._stored_rounding(key, grad),
-            second_look=lambda: self.reference.second_look(grad)[0].get(key, Gap()),
-            unstable=lambda: self.reference.second_look(grad)[1].get(key),
+            second_look=lambda: self.reference.second_look(grad).errors.get(key, Gap()),
+            unstable=lambda: self.reference.second_look(grad).unstable.get(key),
             neighbours=scales.neighbours(*key) if scales else 0.0,
             greatest=scales.greatest if scales else 0.0,
-            sharp=self.reference.sharp,
+            spread=self.reference.widest_spread,
             precision=self.trial.precision,
             leaky=wide is not None and bool(wide.leaks),
+        )
+        return evidence
+
+    def _in_float32(
+        self, sample: Sample, grad: bool, evidence: Evidence
+    ) -> tuple[Sample, Evidence] | None:
+        if self.logic_dtype != torch.float32:
+            return None
+        key, ours, theirs = (
+            Key(sample.kind, sample.name),
+            evidence.reference32(),
+            evidence.candidate32(),
+        )
+        if ours is None or theirs is None:
+            return None
+
+        def noise() -> Gap:
+            own = self.reference.second_look(grad, torch.float32).errors.get(key, Gap())
+            # In these limits' multiples, stored rounding counts for what it does in float64.
+            return own + evidence.stored_rounding() * limits.stored_share()
+
+        return replace(sample, reference=ours, candidate=theirs), replace(
+            evidence, dtype=torch.float32, in_float32=lambda: None, second_look=noise
         )
 
     def _stored_rounding(self, key: Key, grad: bool) -> Gap:
@@ -242,7 +281,7 @@ class Comparison:
                 if not isinstance(tensor, nn.Parameter) and name not in weight_map.by_source
             )
             self._rounding[grad] = [
-                runs.stored_rounding(grad, names)
+                runs.stored_rounding(grad, names, self.logic_dtype or torch.float32)
                 for runs, names in ((self.candidate, weight_map.derived), (self.reference, tables))
                 if names and side.dtype.itemsize <= 2
             ]
@@ -252,10 +291,12 @@ class Comparison:
         """The two tensors that a row of this comparison describes."""
         grad = self.candidate.grad and not row.no_grad
         sample = self.sample(Key(row.kind, row.name), grad)
-        if row.dtype == "float64" != dtype_name(sample.candidate.dtype):
+        if row.question == "logic" and row.dtype != dtype_name(sample.candidate.dtype):
             evidence = self.evidence(sample, grad)
-            assert evidence.candidate64 is not None
-            return replace(sample, reference=evidence.oracle, candidate=evidence.candidate64)
+            if evidence.candidate64 is not None:
+                return replace(sample, reference=evidence.oracle, candidate=evidence.candidate64)
+            if wider := evidence.in_float32():
+                return wider[0]
         return sample
 
     def with_details(self, count: int) -> list[TensorRow]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -18,6 +19,16 @@ from parity.judge.statistics import Gap, gap
 
 # A float64 copy of a model smaller than this is kept from one trial to the next.
 _KEPT_ELEMENTS = 2**24
+
+
+@dataclass
+class Look:
+    """What reruns of the reference on nudged values showed."""
+
+    #: The worst error that rounding caused, or could have caused, in each tensor.
+    errors: dict[Key, Gap] = field(default_factory=dict)
+    #: Where integer outputs changed.
+    unstable: dict[Key, Tensor] = field(default_factory=dict)
 
 
 class Runs:
@@ -83,15 +94,17 @@ class Runs:
             identical(tensor, tracked[name]) for name, tensor in plain.items()
         )
 
-    def stored_rounding(self, grad: bool, names: tuple[str, ...]) -> Mapping[Key, Gap]:
-        """How far the float64 results move when the named tensors, if they were rounded to the
+    def stored_rounding(
+        self, grad: bool, names: tuple[str, ...], dtype: torch.dtype
+    ) -> Mapping[Key, Gap]:
+        """How far the results in `dtype` move when the named tensors, if they were rounded to the
         job's 16 bits, move by as much again."""
         effect: dict[Key, Gap] = {}
-        base = self.results(grad, torch.float64)
+        base = self.results(grad, dtype)
         for draw in range(3):
-            instance = self.side.instance(torch.float64, self.trial.weights, own=True)
+            instance = self.side.instance(dtype, self.trial.weights, own=True)
             stored = [instance.tensors[name] for name in names if name in instance.tensors]
-            rounded = [t for t in stored if torch.equal(t, t.to(self.side.dtype).double())]
+            rounded = [t for t in stored if torch.equal(t, t.to(self.side.dtype).to(dtype))]
             if not rounded:
                 break
             for number, tensor in enumerate(rounded):
@@ -116,7 +129,7 @@ class Runs:
             return Gap()
         truth = truth.to(values.device) if values.device.type != "mps" else truth.float().to("mps")
         real = real_part(self.trial.example, key.name, values) if key.kind == "output" else None
-        return gap(values, truth, ordinary(values, truth, real))
+        return gap(values, truth, ordinary(values, truth, real, output=key.kind == "output"))
 
 
 class ReferenceRuns(Runs):
@@ -124,7 +137,7 @@ class ReferenceRuns(Runs):
 
     def __init__(self, side: Side, trial: Trial, *, grad: bool, backward: bool) -> None:
         super().__init__(side, trial, grad=grad, backward=backward)
-        self._looks: dict[bool, tuple[dict[Key, Gap], dict[Key, Tensor]]] = {}
+        self._looks: dict[tuple[bool, torch.dtype | None], Look] = {}
 
     def serves(self, trial: Trial, *, grad: bool, backward: bool) -> bool:
         """Whether these runs, made for another candidate's trial of this name, answer for it."""
@@ -157,32 +170,24 @@ class ReferenceRuns(Runs):
         return sorted(spreads)[len(spreads) // 2] if spreads else None
 
     @property
-    def sharp(self) -> bool:
-        return any(spread >= limits.SHARP_SPREAD for spread in self.oracle(self.grad).spreads)
+    def widest_spread(self) -> float:
+        return max(filter(math.isfinite, self.oracle(self.grad).spreads), default=0.0)
 
-    def second_look(self, grad: bool) -> tuple[Mapping[Key, Gap], Mapping[Key, Tensor]]:
-        """The reference's worst error over reruns on values nudged by one step, and where its
-        integer outputs change in them."""
-        if grad not in self._looks:
-            errors: dict[Key, Gap] = {}
-            unstable: dict[Key, Tensor] = {}
+    def second_look(self, grad: bool, dtype: torch.dtype | None = None) -> Look:
+        """Reruns in `dtype`, or the job's, with each weight and input moved by one step."""
+        if (grad, dtype) not in self._looks:
+            look = self._looks[grad, dtype] = Look()
             for draw in range(limits.SECOND_LOOKS):
-                self._look(grad, draw, errors, unstable)
-            self._looks[grad] = errors, unstable
-        return self._looks[grad]
+                self._look(grad, dtype, draw, look)
+        return self._looks[grad, dtype]
 
-    def _look(
-        self, grad: bool, draw: int, errors: dict[Key, Gap], unstable: dict[Key, Tensor]
-    ) -> None:
-        nudged, given = self._nudged(draw), self.oracle(grad)
+    def _look(self, grad: bool, dtype: torch.dtype | None, draw: int, look: Look) -> None:
+        nudged, given = self._nudged(draw, dtype), self.oracle(grad)
         try:
-            own = self.run(self.side.instance(None, nudged.weights), nudged, grad)
-            # With no wider oracle, how far a nudge moves the result is all that can be measured.
-            truth = given
-            if self.oracle_dtype not in (None, self.side.dtype):
-                truth = self.run(
-                    self.side.instance(self.oracle_dtype, nudged.weights), nudged, grad
-                )
+            truth = own = self.run(self.side.instance(dtype, nudged.weights), nudged, grad)
+            if self.oracle_dtype not in (None, dtype or self.side.dtype):
+                oracle = self.side.instance(self.oracle_dtype, nudged.weights)
+                truth = self.run(oracle, nudged, grad)
         except SideError:
             return
         for key, values in own.tensors.items():
@@ -190,14 +195,18 @@ class ReferenceRuns(Runs):
             if values is None or exact is None or first is None or values.shape != first.shape:
                 continue
             if values.is_floating_point():
-                errors[key] = errors.get(key, Gap()) | self._error(key, values, exact)
+                # A reference that rounds only its result hides how much rounding an input or an
+                # intermediate matters, which a sound candidate may do. The nudge shows that.
+                moved = self._error(key, exact, first) * limits.ROUNDING_PER_NUDGE
+                error = self._error(key, values, exact) | moved
+                look.errors[key] = look.errors.get(key, Gap()) | error
             else:
                 changed = values != first.to(values.device)
-                unstable[key] = changed | unstable.get(key, changed)
+                look.unstable[key] = changed | look.unstable.get(key, changed)
 
-    def _nudged(self, draw: int) -> Trial:
+    def _nudged(self, draw: int, dtype: torch.dtype | None) -> Trial:
         def nudge(name: str, tensor: Tensor) -> Tensor:
-            tensor = tensor.detach()
+            tensor = tensor.detach().to(dtype)
             step = tensor + tensor * self._signs(tensor, draw, name) * torch.finfo(tensor.dtype).eps
             return step.where(step.isfinite(), tensor)
 

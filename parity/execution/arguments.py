@@ -35,7 +35,7 @@ def example_of(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _names(module: nn.Module, count: int, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
-    inner = getattr(module, "_orig_mod", module)
+    inner: Any = getattr(module, "_orig_mod", module)
     function: Callable[..., Any] = inner.function if isinstance(inner, Function) else inner.forward
     try:
         parameters = inspect.signature(function).parameters.values()

@@ -5,27 +5,29 @@ that closes over one, would still run the original. Here such functions are copi
 """
 
 import copy
-import functools
 import types
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from parity.execution import tree
+from parity.execution.closures import PLAIN, fill, functions_in, held, holds, shell
 
+_CONTAINERS = frozenset({dict, OrderedDict, set, list})
 _INTERNALS = frozenset({"_parameters", "_buffers", "_modules"})
-_PLAIN = (str, int, float, type(None), type, types.ModuleType)
 
 
 class Function(nn.Module):
     """A plain callable as a module, whose children are the modules and tensors that it uses."""
 
+    function: Callable[..., Any]
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.__dict__["function"] = function
-        for name, value in _held(function, set()):
+        for name, value in held(function, set()):
             name = name.replace(".", "_")
             while hasattr(self, name):
                 name += "_"
@@ -39,12 +41,14 @@ def as_module(value: Callable[..., Any]) -> nn.Module:
     return value if isinstance(value, nn.Module) else Function(value)
 
 
-def _attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
+def _attributes(module: nn.Module) -> list[tuple[str, Any]]:
     """Those that could lead to a tensor, other than through the module's own registers."""
-    for name, value in vars(module).items():
-        empty = isinstance(value, dict | set | tuple | list) and not value
-        if not empty and name not in _INTERNALS and not isinstance(value, _PLAIN):
-            yield name, value
+    return [
+        (name, value)
+        for name, value in vars(module).items()
+        if (value if type(value) in _CONTAINERS else not isinstance(value, PLAIN))
+        and name not in _INTERNALS
+    ]
 
 
 def reachable(module: nn.Module) -> dict[str, nn.Module | Tensor]:
@@ -56,7 +60,7 @@ def reachable(module: nn.Module) -> dict[str, nn.Module | Tensor]:
     for prefix, child in pending:
         for name, value in _attributes(child) if isinstance(child, nn.Module) else ():
             for inner, part in (
-                _held(value, seen) if not isinstance(value, Tensor) else [("", value)]
+                held(value, seen) if not isinstance(value, Tensor) else [("", value)]
             ):
                 path = ".".join(filter(None, (prefix, name, inner)))
                 while path in found:
@@ -102,152 +106,105 @@ def is_plain(tensor: Tensor) -> bool:
     return ordinary and tensor.is_floating_point() and tensor.element_size() > 1
 
 
-def private_copy(module: nn.Module, convert: Callable[[str, Tensor], Tensor]) -> nn.Module:
-    """A copy of `module` in which each stored tensor's values are `convert(name, tensor)`."""
-    stored = distinct(stored_tensors(module))
-    memo: dict[int, Any] = {}
-    for name, tensor in stored.items():
-        if type(tensor) in (Tensor, nn.Parameter):
-            values = convert(name, tensor.detach())
-            if isinstance(tensor, nn.Parameter):
-                values = nn.Parameter(values, tensor.requires_grad)
-            elif tensor.requires_grad:
-                values = values.detach().requires_grad_()
-            vars(values).update(vars(tensor))
-            for hook in (tensor._backward_hooks or {}).values():
-                values.register_hook(hook)
-            memo[id(tensor)] = values
-    try:
-        twin = _copy(module, dict(memo))
-    except Exception:
-        twin = _copy(module, memo | _uncopyable(module, memo))
-    for name, tensor in distinct(stored_tensors(twin)).items():
+class Template:
+    """A module that will be copied many times, and whose structure will not change."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.tensors = distinct(stored_tensors(module))
+        self._children = modules_of(module)
+        attributes = [value for child in self._children for _, value in _attributes(child)]
+        self._functions = {
+            id(function): function
+            for value in attributes
+            for function in functions_in(value, set())
+            if holds(function)
+        }
+        # A module has a dozen empty tables of hooks, which are most of a deep copy's work.
+        self._empty = [
+            value
+            for child in self._children
+            for value in vars(child).values()
+            if type(value) in _CONTAINERS and not value
+        ]
+        ordinary = all(_copies_plainly(type(child)) for child in self._children)
+        self._ordinary = self._children if ordinary else []
+        self._scripted = any(isinstance(c, torch.jit.ScriptModule) for c in self._children)
+        #: Attributes that refuse to be copied, such as a runtime's session. Copies share them.
+        self._shared: dict[int, Any] = {}
+
+    def copy(self, convert: Callable[[str, Tensor], Tensor]) -> nn.Module:
+        """A copy in which each stored tensor's values are `convert(name, tensor)`."""
+        tensors = {
+            id(tensor): _like(tensor, convert(name, tensor.detach()))
+            for name, tensor in self.tensors.items()
+            if type(tensor) in (Tensor, nn.Parameter)
+        }
+        try:
+            twin = self._deep_copy(tensors)
+        except Exception:
+            self._shared = self._uncopyable(tensors)
+            twin = self._deep_copy(tensors)
         # TorchScript copies its tensors itself.
-        if name in stored and tensor is not memo.get(id(stored[name]), tensor):
-            tensor.detach_().requires_grad_(stored[name].requires_grad)
-            tensor.data = memo[id(stored[name])].data
-    return twin
+        for name, tensor in distinct(stored_tensors(twin)).items() if self._scripted else ():
+            wanted = tensors.get(id(self.tensors.get(name)), tensor)
+            if wanted is not tensor:
+                tensor.detach_().requires_grad_(wanted.requires_grad).data = wanted.data
+        return twin
+
+    def _deep_copy(self, tensors: dict[int, Tensor]) -> nn.Module:
+        memo: dict[int, Any] = {id(value): type(value)() for value in self._empty if not value}
+        memo |= tensors | self._shared | {key: shell(f) for key, f in self._functions.items()}
+        # Deep-copying a module goes through pickling's protocol, which takes three times as long.
+        memo |= {id(child): object.__new__(type(child)) for child in self._ordinary}
+        for child in self._ordinary:
+            vars(memo[id(child)]).update(
+                (name, value if isinstance(value, PLAIN) else copy.deepcopy(value, memo))
+                for name, value in vars(child).items()
+            )
+        twin = copy.deepcopy(self.module, memo)
+        for key, function in self._functions.items():
+            fill(memo[key], function, memo)
+        for child in self._children:
+            # A copy drops `Module.compile`, and would then pass for want of being compiled.
+            if compiled := vars(child).get("_compiled_call_impl"):
+                memo[id(child)]._compiled_call_impl = memo.get(id(compiled), compiled)
+        return twin
+
+    def _uncopyable(self, tensors: dict[int, Tensor]) -> dict[int, Any]:
+        shared = {}
+        for child in self._children:
+            for _, value in _attributes(child):
+                try:
+                    if not isinstance(value, types.MethodType):
+                        copy.deepcopy(value, dict(tensors))
+                except Exception:
+                    shared[id(value)] = value
+        return shared
 
 
-def _copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    children = modules_of(module)
-    functions = {
-        id(function): function
-        for child in children
-        for _, value in _attributes(child)
-        for function in _functions(value, set())
-        if _holds(function)
-    }
-    for key, function in functions.items():
-        memo[key] = _shell(function)
-    twin = copy.deepcopy(module, memo)
-    for key, function in functions.items():
-        _fill(memo[key], function, memo)
-    for child in children:
-        # `Module.compile` is dropped by a copy, which would then pass for want of being compiled.
-        if compiled := vars(child).get("_compiled_call_impl"):
-            memo[id(child)]._compiled_call_impl = memo.get(id(compiled), compiled)
-    return twin
-
-
-def _uncopyable(module: nn.Module, memo: dict[int, Any]) -> dict[int, Any]:
-    """Attributes that refuse to be copied, such as a runtime's session. The copy shares them."""
-    shared = {}
-    for child in modules_of(module):
-        for _, value in _attributes(child):
-            if isinstance(value, types.MethodType):
-                continue
-            try:
-                copy.deepcopy(value, dict(memo))
-            except Exception:
-                shared[id(value)] = value
-    return shared
-
-
-def _globals_used(function: types.FunctionType) -> dict[str, Any]:
-    codes, names = [function.__code__], set[str]()
-    while codes:
-        code = codes.pop()
-        names.update(code.co_names)
-        codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
-    used = {name: function.__globals__.get(name) for name in sorted(names)}
-    return {name: value for name, value in used.items() if isinstance(value, nn.Module | Tensor)}
-
-
-def _parts(value: object) -> Iterator[tuple[str, Any]]:
-    """What a callable or container refers to directly."""
-    if isinstance(value, types.FunctionType):
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with suppress(ValueError):  # An empty cell.
-                yield name, cell.cell_contents
-        yield from (("default", default) for default in value.__defaults__ or ())
-        yield from (value.__kwdefaults__ or {}).items()
-        # The compiler keeps its own state in the globals of what it has compiled.
-        if "__compiled_fn" not in "".join(value.__globals__):
-            yield from _globals_used(value).items()
-    elif isinstance(value, types.MethodType):
-        yield "owner", value.__self__
-    elif isinstance(value, functools.partial):
-        yield from (("bound", part) for part in (value.func, *value.args))
-        yield from value.keywords.items()
-    elif isinstance(value, tuple | list | dict):
-        yield from tree.children(value) or ()
-    elif _is_users_callable(value):
-        yield from getattr(value, "__dict__", {}).items()
-
-
-def _is_users_callable(value: object) -> bool:
-    ordinary = isinstance(value, (nn.Module, *_PLAIN))
-    return callable(value) and not ordinary and not type(value).__module__.startswith("torch.")
-
-
-def _held(value: object, seen: set[int]) -> Iterator[tuple[str, nn.Module | Tensor]]:
-    for name, part in _parts(value):
-        if id(part) not in seen:
-            seen.add(id(part))
-            if isinstance(part, nn.Module | Tensor):
-                yield name, part
-            else:
-                yield from _held(part, seen)
-
-
-def _holds(value: object) -> bool:
-    return isinstance(value, nn.Module | Tensor) or any(True for _ in _held(value, set()))
-
-
-def _functions(value: object, seen: set[int]) -> Iterator[types.FunctionType]:
-    if id(value) not in seen:
-        seen.add(id(value))
-        if isinstance(value, types.FunctionType):
-            yield value
-        for _, part in _parts(value):
-            yield from _functions(part, seen)
-
-
-def _shell(function: types.FunctionType) -> types.FunctionType:
-    """A twin of `function` with new, empty cells for whatever must be copied."""
-    parts = dict(_parts(function))
-    cells = tuple(
-        types.CellType() if name in parts and _holds(parts[name]) else cell
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        )
+def _copies_plainly(kind: type) -> bool:
+    hooks = (
+        "__deepcopy__",
+        "__reduce__",
+        "__reduce_ex__",
+        "__getstate__",
+        "__setstate__",
+        "__new__",
     )
-    own_globals = parts.keys() & _globals_used(function).keys()
-    scope = dict(function.__globals__) if own_globals else function.__globals__
-    twin = types.FunctionType(function.__code__, scope, function.__name__, None, cells)
-    vars(twin).update(vars(function))
-    return twin
+    return all(getattr(kind, hook, None) is getattr(nn.Module, hook, None) for hook in hooks)
 
 
-def _fill(twin: types.FunctionType, function: types.FunctionType, memo: dict[int, Any]) -> None:
-    def own(value: Any) -> Any:
-        return copy.deepcopy(value, memo) if _holds(value) else value
+def _like(tensor: Tensor, values: Tensor) -> Tensor:
+    if isinstance(tensor, nn.Parameter):
+        values = nn.Parameter(values, tensor.requires_grad)
+    elif tensor.requires_grad:
+        values = values.detach().requires_grad_()
+    vars(values).update(vars(tensor))
+    for hook in (tensor._backward_hooks or {}).values():
+        values.register_hook(hook)
+    return values
 
-    for new, old in zip(twin.__closure__ or (), function.__closure__ or (), strict=True):
-        if new is not old:
-            new.cell_contents = own(old.cell_contents)
-    twin.__defaults__ = tuple(map(own, function.__defaults__ or ()))
-    twin.__kwdefaults__ = {k: own(v) for k, v in (function.__kwdefaults__ or {}).items()}
-    if twin.__globals__ is not function.__globals__:
-        twin.__globals__.update({k: own(v) for k, v in _globals_used(function).items()})
+
+def private_copy(module: nn.Module, convert: Callable[[str, Tensor], Tensor]) -> nn.Module:
+    return Template(module).copy(convert)

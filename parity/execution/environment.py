@@ -11,7 +11,7 @@ from parity import __version__
 from parity.execution.devices import available_devices
 from parity.report.schema import Environment
 
-_LIBRARIES = ("transformers", "numpy", "onnxruntime", "torchao", "triton", "flash-attn")
+_LIBRARIES = ("transformers", "numpy", "onnxruntime", "optimum-quanto", "triton", "flash-attn")
 
 
 @cache

@@ -3,6 +3,8 @@
 `.double()` is not enough: models cast to float32 inside, for a softmax, a norm or a loss. Here
 every operator's floating-point arguments and dtypes are widened. It is a dispatch mode, because a
 function mode does not reach the backward of a custom autograd function.
+
+The same gives true float32, for a 16-bit candidate that refuses float64.
 """
 
 import sys
@@ -26,6 +28,9 @@ _MASKED = -900.0
 
 class Watcher(TorchDispatchMode):
     """The base of our dispatch modes."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -53,17 +58,10 @@ def _written(func: Any) -> frozenset[int | str]:
     )
 
 
-def _widen(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.double() if value.dtype in _NARROW else value
-    if isinstance(value, torch.dtype):
-        return torch.float64 if value in _NARROW else value
-    return [_widen(item) for item in value] if isinstance(value, list) else value
-
-
 class Float64(Watcher):
-    def __init__(self, *, watch_scores: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype = torch.float64, *, watch_scores: bool = False) -> None:
         super().__init__()
+        self._dtype, self._narrow = dtype, _NARROW - {dtype}
         #: Narrow dtypes that results came in even so: from NumPy, say, or a custom kernel.
         self.leaks: set[torch.dtype] = set()
         #: For each attention softmax, the standard deviation of the scores within a row.
@@ -73,7 +71,7 @@ class Float64(Watcher):
     @contextmanager
     def active(self) -> Iterator[None]:
         default = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
+        torch.set_default_dtype(self._dtype)
         try:
             with super().active():
                 yield
@@ -86,20 +84,30 @@ class Float64(Watcher):
             raise Refusal("it reinterprets the bits of a tensor")
         if func is _aten.lift_fresh.default:
             # One number is a constant, whose rounding the logic limit allows for.
-            if args[0].dtype in _NARROW and args[0].numel() > 1:
+            if args[0].dtype in self._narrow and args[0].numel() > 1:
                 self.leaks.add(args[0].dtype)
-            return _widen(args[0])
+            return self._widen(args[0])
         if func.is_view:
             return func(*args, **kwargs)
-        written = _written(func)
-        args = [a if i in written else _widen(a) for i, a in enumerate(args)]
-        kwargs = {k: v if k in written else _widen(v) for k, v in kwargs.items()}
+        written, widen = _written(func), self._widen
+        args = [a if i in written else widen(a) for i, a in enumerate(args)]
+        if kwargs:
+            kwargs = {k: v if k in written else widen(v) for k, v in kwargs.items()}
         if self._watch_scores:
             self._watch(func, args, kwargs)
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and result.dtype in _NARROW:
+        if isinstance(result, Tensor) and result.dtype in self._narrow:
             self.leaks.add(result.dtype)
         return result
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(self._dtype) if value.dtype in self._narrow else value
+        if type(value) is torch.dtype:
+            return self._dtype if value in self._narrow else value
+        if type(value) is list and value and type(value[0]) is not int:
+            return [self._widen(item) for item in value]
+        return value
 
     def _watch(self, func: Any, args: Any, kwargs: Any) -> None:
         if func in _SOFTMAX and args[0].ndim >= 3:

@@ -175,7 +175,8 @@ class Instance:
     ) -> Results:
         """One pass. `call` stands in for calling the module and selecting its outputs."""
         ready, leaves = self.prepared(example, grad=grad)
-        mode = Float64(watch_scores=self.role == "reference") if self.promoted else None
+        watch = self.promoted and self.role == "reference"
+        mode = Float64(self.dtype, watch_scores=watch) if self.dtype else None
         results = Results(leaks=mode.leaks, spreads=mode.spreads) if mode else Results()
         passed = {name: (t, t.detach().clone()) for name, t in ready.tensors().items()}
         seed_generators(self.seed if seed is None else seed, self.device)

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from parity.errors import Refusal, SideError, SpecError
-from parity.execution.copying import as_module, distinct, is_plain, modules_of, private_copy
+from parity.execution.copying import (
+    Template,
+    as_module,
+    distinct,
+    is_plain,
+    modules_of,
+    private_copy,
+)
 from parity.execution.devices import float64_device, seed_generators
 from parity.execution.example import Example, cast
 from parity.execution.instance import Instance, generator
@@ -68,7 +75,7 @@ class Side(ABC):
     ) -> Instance:
         """A new instance with some of the plain module's `weights` replaced.
 
-        `dtype` None is the job's, with nothing cast; float64 is true float64. Unless it is to
+        `dtype` None is the job's, with nothing cast; a wider one is a true one. Unless it is to
         `own` them, its parameters may share memory with other instances' and must not be changed.
         """
         promoted = dtype == torch.float64
@@ -108,31 +115,34 @@ class Side(ABC):
 
     def _copy(
         self,
-        module: nn.Module,
+        template: Template,
         dtype: torch.dtype | None,
         device: torch.device,
         weights: Weights,
         shared: Callable[[str], bool],
     ) -> nn.Module:
-        parameters = {name for name, _ in module.named_parameters()}
-
         def convert(name: str, tensor: Tensor) -> Tensor:
             source = weights.get(name, tensor)
             moved = source.to(device) if source.device.type == "mps" else source
             moved = cast(moved, dtype if is_plain(tensor) else None).to(device)
-            alias = moved is source
-            return moved.clone() if alias and not (name in parameters and shared(name)) else moved
+            # A pass may write to a buffer, so those are never shared.
+            reusable = isinstance(template.tensors[name], nn.Parameter) and shared(name)
+            return moved.clone() if moved is source and not reusable else moved
 
-        return set_mode(private_copy(module, convert), self.train)
+        return template.copy(convert)
+
+    def _template(self, module: nn.Module) -> Template:
+        """`module` in this side's mode. It shares its tensors with `module`."""
+        return Template(set_mode(private_copy(module, lambda _, tensor: tensor), self.train))
 
 
 def set_mode(module: nn.Module, train: bool) -> nn.Module:
     with suppress(NotImplementedError):  # An exported program's mode was fixed when it was traced.
         module.train(train)
     registered = set(module.modules())
-    for held in modules_of(module):
-        if held not in registered:
-            held.training = train
+    for hidden in modules_of(module):
+        if hidden not in registered:
+            hidden.training = train
     module.training = train
     return module
 
@@ -148,10 +158,14 @@ class BuiltSide(Side):
     recast: Callable[[nn.Module, torch.dtype], nn.Module] = lambda module, dtype: module
     _map: WeightMap | None = None
 
+    @cached_property
+    def _source(self) -> Template:
+        return self._template(self.plain)
+
     def _plain_copy(
         self, dtype: torch.dtype | None, device: torch.device, weights: Weights, *, shared: bool
     ) -> nn.Module:
-        module = self._copy(self.plain, dtype, device, weights, lambda _: shared)
+        module = self._copy(self._source, dtype, device, weights, lambda _: shared)
         return module if dtype is None else self.recast(module, dtype)
 
     def _make(
@@ -163,19 +177,19 @@ class BuiltSide(Side):
             return self._plain_copy(dtype, device, weights, shared=not own), self._map
         if self._map is None:
             self._map = self._establish()
-        module, _ = self._build(dtype, device, weights)
-        if not {link.target.name for link in self._map.links} <= weights_of(module).keys():
+        module = self._build(self._plain_copy(dtype, device, weights, shared=False), dtype, device)
+        stored = weights_of(module)
+        if self.requested:
+            push(self._map.links, {**self.weights, **weights}, stored)
+        if not {link.target.name for link in self._map.links} <= stored.keys():
             raise Refusal("it has other parameters each time that it is built")
-        if dtype == torch.float64 and any(t.dtype != dtype for t in weights_of(module).values()):
-            module = private_copy(module, lambda _, t: t.double() if is_plain(t) else t)
+        if dtype and any(t.element_size() < dtype.itemsize for t in stored.values()):
+            module = private_copy(module, lambda _, t: cast(t, dtype if is_plain(t) else None))
         return module, self._map
 
     def _build(
-        self, dtype: torch.dtype | None, device: torch.device, weights: Weights
-    ) -> tuple[nn.Module, list[Link]]:
-        """The module, and the links that are known without looking at names or values."""
-        source = self._plain_copy(dtype, device, weights, shared=False)
-        before = distinct(weights_of(source))
+        self, source: nn.Module, dtype: torch.dtype | None, device: torch.device
+    ) -> nn.Module:
         context = Context(
             options=self.options,
             example=self.example.to(device, dtype),
@@ -187,34 +201,32 @@ class BuiltSide(Side):
             raise Refusal(
                 f"its function returned {type(built).__name__}; it must return a module or callable"
             )
-        module = as_module(built)
-        if built is not source:
-            set_mode(module, self.train)
-        after = distinct(weights_of(module))
-        if self.requested:
-            links = requested_links(self.requested, self.plain, module, f"{self.role}.weights")
-            values = {n: weights.get(n, t) for n, t in weights_of(self.plain).items()}
-            push(links, values, weights_of(module))
-            return module, links
-        names = {id(tensor): name for name, tensor in before.items()}
-        kept = [(names[id(t)], name) for name, t in after.items() if id(t) in names]
-        return module, [
-            Link(Piece(old), Piece(new))
-            for old, new in kept
-            if after[new].shape == self.weights[old].shape
-        ]
+        return source if built is source else set_mode(as_module(built), self.train)
 
     def _establish(self) -> WeightMap:
         """Map a build whose weights are all distinct, where ones and zeros would be ambiguous."""
-        if not self.implementation.backward:
+        if not self.implementation.backward and not self.requested:
             return WeightMap()
         marked = {
             name: tensor.detach() + _noise(tensor, self.seed, name)
             for name, tensor in self.weights.items()
             if isinstance(tensor, nn.Parameter) and is_constant(tensor)
         }
-        module, known = self._build(None, self.device, marked)
         plain = self._plain_copy(None, self.plain_device, marked, shared=True)
+        source = self._plain_copy(None, self.device, marked, shared=False)
+        before = distinct(weights_of(source))
+        module = self._build(source, None, self.device)
+        if self.requested:
+            known = requested_links(self.requested, plain, module, f"{self.role}.weights")
+            push(known, weights_of(plain), weights_of(module))
+            return establish(plain, module, known)
+        # A tensor that the function kept is known whatever it is now called.
+        names = {id(tensor): name for name, tensor in before.items()}
+        known = [
+            Link(Piece(names[id(tensor)]), Piece(name))
+            for name, tensor in distinct(weights_of(module)).items()
+            if id(tensor) in names and tensor.shape == self.weights[names[id(tensor)]].shape
+        ]
         return establish(plain, module, known)
 
     @property
@@ -235,10 +247,15 @@ class GivenSide(Side):
     module: nn.Module
     map: WeightMap
 
+    @cached_property
+    def _source(self) -> Template:
+        return self._template(self.module)
+
     def _make(
         self, dtype: torch.dtype | None, device: torch.device, weights: Weights, own: bool
     ) -> tuple[nn.Module, WeightMap]:
         written = {link.target.name for link in self.map.links if link.source.name in weights}
-        module = self._copy(self.module, dtype, device, {}, lambda n: not own and n not in written)
-        push(self.map.links, weights, weights_of(module))
+        module = self._copy(self._source, dtype, device, {}, lambda n: not own and n not in written)
+        if written:
+            push(self.map.links, weights, weights_of(module))
         return module, self.map

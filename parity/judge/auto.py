@@ -30,6 +30,8 @@ class Evidence:
     dtype: torch.dtype
     #: The candidate in true float64. Without it the logic question stays open.
     candidate64: Tensor | None = None
+    #: Failing that, in a 16-bit job: the two sides in float32, to be judged as a float32 job is.
+    in_float32: "Callable[[], tuple[Sample, Evidence] | None]" = lambda: None
     #: Each side in float32; None if it cannot run there.
     reference32: Callable[[], Tensor | None] = lambda: None
     candidate32: Callable[[], Tensor | None] = lambda: None
@@ -42,8 +44,8 @@ class Evidence:
     #: For a gradient, the RMS of the largest gradient near it, and of the largest of all.
     neighbours: float = 0.0
     greatest: float = 0.0
-    #: Attention is near one-hot.
-    sharp: bool = False
+    #: The largest standard deviation of attention scores that the oracle saw.
+    spread: float = 0.0
     #: False where the values are so extreme that only logic and finiteness mean anything.
     precision: bool = True
     #: The candidate's float64 run took float32 results from outside torch.
@@ -63,15 +65,26 @@ def judge(sample: Sample, evidence: Evidence) -> TensorRow:
         measured = measure(oracle, sample.candidate, sample.reference, keep=keep)
     overflow = special is not None and special.reference_overflows
     own_error = _scaled_from_float32(evidence, keep) if overflow else measured.gaps[1]
-    answers = []
-    if evidence.precision and own_error is not None:
-        answers.append(_precision(sample, evidence, measured, own_error))
     logic = _logic(evidence, measured.size, own_error, keep)
-    if logic is not None and logic.ratio > 1 and not any(a.ratio > 1 for a in answers):
+    wrong = None
+    if logic is not None and logic.ratio > 1:
         assert evidence.candidate64 is not None
-        exact = replace(sample, reference=oracle, candidate=evidence.candidate64, real=keep)
-        return exact.row(logic)
-    answers += [logic] if logic else []
+        wrong = replace(sample, reference=oracle, candidate=evidence.candidate64, real=keep).row(
+            logic
+        )
+    elif (wider := evidence.in_float32()) and (row := logic_in_float32(*wider)):
+        logic = Answer("logic", row.error, row.limit, row.limit_origin)
+        wrong = row if logic.ratio > 1 else None
+    answers = [logic] if logic else []
+    # At extreme values, float32 outputs still mean something where nothing more exact can be had.
+    wanted = evidence.precision or (
+        evidence.candidate64 is None and evidence.dtype.itemsize > 2 and not sample.is_gradient
+    )
+    if wanted and own_error is not None:
+        settled = replace(evidence, second_look=Gap) if wrong else evidence
+        answers.append(_precision(sample, settled, measured, own_error))
+    if wrong and not any(a.ratio > 1 for a in answers if a is not logic):
+        return wrong
     if not answers:
         origin = "the reference is not finite" if evidence.precision else "only finiteness is asked"
         answers = [Answer("finite", 0, 0, origin)]
@@ -88,6 +101,15 @@ def judge(sample: Sample, evidence: Evidence) -> TensorRow:
         else None,
         verdict=Verdict.INCONCLUSIVE if own_error is None and logic is None else None,
     )
+
+
+def logic_in_float32(sample: Sample, evidence: Evidence) -> TensorRow | None:
+    """Float32 has 8000 times less rounding than float16, so a gap that stays there is a difference
+    in the mathematics."""
+    row = judge(sample, evidence)
+    origin = f"{row.limit_origin}, with both sides in float32"
+    changes = {"question": "logic", "limit_origin": origin}
+    return row.model_copy(update=changes) if row.question == "precision" else None
 
 
 def _scaled_from_float32(evidence: Evidence, keep: Tensor | None) -> Gap | None:
@@ -126,13 +148,17 @@ def _precision(sample: Sample, evidence: Evidence, measured: Measured, own_error
     # A float32 loss of a bfloat16 model is only as exact as bfloat16.
     dtype = min(evidence.dtype, sample.reference.dtype, key=lambda each: -rounding_unit(each))
     base = limits.precision(sample.candidate.device, dtype, gradient=sample.is_gradient)
-    slack = limits.SHARP_SLACK if evidence.sharp else 1
+    slack = limits.slack(evidence.spread)
     multiples = Multiples(base.rms * slack, base.largest * slack)
     scale = measured.size
     # Where a gradient is what is left of large terms that cancel, its noise has their size.
-    cancels = _is_zero(scale, evidence) or scale.rms <= own_error.rms or evidence.sharp
+    cancels = _is_zero(scale, evidence) or scale.rms <= own_error.rms or slack > 1
     if sample.is_gradient and cancels:
         scale |= _neighbours(evidence)
+        if dtype.itemsize > 2:
+            # Fused attention's backward rebuilds probabilities from a float32 log-sum-exp, whose
+            # rounding grows with the scores.
+            scale *= max(1.0, evidence.spread / limits.SHARP_SLACK)
     unit = scale * rounding_unit(dtype) + Gap(smallest_step(dtype), smallest_step(dtype))
 
     def ask(own: Gap, whose: str) -> Answer:

@@ -35,7 +35,8 @@ def detail(sample: Sample, row: TensorRow) -> TensorDetail:
     rows = sample.reference.numel() // columns
     counts = torch.zeros(_HIGHEST - _LOWEST, dtype=torch.long)
     equal = non_finite = 0
-    binned, worst = [], []
+    binned: list[Tensor] = []
+    worst: list[tuple[float, int]] = []
     step = max(1, _BLOCK // columns)
     for start in range(0, rows, step):
         ours, theirs, real = (None if t is None else t[start : start + step] for t in tables)
@@ -54,8 +55,8 @@ def detail(sample: Sample, row: TensorRow) -> TensorDetail:
     axes = row.axes or [f"axis {axis}" for axis in range(len(shape))]
     # The limits of a budget, a count and a slope are not differences.
     limit = row.limit if row.question in ("logic", "precision", "tolerance") else math.nan
-    if row.question == "logic" and row.dtype != "float64":
-        limit = row.max_abs / row.ratio if row.ratio else limit
+    if row.question == "logic" and row.ratio <= 1:
+        limit = math.nan  # It was a limit on the float64 runs, and these are the job's.
     return TensorDetail(
         heat_map=HeatMap(
             rows=" x ".join(axes[:-1]),

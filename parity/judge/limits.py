@@ -48,6 +48,8 @@ SLOPE_SIGMAS = 5.0
 
 #: Reruns of the reference, on values nudged by a rounding unit, before a near miss counts.
 SECOND_LOOKS = 6
+#: A nudge moves each value by two rounding units; rounding it moves it by a quarter of that (RMS).
+ROUNDING_PER_NUDGE = 0.25
 #: Past this many times the limit a failure needs no second look in 16 bits. In float32 one ReLU
 #: that rounds across zero can be a million times the usual error, so there it always gets one.
 PLAIN_FAILURE = 64.0
@@ -67,3 +69,13 @@ def rounding_unit(dtype: torch.dtype) -> float:
 def smallest_step(dtype: torch.dtype) -> float:
     """The spacing of subnormals: rounding near zero is absolute, which matters in float16."""
     return torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+
+
+def slack(spread: float) -> float:
+    """The factor on the precision limits where attention scores have this standard deviation."""
+    return SHARP_SLACK if spread >= SHARP_SPREAD else 1
+
+
+def stored_share() -> float:
+    """Scales an allowance that is meant in multiples of `LOGIC` to those of float32 precision."""
+    return LOGIC.rms / _FULL.rms

@@ -22,23 +22,33 @@ def has_special_values(measured: Measured) -> bool:
     return not finite or measured.size.largest >= _FILL
 
 
-def fill(reference: Tensor, oracle: Tensor) -> Tensor:
-    """Where the reference means "masked": an infinity, in the oracle too, or a huge constant."""
+def fill(reference: Tensor, oracle: Tensor, *, output: bool) -> Tensor:
+    """Where the reference means "masked": an infinity, in the oracle too, or in an output a huge
+    negative constant."""
     infinite = reference.isinf() & (reference.sign() == oracle.sign())
     infinite &= oracle.abs() >= torch.finfo(torch.float32).max / 2
-    size = reference.abs().nan_to_num(0, 0, 0)
-    top = float(size.max())
-    if top < _FILL:
+    finite = reference.nan_to_num(0, 0, 0)
+    low = float(finite.min()) if output else 0.0
+    if low > -_FILL:
         return infinite
-    huge = size >= top * (1 - _SAME)
-    rest = float(size.masked_fill(huge, 0).max())
-    lone = int(huge.sum()) == 1 and top < min(1e8, torch.finfo(reference.dtype).max)
-    return infinite if lone or bool(huge.all()) or rest * _APART > top else infinite | huge
+    huge = finite <= low * (1 - _SAME)
+    rest = float(finite.masked_fill(huge, 0).abs().max())
+    # A constant is exact. A quotient by nearly zero can be as large, and is not.
+    exact = low == torch.finfo(reference.dtype).min or torch.allclose(
+        reference[huge].to(oracle), oracle[huge], rtol=4 * rounding_unit(reference.dtype)
+    )
+    lone = int(huge.sum()) == 1 and low > -min(1e8, torch.finfo(reference.dtype).max)
+    apart = rest * _APART <= -low and not huge.all()
+    return infinite | huge if exact and apart and not lone else infinite
 
 
-def ordinary(reference: Tensor, oracle: Tensor, real: Tensor | None) -> Tensor:
-    """Where the reference's own error can be measured."""
-    keep = reference.isfinite() & oracle.isfinite() & ~fill(reference, oracle)
+def ordinary(
+    reference: Tensor, oracle: Tensor, real: Tensor | None, *, output: bool = True
+) -> Tensor | None:
+    """Where the reference's own error can be measured; None if that is everywhere."""
+    if all(abs(float(end)) < _FILL for t in (reference, oracle) for end in t.aminmax()):
+        return real
+    keep = reference.isfinite() & oracle.isfinite() & ~fill(reference, oracle, output=output)
     return keep if real is None else keep & real
 
 
@@ -57,7 +67,7 @@ class Special:
 def examine(sample: Sample, oracle: Tensor) -> Special:
     reference, candidate = sample.reference, sample.candidate
     real = torch.ones_like(reference, dtype=torch.bool) if sample.real is None else sample.real
-    masked = fill(reference, oracle)
+    masked = fill(reference, oracle, output=not sample.is_gradient)
     ours, theirs, true = reference.isfinite(), candidate.isfinite(), oracle.isfinite()
     keep = real & ~masked & theirs & true
 

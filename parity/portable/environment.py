@@ -156,6 +156,5 @@ def distant_side(case: Case, side: ResolvedSide, local: BuiltSide) -> DistantSid
     except Refusal as refusal:
         raise SideError(local.role, "build", refusal) from refusal
     shared = {f.name: getattr(local, f.name) for f in fields(Side)}
-    return DistantSide(
-        **shared | {"environment": Environment.model_validate(environment)}, host=host
-    )
+    shared["environment"] = Environment.model_validate(environment)
+    return DistantSide(**shared, host=host)

@@ -89,11 +89,15 @@ def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
         for dtype in (None, torch.float32, torch.float64)
         if (found := runs.attempt(grad, dtype)) is not None
     }
-    looks = {grad: runs.second_look(grad) for grad in modes}
+    looks = {
+        (dtype and dtype_name(dtype), grad): runs.second_look(grad, dtype)
+        for grad in modes
+        for dtype in ([None, torch.float32] if pair.dtype.itemsize <= 2 else [None])
+    }
     return {
         "trial": {
             key: getattr(trial, key)
-            for key in ("probe", "label", "weights", "precision", "finite", "gradients")
+            for key in ("probe", "label", "weights", "precision", "finite", "gradients", "no_grad")
         },
         "example": {
             key: getattr(example, key)
@@ -109,12 +113,11 @@ def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
         "backward": runs.backward,
         "results": results,
         "oracle_refusal": runs.oracle_refusal and describe(runs.oracle_refusal),
-        "noise": {
-            grad: {tuple(key): astuple(gap) for key, gap in errors.items()}
-            for grad, (errors, _) in looks.items()
-        },
-        "unstable": {
-            grad: {tuple(key): where for key, where in unstable.items()}
-            for grad, (_, unstable) in looks.items()
+        "looks": {
+            run: (
+                {tuple(key): astuple(gap) for key, gap in look.errors.items()},
+                {tuple(key): where for key, where in look.unstable.items()},
+            )
+            for run, look in looks.items()
         },
     }

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from parity.comparison.runs import ReferenceRuns
+from parity.comparison.runs import Look, ReferenceRuns
 from parity.comparison.trial import Trial
 from parity.errors import Refusal, SideError, SpecError, shown
 from parity.execution.devices import dtype_name, float64_device
@@ -50,13 +50,16 @@ class RecordedRuns(ReferenceRuns):
         tensors = {Key(*k): t if t is None else t.to(device) for k, t in found["tensors"].items()}
         return Results(**{**found, "tensors": tensors})
 
-    def second_look(self, grad: bool) -> tuple[Mapping[Key, Gap], Mapping[Key, Tensor]]:
-        noise, unstable = self._record["noise"][grad], self._record["unstable"][grad]
-        return {Key(*k): Gap(*v) for k, v in noise.items()}, {
-            Key(*k): v for k, v in unstable.items()
-        }
+    def second_look(self, grad: bool, dtype: torch.dtype | None = None) -> Look:
+        errors, unstable = self._record["looks"][dtype and dtype_name(dtype), grad]
+        return Look(
+            {Key(*key): Gap(*gap) for key, gap in errors.items()},
+            {Key(*key): where for key, where in unstable.items()},
+        )
 
-    def stored_rounding(self, grad: bool, names: tuple[str, ...]) -> Mapping[Key, Gap]:
+    def stored_rounding(
+        self, grad: bool, names: tuple[str, ...], dtype: torch.dtype
+    ) -> Mapping[Key, Gap]:
         return {}
 
 

@@ -1,4 +1,4 @@
-"""Probes that make attention scores large.
+"""Probes that make attention scores, and the activations around them, large.
 
 At initialisation scores are near zero and attention is an average, which hides most faults in it.
 How much to scale queries and keys is worked out from the scores that the oracle saw.
@@ -9,8 +9,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
+from parity.judge.statistics import size_of
 from parity.probes.values import is_unbounded, scaled, with_data
 
 # The standard deviation of a row's scores that each probe aims at. Trained models reach the first.
@@ -19,6 +22,9 @@ _SHARP = 4.0
 _EXTREME = 64.0
 # Scores then differ by more than 10000, the largest mask value in use that is too small.
 _SATURATED = 32768.0
+
+# What a matrix multiplies the size of its input by: enough for a few activations to pass 6.
+_GAIN = 3.0
 
 _PROJECTION = re.compile(
     r"(^|[._])(w?[qk]|query|key|w?qkv?|kv|c_attn|in_proj|query_key_value|to_[qk]|to_qkv)"
@@ -29,10 +35,15 @@ _PROJECTION = re.compile(
 _NORM = re.compile(r"(^|\.)([qk]|query|key)_?(layer)?_?norm\.weight$", re.IGNORECASE)
 
 
+def is_projection(name: str) -> bool:
+    """Whether a weight's name says that it makes queries or keys."""
+    return _PROJECTION.search(name) is not None
+
+
 def _trial(pair: Pair, target: float) -> Trial:
     weights = {name: t for name, t in pair.reference.weights.items() if name in pair.movable}
     names = [name for name in weights if _NORM.search(name)] or [
-        name for name, tensor in weights.items() if _PROJECTION.search(name) and tensor.ndim > 1
+        name for name, tensor in weights.items() if is_projection(name) and tensor.ndim > 1
     ]
     spread = pair.given.reference.spread
     if spread is None and not names and not pair.example.queries_and_keys:
@@ -89,6 +100,24 @@ def extreme(pair: Pair) -> Iterator[Trial]:
 def saturated(pair: Pair) -> Iterator[Trial]:
     if pair.model is None or pair.model.case.family.name in ("python", "hf"):
         raise NotApplicable("an unknown module may rely on scores that are not this large")
-    if pair.tolerance != "auto" or pair.given.logic_refusal:
-        raise NotApplicable("only a float64 run is exact enough at such scores")
+    if pair.tolerance != "auto" or not (pair.given.logic_dtype or pair.dtype.itemsize > 2):
+        raise NotApplicable("16 bits are not exact enough at such scores")
     yield replace(_trial(pair, _SATURATED), precision=False, finite=False, gradients=False)
+
+
+def large_weights(pair: Pair) -> Iterator[Trial]:
+    """The other matrices. As initialised they keep activations near 0.1, where every activation
+    function is a straight line and no cap is reached."""
+    if pair.case and pair.case.spec.pretrained:
+        raise NotApplicable("trained weights are large already")
+    weights = {}
+    for name, tensor in pair.reference.weights.items():
+        if name in pair.movable and tensor.ndim > 1 and not is_projection(name):
+            gain = size_of(tensor.detach()) * tensor[0].numel() ** 0.5
+            if 0 < gain < _GAIN / 2:
+                weights[name] = scaled(tensor, 2.0 ** round(math.log2(_GAIN / gain)))
+    if not weights:
+        raise NotApplicable("no matrix is both small and known on both sides")
+    # In float16, which side overflows first inside a deep model is chance.
+    finite = pair.dtype != torch.float16
+    yield Trial(example=pair.example, weights=weights, label="matrices enlarged", finite=finite)

@@ -41,8 +41,9 @@ def movement(
         own = measure(oracle, reference, keep=keep)
         noise = own.between.largest + own.size.largest * limits.rounding_unit(pair.dtype)
         multiple = limits.precision(first.device, pair.dtype, gradient=False).largest
-        multiple *= limits.SHARP_SLACK if pair.given.reference.sharp else 1
-        keep &= first.isfinite() & (where[name].cpu() if where else True)
+        multiple *= limits.slack(pair.given.reference.widest_spread)
+        keep = first.isfinite() if keep is None else keep & first.isfinite()
+        keep &= where[name].cpu() if where else True
         moved = measure(first, second, keep=keep).between.largest
         worst = max(worst, (ratio(moved, multiple * noise), name))
     return worst

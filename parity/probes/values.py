@@ -1,6 +1,7 @@
 """Probes that change the values of weights and inputs, and nothing else."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from parity.weights.inference import is_constant
 _SMALL = 2.0**-6
 # Unit activations then reach about 30, past the caps and table ranges that kernels use.
 _LARGE = 8.0
+# An output with this many times the elements has a gradient 8 times as large, at the least.
+_DROWNS = 64
 
 
 def with_data(example: Example, change: Callable[[str, Tensor], Tensor]) -> Example:
@@ -59,6 +62,21 @@ def other_values(pair: Pair) -> Example:
 
 def fresh_inputs(pair: Pair) -> Iterator[Trial]:
     yield Trial(example=other_values(pair), label="the inputs' values shuffled")
+
+
+def small_outputs(pair: Pair) -> Iterator[Trial]:
+    """In one backward pass, the gradient of a loss is drowned by that of the logits beside it."""
+    outputs = pair.given.reference.results(False).outputs
+    sizes = {name: t.numel() for name, t in outputs.items() if t.is_floating_point()}
+    large = [name for name, size in sizes.items() if size >= _DROWNS * min(sizes.values())]
+    if not large or len(large) == len(sizes) or not pair.given.candidate.backward:
+        raise NotApplicable("no output's gradient is drowned by another's")
+    silent = {name: torch.zeros((), device="cpu").expand(outputs[name].shape) for name in large}
+    yield Trial(
+        example=replace(pair.example, upstream={**pair.example.upstream, **silent}),
+        label=f"no upstream gradient for {', '.join(large[:3])}",
+        no_grad=False,
+    )
 
 
 def moved(pair: Pair) -> dict[str, Tensor]:

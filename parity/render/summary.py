@@ -70,12 +70,29 @@ def error_summary(error: CaseError) -> str:
     return f"{who} could not run ({error.stage}): {error.message.rstrip('.')}."
 
 
+def agreement(case: CaseReport) -> str:
+    if case.checks == ["decode"]:
+        return f"cached decoding of {case.candidate.name} matches one pass of {case.reference.name}"
+    return f"{case.candidate.name} matches {case.reference.name}"
+
+
+def compared(case: CaseReport) -> str:
+    coverage = case.coverage
+    if coverage.unchecked and not any(row.kind.endswith("_grad") for row in case.tensors):
+        return (
+            f"{plural(coverage.compared, 'output')} (gradients unchecked)"
+            if "backward" in case.checks
+            else plural(coverage.compared, "output")
+        )
+    return f"{coverage.compared} of {plural(coverage.total, 'tensor')}"
+
+
 def case_summary(case: CaseReport) -> str:
     if case.error and case.verdict == Verdict.ERROR:
         return error_summary(case.error)
     candidate, reference = case.candidate.name, case.reference.name
     if case.verdict == Verdict.PASS:
-        return f"{candidate} matches {reference}{_worth(case)}."
+        return f"{agreement(case)}{_worth(case)}."
     if case.verdict != Verdict.FAIL:
         return f"No verdict on {candidate}: {_reason(case)}."
     lead = f"{candidate} differs from {reference}"
@@ -90,7 +107,7 @@ def _worth(case: CaseReport) -> str:
     coverage = case.coverage
     text = ""
     if coverage.total:
-        text = f" on {coverage.compared} of {plural(coverage.total, 'tensor')}"
+        text = f" on {compared(case)}"
     if passed := sum(probe.status == "pass" for probe in case.probes):
         text += f" and {plural(passed, 'probe')}"
     if coverage.margin is not None:

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import TextIO
 
-from parity.render.summary import plural, times
+from parity.render.summary import agreement, compared, plural, times
 from parity.report.base import Verdict
 from parity.report.schema import CaseReport, Report, SideReport
 from parity.report.tensors import TensorRow
@@ -62,10 +62,9 @@ def _headline(report: Report) -> Iterator[str]:
     if len(report.cases) != 1:
         yield from _wrapped(lead, report.summary, 6)
     elif (case := report.cases[0]).verdict == Verdict.PASS and case.coverage.total:
-        counted = f"{case.coverage.compared} of {plural(case.coverage.total, 'tensor')}"
-        probes = plural(sum(probe.status == "pass" for probe in case.probes), "probe")
-        pair = f"{case.candidate.name} matches {case.reference.name}"
-        yield from _wrapped(lead, f"{case.name}: {pair} ({counted}, {probes})", 6)
+        passed = sum(probe.status == "pass" for probe in case.probes)
+        probes = f" and {plural(passed, 'probe')}" if passed else ""
+        yield from _wrapped(lead, f"{case.name}: {agreement(case)} on {compared(case)}{probes}", 6)
     else:
         yield from _wrapped(lead, f"{case.name}: {case.summary}", 6)
 

@@ -25,7 +25,7 @@ def assemble(
         spec=spec,
         environment=environment,
         cases=ordered,
-        diagnosis=next((case.diagnosis for case in ordered if case.diagnosis), None),
+        diagnosis=next((case.diagnosis for case in ordered if case.verdict == Verdict.FAIL), None),
         seconds=round(seconds, 3),
     )
 

@@ -113,7 +113,9 @@ def _set(holder: Any, path: list[str], value: Any, field: str) -> Any:
             return [_set(side, path, value, field) for side in holder]
         holder = Side.prepare(holder)
     elif field == "checks" and isinstance(holder, list):
-        entries = ({item: {}} if isinstance(item, str) else item for item in holder)
+        entries: Iterator[dict[str, Any]] = (
+            {item: {}} if isinstance(item, str) else item for item in holder
+        )
         holder = {name: settings for entry in entries for name, settings in entry.items()}
     holder = holder if isinstance(holder, dict) else {}
     return {**holder, path[0]: _set(holder.get(path[0]), path[1:], value, "")}

@@ -69,6 +69,13 @@ class NoFloat64(nn.Module):
         return self.inner(x, *rest)
 
 
+class OnlyBfloat16(NoFloat64):
+    def forward(self, x, *rest):
+        if x.dtype != torch.bfloat16:
+            raise TypeError("bfloat16 only")
+        return self.inner(x, *rest)
+
+
 def block(seed=0, **options):
     torch.manual_seed(seed)
     return Block(**options)

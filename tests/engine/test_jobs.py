@@ -153,4 +153,4 @@ def test_the_terminal_report_of_a_failure(compare):
 def test_a_pass_is_two_lines_and_names_stay_text(own):
     text = str(parity.run({"model": "sdpa", "name": "\x1b[2J", "inputs": {"seq_len": 8}}))
     assert len(text.splitlines()) == 2
-    assert text.startswith("PASS  ?[2J: chunked matches math (4 of 4 tensors")
+    assert text.startswith("PASS  ?[2J: chunked matches math on 4 of 4 tensors")

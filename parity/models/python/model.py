@@ -61,9 +61,11 @@ class PythonModel(Model):
                 f"the model's function returned {type(made).__name__}; "
                 "it must return (module, args), (module, kwargs) or (module, args, kwargs)"
             )
-        module, args, kwargs = as_module(made[0]), made[1], made[2] if len(made) == 3 else {}
+        module, args = as_module(made[0]), made[1]
+        kwargs = dict(made[2]) if len(made) == 3 else {}
         if isinstance(args, Mapping):
-            args, kwargs = (), {**args, **kwargs}
+            kwargs |= args
+            args = ()
         return module, example_of(module, (args,) if isinstance(args, Tensor) else args, kwargs)
 
     @cached_property

@@ -6,7 +6,16 @@ from torch.nn import functional
 
 import parity
 from parity.probes import PROBES
-from tests.engine.blocks import Block, Fused, NoFloat64, activations, block, padding, variant
+from tests.engine.blocks import (
+    Block,
+    Fused,
+    OnlyBfloat16,
+    activations,
+    block,
+    padding,
+    scale_gradient,
+    variant,
+)
 
 
 def failing_probes(report):
@@ -44,6 +53,9 @@ FAULTS = {
     "strided": {"forward": ignores_strides},
     "sharp-attention": attention(lambda s, visible: hidden(s.clamp(-5, 5), visible).softmax(-1)),
     "large-inputs": {"project": lambda self, x: Block.project(self, x.clamp(-10, 10))},
+    "large-weights": {
+        "attend": lambda self, q, k, v, m: Block.attend(self, q, k, v.clamp(-3, 3), m)
+    },
     "extreme-attention": attention(naive_softmax),
 }
 
@@ -101,6 +113,15 @@ def test_a_probe_of_a_known_model_catches_what_its_case_hides(tmp_path, probe, f
     assert failing_probes(parity.run(spec)) == [probe]
 
 
+def test_a_fault_in_the_gradient_of_a_loss_is_not_drowned_by_the_logits(compare):
+    def reference(x, factor=1):
+        return x.tanh(), scale_gradient(x.square().mean(), factor)
+
+    wrong, x = OnlyBfloat16(lambda x: reference(x, 2)), activations(16, 64).bfloat16()
+    assert compare(reference, wrong, x, probes="none").verdict == "pass"
+    assert failing_probes(compare(reference, wrong, x)) == ["small-outputs"]
+
+
 def test_values_frozen_at_tracing_fail_on_fresh_inputs(compare):
     x = activations()
     signs = x > 0
@@ -137,7 +158,7 @@ def test_attention_is_found_under_unfamiliar_names(compare):
 )
 def test_a_black_box_leak_too_faint_for_precision_is_caught(compare, probe, leak):
     reference = block(causal=True)
-    leaky = NoFloat64(lambda x, mask: reference(x, mask) + 0.02 * leak(x, mask).detach())
+    leaky = OnlyBfloat16(lambda x, mask: reference(x, mask) + 0.02 * leak(x, mask).detach())
     args, options = (activations(), padding()), {"dtype": "bfloat16"}
     assert compare(reference, leaky, args, probes="none", **options).verdict == "pass"
     assert failing_probes(compare(reference, leaky, args, probes=[probe], **options)) == [probe]

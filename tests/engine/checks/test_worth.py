@@ -5,11 +5,18 @@ import torch
 from torch.nn import functional
 
 import parity
-from tests.engine.blocks import Fused, NoFloat64, activations, block, variant
+from tests.engine.blocks import Fused, NoFloat64, OnlyBfloat16, activations, block, variant
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("wrap", [lambda module: module, NoFloat64])
+@pytest.mark.parametrize(
+    ("dtype", "wrap"),
+    [
+        ("float32", NoFloat64),
+        ("bfloat16", lambda f: f),
+        ("bfloat16", NoFloat64),
+        ("bfloat16", OnlyBfloat16),
+    ],
+)
 def test_the_stated_sensitivity_is_real(compare, dtype, wrap):
     reference = block()
     fused = Fused(reference)
@@ -115,6 +122,26 @@ def test_in_train_mode_the_rate_the_scaling_and_the_mask_are_checked(compare, dr
     report = compare(reference, candidate, activations(), mode="train")
     assert report.verdict == ("fail" if finding else "pass")
     assert finding is None or finding in report.summary
+
+
+@pytest.mark.parametrize("redrawn", [False, True])
+def test_a_mask_drawn_again_in_backward_is_caught_without_float64(compare, redrawn):
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mask = (torch.rand_like(x) > 0.2) * 1.25
+            return x * ctx.mask
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return upstream * ((torch.rand_like(upstream) > 0.2) * 1.25 if redrawn else ctx.mask)
+
+    class Custom(torch.nn.Module):
+        def forward(self, x):
+            return Kernel.apply(x) if self.training else x
+
+    report = compare(torch.nn.Dropout(0.2), NoFloat64(Custom()), activations(), mode="train")
+    assert report.verdict == ("fail" if redrawn else "pass")
 
 
 def test_with_dropout_on_other_faults_still_fail(compare):

@@ -10,6 +10,7 @@ from tests.engine.blocks import (
     Block,
     Fused,
     NoFloat64,
+    OnlyBfloat16,
     activations,
     block,
     padding,
@@ -104,7 +105,7 @@ def test_a_fault_in_one_element_is_not_diluted(compare):
         output = x.tanh()
         return output.index_put((torch.tensor(7), torch.tensor(9)), output[7, 9] + 0.2)
 
-    report = compare(torch.tanh, NoFloat64(candidate), torch.randn(256, 256), dtype="bfloat16")
+    report = compare(torch.tanh, OnlyBfloat16(candidate), torch.randn(256, 256), dtype="bfloat16")
     assert report.cases[0].failures[0].worst.index == [7, 9]
 
 
@@ -139,10 +140,30 @@ def test_a_float32_mask_is_promoted_with_the_rest(compare):
 
 def test_a_factor_below_the_rounding_of_a_black_box_shows_as_a_slope(compare):
     x = torch.randn(512, 64)
-    report = compare(torch.tanh, NoFloat64(lambda x: x.tanh() * 1.01), x, dtype="bfloat16")
+    report = compare(torch.tanh, OnlyBfloat16(lambda x: x.tanh() * 1.01), x, dtype="bfloat16")
     assert report.cases[0].failures[0].question == "slope"
     assert not report.cases[0].coverage.logic
     assert "cannot run in float64" in report.cases[0].notes[0]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_16_bit_candidate_that_refuses_float64_is_asked_about_logic_in_float32(compare, dtype):
+    reference = block()
+    candidate = NoFloat64(Fused(reference))
+    assert compare(reference, candidate, activations(), dtype=dtype).verdict == "pass"
+    candidate.inner.norm.eps = 1e-4
+    row = compare(reference, candidate, activations(), dtype=dtype).cases[0].failures[0]
+    assert (row.question, row.dtype) == ("logic", "float32")
+
+
+def test_rounding_the_scores_is_no_fault_against_a_reference_that_does_not(compare):
+    def textbook(q, k, v):
+        return (q @ k.mT / 4).softmax(-1) @ v
+
+    torch.manual_seed(0)
+    args = tuple((torch.randn(3, 2, 2, 12, 16) * 4).bfloat16())
+    fused = functional.scaled_dot_product_attention
+    assert compare(fused, textbook, args).verdict == "pass"
 
 
 def test_a_reference_that_refuses_float64_falls_back_and_says_to_what(compare):
