@@ -32,7 +32,8 @@ COUNT_ENDS = """
 CREATE TABLE soak_ends (job_id text);
 CREATE FUNCTION note_end() RETURNS trigger LANGUAGE plpgsql
     AS 'BEGIN INSERT INTO soak_ends VALUES (NEW.id); RETURN NEW; END';
-CREATE TRIGGER note_end AFTER UPDATE OF finished_at ON jobs FOR EACH ROW EXECUTE FUNCTION note_end();
+CREATE TRIGGER note_end AFTER UPDATE OF finished_at ON jobs
+    FOR EACH ROW EXECUTE FUNCTION note_end();
 """
 # Growth after the first quarter, by when pools and caches are full, that still counts as flat.
 FLAT = 1.10

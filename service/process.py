@@ -1,5 +1,6 @@
 """A running service process: an API, a worker, or both."""
 
+import os
 import signal
 import socket
 import threading
@@ -9,6 +10,8 @@ from collections.abc import Callable
 from .context import Service
 from .isolation.processes import WarmParent
 from .logs import log
+
+_EXIT_SECONDS = 3
 
 
 class Process:
@@ -47,6 +50,10 @@ class Process:
         if self.server and serving:
             self.server.should_exit = True
             serving.join()
+        # Python waits for DBOS's threads, and those for a database that may be down for good.
+        deadline = threading.Timer(_EXIT_SECONDS, os._exit, [3 if failure else 0])
+        deadline.daemon = True
+        deadline.start()
         if failure:
             raise failure
 

@@ -36,13 +36,14 @@ class Waiters:
         def wake() -> None:
             loop.call_soon_threadsafe(ended.set)
 
+        alone = self._service.database.is_sqlite and self._service.worker_ready is not None
         self._waiting[wake] = job.id
         try:
             while not job.state.final and not self._closing:
                 if (waited := time.monotonic() - started) >= seconds:
                     break
-                # Another process's worker cannot wake us. Polling adds a tenth to the wait at most.
-                pause = min(max(waited / 10, 0.025), 1, seconds - waited)
+                # Only this process's own worker wakes us; for any other, poll.
+                pause = min(max(waited / 10, 0.25 if alone else 0.025), 1, seconds - waited)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(ended.wait(), pause)
                 ended.clear()

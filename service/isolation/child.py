@@ -22,7 +22,7 @@ from parity.report.schema import Environment
 from parity.spec.fields import validate
 from parity.spec.schema import Spec
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def main(descriptor: int) -> NoReturn:
@@ -51,11 +51,17 @@ def main(descriptor: int) -> NoReturn:
     os._exit(0)
 
 
+def adopt_orphans() -> None:
+    """Have descendants whose own parent exits become our children, and not the system's."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
 def _be_expendable() -> None:
     """Die with the parent, be the kernel's first choice when memory runs out, and say where."""
     faulthandler.enable()
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        adopt_orphans()
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
 

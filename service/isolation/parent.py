@@ -12,7 +12,9 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from . import child
@@ -25,6 +27,7 @@ def serve(control: socket.socket, scratch: str) -> NoReturn:
         from parity.engine import preload
 
         preload()
+        child.adopt_orphans()
         gc.freeze()  # A collection in a child would otherwise touch, and so copy, every page.
     exits, exit_writer = socket.socketpair()
     exit_writer.setblocking(False)
@@ -43,7 +46,8 @@ def serve(control: socket.socket, scratch: str) -> NoReturn:
             _, descriptors, _, _ = socket.recv_fds(control, 1, 3)
         if not descriptors:
             for pid in children:
-                kill_group(pid)
+                _kill_group(pid)
+            _kill_adopted(spare=())
             shutil.rmtree(scratch, ignore_errors=True)
             os._exit(0)
         status, events, output = descriptors
@@ -57,7 +61,7 @@ def serve(control: socket.socket, scratch: str) -> NoReturn:
             os.write(status, b"%d\n" % pid)
 
 
-def kill_group(pid: int) -> None:
+def _kill_group(pid: int) -> None:
     """A job's process and whatever it started. It may not have made its group yet."""
     for kill in (os.killpg, os.kill):
         with suppress(ProcessLookupError, PermissionError):
@@ -73,6 +77,17 @@ def _report_exits(children: dict[int, int]) -> None:
             with suppress(OSError):
                 os.write(children[pid], b"%d\n" % os.waitstatus_to_exitcode(status))
             os.close(children.pop(pid))
+    _kill_adopted(spare=children)
+
+
+def _kill_adopted(spare: Collection[int]) -> None:
+    """What a job detached from its process group falls to us when the job ends. Linux only."""
+    listing = Path(f"/proc/self/task/{os.getpid()}/children")
+    with suppress(OSError):
+        while strays := [pid for pid in map(int, listing.read_text().split()) if pid not in spare]:
+            for pid in strays:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
 
 
 def _become_child(events: int, output: int, inherited: list[int], warm: bool) -> NoReturn:

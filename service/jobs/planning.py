@@ -15,10 +15,8 @@ from parity.spec.schema import Spec
 from ..store.tables import shards
 from .needs import Needs
 
-# A shard costs a fork and a few commits, which eight small cases outweigh. Each also expands the
-# whole job again, so the largest jobs get longer shards instead of more.
-SHARD_CASES = 8
-MAX_SHARDS = 64
+# A shard costs about 0.1 s, for a cold fork and its commits, which eight small cases outweigh.
+MIN_SHARD_CASES = 8
 
 
 def split(cases: Sequence[Case]) -> list[list[Case]]:
@@ -26,7 +24,8 @@ def split(cases: Sequence[Case]) -> list[list[Case]]:
     groups: dict[tuple[int, tuple[str, str]], list[Case]] = {}
     for case in cases:
         groups.setdefault((case.group, case.devices), []).append(case)
-    length = max(SHARD_CASES, math.ceil(len(cases) / MAX_SHARDS))
+    # The square root keeps both small: a sweep's overhead, and the wait of a job behind one shard.
+    length = max(MIN_SHARD_CASES, math.isqrt(2 * len(cases)))
     parts: list[list[Case]] = []
     filling: dict[tuple[str, str], list[Case]] = {}
     for (_, devices), group in groups.items():

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
-from pydantic import SecretStr
 
 from ..errors import SetupError
 from ..jobs.leases import WAITING
@@ -28,7 +27,7 @@ def back_up(database: Database, path: Path) -> int:
     if not path.parent.is_dir():
         raise SetupError(f"There is no folder {path.parent}. Make it, or name another.")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        partial = Path(folder) / "backup.db"
+        partial = Path(folder) / "parity.db"
         with _file(partial) as copy, _snapshot(database) as source, copy.write() as target:
             count = _copy(source, target)
         partial.chmod(0o600)  # It has the repositories' secrets.
@@ -42,7 +41,7 @@ def restore(database: Database, path: Path) -> int:
         raise SetupError(f"There is no file {path}. Name one that `parity backup` wrote.")
     with tempfile.TemporaryDirectory() as folder:
         # A copy, since one from an earlier release is migrated first.
-        working = Path(shutil.copyfile(path, Path(folder) / "backup.db"))
+        working = Path(shutil.copyfile(path, Path(folder) / "parity.db"))
         _verify(working, path)
         with _file(working) as copy, copy.read() as source, database.write() as target:
             for table in _tables():
@@ -63,7 +62,9 @@ def _tables() -> list[sa.Table]:
 
 def _copy(source: sa.Connection, target: sa.Connection) -> int:
     for table in _tables():
-        query = table.select().execution_options(yield_per=_ROWS_AT_ONCE)
+        query = (
+            table.select().order_by(*table.primary_key).execution_options(yield_per=_ROWS_AT_ONCE)
+        )
         for rows in source.execute(query).mappings().partitions():
             target.execute(table.insert(), [dict(row) for row in rows])
     target.execute(shards.update().values(**WAITING))
@@ -82,7 +83,7 @@ def _snapshot(database: Database) -> Iterator[sa.Connection]:
 
 @contextmanager
 def _file(path: Path) -> Iterator[Database]:
-    database = Database(Settings(database_url=SecretStr(f"sqlite:///{path}")))
+    database = Database(Settings(data_dir=path.parent, database_url=None))
     try:
         database.migrate()
         yield database

@@ -58,6 +58,7 @@ class Worker:
 
     def start(self) -> None:
         """Returns once it takes work, which is after torch has been imported."""
+        persist(lambda: DBOS.migrate(self.service.database.secret_url), self.interrupt)
         try:
             offer = make_offer(self.service.settings, find_environment(self.parent))
         except Died as error:
@@ -96,14 +97,14 @@ class Worker:
         def run_shard(job_id: str, workflow_id: str) -> None:
             DBOS.run_step({"name": "attempt"}, self._run_shard, membership, job_id, workflow_id)
 
-        DBOS.listen_queues([membership.pool])
-        DBOS.launch()
-        DBOS.register_queue(
+        # Before the launch: a running DBOS looks for new queues only once a second.
+        self.service.database.queue.register_queue(
             membership.pool,
             worker_concurrency=membership.offer.slots,
             polling_interval_sec=_POLL_SECONDS,
-            on_conflict="always_update",
         )
+        DBOS.listen_queues([membership.pool])
+        DBOS.launch()
         self.service.on_enqueued.append(self._wake)
 
     def _run_shard(self, membership: Membership, job_id: str, workflow_id: str) -> None:

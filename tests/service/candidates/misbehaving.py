@@ -85,7 +85,10 @@ def gated(module):
     """Leaves its own and a child's process id in the folder $GATE, and waits there for `open`."""
     gate = Path(os.environ["GATE"])
     if not (gate / "open").exists():
-        helper = subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"])
+        helper = subprocess.Popen(
+            [sys.executable, "-S", "-c", "import time; time.sleep(600)"],
+            start_new_session=not (gate / "stay-in-group").exists(),
+        )
         (gate / f"started-{os.getpid()}-{helper.pid}").touch()
         while not (gate / "open").exists():
             time.sleep(0.02)

@@ -1,11 +1,13 @@
 """Which shard goes where and when, with the test standing in for the workers."""
 
+from datetime import timedelta
+
 import pytest
 from dbos import run_dbos_database_migrations
-from parity_service.jobs import lifecycle, queries
+from parity_service.jobs import lifecycle, queries, retention
 from parity_service.jobs.leases import Displaced, take_lease
 from parity_service.jobs.needs import Needs
-from parity_service.jobs.planning import MAX_SHARDS, split
+from parity_service.jobs.planning import split
 from parity_service.jobs.records import Offer
 from parity_service.jobs.routing import dispatch
 from parity_service.jobs.submission import Submission, submit
@@ -104,6 +106,17 @@ def test_a_job_ends_once_and_a_lost_lease_writes_nothing(service):
     assert ended == [(finished, "done"), (cancelled, "cancelled")]
 
 
+def test_old_workflows_are_forgotten_unless_a_shard_needs_them(service, monkeypatch):
+    announce(service, "cpu", CPU)
+    _, needed = post(service), post(service)
+    complete(take(service, "cpu"))
+    dispatch(service)
+    monkeypatch.setattr(retention, "_WORKFLOWS_KEPT", timedelta(minutes=-1))
+    retention.expire(service)
+    [kept] = service.database.queue.list_workflows()
+    assert kept.workflow_id.startswith(needed)
+
+
 def test_a_job_with_a_case_missing_is_an_error(service):
     announce(service, "cpu", CPU)
     job_id = post(service)
@@ -132,6 +145,6 @@ def test_what_an_offer_meets(needs, on_cpu, on_gpu):
 def test_shards_cover_each_case_once_and_keep_a_references_candidates_together():
     spec = TINY | {"candidate": ["fused", "sdpa", "eager"], "matrix": {"seed": [*range(200)]}}
     parts = split(expand(specs_from_data([spec])))
-    assert 1 < len(parts) <= MAX_SHARDS
+    assert len(parts) == 17
     assert sorted(case.index for part in parts for case in part) == [*range(600)]
     assert sum(len({case.group for case in part}) for part in parts) == 200

@@ -89,6 +89,7 @@ def test_the_log_has_all_output_up_to_its_limit(limited):
 
 
 def test_a_killed_warm_parent_takes_its_job_with_it_and_is_replaced(limited, gate):
+    (gate.folder / "stay-in-group").touch()
     job_id = limited.submit(GATED)
     processes = gate.next_arrival()
     psutil.Process(processes[0]).parent().kill()
