@@ -18,8 +18,8 @@ ENTRIES = (
             ),
             Implementation(
                 name="optimized",
-                summary="Attention by groups of heads and a fused GELU; optionally a split head and "
-                "embedding, recomputation and a sliced loss.",
+                summary="Attention by groups of heads and a fused GELU; optionally a split head "
+                "and embedding, recomputation and a sliced loss.",
                 build=f"{__name__}.optimized:build",
                 options=OptimizedOptions,
             ),
