@@ -9,7 +9,6 @@ from pydantic import BaseModel, Field
 from sqlalchemy.exc import SQLAlchemyError
 
 from parity.report.schema import CaseReport, Report
-from parity.spec.loading import parse_specs
 from parity.spec.reader import MAX_BYTES
 
 from ..access.guard import CurrentService, Reader, Submitter
@@ -20,7 +19,7 @@ from ..jobs.needs import Label, Needs, VersionRange
 from ..jobs.records import CaseRow, Job, Progress, State, Tags
 from ..jobs.submission import Submission, submit
 from .problems import documented
-from .requests import StrictQuery, read_body
+from .requests import StrictQuery, read_body, specs_in
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"], responses=documented(401, 403, 422, 503))
 
@@ -85,7 +84,7 @@ async def submit_job(
 
     def accept() -> Job:
         submission = Submission(
-            specs=parse_specs(body),
+            specs=specs_in(body, request.headers.get("content-type", "")),
             tags=Tags.model_validate(query.model_dump()),
             needs=Needs(labels=sorted(query.label), versions=sorted(query.requires)),
             idempotency_key=idempotency_key,

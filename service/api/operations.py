@@ -25,12 +25,14 @@ class Health(BaseModel):
     version: str = __version__
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 async def live() -> Health:
     """The process is serving. It asks nothing of the database, which a restart would not mend."""
     return Health()
 
 
+@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", responses=documented(503))
 def ready(service: CurrentService) -> Health:
     """The database answers and, if this process has a worker, that is taking jobs."""

@@ -1,12 +1,16 @@
 """Reading a request: a body within its limit, and a query with no stray key."""
 
+import json
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import Request
 from pydantic import BaseModel, model_validator
 
-from parity.errors import unknown_name
+from parity.errors import SpecError, unknown_name
+from parity.spec.loading import parse_specs
+from parity.spec.schema import Spec
 
 from ..errors import Refused
 
@@ -40,3 +44,30 @@ async def body_chunks(request: Request, limit: int, what: str) -> AsyncIterator[
 
 async def read_body(request: Request, limit: int, what: str) -> bytes:
     return b"".join([chunk async for chunk in body_chunks(request, limit, what)])
+
+
+def specs_in(body: bytes, content_type: str) -> list[Spec]:
+    """Whatever the content type, since curl calls any body a form unless told otherwise."""
+    advice = "Send a file with `curl --data-binary @FILE`"
+    if content_type.startswith("multipart/"):
+        raise SpecError.at("", f"The spec must be the whole body, not a form's field. {advice}.")
+    if "form-urlencoded" not in content_type or b"\n" in body or _is_json(body):
+        return parse_specs(body)
+    advice += ": `-d @FILE` drops its line breaks."
+    # On one line, a comment would silently swallow the rest of the spec.
+    if re.search(rb"(^|\s)#", body):
+        raise SpecError.at("", f"The body is one line with a # in it. {advice}")
+    try:
+        return parse_specs(body)
+    except SpecError as error:
+        if body and not error.problems[0].field:
+            raise SpecError.at("", f"{error} {advice}") from None
+        raise
+
+
+def _is_json(body: bytes) -> bool:
+    try:
+        json.loads(body)
+    except (ValueError, RecursionError):
+        return False
+    return True

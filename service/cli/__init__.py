@@ -48,7 +48,13 @@ def build_app() -> typer.Typer:
     for module in pkgutil.iter_modules(__path__, f"{__name__}."):
         if add_commands := getattr(import_module(module.name), "add_commands", None):
             add_commands(app)
+    app.registered_commands.sort(key=lambda each: _rank(getattr(each.callback, "__name__", "")))
     return app
+
+
+def _rank(command: str) -> int:
+    first = ("run", "submit", "models", "serve", "worker")
+    return first.index(command) if command in first else len(first)
 
 
 def main() -> None:

@@ -63,6 +63,6 @@ def _keys(schema: dict[str, Any], indent: str) -> list[str]:
     for key, field in schema.get("properties", {}).items():
         default = f": {json.dumps(field['default'])}" if "default" in field else ""
         choices = " | ".join(map(str, field.get("enum", ())))
-        note = " ".join(filter(None, (choices, field.get("description"))))
+        note = "; ".join(filter(None, (choices, field.get("description"))))
         lines.append(f"{indent}{key}{default}" + (f"  # {note}" if note else ""))
     return lines

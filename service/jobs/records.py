@@ -33,12 +33,17 @@ class Tags(Record):
     pull_request: int | None = Field(default=None, ge=0, lt=2**53)
 
 
-class Job(Tags):
+class _Headline(Record):
+    """A base of its own, so that these come before the tags for whoever reads the JSON."""
+
     id: str
-    number: int = Field(description="Counts up in the order of submission.")
     state: State
     verdict: Verdict | None = Field(description="Set once the job is done.")
     summary: str | None
+
+
+class Job(Tags, _Headline):
+    number: int = Field(description="Counts up in the order of submission.")
     name: str
     model: str
     reference: str

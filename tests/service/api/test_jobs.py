@@ -66,6 +66,14 @@ def test_a_body_is_read_whatever_its_content_type(server, body, content_type):
     assert response.json()["verdict"] == "pass", response.text
 
 
+@pytest.mark.parametrize("first_line", ["model: bert-attention", "model: bert-attention  # ours"])
+def test_yaml_that_curl_has_flattened_is_refused_not_half_read(server, first_line):
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    response = server.http.post("/v1/jobs", content=f"{first_line}dtype: bf16", headers=headers)
+    assert response.status_code == 422
+    assert "--data-binary" in response.json()["detail"]
+
+
 def test_nan_survives_as_strict_json(server):
     job_id = server.run(misbehaving("not_a_number", diagnose=False))["id"]
     text = server.http.get(f"/v1/jobs/{job_id}").text
