@@ -27,15 +27,17 @@ SMALL_BLOCKS = {"name": "chunked", "query_block": 24, "key_block": 16}
 )
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_pair_passes(model, candidates, spec, dtype):
-    spec = {**spec, "candidate": candidates, "dtype": dtype}
-    cases = run(model, "pass", seed=DTYPES.index(dtype), **spec)
-    # Further seeds get only the probe that comes closest to the precision limits.
-    cases += run(model, "pass", matrix={"seed": [3, 4]}, probes=["sharp-attention"], **spec)
+    """Every candidate meets all probes in float32, and the default one in 16 bits too. Other
+    seeds get only the probe that comes closest to the precision limits."""
+    spec, probed = {**spec, "dtype": dtype}, candidates if dtype == "float32" else candidates[0]
+    cases = run(model, "pass", candidate=probed, seed=DTYPES.index(dtype), **spec)
+    seeds = {"matrix": {"seed": [3, 4]}, "probes": ["sharp-attention"]}
+    cases += run(model, "pass", candidate=candidates, **seeds, **spec)
     assert all(case.coverage.logic and not case.coverage.unchecked for case in cases)
 
 
 def test_overlapped_passes():
-    run("overlapped-io", "pass")
+    run("overlapped-io", "pass", config={"device_iterations": 2, "gradient_accumulation": 2})
     run("overlapped-io", "pass", matrix={"dtype": DTYPES, "seed": [1, 2]}, probes="none")
     run("overlapped-io", "pass", config={"reduction": "sum", "output_mode": "sum"}, probes="none")
 

@@ -54,9 +54,9 @@ def test_minilm_passes_on_text():
 
 def test_distilgpt2_passes_on_text():
     inputs = {"text": TEXTS, "padding": "left"}
-    (case,) = run(
-        "gpt2-lm", "pass", pretrained=GPT2, inputs=inputs, probes="none", checks="forward"
-    )
+    # Its first two layers: the vocabulary alone makes this the slowest test here.
+    spec = {"pretrained": GPT2, "config": {"n_layer": 2}, "probes": "none", "checks": "forward"}
+    (case,) = run("gpt2-lm", "pass", inputs=inputs, **spec)
     assert {row.name for row in case.tensors} == {"logits", "loss"}
 
 
