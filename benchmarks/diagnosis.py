@@ -44,8 +44,7 @@ class Result:
 
     @property
     def module(self) -> bool | None:
-        """None if the fault is not planted in one module. The catalogue names the module that
-        was replaced, so one inside it is right only if that is where `make` changed something."""
+        """None if the fault is not planted in one module."""
         if self.entry.module is None:
             return None
         return self.diagnosis.module == self.entry.module
@@ -119,7 +118,8 @@ def table(results: Sequence[Result]) -> Iterator[str]:
                 for of in (lambda r: r.module, lambda r: r.cause, lambda r: r.threshold)
             )
             wrong = f"{sum(r.wrong_cause for r in group)} / {len(group)}"
-            yield f"| {label} | {module} | {cause} | {wrong} | {threshold} | {_slowdown(group):.1f} |"
+            cells = (label, module, cause, wrong, threshold, f"{_slowdown(group):.1f}")
+            yield f"| {' | '.join(cells)} |"
 
 
 def meets_targets(results: Sequence[Result]) -> bool:

@@ -42,6 +42,8 @@ class Diagnoser:
             investigation.notes.append(
                 "The job's time for diagnosis is spent; run this case alone."
             )
+        elif any(each.check == "dropout" and each.verdict == "fail" for each in outcome.findings):
+            investigation.locate_dropout()
         elif outcome.failure or "forward" in pair.checks or "backward" in pair.checks:
             # With no failing tensor, a finding failed, and no smaller case is known to show it.
             shrink = early and outcome.failure is not None

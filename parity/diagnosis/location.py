@@ -12,6 +12,7 @@ from functools import cached_property
 import torch
 
 from parity.diagnosis.calls import MAIN, Call
+from parity.diagnosis.scene import LOGIC_LIMIT
 from parity.diagnosis.survey import Survey
 from parity.diagnosis.tape import Port
 from parity.errors import SideError
@@ -20,6 +21,10 @@ from parity.report.diagnosis import ModuleError
 # An error this many times smaller than the largest is not where the failure comes from. In float64
 # one fault varies that much from layer to layer; in the job's dtype rounding is close behind it.
 _MINOR = {"logic": 1000.0, "precision": 4.0, "opaque": 4.0, "budget": 1.0}
+# A module's error may be this many times smaller than what later layers make of it.
+_DILUTED = 30.0
+# Float64's rounding through a deep model, as a share of the logic limit.
+_NOISE = 1e-5
 _CHART_POSITIONS = 64
 
 
@@ -64,7 +69,17 @@ class Location:
         """The error of what its parent gives to a call."""
         if not self._is_forced(call) or self.survey.parents[call] is None:
             return 0.0
+        if self.survey.forced.candidate.records[call].detaches:
+            return 0.0
         return self.survey.port_error(call, self.survey.given, self.survey.forced, main=main).ratio
+
+    @cached_property
+    def _faint(self) -> float:
+        """The least error over limit that counts. In float64 it follows the failure down: a fault
+        that fails only the gradients may stay under the limit all through forward."""
+        if self.survey.scene.regime != "logic":
+            return 1.0
+        return min(1.0, max(self.survey.gap / LOGIC_LIMIT / _DILUTED, _NOISE))
 
     @cached_property
     def _suspects(self) -> list[Call]:
@@ -73,7 +88,7 @@ class Location:
         survey = self.survey
         if survey.scene.regime == "precision":
             return survey.calls
-        wrong = {call for call in survey.calls if survey.error(call).ratio > 1}
+        wrong = {call for call in survey.calls if survey.error(call).ratio > self._faint}
         if survey.scene.backward:
             return [call for call in survey.calls if call in wrong or self._handed(call) > 1]
         wrong |= {call for call in survey.calls if survey.parents[call] is None}
@@ -96,18 +111,21 @@ class Location:
             own = self._result(call) or 0.0
             for inner in reversed([call, *survey.ancestors(call)]):
                 # A mask or a table may come in another form, which counts only if it matters.
-                error = self._handed(inner, main=own > 1 or survey.scene.regime != "logic")
-                if error > 1 and inner not in seen and (parent := survey.parents[inner]):
+                error = self._handed(
+                    inner, main=own > self._faint or survey.scene.regime != "logic"
+                )
+                if error > self._faint and inner not in seen and (parent := survey.parents[inner]):
                     seen.add(inner)
                     yield Evidence(parent, error, inner, survey.given)
-            if own > 1:
+            if own > self._faint:
                 yield Evidence(call, own, call, survey.made)
 
     @cached_property
     def evidence(self) -> list[Evidence]:
         """In the order of the pass, without what is minor."""
         found = list(self._evidence())
-        least = max((each.ratio for each in found), default=0) / _MINOR[self.survey.scene.regime]
+        top = max((each.ratio for each in found), default=0)
+        least = max(top / _MINOR[self.survey.scene.regime], min(1, top / _MINOR["precision"]))
         return [each for each in found if each.ratio >= least]
 
     @cached_property

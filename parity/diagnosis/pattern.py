@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from parity.comparison.rows import Comparison
 from parity.diagnosis.calls import MAIN
+from parity.diagnosis.causes.fitting import plainest
 from parity.diagnosis.location import Location, binned
 from parity.diagnosis.scene import Scene
 from parity.execution.instance import Key
@@ -62,9 +63,9 @@ def _uniform(error: Tensor, reference: Tensor, real: Tensor, noise: float) -> st
     # The noise is a limit on the largest element, about twenty times the RMS of actual rounding.
     left = max(_LEFT * size, min(noise / 10 * math.sqrt(int(real.sum())), size / 3))
     factor = float((error * reference).sum()) / signal if signal else 0.0
-    if factor and float((error - factor * reference).norm()) <= left:
-        digits = max(3, 2 - math.floor(math.log10(abs(factor))))
-        return f"a constant factor of {round(1 + factor, digits) + 0.0:.{digits + 1}g}"
+    if factor and (rest := float((error - factor * reference).norm())) <= left:
+        within = 4 * rest / math.sqrt(signal * int(real.sum())) + abs(factor) / 500
+        return f"a constant factor of {plainest(1 + factor, within):.8g}"
     offset = float(error.sum() / real.sum())
     if float((error - offset * real).norm()) <= left:
         return f"a constant offset of {offset:.3g}"

@@ -56,13 +56,13 @@ def sketch(tensor: Tensor, real: Tensor | None = None) -> Sketch:
     # A float64 run's dispatch mode would make each of these small operations ten times slower.
     with torch._C._DisableTorchDispatch():
         values = tensor.detach().to(float64_device(tensor.device)).to(torch.float64, copy=True)
-        if real is not None:
-            values.masked_fill_(~real.to(values.device), 0)
         non_finite = 0
         if values.numel() and not (float(values.min()) > _FILL and float(values.max()) < math.inf):
             values.masked_fill_(values <= _FILL, -1)
             non_finite = int((~values.isfinite()).count_nonzero())
             values.nan_to_num_(0, 0, 0)
+        if real is not None:  # Only now: a NaN at padding reaches real positions in the next layer.
+            values.masked_fill_(~real.to(values.device), 0)
         for axis in reversed(range(values.ndim)):
             if values.numel() > _ELEMENTS and values.shape[axis] > 1:
                 count = min(_DIRECTIONS, max(1, values.shape[axis] * _ELEMENTS // values.numel()))

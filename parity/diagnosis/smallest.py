@@ -193,7 +193,7 @@ class _Shrinker:
     def _trials(self, pair: Pair) -> Iterator[Trial]:
         failing = self.scene.trial
         if failing.calls and pair.model:
-            yield from (t for t in decode._trials(pair, pair.model) if t.probe == failing.probe)
+            yield from (t for t in decode.trials(pair, pair.model) if t.probe == failing.probe)
         elif isinstance(self.spec.probes, list):
             for step in load(PROBES[self.spec.probes[0]].run)(pair):
                 if isinstance(step, Trial):
@@ -213,7 +213,8 @@ class _Shrinker:
             with eagerly():
                 survey = Survey(scene)
             gap, same = survey.gap, first_difference(survey) == self.mark
-        if gap <= LOGIC_LIMIT or (gap < LOGIC_LIMIT * _PLAINLY and not comparison.failed):
+        gone = gap <= min(LOGIC_LIMIT, self.scene.failure / _PLAINLY)
+        if gone or (gap < LOGIC_LIMIT * _PLAINLY and not comparison.failed):
             return "passes"
         return "fails" if same else "other"
 

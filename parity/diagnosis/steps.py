@@ -11,6 +11,7 @@ from parity.comparison.rows import Comparison
 from parity.diagnosis.causes.search import find_cause
 from parity.diagnosis.clock import Clock, OutOfTime
 from parity.diagnosis.compiled import eagerly, is_compiled, narrow_by_backend
+from parity.diagnosis.dropout import other_dropout
 from parity.diagnosis.location import Location
 from parity.diagnosis.nan import first_nan
 from parity.diagnosis.pattern import find_pattern, token_agreement
@@ -62,11 +63,16 @@ class Investigation:
             nan = first_nan(scene) if reachable else None
             self.found["pattern"] = nan or find_pattern(scene, self._location)
         if reachable:
-            with self.step("the cause"), eagerly() if scene.regime == "logic" else nullcontext():
+            compiled = self._location is not None and self._location.survey.compiled
+            with self.step("the cause"), nullcontext() if compiled else eagerly():
                 self._explain(scene.timed(self.clock.share(0.6 if shrink else 1)))
         if reachable and shrink:
             with self.step("the smallest case"):
                 self._shrink(scene, comparison)
+
+    def locate_dropout(self) -> None:
+        with self.step("the module"):
+            self.found["module"] = other_dropout(self.pair)
 
     def profile(self) -> None:
         pair = self.pair

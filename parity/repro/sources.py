@@ -1,7 +1,7 @@
 """Copies what a spec names on this disk into a reproduction."""
 
+import ast
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from parity.spec.schema import Spec
 def gather(spec: Spec, folder: Path, room: int) -> tuple[Spec, list[str]]:
     """The spec with paths inside `folder`, and those that were left as they are: folders, such as
     a checkpoint's or an environment's, and files past `room` bytes. The spec must have run."""
-    paths, outside, roots = {}, [], [Path.cwd()]
+    paths, outside, scripts = {}, [], []
     for local in local_paths([spec], Path.cwd()):
         source = local.under(Path.cwd())
         script = local.is_code and source.suffix == ".py"
@@ -25,12 +25,12 @@ def gather(spec: Spec, folder: Path, room: int) -> tuple[Spec, list[str]]:
         if target.exists() and target.read_bytes() != source.read_bytes():
             target = target.parent / local.field / source.name
         _copy(source, target)
-        roots += [source.parent] if script else []
+        scripts += [source] if script else []
         suffix = local.text.removeprefix(local.written_path)
         paths[local.field.rpartition(".")[2], local.text] = (
             target.relative_to(folder).as_posix() + suffix
         )
-    for source, relative in _imported(roots) if roots[1:] else ():
+    for source, relative in _imported(scripts):
         _copy(source, folder / CODE / relative)
     return (with_paths(spec, paths) if paths else spec), outside
 
@@ -40,14 +40,35 @@ def _copy(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
 
 
-def _imported(roots: list[Path]) -> Iterator[tuple[Path, Path]]:
-    """The user's own modules: those that were imported from beside their file, or from the working
-    directory. Nothing else there is taken, since the bundle is meant to be sent to others."""
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        if not isinstance(file, str) or name.partition(".")[0] == "parity":
-            continue
-        stem = Path(*name.split("."))
-        for relative in (stem.with_name(f"{stem.name}.py"), stem / "__init__.py") if name else ():
-            if any(root / relative == Path(file) for root in roots):
-                yield Path(file), relative
+def _imported(scripts: list[Path]) -> Iterator[tuple[Path, Path]]:
+    """The user's own modules that `scripts` import, from beside them or from the working directory.
+    Nothing else there is taken, since the bundle is meant to be sent to others."""
+    roots = [*(script.parent for script in scripts), Path.cwd()]
+    pending, seen = [(script, "") for script in scripts], set()
+    while pending:
+        for name in set(_imports(*pending.pop())) - seen:
+            seen.add(name)
+            stem = Path(*name.split("."))
+            files = (stem.with_name(f"{stem.name}.py"), stem / "__init__.py")
+            found = ((root, file) for root in roots for file in files if (root / file).is_file())
+            if stem.parts[0] != "parity" and (first := next(found, None)):
+                root, file = first
+                pending.append((root / file, ".".join(file.parent.parts)))
+                yield root / file, file
+
+
+def _imports(script: Path, package: str) -> Iterator[str]:
+    """Every module that it may import, with the packages above each."""
+    try:
+        nodes = list(ast.walk(ast.parse(script.read_bytes())))
+    except (SyntaxError, ValueError):  # It was never imported, then.
+        return
+    for node in nodes:
+        base: list[str] = []
+        if isinstance(node, ast.ImportFrom):
+            above = package.split(".") if package and node.level else []
+            base = [*above[: len(above) - node.level + 1], *filter(None, [node.module])]
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                parts = ".".join([*base, alias.name]).split(".")
+                yield from (".".join(parts[: n + 1]) for n in range(len(parts)))

@@ -150,7 +150,7 @@ _FILES = {
     loading.WEIGHTS: "The reference's weights, as far as the spec does not give them.",
     loading.INPUTS: "The arguments, by name.",
     "results.safetensors": "The first tensors that differed, from both sides.",
-    loading.CODE: "The Python files that the spec names, with the modules of your own that they use.",
+    loading.CODE: "The Python files that the spec names, and their own imports.",
     "data": "The other files that the spec names.",
 }
 

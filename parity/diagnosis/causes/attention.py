@@ -15,7 +15,7 @@ from torch import Tensor
 
 from parity.diagnosis.causes.fitting import factor_text, fit
 from parity.diagnosis.causes.lab import Hypothesis, Lab, Site
-from parity.diagnosis.causes.operations import Alteration, Op
+from parity.diagnosis.causes.operations import SAFE_SOFTMAX, Alteration, Op
 
 # Mask values in use start at -1000.
 _MASKED = -900.0
@@ -122,7 +122,10 @@ def _on_scores(change: Callable[[_Scores], Tensor], site: Site) -> Alteration:
         if not steps.abs().max() < 8:  # Masked in a way that could not be followed.
             return op.run()
         scores = _Scores(op.args[0] + steps * _STEP, steps > 0)
-        return op.with_argument(0, "input", change(scores)).run()
+        values = change(scores)
+        if op.function is SAFE_SOFTMAX:
+            values = values.masked_fill(values <= _HIDDEN, -math.inf)
+        return op.with_argument(0, "input", values).run()
 
     return Alteration(_is_softmax, apply, site.numbers, _recoverable)
 
@@ -224,8 +227,8 @@ def mask_value(lab: Lab) -> Iterator[Hypothesis]:
 
             if (value := _find_mask_value(lab, make)) is not None:
                 exact = not lab.closes(make(value * 1.5)) and not lab.closes(make(value / 1.5))
-                text = f"the mask value{site.where} is a finite {value:g}"
-                yield Hypothesis(text if exact else f"{text}, or near that", make(value))
+                number = f"{value:g}" if exact else "number, and lets hidden keys through"
+                yield Hypothesis(f"the mask value{site.where} is a finite {number}", make(value))
 
 
 def _find_mask_value(lab: Lab, make: Callable[[float], Alteration]) -> float | None:
@@ -239,9 +242,9 @@ def _find_mask_value(lab: Lab, make: Callable[[float], Alteration]) -> float | N
     if leak := fit(lab, leaking, given=0, first=math.exp(-10), lowest=0):
         options = (round(math.log(leak), digits) for digits in range(5))
         return next((value for value in options if value < 0 and lab.closes(make(value))), None)
-    if lab.scene.trial.probe is None:
-        return None
-    return next((value for value in _MASK_VALUES[2:5] if lab.closes(make(value))), None)
+    # A large one shows in a query that has no key and, less linearly, under a probe's sharp scores.
+    values = _MASK_VALUES[:5] if lab.scene.trial.probe else _MASK_VALUES[:1]
+    return next((value for value in values if lab.closes(make(value))), None)
 
 
 def _windowed(width: int, scores: _Scores) -> Tensor:

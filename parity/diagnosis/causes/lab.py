@@ -79,7 +79,7 @@ class Lab:
         names = {call.name for call in scope}
         modules = {n: m for n, m in self.instance.module.named_modules() if places or n in names}
         with altered(modules, scope, alteration):
-            results = self.scene.run(self.instance, grad=self.scene.backward)
+            results = self.scene.run(self.instance)
         found = sketches(results, self.scene.trial, gradients=self.scene.backward)
         return {key: each for key, each in found.items() if comparable(key, self._theirs)}
 
@@ -232,12 +232,15 @@ class ModuleLab(Lab):
         self._counterpart = theirs
         self._forced: Values = {}
         self._examples: list[Example] = []
-        with intercepted({culprit.name: self.module}, self._capture):
-            scene.run(instance, grad=False)
+        # A cache can be copied only without gradients, but a fast path may then skip the module.
+        for grad in (False, scene.grad):
+            if not self._examples:
+                with intercepted({culprit.name: self.module}, self._capture):
+                    scene.run(instance, grad=grad)
 
     def _capture(self, invocation: Invocation) -> Any:
         def keep(key: str, tensor: Tensor) -> Tensor:
-            self._forced[self.culprit, "input", key] = tensor.clone()
+            self._forced[self.culprit, "input", key] = tensor.detach().clone()
             return tensor
 
         if invocation.call == self.culprit:

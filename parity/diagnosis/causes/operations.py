@@ -22,6 +22,8 @@ from parity.diagnosis.calls import Call, Invocation, intercepted, with_outputs
 
 #: The names of the two operations that stand for a module's boundary.
 INPUT, OUTPUT = "input", "output"
+#: The softmax that gives zeros, not NaN, for a query with no key.
+SAFE_SOFTMAX = torch._safe_softmax
 # These compute nothing.
 _PLUMBING = re.compile(
     r"[gs]et(item)?|size|dim|numel|stride|len|is_?\w+|element_size|(view|reshape|expand)(_as)?|t|"
@@ -102,7 +104,7 @@ class Alteration:
 
 
 def _name(function: Any) -> str:
-    name = getattr(function, "__name__", "").strip("_")
+    name = getattr(function, "__name__", "").strip("_").removeprefix("safe_")
     return name[1:] if name in ("iadd", "radd", "imul", "rmul", "isub", "rmatmul") else name
 
 
@@ -191,15 +193,11 @@ def _attention(
     scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if attn_mask is None:
-        return (scores.softmax(-1) @ value).to(dtype)
-    hidden = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask.isneginf()
-    empty = hidden.all(-1, keepdim=True)
-    if attn_mask.dtype == torch.bool:
-        scores = scores.masked_fill(hidden & ~empty, -math.inf)
-    else:
-        scores = scores + attn_mask.masked_fill(empty, 0)
-    return (scores.softmax(-1).masked_fill(empty, 0) @ value).to(dtype)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        scores = scores.masked_fill(~attn_mask, -math.inf)
+    elif attn_mask is not None:
+        scores = scores + attn_mask
+    return (SAFE_SOFTMAX(scores, -1) @ value).to(dtype)
 
 
 @cache

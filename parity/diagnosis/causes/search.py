@@ -8,6 +8,7 @@ from functools import cache
 from parity.diagnosis.calls import ROOT, Call, role
 from parity.diagnosis.causes import CAUSES, Cause
 from parity.diagnosis.causes.lab import Hypothesis, Lab, ModuleLab
+from parity.diagnosis.causes.widening import widened
 from parity.diagnosis.location import Location
 from parity.diagnosis.scene import Scene
 from parity.errors import SideError
@@ -51,8 +52,12 @@ def find_cause(scene: Scene, location: Location | None) -> Explanation | None:
                 return Explanation(cause.name, hypothesis.text)
             partial = partial or Explanation(cause.name, hypothesis.text, complete=False)
         if partial:
-            break
-    return partial
+            return partial
+    if location and not location.survey.compiled and scene.regime in ("precision", "opaque"):
+        with suppress(SideError):
+            if text := widened(scene):
+                return Explanation("narrow-dtype", text)
+    return None
 
 
 def _suits(cause: Cause, scene: Scene) -> bool:

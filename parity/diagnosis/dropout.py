@@ -1,0 +1,41 @@
+"""Locates a difference in dropout, where values cannot be compared."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from parity.checks.randomness import _DropoutWatcher
+from parity.comparison.pair import Pair
+from parity.diagnosis.calls import Call, Invocation, intercepted
+from parity.diagnosis.pairing import paired_modules
+from parity.execution.instance import Instance
+
+
+def other_dropout(pair: Pair) -> str | None:
+    """The first module within which the two sides drop at different rates, in train mode."""
+    sides = [replace(side, train=True).instance() for side in (pair.reference, pair.candidate)]
+    modules = paired_modules(*sides)
+    ours, theirs = (_rates(pair, *side) for side in zip(sides, modules, strict=True))
+    # A rate that could not be read is NaN, and proves no difference.
+    known = (
+        call for call in ours if call in theirs and math.isfinite(sum(ours[call] + theirs[call]))
+    )
+    return next((call.name for call in known if ours[call] != theirs[call]), None)
+
+
+def _rates(
+    pair: Pair, instance: Instance, modules: dict[str, nn.Module]
+) -> dict[Call, list[float]]:
+    watcher, found = _DropoutWatcher(), {}
+
+    def around(invocation: Invocation) -> Any:
+        before = len(watcher.rates)
+        result = invocation.run()
+        found[invocation.call] = sorted(round(rate, 6) for rate in watcher.rates[before:])
+        return result
+
+    with intercepted(modules, around), watcher.active():
+        instance.run(pair.example)
+    return found
