@@ -8,6 +8,7 @@ import re
 import subprocess
 import threading
 from collections import defaultdict, deque
+from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
@@ -42,8 +43,9 @@ class Receiver:
                 self.send_response(status)
                 for name, value in {**headers, "Content-Length": len(content)}.items():
                     self.send_header(name, str(value))
-                self.end_headers()
-                self.wfile.write(content)
+                with suppress(ConnectionError):  # A client may have given up waiting.
+                    self.end_headers()
+                    self.wfile.write(content)
 
             do_GET = do_POST = handle_any
 

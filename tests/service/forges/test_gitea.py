@@ -1,5 +1,7 @@
 """The whole loop against a real Gitea: git push, webhook, fetch, run, commit status."""
 
+import time
+
 import pytest
 
 from tests.service.forges.gitea import running_gitea
@@ -40,6 +42,7 @@ class Hosted:
 
     def status(self, commit, unless="pending"):
         def latest():
+            time.sleep(0.3)  # Each request costs Gitea a git process.
             statuses = self.api("team", "GET", f"/commits/{commit}/status")["statuses"]
             return statuses and statuses[0]["status"] != unless and statuses[0]
 
@@ -81,6 +84,7 @@ def test_a_visitors_code_waits_for_approval(gitea, gate, tmp_path):
     assert "approves" in hosted.status(without_a_fork, unless=None)["description"]
     assert len(gate.http.get("/v1/jobs", params={"repository": hosted.name}).json()["jobs"]) == 1
 
-    assert gate.command("repo", "approve", hosted.name, forked).returncode == 0
+    approval = {"repository": hosted.name, "commit": forked}
+    assert gate.http.post("/v1/hooks/approvals", params=approval).status_code == 202
     assert hosted.status(forked)["status"] == "failure"
     assert hosted.status(without_a_fork, unless=None)["status"] == "pending"

@@ -34,12 +34,12 @@ def allowing(hosts):
 @pytest.fixture
 def send(service, monkeypatch):
     """Send what is due `after` so many more seconds, and return the messages, oldest first."""
-    offset = timedelta()
-    monkeypatch.setattr(outbox, "now", lambda: now() + offset)
+    clock = now()
+    monkeypatch.setattr(outbox, "now", lambda: clock)
 
     def run(after=0, hosts="127.0.0.1"):
-        nonlocal offset
-        offset += timedelta(seconds=after)
+        nonlocal clock
+        clock += timedelta(seconds=after)
         for kind in ("status", "callback"):
             send_due(service, allowing(hosts), kind)
         with service.database.read() as connection:
@@ -90,8 +90,7 @@ def test_retries_back_off_and_end_and_can_be_started_again(service, mock, send):
     mock.replies.extend([(502, {}, f"no use, Bearer {TOKEN}")] * (len(outbox.BACKOFF) + 1))
     send()
     for tries, delay in enumerate(outbox.BACKOFF, 1):
-        if delay > 10:
-            assert len(send(after=delay / 2)[0].attempts) == tries
+        assert len(send(after=delay / 2)[0].attempts) == tries
         (message,) = send(after=delay * 1.2)
         assert len(message.attempts) == tries + 1
     assert (message.state, message.attempts[0].reply) == ("failed", "no use, Bearer ***")
@@ -124,7 +123,7 @@ def test_a_rate_limit_pauses_everything_with_that_token(
     send()
     waiting = send(after=seconds / 2)
     assert len(mock.requests) == 1
-    assert waiting[1].next_attempt_at > now() + timedelta(seconds=seconds / 2)
+    assert waiting[1].next_attempt_at > outbox.now()
     assert [message.state for message in send(after=seconds / 2 + 1)] == ["delivered"] * 2
 
 
