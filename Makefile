@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test install lint examples bench-detection bench-speed
+.PHONY: run test install lint examples bench-detection bench-speed bench-soak
 
 run: install
 	$(BIN)/parity serve $(ARGS)
@@ -17,7 +17,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The full-size specs, which take minutes. Those in examples/failing are meant to fail.
+# The full-size specs, which take minutes.
 examples: install
 	for spec in examples/upstream/*.yaml examples/byo/*.yaml; do $(BIN)/parity run $$spec || failed=1; done; \
 	exit $${failed:-0}
@@ -28,12 +28,16 @@ bench-detection: install
 bench-speed: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
+# Needs postgres on PATH.
+bench-soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
 install: $(INSTALLED)
 
 # torch goes first and alone, so that no other package's range chooses its build.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,onnx,postgres]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,onnx,int8,postgres]"
 	$(BIN)/python -m parity.models.fairseq_mha.install
 	touch $@

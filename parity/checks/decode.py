@@ -54,7 +54,7 @@ def _starts(pair: Pair) -> Iterator[Trial]:
             yield Trial(example=pair.redraw(padding=side), weights=weights, label=f"padding {side}")
 
 
-def _trials(pair: Pair, model: Model) -> Iterator[Trial]:
+def trials(pair: Pair, model: Model) -> Iterator[Trial]:
     for start in _starts(pair):
         example = model.decoding(start.example)
         if _length(example) < 2:
@@ -73,7 +73,7 @@ def check(pair: Pair, settings: object) -> Outcome:
     assert pair.model is not None
     outcome = Outcome()
     worst: dict[str, TensorRow] = {}
-    for trial in _trials(pair, pair.model):
+    for trial in trials(pair, pair.model):
         comparison = pair.compare(trial)
         outcome.logic = pair.tolerance == "auto" and comparison.logic_refusal is None
         for row in comparison.with_details(1) if comparison.failed else comparison.rows:

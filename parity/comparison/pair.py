@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, Literal
 
 import torch
-from torch import nn
 
 from parity.comparison.rows import Comparison
 from parity.comparison.runs import ReferenceRuns, Runs
@@ -20,6 +19,7 @@ from parity.models.model import Model
 from parity.report.base import Verdict
 from parity.spec.cases import Case
 from parity.spec.tolerance import Budget, Tolerance
+from parity.weights.mapping import is_learnt
 
 # The reference's runs are kept for the next candidate while its weights number fewer than this:
 # a case's twenty trials then hold about a gigabyte.
@@ -111,11 +111,7 @@ class Pair:
     def movable(self) -> frozenset[str]:
         """The reference's weights that can be changed on both sides with certainty."""
         weights = self.reference.weights
-        known = {
-            name
-            for name, tensor in weights.items()
-            if isinstance(tensor, nn.Parameter) or name.endswith(("running_mean", "running_var"))
-        }
+        known = {name for name, tensor in weights.items() if is_learnt(name, tensor)}
         if not isinstance(self.candidate, GivenSide):
             return frozenset(known) if self._follows(known) else frozenset()
         weight_map = self.candidate.given.map

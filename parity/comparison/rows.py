@@ -152,7 +152,10 @@ class Comparison:
         if self.tolerance != "auto":
             return False
         exact = self.reference.oracle(True).tensors.get(key)
-        return exact is None or size_of(exact) <= limits.FLOAT64_NOISE * self._scales.greatest
+        return (
+            exact is None
+            or size_of(exact) <= limits.oracle_noise(exact.dtype) * self._scales.greatest
+        )
 
     def sample(self, key: Key, grad: bool) -> Sample:
         """A tensor that at least one side gave. An absent gradient counts as zero."""
@@ -243,7 +246,7 @@ class Comparison:
             unstable=lambda: self.reference.second_look(grad).unstable.get(key),
             neighbours=scales.neighbours(*key) if scales else 0.0,
             greatest=scales.greatest if scales else 0.0,
-            spread=self.reference.widest_spread,
+            spread=max(self.reference.widest_spread, limits.SHARP_SPREAD * self.trial.enlarged),
             precision=self.trial.precision,
             leaky=wide is not None and bool(wide.leaks),
         )

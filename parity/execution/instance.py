@@ -175,7 +175,7 @@ class Instance:
     ) -> Results:
         """One pass. `call` stands in for calling the module and selecting its outputs."""
         ready, leaves = self.prepared(example, grad=grad)
-        watch = self.promoted and self.role == "reference"
+        watch = self.role == "reference"
         mode = Float64(self.dtype, watch_scores=watch) if self.dtype else None
         results = Results(leaks=mode.leaks, spreads=mode.spreads) if mode else Results()
         passed = {name: (t, t.detach().clone()) for name, t in ready.tensors().items()}

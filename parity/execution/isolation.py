@@ -1,6 +1,7 @@
 """Keeps process-wide state from leaking to the caller, or from one side to the other."""
 
 import random
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -29,6 +30,9 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     _attribute(_BACKENDS.cudnn.conv, "fp32_precision"),
     _attribute(torch.nn.functional, "scaled_dot_product_attention"),
 )
+
+# The generators and the default dtype belong to the process, not to a thread.
+_ONE_AT_A_TIME = threading.RLock()
 
 #: Values of `_SETTINGS`, by position.
 Switches = dict[int, Any]
@@ -63,7 +67,7 @@ def switched(switches: Switches) -> Iterator[Switches]:
 @contextmanager
 def isolated() -> Iterator[None]:
     """Start from plain autograd and autocast state, and leave the caller's state as it was."""
-    with ExitStack() as stack:
+    with _ONE_AT_A_TIME, ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         stack.callback(torch.set_rng_state, torch.get_rng_state())

@@ -176,7 +176,9 @@ class BuiltSide(Side):
             self._map = self._map or identity_map(self.plain)
             return self._plain_copy(dtype, device, weights, shared=not own), self._map
         if self._map is None:
-            self._map = self._establish()
+            self._map, first = self._establish()
+            if first is not None and dtype is None and not weights:
+                return first, self._map
         module = self._build(self._plain_copy(dtype, device, weights, shared=False), dtype, device)
         stored = weights_of(module)
         if self.requested:
@@ -203,10 +205,11 @@ class BuiltSide(Side):
             )
         return source if built is source else set_mode(as_module(built), self.train)
 
-    def _establish(self) -> WeightMap:
-        """Map a build whose weights are all distinct, where ones and zeros would be ambiguous."""
+    def _establish(self) -> tuple[WeightMap, nn.Module | None]:
+        """Map a build whose weights are all distinct, where ones and zeros would be ambiguous.
+        That build is returned too if its weights are the ones given, as trained ones are."""
         if not self.implementation.backward and not self.requested:
-            return WeightMap()
+            return WeightMap(), None
         marked = {
             name: tensor.detach() + _noise(tensor, self.seed, name)
             for name, tensor in self.weights.items()
@@ -219,15 +222,15 @@ class BuiltSide(Side):
         if self.requested:
             known = requested_links(self.requested, plain, module, f"{self.role}.weights")
             push(known, weights_of(plain), weights_of(module))
-            return establish(plain, module, known)
-        # A tensor that the function kept is known whatever it is now called.
-        names = {id(tensor): name for name, tensor in before.items()}
-        known = [
-            Link(Piece(names[id(tensor)]), Piece(name))
-            for name, tensor in distinct(weights_of(module)).items()
-            if id(tensor) in names and tensor.shape == self.weights[names[id(tensor)]].shape
-        ]
-        return establish(plain, module, known)
+        else:
+            # A tensor that the function kept is known whatever it is now called.
+            names = {id(tensor): name for name, tensor in before.items()}
+            known = [
+                Link(Piece(names[id(tensor)]), Piece(name))
+                for name, tensor in distinct(weights_of(module)).items()
+                if id(tensor) in names and tensor.shape == self.weights[names[id(tensor)]].shape
+            ]
+        return establish(plain, module, known), None if marked else module
 
     @property
     def plain_device(self) -> torch.device:

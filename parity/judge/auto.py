@@ -122,7 +122,7 @@ def _scaled_from_float32(evidence: Evidence, keep: Tensor | None) -> Gap | None:
 
 def _is_zero(size: Gap, evidence: Evidence) -> bool:
     """Whether a gradient is zero in exact arithmetic, like that of an attention key bias."""
-    return size.rms <= limits.FLOAT64_NOISE * evidence.greatest
+    return size.rms <= limits.oracle_noise(evidence.oracle.dtype) * evidence.greatest
 
 
 def _neighbours(evidence: Evidence) -> Gap:

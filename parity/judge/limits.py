@@ -39,6 +39,8 @@ SHARP_SPREAD = 2.0
 #: Float64 rounding, 1e-16, grown through a deep model. Below this share of the largest gradient,
 #: a gradient is zero in exact arithmetic.
 FLOAT64_NOISE = 1e-11
+#: The same where the oracle is only float32: a hundred or so of its rounding units.
+FLOAT32_NOISE = 1e-5
 
 #: A constant rounded to the job's dtype scales an output by at most one rounding unit, and a
 #: gradient, which passes it on the way in and on the way back, by a few.
@@ -79,3 +81,7 @@ def slack(spread: float) -> float:
 def stored_share() -> float:
     """Scales an allowance that is meant in multiples of `LOGIC` to those of float32 precision."""
     return LOGIC.rms / _FULL.rms
+
+
+def oracle_noise(dtype: torch.dtype) -> float:
+    return FLOAT64_NOISE if dtype == torch.float64 else FLOAT32_NOISE

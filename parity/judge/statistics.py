@@ -13,8 +13,8 @@ from torch import Tensor
 
 from parity.execution.devices import float64_device
 
-# Four float64 buffers of this length fit a CPU's second-level cache; a GPU wants fewer launches.
-_CHUNK = {"cpu": 2**15}
+# The fastest measured on a CPU, where the buffers stay in cache; a GPU wants fewer launches.
+_CHUNK = {"cpu": 2**17}
 _ACCELERATOR_CHUNK = 2**21
 
 

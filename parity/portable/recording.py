@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, fields
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +97,8 @@ def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
     return {
         "trial": {
             key: getattr(trial, key)
-            for key in ("probe", "label", "weights", "precision", "finite", "gradients", "no_grad")
+            for key in (field.name for field in fields(trial))
+            if key not in ("example", "calls")
         },
         "example": {
             key: getattr(example, key)

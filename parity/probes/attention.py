@@ -120,4 +120,10 @@ def large_weights(pair: Pair) -> Iterator[Trial]:
         raise NotApplicable("no matrix is both small and known on both sides")
     # In float16, which side overflows first inside a deep model is chance.
     finite = pair.dtype != torch.float16
-    yield Trial(example=pair.example, weights=weights, label="matrices enlarged", finite=finite)
+    yield Trial(
+        example=pair.example,
+        weights=weights,
+        label="matrices enlarged",
+        finite=finite,
+        enlarged=True,
+    )

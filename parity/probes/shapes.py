@@ -1,6 +1,8 @@
 """Probes that change lengths, masks and memory layout."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +11,11 @@ from torch import Tensor
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 
-# One position, one past the smallest blocks that kernels use, and one past the largest.
+# One position, one past the smallest blocks that kernels use, and one past the usual ones.
 _LENGTHS = (1, 17, 129)
+# Past the largest blocks of long-sequence kernels, with a remainder that is worth a block's share
+# of the attention. The first that the model takes is run, forward only.
+_LONG = (545, 289)
 # With more weights than this, 129 positions take many seconds on a CPU, so one row is enough.
 _LARGE_MODEL = 2**24
 
@@ -43,12 +48,50 @@ def padding(pair: Pair) -> Iterator[Trial]:
 
 
 def lengths(pair: Pair) -> Iterator[Trial]:
+    if pair.model is None or pair.model.case.family.name == "python":
+        yield from _guessed_lengths(pair)
+        return
     large = sum(tensor.numel() for tensor in pair.reference.weights.values()) > _LARGE_MODEL
-    batch = getattr(pair.model.case.inputs, "batch", 0) if pair.model else 0
+    batch = getattr(pair.model.case.inputs, "batch", 0)
     # The batch of a case may be large; these trials are about the length.
     rows = {"batch": 1 if large else min(batch, 3)} if batch else {}
     chosen = _LENGTHS[1:2] if pair.costly else _LENGTHS
-    return _redrawn(pair, {f"length {n}": {"seq_len": n, **rows} for n in chosen})
+    yield from _redrawn(pair, {f"length {n}": {"seq_len": n, **rows} for n in chosen})
+    for length in () if large or pair.costly else _LONG:
+        with suppress(NotApplicable):
+            example = pair.redraw(seq_len=length, **dict.fromkeys(rows, 1))
+            yield Trial(example=example, label=f"length {length}", gradients=False)
+            return
+
+
+def _guessed_lengths(pair: Pair) -> Iterator[Trial]:
+    """For an unknown module: every input axis as long as the sequence is cut or repeated."""
+    if not pair.probes_explicit:
+        raise NotApplicable(
+            "another length could be invalid for an unknown module; if it is not, "
+            "ask for it with probes: [auto, lengths]"
+        )
+    example = pair.example
+    first = example.tensors()[example.data[0]] if example.data else None
+    if first is None or first.ndim < 2:
+        raise NotApplicable("no input looks like a sequence")
+    old = first.shape[-2 if first.is_floating_point() else -1]
+    for length in _LENGTHS:
+
+        def resize(name: str, tensor: Tensor, length: int = length) -> Tensor:
+            index = torch.arange(length, device=tensor.device) % old
+            resized = tensor.detach()
+            for axis, size in enumerate(tensor.shape):
+                features = (
+                    axis == tensor.ndim - 1 and name in example.data and tensor.is_floating_point()
+                )
+                if size == old and not features and (axis > 0 or tensor.ndim <= 2):
+                    resized = resized.index_select(axis, index)
+            return resized.requires_grad_(tensor.requires_grad)
+
+        real = {name: resize("", where) for name, where in example.real.items()}
+        changed = replace(example.map(resize), real=real, upstream={})
+        yield Trial(example=changed, label=f"length {length}")
 
 
 def variations(pair: Pair) -> Iterator[Trial]:

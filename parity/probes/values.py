@@ -144,4 +144,6 @@ def large_inputs(pair: Pair) -> Iterator[Trial]:
         free = is_unbounded(tensor) or (known and tensor.is_floating_point())
         return scaled(tensor, _LARGE) if free else tensor
 
-    yield Trial(example=with_data(pair.example, enlarge), label=f"inputs times {_LARGE:g}")
+    yield Trial(
+        example=with_data(pair.example, enlarge), label=f"inputs times {_LARGE:g}", enlarged=True
+    )

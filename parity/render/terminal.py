@@ -9,10 +9,11 @@ from typing import TextIO
 
 from parity.render.summary import agreement, compared, plural, times
 from parity.report.base import Verdict
+from parity.report.diagnosis import Diagnosis
 from parity.report.schema import CaseReport, Report, SideReport
 from parity.report.tensors import TensorRow
 
-_WIDTH, _TABLE_ROWS, _FINDINGS = 80, 5, 8
+_WIDTH, _TABLE_ROWS, _FINDINGS = 80, 3, 8
 _COLOURS = {"PASS": "green", "FAIL": "red", "ERROR": "magenta", "INCONCLUSIVE": "yellow"}
 _SUFFIXES = {"input_grad": " (grad)", "param_grad": " (grad)", "output": "", "loss": ""}
 
@@ -105,9 +106,8 @@ def _table(case: CaseReport) -> Iterator[str]:
     yield f"  {'tensor':<33} {'max abs':>8} {'error':>8} {'limit':>8} {'x limit':>7}  question"
     for row in rows[:_TABLE_ROWS]:
         name = row.name + _SUFFIXES.get(row.kind, f" ({row.kind})")
-        name = name if len(name) <= 33 else f"...{name[-30:]}"
         figures = f"{row.max_abs:8.1e} {row.error:8.1e} {row.limit:8.1e} {times(row.ratio):>7}"
-        yield f"  {name:<33} {figures}  {row.question}"
+        yield f"  {_short(name, 33):<33} {figures}  {row.question}"
     if len(rows) > _TABLE_ROWS:
         yield f"  and {len(rows) - _TABLE_ROWS} more"
 
@@ -130,16 +130,30 @@ def _setup_difference(case: CaseReport) -> str:
     )
 
 
+def _location(diagnosis: Diagnosis) -> Iterator[str]:
+    stage = {"backward": ", in backward", "no_grad": ", under no_grad"}.get(diagnosis.stage or "")
+    place = f"at {diagnosis.module}" if diagnosis.module else "in the top module's own code"
+    yield ""
+    yield from _wrapped("", f"Starts {place}{stage or ''}")
+    calls = [call for call in diagnosis.modules if call.stage == diagnosis.stage and call.name]
+    at = next((i for i, call in enumerate(calls) if call.name == diagnosis.module), None)
+    if at is None:
+        return
+    yield f"  {'module':<42} {'rel. error':>10} {'x limit':>8}"
+    for index in range(max(at - 1, 0), min(at + 2, len(calls))):
+        call = calls[index]
+        mark = "<- first" if index == at else "downstream" if call.ratio > 1 else "ok"
+        yield f"  {_short(call.name, 42):<42} {call.relative:10.1e} {times(call.ratio):>8}  {mark}"
+
+
+def _short(name: str, width: int) -> str:
+    return name if len(name) <= width else f"...{name[3 - width :]}"
+
+
 def _case(case: CaseReport) -> Iterator[str]:
     diagnosis = case.diagnosis
-    if diagnosis and diagnosis.module:
-        stage = {"backward": ", in backward", "no_grad": ", under no_grad"}.get(
-            diagnosis.stage or "", ""
-        )
-        yield ""
-        yield from _wrapped(
-            "", f"Starts at {diagnosis.module}{stage} (wrong on the reference's own inputs)"
-        )
+    if diagnosis and diagnosis.module is not None:
+        yield from _location(diagnosis)
     yield from _table(case)
     fields = _worst_element(case.failures[0]) if case.failures else []
     if diagnosis:

@@ -165,4 +165,5 @@ def resolve_checks(
 def resolve_probes(spec: Spec) -> tuple[str, ...]:
     if isinstance(spec.probes, str):
         return tuple(PROBES) if spec.probes == "auto" else ()
-    return tuple(dict.fromkeys(PROBES.find(name, "probes").name for name in spec.probes))
+    named = [PROBES.find(name, "probes").name for name in spec.probes if name != "auto"]
+    return tuple(PROBES) if "auto" in spec.probes else tuple(dict.fromkeys(named))

@@ -40,6 +40,11 @@ def weights_of(module: nn.Module) -> dict[str, Tensor]:
     return {name: t for name, t in stored_tensors(module).items() if is_plain(t)}
 
 
+def is_learnt(name: str, tensor: Tensor) -> bool:
+    """A parameter or a running statistic, as opposed to a mask or a table."""
+    return isinstance(tensor, nn.Parameter) or name.endswith(("running_mean", "running_var"))
+
+
 def identity_map(module: nn.Module) -> WeightMap:
     return WeightMap(tuple(Link(Piece(n), Piece(n)) for n in distinct(weights_of(module))))
 
@@ -99,11 +104,16 @@ def establish(plain: nn.Module, module: nn.Module, known: list[Link]) -> WeightM
         for link in (*stated, *named)
     }
     links = [link.renamed(source_name, target_name) for link, kept in holds.items() if kept]
-    differing = [
-        link.source.name
+    sources_once, targets_once = distinct(sources), distinct(targets)
+    unequal = {
+        target_name[link.target.name]: link.source.name
         for link in named
-        if not holds[link] and isinstance(sources[link.source.name], nn.Parameter)
-    ]
+        if not holds[link] and is_learnt(link.source.name, sources[link.source.name])
+    }
+    # A namesake may hold the same numbers transposed, or another parameter's by mistake.
+    telling = {name: targets[name] for name in unequal if not is_constant(targets[name])}
+    links += (moved := infer_links(sources_once, telling, sources_once.keys()))
+    differing = [n for t, n in unequal.items() if all(link.target.name != t for link in moved)]
     # Beside a folded weight, a bias of zeros equals its namesake only by chance.
     folded = {name.rpartition(".")[0] for name in differing}
     links = [
@@ -112,7 +122,6 @@ def establish(plain: nn.Module, module: nn.Module, known: list[Link]) -> WeightM
         if link.source.name.rpartition(".")[0] not in folded
         or not is_constant(sources[link.source.name])
     ]
-    sources_once, targets_once = distinct(sources), distinct(targets)
     closed = {target_name[t] for t, n in namesakes.items() if n.rpartition(".")[0] in folded}
     open_targets = {
         name: targets[name] for name in _unexplained(links, targets_once) if name not in closed

@@ -122,6 +122,15 @@ def test_a_fault_in_the_gradient_of_a_loss_is_not_drowned_by_the_logits(compare)
     assert failing_probes(compare(reference, wrong, x)) == ["small-outputs"]
 
 
+def test_an_unknown_module_gets_other_lengths_only_when_they_are_asked_for(compare):
+    reference = block()
+    wrong = variant(reference, **after_norm(lambda self, y: y * (1.01 if y.shape[1] > 64 else 1)))
+    args, probes = (activations(), padding()), ["auto", "lengths"]
+    assert compare(reference, wrong, args).verdict == "pass"
+    assert failing_probes(compare(reference, wrong, args, probes=probes)) == ["lengths"]
+    assert compare(reference, Fused(reference), args, probes=probes).verdict == "pass"
+
+
 def test_values_frozen_at_tracing_fail_on_fresh_inputs(compare):
     x = activations()
     signs = x > 0

@@ -30,6 +30,23 @@ def test_other_weights_under_the_same_names_are_not_a_numerical_fault(compare):
     assert "start from different weights (query.weight" in report.summary
 
 
+def test_weights_that_were_loaded_into_the_wrong_places_are_a_fault(compare):
+    swapped = block()
+    swapped.query, swapped.key = swapped.key, swapped.query
+    assert compare(block(), swapped, activations()).verdict == "fail"
+
+
+def test_a_square_weight_stored_transposed_under_its_own_name_is_paired(compare):
+    class Transposed(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight + self.bias
+
+    reference, port = nn.Linear(16, 16), Transposed(16, 16)
+    port.load_state_dict({"weight": reference.weight.T, "bias": reference.bias})
+    case = compare(reference, port, activations()).cases[0]
+    assert (case.verdict, case.coverage.compared) == ("pass", 4)
+
+
 def test_renamed_weights_are_paired_by_value_ones_and_zeros_too(compare):
     case = compare(mlp(), Renamed(mlp()), activations()).cases[0]
     assert (case.verdict, case.coverage.unchecked) == ("pass", {})

@@ -1,0 +1,80 @@
+"""Rows that are measured in this process, once it is warm."""
+
+import tempfile
+import time
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+import parity
+from benchmarks.speed.work import BERT, GPT2, faster, medians
+from parity.execution.instance import Instance
+from parity.execution.tracing import traced
+from parity.judge.auto import Evidence, judge
+from parity.judge.sample import Sample
+from parity.portable.recording import record
+
+
+def _run(spec):
+    report = parity.run(spec)
+    assert report.verdict == "pass", report.summary
+    return report
+
+
+def overhead(repeats):
+    inside, blamed = [], Instance.blamed
+
+    @contextmanager
+    def timed(self, stage):
+        start = time.perf_counter()
+        with blamed(self, stage):
+            yield
+        inside.append(time.perf_counter() - start)
+
+    _run(BERT)
+    with patch.object(Instance, "blamed", timed):
+        (total,) = medians(1, partial(_run, GPT2 | {"probes": "none"}))
+    figure = f"{total / sum(inside):.2f} times ({total:.1f} s against {sum(inside):.1f} s)"
+    yield "Engine time over its model passes, pretrained GPT-2, 128 tokens, no probes", figure
+
+
+def judging(repeats):
+    oracle = torch.randn(2**24, dtype=torch.float64)
+    reference, candidate = oracle.float(), (oracle * (1 + 1e-7)).float()
+    sample = Sample(name="t", kind="output", reference=reference, candidate=candidate)
+    ours = partial(judge, sample, Evidence(oracle=oracle, dtype=torch.float32))
+    times = medians(repeats, ours, partial(torch.testing.assert_close, candidate, reference))
+    with traced(memory=True) as trace:
+        ours()
+    figure = f"{faster(*times)}, with {trace.cpu_peak / 1e6:.0f} MB extra"
+    yield "Judging 16M elements, against `assert_close`", figure
+
+
+def reuse(repeats):
+    spec = {"model": "gpt2-lm", "config": {"n_embd": 128}, "inputs": {"seq_len": 64}}
+    with tempfile.TemporaryDirectory() as folder:
+        bundle = Path(folder, "reference.parity")
+        record(parity.Spec(**spec), bundle)
+        one, two, replayed = medians(
+            repeats,
+            partial(_run, spec),
+            partial(_run, spec | {"candidate": ["optimized", "optimized"]}),
+            partial(_run, {"model": "gpt2-lm", "reference": {"bundle": bundle}}),
+        )
+    yield "A second candidate in one job, against the first", faster(two - one, one)
+    yield "A later job on a recorded reference, against a live one", faster(replayed, one)
+
+
+def growth(repeats):
+    def cases(count):
+        return partial(_run, BERT | {"probes": "none", "matrix": {"seed": list(range(count))}})
+
+    def rows(count):
+        return partial(_run, BERT | {"probes": "none", "inputs": {"batch": count, "seq_len": 64}})
+
+    few, many, small, large = medians(min(repeats, 3), cases(10), cases(100), rows(50), rows(500))
+    figure = f"{many / few:.1f} and {large / small:.1f} times as long"
+    yield "Ten times the cases; ten times the tensor size", figure
