@@ -9,15 +9,12 @@ x-settings: &settings
   # Apart from the URL, so that it may hold any character.
   PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD in .env}
   PARITY_PUBLIC_URL: ${PARITY_PUBLIC_URL:-http://localhost:8000}
-  PARITY_WEBHOOK_SECRET: ${PARITY_WEBHOOK_SECRET:-}
-  PARITY_RETENTION_DAYS: ${PARITY_RETENTION_DAYS:-0}
-  PARITY_SLOTS: ${PARITY_SLOTS:-1}
-  PARITY_THREADS: ${PARITY_THREADS:-}
-  PARITY_JOB_MEMORY: ${PARITY_JOB_MEMORY:-}
 
 x-parity: &parity
   build: {context: ., dockerfile: docker/Dockerfile, target: cpu}
   environment: *settings
+  # Any other PARITY_* setting goes there too.
+  env_file: [{path: .env, required: false}]
   depends_on:
     postgres: {condition: service_healthy}
   restart: unless-stopped

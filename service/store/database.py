@@ -1,6 +1,7 @@
 """One way to read and write, on SQLite and on Postgres."""
 
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -137,10 +138,23 @@ def _sqlite(url: sa.URL) -> sa.Engine:
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: Any) -> None:
-        connection.execute("PRAGMA journal_mode=WAL")  # Readers then never wait for a writer.
+        _use_write_ahead_log(connection)
         connection.execute("PRAGMA foreign_keys=ON")
 
     return engine
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    """Readers then never wait for a writer. The switch itself does not wait for a lock, so it is
+    tried again for when two processes make the file at once."""
+    for retries_left in reversed(range(50)):
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not retries_left:
+                raise
+            time.sleep(0.1)
 
 
 def _postgres(url: sa.URL, settings: Settings) -> sa.Engine:

@@ -87,6 +87,9 @@ class Worker:
                 "application_version": WORKFLOW_VERSION,
                 "executor_id": self.id,
                 "serializer": DBOSPortableJSONSerializer(),
+                "sys_db_idle_transaction_timeout_sec": max(
+                    self.service.settings.worker_timeout, 10
+                ),
                 "log_level": "WARNING",
                 "sys_db_pool_size": 4 + membership.offer.slots,
             }
