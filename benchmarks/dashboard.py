@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 import sqlalchemy as sa
 from parity_service.context import open_service
 from parity_service.jobs.lifecycle import case_columns, outcome_columns
@@ -135,7 +136,7 @@ def seed(folder: Path, count: int, case_count: int) -> dict[str, str]:
 
 
 @contextmanager
-def serving(folder: Path) -> Iterator[httpx.Client]:
+def serving(folder: Path) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -148,7 +149,7 @@ def serving(folder: Path) -> Iterator[httpx.Client]:
                     http.get("/healthz")
                     break
                 time.sleep(0.1)
-            yield http
+            yield http, psutil.Process(server.pid)
     finally:
         server.terminate()
         server.wait()
@@ -168,16 +169,20 @@ def main() -> int:
     medians = []
     with tempfile.TemporaryDirectory() as folder:
         pages = seed(Path(folder), arguments.jobs, arguments.cases)
-        with serving(Path(folder)) as http:
+        with serving(Path(folder)) as (http, server):
             print(
                 f"\n{arguments.jobs:,} jobs; milliseconds over {REPEATS} requests after the first"
             )
-            print(f"{'page':<28}{'first':>8}{'median':>8}{'slowest':>9}{'kB':>7}")
+            print(f"{'page':<28}{'first':>8}{'median':>8}{'slowest':>9}{'CPU':>6}{'kB':>7}")
             for name, path in pages.items():
-                first, *later = (milliseconds(http, path) for _ in range(REPEATS + 1))
+                first = milliseconds(http, path)
+                used = sum(server.cpu_times()[:2])
+                later = [milliseconds(http, path) for _ in range(REPEATS)]
+                cpu = 1000 * (sum(server.cpu_times()[:2]) - used) / REPEATS
                 medians.append(statistics.median(later))
                 size = len(http.get(path).content) / 1000
-                print(f"{name:<28}{first:8.0f}{medians[-1]:8.0f}{max(later):9.0f}{size:7.0f}")
+                timings = f"{first:8.0f}{medians[-1]:8.0f}{max(later):9.0f}{cpu:6.0f}"
+                print(f"{name:<28}{timings}{size:7.0f}")
     return int(max(medians) > TARGET_MS)
 
 

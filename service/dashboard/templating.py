@@ -1,5 +1,6 @@
 """The Jinja environment: everything escaped, and nothing undefined."""
 
+import math
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ def environment(root: str = "") -> Environment:
         times=wording.times,
         yaml=as_yaml,
     )
+    made.tests["finite"] = math.isfinite
     made.globals.update(
         root=root,
         version=__version__,

@@ -49,7 +49,8 @@ def figure(value: float | None, digits: int = 3) -> str:
 
 def scientific(value: float) -> str:
     """For a column, whose figures are told apart by their exponents."""
-    return f"{value:.1e}" if value and math.isfinite(value) else figure(value)
+    count = abs(value) < 1e5 and float(value).is_integer()
+    return figure(value, 5) if count or not math.isfinite(value) else f"{value:.1e}"
 
 
 def times(ratio: float | None) -> str:

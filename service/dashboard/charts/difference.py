@@ -21,7 +21,7 @@ _OVERLAP = 0.05
 class Cell:
     x: float
     y: int
-    #: `masked`, `nan`, `equal`, or `level` and an index into `LEVELS`.
+    #: `masked`, `nan`, `equal`, `unscaled`, or `level` and an index into `LEVELS`.
     kind: str
     over: bool
     title: str
@@ -104,6 +104,8 @@ def _kind(value: float | None, limit: float) -> str:
         return "nan"
     if value == 0:
         return "equal"
+    if not math.isfinite(limit):  # The question was not about sizes, but NaN, say.
+        return "unscaled"
     ratio = value / limit if limit > 0 else math.inf
     return f"level{next(n for n, end in enumerate(LEVELS) if ratio <= end)}"
 
@@ -142,7 +144,7 @@ def histogram(source: Histogram, limit: float) -> Bars:
     width = 100 / (len(powers) + 3)
     entries = [(0.0, source.equal, "equal", "are equal")]
     for at, power in enumerate(powers):
-        kind = "over" if line is None or power >= line else "under"
+        kind = "over" if 10.0**power >= limit else "under"
         text = f"differ by 1e{power} to 1e{power + 1}"
         entries.append((at + 1.5, counts.get(power, 0), kind, text))
     entries.append((len(powers) + 2, source.non_finite, "nan", "differ by NaN or infinity"))

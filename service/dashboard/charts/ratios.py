@@ -33,7 +33,7 @@ def module_profile(diagnosis: Diagnosis) -> Plot:
         title = f"{call.name or 'the whole model'} ({call.stage}): {times(call.ratio)}"
         if call.own_ratio is not None:
             title += f"; {times(call.own_ratio)} on the reference's inputs"
-            if "fail" in (verdict_of(call.ratio), verdict_of(call.own_ratio)):
+            if verdict_of(call.ratio) != verdict_of(call.own_ratio):
                 own.append(Mark(x, axis.y(call.own_ratio), "own", title))
         line.append(Mark(x, axis.y(call.ratio), verdict_of(call.ratio), title))
     start = f"; it starts at {diagnosis.module}" if diagnosis.module else ""

@@ -88,7 +88,10 @@ def one_spec(
             raise Refused(404, "no-such-history", f"No job has the history key {shown(key)}.")
         found = queries.select_jobs(connection, where + paged, _RUNS + 1)
         runs = found[:_RUNS]
-        broken = queries.latest_break(connection, where)
+        # A pull request's failure does not break the branch, and its pass does not mend it.
+        mixed = query.branch is None and len({job.pull_request is None for job in recent}) == 2
+        merged = [jobs.c.pull_request.is_(None)] if mixed else []
+        broken = queries.latest_break(connection, where + merged)
         failed = (job for job in runs if job.verdict == "fail")
         standings = {job.id: against_baseline(connection, job) for job in failed}
 
@@ -107,6 +110,7 @@ def one_spec(
         runs=runs,
         more=len(found) > _RUNS,
         broken=broken,
+        without_requests=mixed,
         standings=standings,
         plot=trend(finished, flagged, link) if finished else None,
     )

@@ -81,6 +81,8 @@ def test_history_finds_the_break_and_what_changed(site, page):
     run("dddd", "2.13", 7, 0.1)
     known, widened = run("eeee", "2.13", 8, 0.1), run("ffff", "2.13", 8, 5)
     store(site.service, report(case()), "steady", commit="ffff")
+    store(site.service, report(case()), "nightly", commit="9999", branch="mend", pull_request=1)
+    store(site.service, report(case(verdict="error")), "nightly", commit="9999", pull_request=1)
 
     page.goto(f"{site.url}/history")
     expect(page.locator("#commits thead a")).to_have_text(["nightly", "steady"])
@@ -89,7 +91,7 @@ def test_history_finds_the_break_and_what_changed(site, page):
     page.locator("#commits thead a").click()
     expect(page.locator(".verdict .meta > span")).to_contain_text(["bbbb", "dddd"])
     assert texts(page.locator("tbody .label"))[:3] == ["new", "known", "new"]
-    expect(page.locator(".chart .mark")).to_have_count(6)
+    expect(page.locator(".chart .mark")).to_have_count(8)
     page.get_by_role("link", name="What changed between them").click()
     expect(page.locator("#environment tbody :is(th, td)")).to_have_text(
         ["versions.torch", "2.12", "2.13"]

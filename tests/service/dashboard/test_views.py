@@ -66,8 +66,10 @@ def test_a_branch_shows_its_worst_child_and_opens_at_the_culprit():
 
 
 def test_the_heat_maps_scale_is_fixed_by_the_limit():
-    def cells(line):
-        source = HeatMap(rows="", columns="", row_count=1, column_count=64, cells=[line], limit=2)
+    def cells(line, limit=2):
+        source = HeatMap(
+            rows="", columns="", row_count=1, column_count=64, cells=[line], limit=limit
+        )
         return [(cell.kind, cell.over) for cell in difference.heat_map(source).cells]
 
     assert cells([0, 0.01, 2, 2.1, 1e9, math.nan, math.inf, None]) == [
@@ -81,6 +83,8 @@ def test_the_heat_maps_scale_is_fixed_by_the_limit():
         ("masked", False),
     ]
     assert cells([0.01]) == [("level0", False)]
+    assert cells([1e-9], limit=0) == [("level5", True)]
+    assert cells([1e-9], limit=math.nan) == [("unscaled", False)]
 
 
 def test_the_histogram_shows_one_element_beside_millions():
