@@ -95,7 +95,11 @@ def _report(
             sensitivity=next((o.sensitivity for o in outcomes if o.sensitivity), None),
         ),
         error=error,
-        notes=list(dict.fromkeys([*(pair.model.notes if pair.model else ()), *pair.notes])),
+        notes=list(
+            dict.fromkeys(
+                [*(pair.model.notes if pair.model else ()), *pair.example.notes, *pair.notes]
+            )
+        ),
         **{name: section for outcome in outcomes for name, section in outcome.sections.items()},
     )
 

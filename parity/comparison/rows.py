@@ -19,7 +19,7 @@ from parity.judge.detail import detail
 from parity.judge.fixed import judge_fixed
 from parity.judge.sample import Sample, shape_mismatch, structural_row
 from parity.judge.scales import GradientScales
-from parity.judge.statistics import Gap, size_of
+from parity.judge.statistics import Gap, gap, size_of
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.spec.tolerance import Budget, Tolerance
@@ -247,6 +247,8 @@ class Comparison:
             neighbours=scales.neighbours(*key) if scales else 0.0,
             greatest=scales.greatest if scales else 0.0,
             spread=max(self.reference.widest_spread, limits.SHARP_SPREAD * self.trial.enlarged),
+            peak=self.reference.highest_score,
+            without_ties=lambda keep: self._gap_without_ties(key, grad, keep),
             precision=self.trial.precision,
             leaky=wide is not None and bool(wide.leaks),
         )
@@ -273,6 +275,15 @@ class Comparison:
         return replace(sample, reference=ours, candidate=theirs), replace(
             evidence, dtype=torch.float32, in_float32=lambda: None, second_look=noise
         )
+
+    def _gap_without_ties(self, key: Key, grad: bool, keep: Tensor | None) -> Gap | None:
+        ours, theirs = (runs.without_ties(grad) for runs in (self.reference, self.candidate))
+        if ours is None or theirs is None:
+            return None
+        oracle, candidate = ours.tensors.get(key), theirs.tensors.get(key)
+        if oracle is None or candidate is None or oracle.shape != candidate.shape:
+            return None
+        return gap(candidate.to(oracle.device), oracle, keep)
 
     def _stored_rounding(self, key: Key, grad: bool) -> Gap:
         if grad not in self._rounding:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -19,6 +20,8 @@ from parity.judge.statistics import Gap, gap
 
 # A float64 copy of a model smaller than this is kept from one trial to the next.
 _KEPT_ELEMENTS = 2**24
+# Far above float64 rounding, and far below anything that a fault could depend on.
+_APART = 1e-10
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Runs:
         self.grad, self.backward = grad, backward
         self.trace = Trace()
         self._results: dict[tuple[torch.dtype | None, bool], Results | SideError] = {}
+        self._untied: dict[bool, Results | None] = {}
         self._instances: dict[torch.dtype | None, Instance] = {}
 
     def instance(self, dtype: torch.dtype | None = None) -> Instance:
@@ -93,6 +97,25 @@ class Runs:
         return plain.keys() == tracked.keys() and all(
             identical(tensor, tracked[name]) for name, tensor in plain.items()
         )
+
+    def without_ties(self, grad: bool) -> Results | None:
+        """A float64 run on inputs of which no two are equal; None if there are none to move."""
+        example = self.trial.example
+
+        def apart(name: str, tensor: Tensor) -> Tensor:
+            if name not in example.data or not tensor.is_floating_point():
+                return tensor
+            source = generator(self.side.seed, "ties", name)
+            noise = torch.randn(tensor.shape, generator=source, dtype=torch.float64)
+            return tensor.detach().cpu().double() * (1 + _APART * noise)
+
+        if grad not in self._untied:
+            self._untied[grad] = None
+            if any(example.tensors()[name].is_floating_point() for name in example.data):
+                trial = replace(self.trial, example=example.map(apart))
+                with suppress(SideError):
+                    self._untied[grad] = self.run(self.instance(torch.float64), trial, grad)
+        return self._untied[grad]
 
     def stored_rounding(
         self, grad: bool, names: tuple[str, ...], dtype: torch.dtype
@@ -172,6 +195,10 @@ class ReferenceRuns(Runs):
     @property
     def widest_spread(self) -> float:
         return max(filter(math.isfinite, self.oracle(self.grad).spreads), default=0.0)
+
+    @property
+    def highest_score(self) -> float:
+        return max(filter(math.isfinite, self.oracle(self.grad).peaks), default=0.0)
 
     def second_look(self, grad: bool, dtype: torch.dtype | None = None) -> Look:
         """Reruns in `dtype`, or the job's, with each weight and input moved by one step."""

@@ -34,6 +34,8 @@ class Example:
     axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: By output name, the user's own upstream gradient. Other outputs get a seeded random one.
     upstream: Mapping[str, Tensor] = field(default_factory=dict)
+    #: Said in the report.
+    notes: tuple[str, ...] = ()
 
     def _named(self) -> dict[str, Any]:
         names = [*self.names, *(f"args.{i}" for i in range(len(self.names), len(self.args)))]

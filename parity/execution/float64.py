@@ -66,6 +66,8 @@ class Float64(Watcher):
         self.leaks: set[torch.dtype] = set()
         #: For each attention softmax, the standard deviation of the scores within a row.
         self.spreads: list[float] = []
+        #: And the RMS of each row's largest score.
+        self.peaks: list[float] = []
         self._watch_scores = watch_scores
 
     @contextmanager
@@ -118,7 +120,11 @@ class Float64(Watcher):
             scores = query @ key.mT * (kwargs.get("scale") or query.shape[-1] ** -0.5)
         else:
             return
+        if not scores.numel():
+            return
         scores = scores.flatten(0, -2)[-4096:]
+        top = scores.amax(-1)
+        self.peaks.append(float(top.where(top > _MASKED, 0).square().mean().sqrt()))
         scores = scores.where(scores > _MASKED, torch.nan)
         spread = (scores - scores.nanmean(-1, keepdim=True)).square().nanmean().sqrt()
         if spread > 0:

@@ -44,6 +44,7 @@ class Results:
     #: From a float64 run: see `Float64`.
     leaks: set[torch.dtype] = field(default_factory=set)
     spreads: list[float] = field(default_factory=list)
+    peaks: list[float] = field(default_factory=list)
 
     @property
     def outputs(self) -> dict[str, Tensor]:
@@ -99,10 +100,13 @@ def same_layout(tensor: Tensor) -> Tensor:
 
 def named_outputs(selected: object) -> dict[str, Any]:
     has_names = isinstance(selected, Mapping) or not isinstance(selected, tuple | list | Tensor)
-    return {
-        name or "output": leaf
-        for name, leaf in tree.leaves(selected, "" if has_names else "output")
-    }
+    found = {}
+    for name, leaf in tree.leaves(selected, "" if has_names else "output"):
+        # A cache's layout is each implementation's own; the decode check tests what it holds.
+        opaque = isinstance(leaf, Tensor) or callable(leaf) or "Cache" in type(leaf).__name__
+        inside = {} if opaque else tree.tensors(getattr(leaf, "__dict__", None), name)
+        found |= inside or {name or "output": leaf}
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,7 +181,9 @@ class Instance:
         ready, leaves = self.prepared(example, grad=grad)
         watch = self.role == "reference"
         mode = Float64(self.dtype, watch_scores=watch) if self.dtype else None
-        results = Results(leaks=mode.leaks, spreads=mode.spreads) if mode else Results()
+        results = (
+            Results(leaks=mode.leaks, spreads=mode.spreads, peaks=mode.peaks) if mode else Results()
+        )
         passed = {name: (t, t.detach().clone()) for name, t in ready.tensors().items()}
         seed_generators(self.seed if seed is None else seed, self.device)
         before = generator_state(self.device)
@@ -202,7 +208,9 @@ class Instance:
                 leaf = torch.as_tensor(leaf)
             if isinstance(leaf, Tensor):
                 leaf = leaf.to_padded_tensor(0.0) if leaf.is_nested else leaf.to_dense()
-                outputs[name] = leaf = torch.view_as_real(leaf) if leaf.is_complex() else leaf
+                outputs[name] = leaf = (
+                    torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf
+                )
                 # A copy, since a side may write its next result to the same memory.
                 results.tensors[Key("output", name)] = leaf.detach().clone()
             elif leaf is not None:

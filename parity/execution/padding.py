@@ -5,15 +5,22 @@ a real position could hide a fault. Positions count as padding only if a mask am
 singles them out, their data moves no other position's output, and the model does mix positions.
 """
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from parity.errors import SideError
 from parity.execution.example import Example
 from parity.execution.instance import Instance
+
+_LABELS = re.compile("label|target")
+# The label that torch's losses skip.
+_IGNORED = -100
 
 
 @dataclass(frozen=True)
@@ -39,12 +46,7 @@ def with_padding(example: Example, reference: Instance) -> Example:
             # With a second sequence, the mask may be for its keys and say nothing of the outputs.
             if sum(t.is_floating_point() for t in carriers) > 1:
                 continue
-            try:
-                found = [
-                    m for m in _markings(name, mask, lead) if _is_padding(m, example, reference)
-                ]
-            except SideError:
-                continue
+            found = [m for m in _markings(name, mask, lead) if _is_padding(m, example, reference)]
             # No sample is all padding, while the longest often has none.
             found = found if len(found) == 1 else [m for m in found if not _fills_a_sample(m, mask)]
             if len(found) == 1:
@@ -88,9 +90,7 @@ def _spread(where: Tensor, tensor: Tensor) -> Tensor | None:
     return where.view(*where.shape, *[1] * (tensor.ndim - 2)).to(tensor.device)
 
 
-def _influence(example: Example, where: Tensor, reference: Instance) -> bool:
-    """Whether changing the data at `where` moves outputs elsewhere."""
-
+def _disturbed(example: Example, where: Tensor) -> Example:
     def disturb(name: str, tensor: Tensor) -> Tensor:
         spread = _spread(where, tensor) if name in example.data else None
         if spread is None:
@@ -99,8 +99,12 @@ def _influence(example: Example, where: Tensor, reference: Instance) -> bool:
         other = tensor.flatten().roll(tensor.numel() // 2 + 1).view(tensor.shape)
         return other.where(spread, tensor)
 
-    before = reference.run(example).outputs
-    after = reference.run(example.map(disturb)).outputs
+    return example.map(disturb)
+
+
+def _influence(example: Example, where: Tensor, reference: Instance) -> bool:
+    """Whether changing the data at `where` moves outputs elsewhere."""
+    before, after = (reference.run(e).outputs for e in (example, _disturbed(example, where)))
     for name, first in before.items():
         if (spread := _spread(where, first)) is not None and after[name].shape == first.shape:
             moved = (first != after[name]) & first.isfinite() & after[name].isfinite()
@@ -110,16 +114,49 @@ def _influence(example: Example, where: Tensor, reference: Instance) -> bool:
 
 
 def _is_padding(marking: _Marking, example: Example, reference: Instance) -> bool:
-    if _influence(example, marking.marked, reference):
-        return False
-    if _influence(example, ~marking.marked, reference):
-        return True
-    # Neither kind moves the other. In a model of single positions, that is not the mask's doing.
+    marked = marking.marked
     unmasked = example.map(lambda name, t: marking.unmarked if name == marking.name else t)
-    return any(_influence(unmasked, w, reference) for w in (marking.marked, ~marking.marked))
+    try:
+        if _influence(example, marked, reference):
+            return False
+        # If neither kind moves the other, that may be a model of single positions, and not the
+        # mask's doing.
+        trials = ((example, ~marked), (unmasked, marked), (unmasked, ~marked))
+        return any(_influence(each, where, reference) for each, where in trials)
+    except SideError:
+        return False
+
+
+def _without_padded_labels(example: Example, padded: Tensor, reference: Instance) -> Example:
+    """If a loss is computed from padded positions, ignore the labels that they predict. With left
+    padding that includes the first real token's."""
+    labels = [
+        name
+        for name, t in example.tensors().items()
+        if t.shape == padded.shape and t.dtype == torch.long and _LABELS.search(name)
+    ]
+
+    def loss_moves(each: Example) -> bool:
+        before, after = (reference.run(e).outputs for e in (each, _disturbed(each, padded)))
+        return any(t.ndim == 0 and not torch.equal(t, after[name]) for name, t in before.items())
+
+    def ignoring(where: Tensor) -> Example:
+        # By leaf and not by tensor, since the labels are often the very tensor of the tokens.
+        return example.map_leaves(
+            lambda name, t: t.masked_fill(where.to(t.device), _IGNORED) if name in labels else t
+        )
+
+    with suppress(SideError):
+        if labels and loss_moves(example):
+            for where in (padded, padded | functional.pad(padded, (1, -1))):
+                if not loss_moves(changed := ignoring(where)):
+                    note = f"In {labels[0]}, those that a padded position predicts were ignored."
+                    return replace(changed, notes=(*example.notes, note))
+    return example
 
 
 def _marked(example: Example, padded: Tensor, reference: Instance) -> Example:
+    example = _without_padded_labels(example, padded, reference)
     inputs = {name: t for name, t in example.tensors().items() if name in example.data}
     tensors = {**inputs, **reference.run(example).outputs}
     real = {name: _spread(~padded, tensor) for name, tensor in tensors.items()}

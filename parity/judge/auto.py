@@ -37,6 +37,8 @@ class Evidence:
     candidate32: Callable[[], Tensor | None] = lambda: None
     #: How far this tensor moves when weights derived in 16 bits move by their rounding.
     stored_rounding: Callable[[], Gap] = Gap
+    #: The gap between the two sides in float64 once exact ties among the inputs are broken.
+    without_ties: Callable[[Tensor | None], Gap | None] = lambda keep: None
     #: The reference's worst error over reruns on nudged values.
     second_look: Callable[[], Gap] = Gap
     #: For an integer tensor, where those reruns disagree with the oracle.
@@ -44,8 +46,9 @@ class Evidence:
     #: For a gradient, the RMS of the largest gradient near it, and of the largest of all.
     neighbours: float = 0.0
     greatest: float = 0.0
-    #: The largest standard deviation of attention scores that the oracle saw.
+    #: The largest standard deviation of attention scores that the oracle saw, and their size.
     spread: float = 0.0
+    peak: float = 0.0
     #: False where the values are so extreme that only logic and finiteness mean anything.
     precision: bool = True
     #: The candidate's float64 run took float32 results from outside torch.
@@ -155,10 +158,10 @@ def _precision(sample: Sample, evidence: Evidence, measured: Measured, own_error
     cancels = _is_zero(scale, evidence) or scale.rms <= own_error.rms or slack > 1
     if sample.is_gradient and cancels:
         scale |= _neighbours(evidence)
-        if dtype.itemsize > 2:
-            # Fused attention's backward rebuilds probabilities from a float32 log-sum-exp, whose
-            # rounding grows with the scores.
-            scale *= max(1.0, evidence.spread / limits.SHARP_SLACK)
+    if sample.is_gradient and dtype.itemsize > 2:
+        # Fused attention's backward rebuilds probabilities from a float32 log-sum-exp, whose
+        # rounding grows with the scores.
+        scale *= max(1.0, evidence.peak / limits.SHARP_SLACK)
     unit = scale * rounding_unit(dtype) + Gap(smallest_step(dtype), smallest_step(dtype))
 
     def ask(own: Gap, whose: str) -> Answer:
@@ -225,6 +228,11 @@ def _logic(
         real = gap(theirs, narrow, keep)
         if real.finite and not (error.rms <= 4 * real.rms or error.largest <= 4 * real.largest):
             return None
+    # Inputs rounded to 16 bits often tie, and two sound sorts may break a tie differently.
+    gross = answer.ratio > limits.PLAIN_FAILURE and evidence.dtype.itemsize <= 2
+    if gross and (untied := evidence.without_ties(keep)) is not None:
+        error = untied
+        return min(answer, ask("the reference's float32 error"), key=lambda each: each.ratio)
     return answer
 
 

@@ -72,6 +72,7 @@ def _results(results: Results) -> dict[str, Any]:
         "others": {name: text for name, text in results.others.items() if isinstance(text, str)},
         "changed_inputs": results.changed_inputs,
         "spreads": results.spreads,
+        "peaks": results.peaks,
     }
 
 

@@ -126,7 +126,13 @@ def small_inputs(pair: Pair) -> Iterator[Trial]:
         example = with_data(example, lambda name, t: scaled(t, _SMALL) if name in floats else t)
     elif not weights:
         raise NotApplicable("no input or embedding is known to take smaller values")
-    yield Trial(example=example, weights=weights, label=f"activations divided by {1 / _SMALL:g}")
+    yield Trial(
+        example=example,
+        weights=weights,
+        label=f"activations divided by {1 / _SMALL:g}",
+        # The backward of a norm written by hand cubes 1 / size, which overflows float16 here.
+        finite=pair.dtype != torch.float16,
+    )
 
 
 def _is_embedding(pair: Pair, name: str) -> bool:

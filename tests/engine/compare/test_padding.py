@@ -76,3 +76,29 @@ def test_nan_at_a_padded_position_fails_since_the_next_layer_would_spread_it(com
         return plain(x, mask).masked_fill(~mask[..., None], torch.nan)
 
     assert compare(plain, poisoned, (activations(), padding())).verdict == "fail"
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_reference_that_zeroes_its_padding_does_not_demand_it(compare):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    nested, dense = (torch.nn.TransformerEncoder(layer, 1, None, on) for on in (True, False))
+    masks = {"src_key_padding_mask": ~padding()}
+    assert compare(nested, dense, activations(), masks).verdict == "pass"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "fail")])
+def test_the_label_that_the_last_left_pad_predicts_is_ignored(compare, factor, verdict):
+    def language_model(body, factor=1):
+        def call(x, mask, labels):
+            logits = body(x, mask)
+            return logits, torch.nn.functional.cross_entropy(
+                logits[:, :-1].mT, labels[:, 1:]
+            ) * factor
+
+        return call
+
+    plain, mask = block(causal=True), padding("left")
+    args = activations(), mask, torch.randint(16, (2, 12)).masked_fill(~mask, -100)
+    case = compare(language_model(plain), language_model(Fused(plain), factor), args).cases[0]
+    assert case.verdict == verdict
+    assert "those that a padded position predicts were ignored" in case.notes[0]

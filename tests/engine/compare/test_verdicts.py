@@ -1,4 +1,5 @@
 import copy
+import types
 
 import pytest
 import torch
@@ -247,6 +248,30 @@ def test_an_argmax_that_rounding_decides_is_no_fault(compare):
     x = activations(8, 64).bfloat16()
     assert (reference(x) != candidate(x)).any()
     assert compare(reference, candidate, x).verdict == "pass"
+
+
+def test_ties_among_16_bit_inputs_may_be_broken_either_way(compare):
+    x = (activations(8) * 4).round().div(4).add(0.1).bfloat16()
+    assert compare(lambda x: x.max(-1).values, lambda x: x.amax(-1), x).verdict == "pass"
+    assert compare(lambda x: x.max(-1).values, lambda x: x[..., 1:].amax(-1), x).verdict == "fail"
+
+
+def test_a_norm_written_by_hand_passes_in_float16(compare):
+    def by_hand(x):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+
+    reference = nn.LayerNorm(16, elementwise_affine=False)
+    assert compare(reference, by_hand, activations(), dtype="float16").verdict == "pass"
+
+
+def test_tensors_inside_a_plain_object_and_complex_ones_are_compared(compare):
+    def spectrum(x, change=lambda z: z):
+        return x.sin(), types.SimpleNamespace(bins=change(torch.fft.rfft(x)))
+
+    assert compare(spectrum, spectrum, activations()).verdict == "pass"
+    report = compare(spectrum, lambda x: spectrum(x, torch.conj), activations())
+    assert report.cases[0].failures[0].name == "output.1.bins"
 
 
 def test_another_shape_fails_with_both_shapes(compare):
