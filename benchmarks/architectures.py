@@ -8,6 +8,7 @@ Each architecture is built with `size: tiny` in a process of its own, so a crash
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import time
@@ -59,7 +60,6 @@ def recorded(results: Path) -> dict[tuple[str, str], dict[str, Any]]:
 
 
 def run_architecture(model_type: str, sweeps: list[str], options: argparse.Namespace) -> None:
-    torch.set_num_threads(1)
     for sweep in sweeps:
         start = time.process_time()
         try:
@@ -127,7 +127,11 @@ def main() -> None:
         options.results.write_text("".join(json.dumps(line) + "\n" for line in kept))
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
     preload()
+    # What torch imports on first use is then imported once, and not in each process.
+    parity.run(spec_for("llama", "decode", all_probes=False))
+    gc.freeze()
     for name in chosen:
         done = recorded(options.results)
         if missing := [sweep for sweep in sweeps if (name, sweep) not in done]:

@@ -20,7 +20,9 @@ class Options(Settings):
     model_type: str | None = Field(
         default=None, description="The optimiser's patterns, such as bert or gpt2."
     )
-    exporter: Annotated[Literal["dynamo", "torchscript"], AnyCase] = "dynamo"
+    exporter: Annotated[Literal["auto", "dynamo", "torchscript"], AnyCase] = Field(
+        default="auto", description="`auto` is dynamo; with `optimize`, torchscript if that works."
+    )
     opset: Annotated[int, Field(ge=7, le=99), NotAFlag] | None = None
     dynamic: bool = Field(default=True, description="Leave free every axis that the model can.")
 

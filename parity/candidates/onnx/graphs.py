@@ -1,6 +1,8 @@
 """Makes ONNX files: one export for each signature, and then a file for each set of weights."""
 
 import io
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,36 +36,51 @@ def input_name(number: int) -> str:
 
 
 def export(call: Call, options: Any) -> Graph:
+    # The optimiser finds attention only in the older exporter's graphs, and that exporter does
+    # not take every model.
+    if options.exporter == "auto" and options.optimize:
+        with suppress(Exception):
+            return _export(call, options, _torchscript)
+    return _export(call, options, _torchscript if options.exporter == "torchscript" else _dynamo)
+
+
+def _export(call: Call, options: Any, exporter: Callable[..., Any]) -> Graph:
     function, outlines = call.function()
-    inputs = [input_name(number) for number in range(len(call.inputs))]
-    names = [*map(weight_name, call.weights), *inputs]
+    names = [*map(weight_name, call.weights), *map(input_name, range(len(call.inputs)))]
     with exporting():
-        if options.exporter == "dynamo":
-            program: Any = torch.onnx.export(
-                function,
-                call.examples(),
-                input_names=names,
-                opset_version=options.opset,
-                dynamic_shapes=call.dynamic_shapes() if options.dynamic else None,
-                dynamo=True,
-                verbose=False,
-            )
-            return Graph(program.model_proto, outlines[-1])
-        axes = {
-            name: {axis: f"size_{size}" for axis, size in enumerate(tensor.shape[:2])}
-            for name, tensor in zip(inputs, call.inputs, strict=True)
-        }
-        buffer: Any = io.BytesIO()
-        torch.onnx.export(
-            function,
-            call.examples(),
-            buffer,
-            input_names=names,
-            opset_version=options.opset or _TORCHSCRIPT_OPSET,
-            dynamic_axes=axes if options.dynamic else None,
-            dynamo=False,
-        )
-        return Graph(onnx.load_from_string(buffer.getvalue()), outlines[-1])
+        return Graph(exporter(function, call, names, options), outlines[-1])
+
+
+def _dynamo(function: nn.Module, call: Call, names: list[str], options: Any) -> Any:
+    program: Any = torch.onnx.export(
+        function,
+        call.examples(),
+        input_names=names,
+        opset_version=options.opset,
+        dynamic_shapes=call.dynamic_shapes() if options.dynamic else None,
+        dynamo=True,
+        verbose=False,
+    )
+    return program.model_proto
+
+
+def _torchscript(function: nn.Module, call: Call, names: list[str], options: Any) -> Any:
+    # Fusions need to know that two axes are equal, which ONNX says by giving them one name.
+    axes = {
+        input_name(number): {axis: f"axis{axis}_was{n}" for axis, n in enumerate(tensor.shape)}
+        for number, tensor in enumerate(call.inputs)
+    }
+    buffer: Any = io.BytesIO()
+    torch.onnx.export(
+        function,
+        call.examples(),
+        buffer,
+        input_names=names,
+        opset_version=options.opset or _TORCHSCRIPT_OPSET,
+        dynamic_axes=axes if options.dynamic else None,
+        dynamo=False,
+    )
+    return onnx.load_from_string(buffer.getvalue())
 
 
 def save(graph: Graph, call: Call, path: Path) -> None:

@@ -62,6 +62,8 @@ def blueprint(case: Case, checkpoint: Checkpoint | None, overrides: Mapping[str,
     if not isinstance(config, model_class.config_class):
         config = _text_part(config, model_class)
     _settle(config)
+    if task == "sequence-classification" and getattr(config, "pad_token_id", 0) is None:
+        config.pad_token_id = 0  # A decoder finds the end of each row of a batch by it.
 
     notes = [f"The model is transformers' {model_class.__name__}."]
     if tiny:
@@ -109,7 +111,8 @@ def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
             older = {"rope_theta": layer["rope_theta"]} if "rope_theta" in layer else {}
             merged["rope_parameters"] = {**(merged["rope_parameters"] or {}), **older}
         for name, value in layer.items():
-            nested = name.endswith("config") and isinstance(merged.get(name), dict)
+            nested = name.endswith("config") and name != "per_layer_config"
+            nested = nested and isinstance(merged.get(name), dict)
             merged[name] = _merged(merged[name], value) if nested and value else value
     return merged
 

@@ -28,7 +28,14 @@ _LOADS_CODE = re.compile(
 # These change what a call returns or how weights are stored, which the spec decides.
 _OURS = re.compile(r"(torch_)?dtype|return_dict|use_cache|output_(attentions|hidden_states)")
 # Read by the base class, for every type.
-_SHARED = ("rope_theta", "rope_scaling", "partial_rotary_factor", "num_labels", "is_causal")
+_SHARED = (
+    "rope_theta",
+    "rope_scaling",
+    "partial_rotary_factor",
+    "num_labels",
+    "is_causal",
+    "per_layer_config",
+)
 _READ = re.compile(r"""(?:kwargs\.(?:pop|get)\(|[gh][ea][ts]attr\([\w.]*config,)\s*["'](\w+)["']""")
 _NON_FINITE = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 # They build their network from another library, by a name that the config gives.

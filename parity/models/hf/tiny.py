@@ -42,11 +42,13 @@ _CEILINGS = {
     r"\w*(_rank|_lowrank)|\w*d_state|\w*state_size|qk_rope_head_dim|rotary_dim|d_rel": 8,
     r"qk_nope_head_dim|v_head_dim|linear_\w*head_dim|\w+_per_layer_input|\w*multiple_of": 16,
     r"\w*embedding_size|\w*conv_channels|\w*embed_dim|projection_dim|\w*proj_size|router_hidden_size": 48,
-    r"linear_num_key_heads|index(er)?_n(um)?_heads|heads_per_ngram|o_groups": 2,
+    r"linear_num_key_heads|heads_per_ngram|o_groups": 2,
     r"linear_num_(value_)?heads|patch_size|num_conv_pos_embedding_groups": 4,
     r"num_conv_pos_embeddings|num_mel_bins|prompt_length|prompt_mid_dim|rel_extent": 16,
     r"max_window_layers|num_kv_shared_layers|\w+_layer_offset": 1,
     r"\w+_layer_period|hc_sinkhorn_iters|num_layers_per_stack": 2,
+    # With fewer, an indexer's rectified scores tie at 0, and which keys it keeps is arbitrary.
+    r"index(er)?_n(um)?_heads": 32,
     r"image_size": 32,
 }
 # Some types' defaults leave these unset, and then cannot be built.
@@ -67,7 +69,12 @@ def shrink(full: Any, fixed: Mapping[str, Any]) -> dict[str, Any]:
     sizes |= {name: 2**24 for name, value in values.items() if value is None and name in _NEEDED}
     small: dict[str, Any] = {n: min(v, top) for n, v in sizes.items() if (top := _ceiling(n))}
     small |= _attention(sizes, fixed)
-    small |= _layers(values, fixed)
+    small |= _layers({**values, "per_layer_config": full.to_dict().get("per_layer_config")}, fixed)
+    for overrides in small.get("per_layer_config", {}).values():
+        overrides.update(
+            {name: small[name] for name in overrides if name in sizes and name in small}
+        )
+    small |= _some_attention({**values, **small})
     small |= _state_space({**values, **small, **fixed})
     small |= _stages(values)
     small |= _rotary(values, {**values, **small, **fixed})
@@ -128,12 +135,26 @@ def _layers(values: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, An
     small: dict[str, Any] = dict.fromkeys(counts, count)
     for name, table in tables.items():
         small[name] = [_entry(name, table[i]) for i in kept]
+    if own := {int(i): keys for i, keys in (values["per_layer_config"] or {}).items()}:
+        small["per_layer_config"] = {
+            new: dict(own[old]) for new, old in enumerate(kept) if old in own
+        }
     if "attention_types" in lists:  # Runs of [pattern, repeats].
         pattern = lists["attention_types"][0][0]
         small["attention_types"] = [[[pattern[i % len(pattern)] for i in range(count)], 1]]
     for name, entries in numbered.items():
         small[name] = [new for new, old in enumerate(kept) if old in entries]
     return small
+
+
+def _some_attention(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Some hybrids have no attention layer by default."""
+    if keys.get("attn_layer_indices", True) is None:
+        return {"attn_layer_indices": [1]}
+    kinds = keys.get("layer_types") or ()
+    if "num_key_value_heads" in keys and set(kinds) == {"linear_attention"}:
+        return {"layer_types": [*kinds[:-1], "full_attention"]}
+    return {}
 
 
 def _are_layers(entries: Sequence[Any], total: int) -> bool:
