@@ -37,6 +37,10 @@ def check(pair: Pair, settings: object) -> Outcome:
         check_path(pair, outcome)
         assess_worth(pair, outcome)
     outcome.rows = given.with_details(_DETAILS[failed])
+    if not outcome.failed:
+        given.candidate.release_gradients()
+        if pair.shared is None:
+            given.reference.release_gradients()
     run_probes(pair, outcome)
     if outcome.failure is not None and outcome.failure is not given:
         outcome.rows = outcome.failure.with_details(_DETAILS[True])

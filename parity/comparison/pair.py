@@ -82,7 +82,7 @@ class Pair:
         grad = self.grad and trial.gradients
         backward = grad and "backward" in self.checks
         reference = ReferenceRuns(self.reference, trial, grad=grad, backward=backward)
-        size = sum(tensor.numel() for tensor in self.reference.weights.values())
+        size = self.reference.elements
         if self.shared is not None and (trial is self._as_given or (trial.probe and trial.label)):
             key = (trial.probe, trial.label, self.reference.train)
             kept = self.shared.get(key)

@@ -238,7 +238,6 @@ class Comparison:
             oracle=sample.reference if oracle is None else oracle,
             dtype=self.reference.side.dtype,
             candidate64=None if oracle is None else of(wide, scale),
-            in_float32=lambda: self._in_float32(sample, grad, evidence),
             reference32=lambda: of(self.reference.attempt(grad, torch.float32)),
             candidate32=lambda: of(self.candidate.attempt(grad, torch.float32), scale),
             stored_rounding=lambda: self._stored_rounding(key, grad),
@@ -252,7 +251,8 @@ class Comparison:
             precision=self.trial.precision,
             leaky=wide is not None and bool(wide.leaks),
         )
-        return evidence
+        # On a copy: a cycle through the lambda would keep every run's tensors until a collection.
+        return replace(evidence, in_float32=lambda: self._in_float32(sample, grad, evidence))
 
     def _in_float32(
         self, sample: Sample, grad: bool, evidence: Evidence
@@ -273,7 +273,7 @@ class Comparison:
             return own + evidence.stored_rounding() * limits.stored_share()
 
         return replace(sample, reference=ours, candidate=theirs), replace(
-            evidence, dtype=torch.float32, in_float32=lambda: None, second_look=noise
+            evidence, dtype=torch.float32, second_look=noise
         )
 
     def _gap_without_ties(self, key: Key, grad: bool, keep: Tensor | None) -> Gap | None:

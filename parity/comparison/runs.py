@@ -44,7 +44,7 @@ class Runs:
         self._instances: dict[torch.dtype | None, Instance] = {}
 
     def instance(self, dtype: torch.dtype | None = None) -> Instance:
-        small = sum(tensor.numel() for tensor in self.side.weights.values()) < _KEPT_ELEMENTS
+        small = self.side.elements < _KEPT_ELEMENTS
         if self.trial.weights:
             kept = self._instances if small or dtype is None else {}
         else:
@@ -65,6 +65,14 @@ class Runs:
         if isinstance(found, SideError):
             raise found
         return found
+
+    def release_gradients(self) -> None:
+        """Free what a large model's runs hold most of, once it has been judged."""
+        for results in self._results.values() if self.side.elements >= _KEPT_ELEMENTS else ():
+            if isinstance(results, Results):
+                results.tensors = {
+                    k: t for k, t in results.tensors.items() if k.kind != "param_grad"
+                }
 
     def attempt(self, grad: bool, dtype: torch.dtype | None) -> Results | None:
         try:

@@ -60,6 +60,10 @@ class Side(ABC):
         return distinct(weights_of(self.plain))
 
     @cached_property
+    def elements(self) -> int:
+        return sum(tensor.numel() for tensor in self.weights.values())
+
+    @cached_property
     def instances(self) -> dict[torch.dtype | None, Instance]:
         """Those with the weights as given, kept so that state left by one call meets the next."""
         return {}

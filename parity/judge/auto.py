@@ -60,7 +60,9 @@ def judge(sample: Sample, evidence: Evidence) -> TensorRow:
         return _judge_exact(sample, evidence)
     oracle, keep, special = evidence.oracle, sample.real, None
     measured = measure(oracle, sample.candidate, sample.reference, keep=keep)
-    if has_special_values(measured) or (keep is not None and not sample.candidate.isfinite().all()):
+    if has_special_values(sample, measured) or (
+        keep is not None and not sample.candidate.isfinite().all()
+    ):
         special = examine(sample, oracle)
         if special.failure:
             return special.failure

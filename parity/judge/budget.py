@@ -38,7 +38,7 @@ def token_divergence(sample: Sample) -> tuple[Tensor, Tensor]:
 def judge_budget(sample: Sample, budget: Budget, *, logits: bool, floor: float) -> TensorRow | None:
     """None if the budget says nothing of this tensor. `floor` is the least RMS of the signal."""
     measured = measure(sample.reference, sample.candidate, keep=sample.real)
-    if sample.reference.is_floating_point() and has_special_values(measured):
+    if sample.reference.is_floating_point() and has_special_values(sample, measured):
         special = examine(sample, sample.reference)
         if settled := special.failure or special.doubt:
             return settled

@@ -1,5 +1,6 @@
 """NaN, infinity and mask fill: values that statistics cannot hold, or that would swamp them."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -17,9 +18,9 @@ _FILL = 9900.0
 _APART, _SAME = 64.0, 0.02
 
 
-def has_special_values(measured: Measured) -> bool:
+def has_special_values(sample: Sample, measured: Measured) -> bool:
     finite = measured.size.finite and all(gap.finite for gap in measured.gaps)
-    return not finite or measured.size.largest >= _FILL
+    return not finite or (measured.lowest <= -_FILL and not sample.is_gradient)
 
 
 def fill(reference: Tensor, oracle: Tensor, *, output: bool) -> Tensor:
@@ -46,7 +47,8 @@ def ordinary(
     reference: Tensor, oracle: Tensor, real: Tensor | None, *, output: bool = True
 ) -> Tensor | None:
     """Where the reference's own error can be measured; None if that is everywhere."""
-    if all(abs(float(end)) < _FILL for t in (reference, oracle) for end in t.aminmax()):
+    floor = -_FILL if output else -math.inf
+    if all(floor < float(end) < math.inf for t in (reference, oracle) for end in t.aminmax()):
         return real
     keep = reference.isfinite() & oracle.isfinite() & ~fill(reference, oracle, output=output)
     return keep if real is None else keep & real

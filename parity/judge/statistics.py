@@ -51,7 +51,6 @@ class Measured:
     #: Of the truth.
     size: Gap
     lowest: float
-    highest: float
     #: Of each tensor from the truth.
     gaps: tuple[Gap, ...]
     #: Of the first tensor from the second or, if it is alone, from the truth.
@@ -78,7 +77,7 @@ def measure(truth: Tensor, *others: Tensor, keep: Tensor | None = None) -> Measu
     """Compare one or two tensors with `truth`, over the elements in `keep`."""
     count = truth.numel() if keep is None else int(keep.count_nonzero())
     if count == 0:
-        return Measured(0, Gap(), 0.0, 0.0, (Gap(),) * len(others), Gap(), 0)
+        return Measured(0, Gap(), 0.0, (Gap(),) * len(others), Gap(), 0)
     device = float64_device(truth.device)
     size = _CHUNK.get(device.type, _ACCELERATOR_CHUNK)
     # Rows: the truth, each tensor's difference from it, and the difference of the two.
@@ -109,7 +108,6 @@ def measure(truth: Tensor, *others: Tensor, keep: Tensor | None = None) -> Measu
         count=count,
         size=found[0],
         lowest=float(low[:, 0].min()),
-        highest=float(high[:, 0].max()),
         gaps=tuple(found[1 : len(others) + 1]),
         between=found[-1],
         where=where + int(work[-1].abs().argmax()),

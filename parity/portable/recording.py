@@ -58,7 +58,7 @@ def record(spec: Spec, path: Path) -> int:
 
 
 def _probed(pair: Pair) -> Iterator[dict[str, Any]]:
-    large = sum(tensor.numel() for tensor in pair.reference.weights.values()) > _PROBED_ELEMENTS
+    large = pair.reference.elements > _PROBED_ELEMENTS
     for name in () if large and not pair.probes_explicit else pair.probes:
         with suppress(NotApplicable, SideError):
             for step in steps_of(pair, PROBES[name]):

@@ -51,7 +51,7 @@ def lengths(pair: Pair) -> Iterator[Trial]:
     if pair.model is None or pair.model.case.family.name == "python":
         yield from _guessed_lengths(pair)
         return
-    large = sum(tensor.numel() for tensor in pair.reference.weights.values()) > _LARGE_MODEL
+    large = pair.reference.elements > _LARGE_MODEL
     batch = getattr(pair.model.case.inputs, "batch", 0)
     # The batch of a case may be large; these trials are about the length.
     rows = {"batch": 1 if large else min(batch, 3)} if batch else {}

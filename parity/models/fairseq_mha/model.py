@@ -98,6 +98,7 @@ class FairseqAttentionModel(Model):
         }
         if not self.config.self_attention:
             found["more keys than queries"] = {"key_len": self.case.inputs.seq_len + 5}
+            found["one query, many keys"] = {"seq_len": 1, "key_len": 12, "causal": False}
         sides = {self.case.reference.label, self.case.candidate.label}
         if "fairseq-manual" in sides or ("fairseq" in sides and self.config.keep_heads):
             del found["a boolean attn_mask"]

@@ -64,6 +64,10 @@ class SDPAModel(Model):
             "a finite bias in the mask": {"mask": "bias"},
             "more keys than queries": {"key_len": length + 7},
             "more queries than keys": {"key_len": max(1, length // 3)},
+            # The shape of a decoding step, which kernels treat apart.
+            "one query, many keys": {"seq_len": 1, "key_len": 12},
+            "as many positions as features": {"seq_len": min(given.head_dim, 160)},
+            "a query with no key": {"empty_rows": 1, "mask": "bool", "mask_value": None},
             "a scale of its own": {"scale": 0.7 * given.head_dim**-0.5},
         }
         heads = given.query_axes[-1] if len(given.query_axes) > 1 else 1
