@@ -29,7 +29,7 @@ def feed(wanted: Sequence[str], given: Mapping[str, Tensor]) -> dict[str, Tensor
 
 
 def arrange(outline: Any, results: Mapping[str, Tensor]) -> Any:
-    """The file's `results` in the `outline` of what the module returns, by name or else by position.
+    """The file's `results` in the `outline` of the module's, by name or else by position.
     One that the file lacks is None, and is reported as missing."""
     slots = {slot: name for name, slot in tree.leaves(outline) if isinstance(slot, Slot)}
     found: list[Tensor | None] = [results.get(slots[slot]) for slot in sorted(slots)]
