@@ -54,8 +54,8 @@ class Invocation:
 
     def with_inputs(self, change: Change, like: nn.Module | None = None) -> "Invocation":
         """Tensors go by their argument's name: that of `like`, where this module has another."""
-        change, names = _keyed(change), _positional_names(type(self.module))
-        if like is not None and (known := _positional_names(type(like))) != names:
+        change, names = _keyed(change), _positional_names(self.module)
+        if like is not None and (known := _positional_names(like)) != names:
             pairs = zip_longest(names, known, fillvalue="")
             names = tuple(own if own in known else other or own for own, other in pairs)
 
@@ -92,12 +92,14 @@ def _keyed(change: Change) -> Change:
     return once
 
 
+def _positional_names(module: nn.Module) -> tuple[str, ...]:
+    forward = inspect.getattr_static(type(module), "forward", None)
+    return _parameters_of(forward) if inspect.isfunction(forward) else ()  # Not in TorchScript.
+
+
 @lru_cache(maxsize=1024)
-def _positional_names(kind: type[nn.Module]) -> tuple[str, ...]:
-    try:
-        parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
-    except (AttributeError, TypeError, ValueError):  # TorchScript.
-        return ()
+def _parameters_of(forward: types.FunctionType) -> tuple[str, ...]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
     return tuple(
         p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     )

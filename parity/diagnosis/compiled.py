@@ -34,7 +34,7 @@ def eagerly() -> Iterator[None]:
 
 
 def narrow_by_backend(scene: Scene) -> str:
-    passing = []
+    passing: list[str] = []
     for backend, meaning in _BACKENDS.items():
         scene.clock.check()
         try:

@@ -82,7 +82,8 @@ def _regions(difference: Difference, wrong: Tensor, real: Tensor) -> Iterator[st
         # Later axes are judged within this region: padded rows have fewer positions.
         real = real & hit.view(-1, *[1] * (wrong.ndim - 1 - axis))
         padded = difference.padded_rows
-        if word == "batch" and padded is not None and torch.equal(hit, padded):
+        rows = word == "batch" or (not word and axis == 0)
+        if rows and padded is not None and torch.equal(hit, padded):
             yield "only padded rows"
         elif axis == wrong.ndim - 1 and (head := _one_head(hit, difference.heads)) is not None:
             yield f"only head {head}"
@@ -104,7 +105,7 @@ def _indices(hit: Tensor, live: Tensor, word: str, axis: int) -> str | None:
     found, possible = (t.nonzero().flatten().tolist() for t in (hit, live))
     first, last = found[0], found[-1]
     if first == possible[-1]:
-        return f"only the last {noun}{of}" + (f", {first}" if word != "batch" else "")
+        return f"only the last {noun}{of}" + (f" ({first})" if word != "batch" else "")
     if first == last:
         return f"only {noun} {first}{of}"
     if len(found) == sum(first <= index <= last for index in possible):
@@ -121,8 +122,8 @@ def _padded_rows(scene: Scene) -> Tensor | None:
     example = scene.trial.example
     rows = None
     for name, real in example.real.items():
-        axes = example.axes.get(name, ())
-        if "batch" in axes and real.ndim == len(axes):
+        axes = example.axes.get(name, ("batch",))
+        if "batch" in axes and real.ndim >= max(2, len(axes)):
             found = ~real.movedim(axes.index("batch"), 0).flatten(1).all(1).cpu()
             rows = found if rows is None or len(found) > len(rows) else rows | found
     return rows
@@ -143,8 +144,8 @@ def _noise(scene: Scene, reference: Tensor, candidate: Tensor, truth: Tensor | N
         floor = 1e-12 if exact.sum() * 100 > exact.numel() else 1e-6
         return min(floor * peak(reference), peak(error) / 100)
     own = 0.0 if truth is None else peak(reference - truth.to(reference.device))
-    times = limits.precision(reference.device, scene.pair.dtype, gradient=False).largest
-    return times * (own + peak(reference) * limits.rounding_unit(scene.pair.dtype))
+    times = limits.precision(reference.device, scene.rounding, gradient=False).largest
+    return times * (own + peak(reference) * limits.rounding_unit(scene.rounding))
 
 
 def _final(scene: Scene) -> Iterator[tuple[str, Difference]]:
@@ -157,10 +158,11 @@ def _final(scene: Scene) -> Iterator[tuple[str, Difference]]:
         key, sample = Key(row.kind, row.name), comparison.sample(Key(row.kind, row.name), grad)
         truth = comparison.reference.oracle(grad).tensors.get(key)
         ours, theirs = sample.reference, sample.candidate
-        if scene.regime == "logic" and truth is not None:
-            wide = comparison.candidate.results(grad, torch.float64).tensors.get(key)
-            if wide is not None and wide.shape == truth.shape:
-                ours, theirs = truth, wide.to(truth.device)
+        if scene.dtype:
+            sides = (comparison.reference, comparison.candidate)
+            one, other = (runs.results(grad, scene.dtype).tensors.get(key) for runs in sides)
+            if one is not None and other is not None:
+                ours, theirs = one, other.to(one.device)
         axes = sample.axes if sample.axes and len(sample.axes) == ours.ndim else ()
         real = None if sample.real is None else sample.real.to(ours.device)
         noise = _noise(scene, ours, theirs, truth)

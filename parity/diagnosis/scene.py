@@ -78,6 +78,8 @@ class Scene:
     regime: Regime
     stage: Stage
     clock: Clock
+    #: An opaque 16-bit candidate can run in float32, and differs there too.
+    in_float32: bool = False
 
     @property
     def trial(self) -> Trial:
@@ -86,7 +88,14 @@ class Scene:
     @property
     def dtype(self) -> torch.dtype | None:
         """What the sides are run in; None for the job's dtype."""
-        return torch.float64 if self.regime == "logic" else None
+        if self.regime == "logic":
+            return torch.float64
+        return torch.float32 if self.in_float32 else None
+
+    @property
+    def rounding(self) -> torch.dtype:
+        """The dtype whose rounding is in what the sides give."""
+        return self.dtype or self.pair.dtype
 
     @property
     def grad(self) -> bool:
@@ -167,10 +176,13 @@ def _failed_rows(comparison: Comparison) -> list[TensorRow]:
 def set_scene(pair: Pair, comparison: Comparison, clock: Clock) -> Scene | None:
     """None if the two sides' tensors do not differ, as when a budget of memory was missed."""
     scene = _scene(pair, comparison, clock)
-    if scene and scene.backward and scene.regime == "logic":
+    if scene and scene.backward and scene.regime in ("logic", "opaque"):
         # A bias of zeros that is dropped shows only in its gradient, yet the fault is in forward.
         for weights in _moved_weights(scene):
             trial = replace(scene.trial, weights=weights, probe="diagnosis", label="")
+            if scene.regime == "opaque":
+                other = pair.compare(replace(trial, gradients=False))
+                return _scene(pair, other, clock) or scene
             other = pair.compare(trial)
             if _float64_gap(other, True, gradients=False) > LOGIC_LIMIT * _AMPLIFIED:
                 return replace(scene, comparison=other, stage="forward")
@@ -204,6 +216,13 @@ def _scene(pair: Pair, comparison: Comparison, clock: Clock) -> Scene | None:
     ):
         return replace(scene, regime="budget") if rows else None
     if comparison.logic_refusal:
+        if comparison.logic_dtype == torch.float32 and rows:
+            wider = replace(scene, in_float32=True)
+            if (
+                any(r.question == "logic" for r in rows)
+                or wider.failure >= _EXPLAINS * scene.failure
+            ):
+                return wider
         return scene if rows else None
     gap = _float64_gap(comparison, scene.grad, gradients=scene.backward)
     judged = not rows or any(row.question == "logic" for row in rows)

@@ -225,7 +225,7 @@ class Survey:
             return (truth.size + floor * GRADIENT_FLOOR) * LOGIC_LIMIT
         if self.scene.regime == "budget":
             return Gap((truth.size.rms + floor.rms / 100) * self.scene.budget, math.inf)
-        dtype = self.scene.pair.dtype
+        dtype = self.scene.rounding
         zero = truth.size.rms <= limits.FLOAT64_NOISE * self._greatest
         own = truth.distance(ours)
         unit = (floor if zero else truth.size) * limits.rounding_unit(dtype)

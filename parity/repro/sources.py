@@ -44,7 +44,7 @@ def _imported(scripts: list[Path]) -> Iterator[tuple[Path, Path]]:
     """The user's own modules that `scripts` import, from beside them or from the working directory.
     Nothing else there is taken, since the bundle is meant to be sent to others."""
     roots = [*(script.parent for script in scripts), Path.cwd()]
-    pending, seen = [(script, "") for script in scripts], set()
+    pending, seen = [(script, "") for script in scripts], set[str]()
     while pending:
         for name in set(_imports(*pending.pop())) - seen:
             seen.add(name)

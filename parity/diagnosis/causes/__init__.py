@@ -30,6 +30,7 @@ def _cause(name: str, run: str, summary: str) -> Cause:
 
 # In the order they are tried. Where two describe one change, the first is the more telling.
 ENTRIES = (
+    _cause("upstream-ignored", "gradients:upstream_ignored", "A loss that takes 1 for granted."),
     _cause("gradient", "gradients:scaled", "A gradient that is detached or scaled."),
     _cause("epsilon", "norms:epsilon", "Another epsilon in a norm."),
     _cause("activation", "activations:other", "Another GELU, or another activation."),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from parity.diagnosis.causes.fitting import factor_text, fit
@@ -88,6 +89,22 @@ def _fixed_statistics(mean: bool, variance: bool, x: Tensor, axes: list[int], ep
     centre = x.mean(axes, keepdim=True)
     spread = (x.var(axes, keepdim=True, correction=0) + eps).rsqrt()
     return (x - (centre.detach() if mean else centre)) * (spread.detach() if variance else spread)
+
+
+def upstream_ignored(lab: Lab) -> Iterator[Hypothesis]:
+    """A fused loss may make its gradients in forward, as if 1 were to come from above."""
+
+    def is_loss(op: Op) -> bool:
+        return op.name == OUTPUT and op.args[0].numel() == 1 and _has_gradient(op)
+
+    def apply(op: Op) -> Tensor:
+        copy: Tensor = op.args[0].clone()
+        copy.register_hook(torch.ones_like)
+        return copy
+
+    for site in lab.sites(is_loss):
+        text = "the loss ignores its upstream gradient, and takes it to be 1"
+        yield Hypothesis(text, Alteration(is_loss, apply, site.numbers))
 
 
 def scaled(lab: Lab) -> Iterator[Hypothesis]:

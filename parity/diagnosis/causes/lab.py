@@ -192,7 +192,7 @@ class Lab:
         if self.scene.regime == "logic":
             return max(self.gap * _LEFT, min(_CONSTANTS, self.gap / 30))
         # What is left has to be the candidate's rounding, and so of the size that it may have.
-        dtype = self.scene.pair.dtype
+        dtype = self.scene.rounding
         times = limits.precision(self.scene.candidate.device, dtype, gradient=self.scene.backward)
         noise = times.rms * limits.rounding_unit(dtype) * math.sqrt(len(self._scales))
         return max(self.gap * _LEFT, min(self.gap * _LEFT_THROUGH_ROUNDING, noise))

@@ -53,7 +53,7 @@ def find_cause(scene: Scene, location: Location | None) -> Explanation | None:
             partial = partial or Explanation(cause.name, hypothesis.text, complete=False)
         if partial:
             return partial
-    if location and not location.survey.compiled and scene.regime in ("precision", "opaque"):
+    if location and not location.survey.compiled and scene.regime != "budget" and not scene.dtype:
         with suppress(SideError):
             if text := widened(scene):
                 return Explanation("narrow-dtype", text)
@@ -63,6 +63,8 @@ def find_cause(scene: Scene, location: Location | None) -> Explanation | None:
 def _suits(cause: Cause, scene: Scene) -> bool:
     if scene.regime == "budget" or (cause.backward and not scene.backward):
         return False
+    if scene.in_float32:
+        return not cause.rounding
     return scene.regime == "opaque" or cause.rounding == (scene.regime == "precision")
 
 

@@ -87,7 +87,18 @@ def test_a_planted_cause_is_found(kind, spoil, words):
 
 
 def test_every_cause_is_planted():
-    assert {kind for kind, _, _ in PLANTED} == set(CAUSES)
+    assert {kind for kind, _, _ in PLANTED} | {"upstream-ignored"} == set(CAUSES)
+
+
+def test_a_loss_that_ignores_its_upstream_gradient():
+    def candidate(x):
+        loss = x.square().mean()
+        if loss.requires_grad:
+            loss.register_hook(torch.ones_like)
+        return loss
+
+    report = parity.compare(lambda x: x.square().mean(), candidate, torch.randn(4, 8))
+    assert report.diagnosis.cause_kind == "upstream-ignored"
 
 
 def test_a_cause_in_backward_only():

@@ -198,7 +198,8 @@ def test_large_tensors_are_sketched_and_one_wrong_element_still_shows():
     assert diagnosed(lambda m: patch(m[1], forward=forward), model=model).module == "1"
 
 
-def test_a_candidate_without_float64_is_read_through_its_rounding():
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_candidate_without_float64_is_read_through_its_rounding(dtype):
     def forward(self, x, real):
         if x.dtype == torch.float64:
             raise NotImplementedError("float64")
@@ -208,7 +209,7 @@ def test_a_candidate_without_float64_is_read_through_its_rounding():
         model.layers[1].norm1.eps = 1e-3
         patch(model.layers[0], forward=forward)
 
-    found = diagnosed(spoil)
+    found = diagnosed(spoil, dtype)
     assert (found.module, found.cause) == ("layers.1.norm1", "epsilon is 0.001, not 1e-05")
 
 
