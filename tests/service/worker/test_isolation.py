@@ -1,6 +1,8 @@
 """What a job does to its own process stays there."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import psutil
 import pytest
@@ -110,3 +112,15 @@ def test_accepted_jobs_survive_a_kill_and_keep_the_results_they_had(limited, gat
     limited.start()
     assert [limited.finished(job_id)["verdict"] for job_id in (running, queued)] == ["pass"] * 2
     assert limited.http.get(f"/v1/jobs/{running}/cases").json()[0] == first
+
+
+def test_a_job_that_outlasts_the_drain_is_given_back_with_no_start_counted(limited, gate):
+    gate.close()
+    job_id = limited.submit(GATED)
+    processes = gate.next_arrival()
+    limited.stop()
+    assert limited.process.returncode == 0
+    eventually(lambda: not any(map(is_running, processes)))
+    with closing(sqlite3.connect(limited.folder / "data/parity.db")) as database:
+        shards = database.execute("SELECT job_id, state, starts FROM shards").fetchall()
+    assert shards == [(job_id, "waiting", 0)]
