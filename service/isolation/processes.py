@@ -22,10 +22,12 @@ _PASSED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|CC|CXX|CPATH|VIRTUAL_ENV|CONDA_PREFIX|PARITY_CACHE\w*"
     r"|\w+_CA_BUNDLE|\w*LIBRARY_PATH|(HTTPS?|ALL|NO)_PROXY|(PYTHON|TORCH|PYTORCH|CUDA)\w*"
     r"|(LC|LD|XDG|SSL_CERT|HF|TRANSFORMERS|TOKENIZERS|NVIDIA|NCCL|CUBLAS|CUDNN|TRITON|ROCM|HIP|OMP"
-    r"|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|ORT|MALLOC)_\w+",
+    r"|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|ORT|THP|MALLOC)_\w+",
     re.IGNORECASE,
 )
 _SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSWORD|CREDENTIAL|_KEY$", re.IGNORECASE)
+# With the second, torch asks for huge pages for large tensors, which saves most of their faults.
+_DEFAULTS = {"PYTHONUNBUFFERED": "1", "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def job_environment(threads: int, extra: Collection[str]) -> dict[str, str]:
@@ -99,7 +101,7 @@ class WarmParent:
     """Starts importing at once, and again if it is ever found dead."""
 
     def __init__(self, environment: Mapping[str, str], *, keep_spare: bool = False) -> None:
-        self._environment = {"PYTHONUNBUFFERED": "1", **environment}
+        self._environment = {**_DEFAULTS, **environment}
         self._lock = threading.Lock()
         self._keep_spare = keep_spare
         self._spare: Child | None = None
