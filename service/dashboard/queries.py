@@ -1,8 +1,9 @@
 """What only the dashboard asks of the store."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,9 +12,11 @@ from parity.report.base import Part, Verdict
 from parity.report.measurements import Memory, Speed
 from parity.report.schema import Environment
 
+from ..forges.baseline import against_baseline
 from ..jobs.lifecycle import no_such_job
 from ..jobs.needs import Needs
 from ..jobs.records import Job, State
+from ..store.database import Database
 from ..store.tables import cases, documents, jobs
 
 Conditions = list[sa.ColumnElement[bool]]
@@ -38,6 +41,13 @@ class Break:
     last_pass: Job | None
     first_fail: Job
     fixed_by: Job | None
+
+
+@dataclass(frozen=True)
+class Novelty:
+    label: str | None
+    #: The number of the job that it is held against.
+    baseline: int
 
 
 def find_job(connection: sa.Connection, key: str) -> Job:
@@ -127,10 +137,24 @@ def latest_of_each_spec(
     connection: sa.Connection, where: Conditions, limit: int, before: int | None
 ) -> list[Job]:
     """The newest job of each history, if that job meets `where`."""
-    later = jobs.alias("later")
-    newer = (later.c.history_key == jobs.c.history_key, later.c.number > jobs.c.number)
+    each = jobs.alias("each")
+    newest = sa.select(sa.func.max(each.c.number)).group_by(each.c.history_key)
     paged = [] if before is None else [jobs.c.number < before]
-    return select_jobs(connection, [*where, *paged, ~sa.exists().where(*newer)], limit)
+    return select_jobs(connection, [*where, *paged, jobs.c.number.in_(newest)], limit)
+
+
+def novelties(database: Database, listed: Iterable[Job]) -> dict[str, Novelty | None]:
+    """Whether each failed job's failure is new."""
+    return {job.id: _novelty(database, job.id) for job in listed if job.verdict == Verdict.FAIL}
+
+
+# It is settled when a job ends, and takes reading every case of two jobs.
+@lru_cache(maxsize=10_000)
+def _novelty(database: Database, job_id: str) -> Novelty | None:
+    with database.read() as connection:
+        job = _first(connection, [jobs.c.id == job_id])
+        standing = against_baseline(connection, job) if job else None
+    return Novelty(standing.label, standing.baseline.number) if standing else None
 
 
 def recent_runs(connection: sa.Connection, key: str, limit: int) -> list[sa.Row[Any]]:

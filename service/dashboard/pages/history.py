@@ -10,7 +10,6 @@ from parity.errors import shown
 
 from ...access.guard import CurrentService, Reader
 from ...errors import Refused
-from ...forges.baseline import against_baseline
 from ...jobs import queries as stored
 from ...jobs.records import Job
 from ...store.tables import jobs
@@ -92,8 +91,6 @@ def one_spec(
         mixed = query.branch is None and len({job.pull_request is None for job in recent}) == 2
         merged = [jobs.c.pull_request.is_(None)] if mixed else []
         broken = queries.latest_break(connection, where + merged)
-        failed = (job for job in runs if job.verdict == "fail")
-        standings = {job.id: against_baseline(connection, job) for job in failed}
 
     def link(job: Job) -> str:
         return f"{root(request)}/jobs/{job.id}"
@@ -111,7 +108,7 @@ def one_spec(
         more=len(found) > _RUNS,
         broken=broken,
         without_requests=mixed,
-        standings=standings,
+        novelties=queries.novelties(service.database, runs),
         plot=trend(finished, flagged, link) if finished else None,
     )
 

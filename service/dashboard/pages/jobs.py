@@ -6,7 +6,6 @@ from fastapi import Query, Request, Response
 from pydantic import Field
 
 from ...access.guard import CurrentService, Reader
-from ...forges.baseline import against_baseline
 from ...jobs.queries import JobFilter
 from ...jobs.records import Tags
 from ...store.tables import jobs
@@ -55,8 +54,6 @@ def jobs_page(
         forwards = query.after is None
         found = queries.select_jobs(connection, where, PAGE + 1, newest=forwards)
         shown = found[:PAGE] if forwards else found[:PAGE][::-1]
-        failed = (job for job in shown if job.verdict == "fail")
-        standings = {job.id: against_baseline(connection, job) for job in failed}
     more = len(found) > PAGE
     return page(
         request,
@@ -65,7 +62,7 @@ def jobs_page(
         query=query,
         counts=counts,
         jobs=shown,
-        standings=standings,
+        novelties=queries.novelties(service.database, shown),
         older=more if forwards else True,
         newer=query.before is not None if forwards else more,
     )
