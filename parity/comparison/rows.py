@@ -247,7 +247,7 @@ class Comparison:
             greatest=scales.greatest if scales else 0.0,
             spread=max(self.reference.widest_spread, limits.SHARP_SPREAD * self.trial.enlarged),
             peak=self.reference.highest_score,
-            without_ties=lambda keep: self._gap_without_ties(key, grad, keep),
+            without_ties=lambda keep: self._gap_without_ties(key, grad, keep, scale),
             precision=self.trial.precision,
             leaky=wide is not None and bool(wide.leaks),
         )
@@ -276,14 +276,16 @@ class Comparison:
             evidence, dtype=torch.float32, second_look=noise
         )
 
-    def _gap_without_ties(self, key: Key, grad: bool, keep: Tensor | None) -> Gap | None:
+    def _gap_without_ties(
+        self, key: Key, grad: bool, keep: Tensor | None, scale: float
+    ) -> Gap | None:
         ours, theirs = (runs.without_ties(grad) for runs in (self.reference, self.candidate))
         if ours is None or theirs is None:
             return None
         oracle, candidate = ours.tensors.get(key), theirs.tensors.get(key)
         if oracle is None or candidate is None or oracle.shape != candidate.shape:
             return None
-        return gap(candidate.to(oracle.device), oracle, keep)
+        return gap(candidate.to(oracle.device) * scale, oracle, keep)
 
     def _stored_rounding(self, key: Key, grad: bool) -> Gap:
         if grad not in self._rounding:

@@ -25,8 +25,24 @@ class Trace:
 
     def kernels(self) -> list[str]:
         """The events worth a reader's time."""
-        names = dict.fromkeys(re.sub(r"(Region): .*", r"\1", event) for event in self.events)
+        names = dict.fromkeys(
+            re.sub(r"(Region): .*", r"\1", event) for event in dict.fromkeys(self.events)
+        )
         return [name[:120] for name in names if _NOTABLE.search(name)][:40]
+
+
+def _names(events: list[Any]) -> Iterator[str]:
+    """What ran on one thread, leaving out the compiler's own work."""
+    compiling = None
+    for event in events:
+        kind = event.kind()
+        if compiling is not None:
+            compiling = None if kind == "pop" and event.handle() == compiling else compiling
+        elif kind == "push":
+            if (name := event.name()).startswith("dynamo") or name.endswith("(dynamo_timed)"):
+                compiling = event.handle()
+            else:
+                yield name
 
 
 @contextmanager
@@ -52,7 +68,7 @@ def traced(*, memory: bool = False) -> Iterator[Trace]:
         autograd.profiler._set_is_profiler_enabled(False)
         threads = autograd._disable_profiler_legacy()
     events = [event for thread in threads for event in thread]
-    trace.events = [event.name() for event in events if event.kind() == "push"]
+    trace.events = [name for thread in threads for name in _names(thread)]
     if memory:
         changes = [event for event in events if event.kind() == "memory_alloc"]
         if len(threads) > 1:

@@ -112,6 +112,8 @@ def logic_in_float32(sample: Sample, evidence: Evidence) -> TensorRow | None:
     """Float32 has 8000 times less rounding than float16, so a gap that stays there is a difference
     in the mathematics."""
     row = judge(sample, evidence)
+    if row.ratio > 1 and sample.is_gradient and evidence.stored_rounding().largest:
+        return None  # As in float64, rounded derived weights leave a gradient to precision.
     origin = f"{row.limit_origin}, with both sides in float32"
     changes = {"question": "logic", "limit_origin": origin}
     return row.model_copy(update=changes) if row.question == "precision" else None
@@ -221,9 +223,11 @@ def _logic(
     stored = evidence.stored_rounding()
     if stored.finite and stored.largest and own_error is not None:
         # However the stored tensors are used, their rounding excuses no more than rounding does.
-        cap = own_error + size * rounding_unit(evidence.dtype)
+        cap = (own_error | evidence.second_look()) + size * rounding_unit(evidence.dtype)
         allowed += Gap(min(stored.rms, cap.rms), min(stored.largest, cap.largest))
         answer = ask("the effect of rounding the weights that were derived in 16 bits")
+        if answer.ratio > 1 and evidence.greatest:
+            return None  # That rounding can tip a ReLU, so a gradient is left to precision.
     if answer.ratio > 1 and narrow is not None and (theirs := evidence.candidate32()) is not None:
         # A real difference in the mathematics shows in float32 too, on top of the rounding there.
         # One that does not is float64's own: a mask of -1e9 that no longer absorbs the scores.

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -72,8 +73,9 @@ def _blocks(tensors: Sequence[Tensor], size: int) -> Iterator[Sequence[Tensor]]:
             yield from _blocks(row, size)
 
 
-@torch.no_grad()
-def measure(truth: Tensor, *others: Tensor, keep: Tensor | None = None) -> Measured:
+def measure(
+    truth: Tensor, *others: Tensor, keep: Tensor | None = None, locate: bool = True
+) -> Measured:
     """Compare one or two tensors with `truth`, over the elements in `keep`."""
     count = truth.numel() if keep is None else int(keep.count_nonzero())
     if count == 0:
@@ -83,51 +85,50 @@ def measure(truth: Tensor, *others: Tensor, keep: Tensor | None = None) -> Measu
     # Rows: the truth, each tensor's difference from it, and the difference of the two.
     rows = (1, 2, 4)[len(others)]
     buffer = torch.empty(rows, min(size, truth.numel()), dtype=torch.float64, device=device)
-    blocks = list(_blocks([truth, *others, *([] if keep is None else [keep])], size))
-    products, lows, highs = [], [], []
+    tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in (truth, *others)]
+    blocks = list(_blocks(tensors if keep is None else [*tensors, keep], size))
+    summaries = []
     for block in blocks:
         work = _differences(buffer, block, len(others))
-        products.append(work @ work.T)
-        lows.append(work.amin(1))
-        highs.append(work.amax(1))
-    product = torch.stack(products).sum(0).tolist()
-    low, high = torch.stack(lows), torch.stack(highs)
-    peak, peak_block = (part.tolist() for part in torch.maximum(-low, high).max(0))
+        summaries.append(torch.cat([work @ work.T, work.amin(1, True), work.amax(1, True)], 1))
+    # For each block and row: its products with the rows, its least and its greatest element.
+    table = (torch.stack(summaries) if blocks[1:] else summaries[0][None]).cpu().numpy()
+    with numpy.errstate(all="ignore"):
+        products, peaks = table[:, :, :rows].sum(0).tolist(), abs(table[:, :, rows:]).max(2)
     found = [
         Gap(
-            math.sqrt(product[row][row] / count),
-            abs(peak[row]),
-            product[row][0] / product[0][0] if row and product[0][0] else 0.0,
+            math.sqrt(own[row] / count),
+            peak,
+            own[0] / products[0][0] if row and products[0][0] else 0.0,
         )
-        for row in range(rows)
+        for row, (own, peak) in enumerate(zip(products, peaks.max(0).tolist(), strict=True))
     ]
-    if len(blocks) > 1:
-        work = _differences(buffer, blocks[peak_block[-1]], len(others))
-    where = sum(block[0].numel() for block in blocks[: peak_block[-1]])
-    return Measured(
-        count=count,
-        size=found[0],
-        lowest=float(low[:, 0].min()),
-        gaps=tuple(found[1 : len(others) + 1]),
-        between=found[-1],
-        where=where + int(work[-1].abs().argmax()),
-    )
+    where = 0
+    if locate:
+        worst = int(peaks[:, -1].argmax())
+        work = _differences(buffer, blocks[worst], len(others)) if blocks[1:] else work
+        where = sum(block[0].numel() for block in blocks[:worst]) + int(work[-1].abs().argmax())
+    lowest = float(table[:, 0, rows].min())
+    return Measured(count, found[0], lowest, tuple(found[1 : len(others) + 1]), found[-1], where)
 
 
 def _differences(buffer: Tensor, block: Sequence[Tensor], others: int) -> Tensor:
-    work = buffer[:, : block[0].numel()]
-    for row, tensor in zip(work, block[: others + 1], strict=False):
-        row.view(tensor.shape).copy_(tensor.cpu() if tensor.device.type == "mps" else tensor)
+    length = block[0].numel()
+    work = buffer if length == buffer.shape[1] else buffer[:, :length]
+    rows = work.view(-1, *block[0].shape).unbind()
+    for row, tensor in zip(rows, block[: others + 1], strict=False):
+        row.copy_(tensor.cpu() if tensor.is_mps else tensor)
     if others == 2:
-        torch.sub(work[1], work[2], out=work[3])
-    work[1 : others + 1] -= work[0]
+        torch.sub(rows[1], rows[2], out=rows[3])
+    for row in rows[1 : others + 1]:
+        row.sub_(rows[0])
     if len(block) > others + 1:
         work.masked_fill_(~block[-1].reshape(-1).to(work.device), 0)
     return work
 
 
 def gap(values: Tensor, truth: Tensor, keep: Tensor | None = None) -> Gap:
-    return measure(truth, values, keep=keep).between
+    return measure(truth, values, keep=keep, locate=False).between
 
 
 def size_of(tensor: Tensor) -> float:
