@@ -2,12 +2,12 @@
 - name: GPT-2 on sdpa
   model: hf
   pretrained: openai-community/gpt2
-  inputs: {text: [Is the faster implementation still the same model?, It is.], padding: left}
+  inputs: {text: ["Is the faster implementation still the same model?", "It is."], padding: left}
 
 - name: BERT on sdpa
   model: hf
   pretrained: google-bert/bert-base-uncased
-  inputs: {text: [Is the faster implementation still the same model?, It is.]}
+  inputs: {text: ["Is the faster implementation still the same model?", "It is."]}
 
 - name: T5 on sdpa
   model: hf

@@ -44,12 +44,12 @@ _CEILINGS = {
     r"\w*embedding_size|\w*conv_channels|\w*embed_dim|projection_dim|\w*proj_size": 48,
     r"router_hidden_size": 48,
     r"linear_num_key_heads|heads_per_ngram|o_groups": 2,
-    r"linear_num_(value_)?heads|patch_size|num_conv_pos_embedding_groups": 4,
+    r"(linear|index)_num_(value_)?heads|patch_size|num_conv_pos_embedding_groups": 4,
     r"num_conv_pos_embeddings|num_mel_bins|prompt_length|prompt_mid_dim|rel_extent": 16,
     r"max_window_layers|num_kv_shared_layers|\w+_layer_offset": 1,
     r"\w+_layer_period|hc_sinkhorn_iters|num_layers_per_stack": 2,
     # With fewer, an indexer's rectified scores tie at 0, and which keys it keeps is arbitrary.
-    r"index(er)?_n(um)?_heads": 32,
+    r"index(er)?_n_heads": 32,
     r"image_size": 32,
 }
 # Some types' defaults leave these unset, and then cannot be built.
@@ -131,7 +131,8 @@ def _layers(values: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, An
     kept = [i for i, kind in enumerate(kinds) if kind not in kinds[:i]][:_MOST_LAYERS]
     # The last layer may share the cache of an earlier one, which must then be of its kind.
     extra = bool(values.get("num_kv_shared_layers"))
-    count = _stated(_LAYER_COUNTS, fixed, max(len(kept) + extra, _LAYERS))
+    cycle = len(lists.get("block_types", ()))
+    count = _stated(_LAYER_COUNTS, fixed, max(len(kept) + extra, cycle, _LAYERS))
     kept = [kept[i % len(kept)] for i in range(count)] if kept else []
     small: dict[str, Any] = dict.fromkeys(counts, count)
     for name, table in tables.items():
@@ -152,6 +153,8 @@ def _some_attention(keys: Mapping[str, Any]) -> dict[str, Any]:
     """Some hybrids have no attention layer by default."""
     if keys.get("attn_layer_indices", True) is None:
         return {"attn_layer_indices": [1]}
+    if "conv_L_cache" in keys and not keys.get("layer_types"):
+        return {"layer_types": ["conv", "full_attention"]}
     kinds = keys.get("layer_types") or ()
     if "num_key_value_heads" in keys and set(kinds) == {"linear_attention"}:
         return {"layer_types": [*kinds[:-1], "full_attention"]}

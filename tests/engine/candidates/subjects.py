@@ -29,8 +29,13 @@ def stack(config, inputs):
     return Stack(), (torch.randn(3, 5, 16),)
 
 
+class Rectified(nn.Linear):
+    def forward(self, x):
+        return torch.relu(super().forward(x))
+
+
 def relu_layer(config, inputs):
-    return nn.Sequential(nn.Linear(8, 8), nn.ReLU()), (torch.randn(3, 8),)
+    return Rectified(8, 8), (torch.randn(3, 8),)
 
 
 class Exportable(nn.Linear):

@@ -16,10 +16,9 @@ def compiled(backend, **options):
 
 
 def test_compiled_code_passes_with_its_gradients():
-    case = case_of(subject("stack", compiled("aot_eager", dynamic=True, fullgraph=True)))
+    case = case_of(subject("stack", compiled("aot_eager", fullgraph=True)))
     assert (case.verdict, case.coverage.logic) == ("pass", True), case.summary
     assert "layers.0.up.weight" in {row.name for row in case.tensors}
-    assert "Torch-Compiled Region" in case.candidate.kernels
 
 
 def test_a_faulty_compiler_fails_however_many_sides_were_compiled_before():

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,11 +7,18 @@ import transformers
 
 import parity
 from parity.errors import SpecError
+from parity.spec.cases import expand
+from parity.spec.loading import parse_specs
 from tests.engine.hf.specs import case_of, model_of, tiny
 
 
 def config_of(spec):
     return model_of(spec).module({}).config
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[3].glob("examples/byo/*.yaml")))
+def test_the_examples_are_valid_specs(path):
+    assert expand(parse_specs(path.read_text()))
 
 
 def test_tiny_keeps_features_live():
