@@ -31,7 +31,10 @@ def commit_grid(jobs: Sequence[Job], *, hide_passing: bool) -> CommitGrid:
         for key, job in line.items():
             specs.setdefault(key, []).append(job)
     passing = {key for key, runs in specs.items() if all(job.verdict == "pass" for job in runs)}
-    keys = sorted(specs, key=lambda key: (key in passing, specs[key][0].name))
+    # What is broken now comes first, so that it is never what finds no room.
+    keys = sorted(
+        specs, key=lambda k: (specs[k][0].verdict == "pass", k in passing, specs[k][0].name)
+    )
     keys = [key for key in keys if not (hide_passing and key in passing)]
     return CommitGrid(
         columns=[specs[key][0] for key in keys[:_SPECS]],

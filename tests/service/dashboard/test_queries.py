@@ -1,0 +1,29 @@
+"""The dashboard's own queries, on each database."""
+
+import math
+
+from parity_service.dashboard import queries
+
+from tests.service.dashboard import reports
+
+
+def test_search_counts_and_history(store):
+    def run(name, ratio):
+        return reports.store(store, reports.report(reports.case(ratio=ratio)), name)
+
+    ids = [run("Kernel 50%", ratio) for ratio in (0.1, 0.2, math.nan, 3, 0.1)]
+    other = run("kernel 500", 2)
+    with store.database.read() as connection:
+        where = queries.narrowed(connection, queries.matching(connection, "kERNEL 0%"))
+        assert queries.count_by_status(connection, where) == {"pass": 3, "fail": 2}
+        broken = queries.latest_break(connection, where)
+        found = [job.id for job in (broken.last_pass, broken.first_fail, broken.fixed_by)]
+        assert found == [ids[1], ids[2], ids[4]]
+        latest = queries.latest_of_each_spec(connection, [], 10, None)
+        assert [job.id for job in latest] == [other, ids[-1]]
+        strip = queries.recent_runs(connection, latest[1].history_key, 3)
+        assert [each.status for each in strip] == ["fail", "fail", "pass"]
+        assert queries.find_job(connection, f"#{latest[0].number}").id == other
+        listed = queries.select_jobs(connection, where, 10)
+    labels = {key: each.label for key, each in queries.novelties(store.database, listed).items()}
+    assert labels == {ids[2]: "new", ids[3]: "known"}
