@@ -157,7 +157,7 @@ def _novelty(database: Database, job_id: str) -> Novelty | None:
     return Novelty(standing.label, standing.baseline.number) if standing else None
 
 
-def recent_runs(connection: sa.Connection, key: str, limit: int) -> list[sa.Row[Any]]:
+def recent_runs(connection: sa.Connection, key: str, limit: int) -> list[Any]:
     """Oldest first, and only what a strip of symbols needs."""
     status = sa.func.coalesce(jobs.c.verdict, jobs.c.state).label("status")
     query = sa.select(jobs.c.id, jobs.c.number, status).where(jobs.c.history_key == key)

@@ -57,7 +57,8 @@ def _models() -> dict[str, ModelEntry]:
 
 def _draft(posted: MultiDict) -> Draft:
     body: str | dict[str, Any]
-    model, sections, problems, specs = None, [], [], []
+    problems: list[Problem] = []
+    model, sections, specs = None, [], []
     if (name := posted.get("model")) is None:
         body = posted.get("spec", "").replace("\r\n", "\n")
     elif (model := _models().get(name)) is None:

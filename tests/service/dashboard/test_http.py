@@ -9,7 +9,8 @@ import pytest
 from parity_service.dashboard.templating import STATIC
 
 from tests.programs import require
-from tests.service.dashboard.reports import case, report, store
+from tests.service.dashboard.conftest import Site
+from tests.service.dashboard.reports import case, full_case, report, store
 
 
 def shown(response, element_id):
@@ -134,3 +135,15 @@ def test_a_job_that_ended_with_no_case_has_a_page_and_downloads(site):
     for rest in ("", "/log", "/report.html", "/report.xml"):
         assert site.http.get(f"/jobs/{job}{rest}").status_code == 200
     assert "No case ran." in site.http.get(f"/jobs/{job}").text
+
+
+def test_behind_a_proxy_every_link_starts_with_its_path(tmp_path):
+    with Site(tmp_path, public_url="http://127.0.0.1/parity") as site:
+        job = store(site.service, report(full_case(), case()), commit="abcd", history_key="key")
+        pages = ("/", "/new", "/history", "/history/key", "/ops", "/docs", "/compare?a=1&b=1")
+        for path in (*pages, f"/jobs/{job}", f"/jobs/{job}/cases/0"):
+            links = re.findall(
+                '(?:href|src|action|hx-get|hx-post)="([^"#]+)', site.http.get(path).text
+            )
+            assert links and all(link.startswith("/parity/") for link in links), path
+        assert site.http.post(f"/jobs/{job}/again").headers["location"].startswith("/parity/jobs/")

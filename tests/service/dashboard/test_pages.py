@@ -200,3 +200,15 @@ def test_signing_in_and_out(tmp_path, page, complaints):
         page.wait_for_url("**/ops")
         revoke_token(guarded.service.database, "viewer")
         page.wait_for_url("**/sign-in?next=%2Fops")
+
+
+def test_the_form_works_without_scripts(site, browser):
+    with browser.new_context(java_script_enabled=False) as context:
+        tab = context.new_page()
+        tab.goto(f"{site.url}/new?yaml=1")
+        tab.get_by_label("Spec").fill("model: sdpa\nsed: 1")
+        tab.get_by_role("button", name="Check").click()
+        expect(tab.locator("#errors")).to_contain_text("Did you mean 'seed'?")
+        tab.get_by_label("Spec").fill("model: sdpa")
+        tab.get_by_role("button", name="Run").click()
+        expect(tab.locator("#status")).to_contain_text("queued")
