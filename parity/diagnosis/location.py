@@ -106,19 +106,25 @@ class Location:
         return other_input.ratio > 1 and (self._result(call) or 0) > 1 and self._handed(call) <= 1
 
     def _evidence(self) -> Iterator[Evidence]:
-        survey, seen = self.survey, set()
+        seen: set[Evidence] = set()
         for call in self._suspects:
-            own = self._result(call) or 0.0
-            for inner in reversed([call, *survey.ancestors(call)]):
-                # A mask or a table may come in another form, which counts only if it matters.
-                error = self._handed(
-                    inner, main=own > self._faint or survey.scene.regime != "logic"
-                )
-                if error > self._faint and inner not in seen and (parent := survey.parents[inner]):
-                    seen.add(inner)
-                    yield Evidence(parent, error, inner, survey.given)
-            if own > self._faint:
-                yield Evidence(call, own, call, survey.made)
+            found = list(self._handed_down(call, main=True))
+            if (own := self._result(call) or 0.0) > self._faint:
+                found.append(Evidence(call, own, call, self.survey.made))
+            # A mask or a table may come in another form, so it is blamed only for a first
+            # difference that nothing else explains.
+            if not found and not seen and self.survey.scene.regime != "precision":
+                found = list(self._handed_down(call, main=False))
+            yield from (each for each in found if each not in seen)
+            seen.update(found)
+
+    def _handed_down(self, call: Call, *, main: bool) -> Iterator[Evidence]:
+        """Errors in what the modules around a call hand to the next one in, from the top."""
+        survey = self.survey
+        for inner in reversed([call, *survey.ancestors(call)]):
+            error = self._handed(inner, main=main)
+            if error > self._faint and (parent := survey.parents[inner]):
+                yield Evidence(parent, error, inner, survey.given)
 
     @cached_property
     def evidence(self) -> list[Evidence]:

@@ -27,6 +27,7 @@ class Sketch:
     #: tensor is large. Unlike a sample, a projection misses no element, and it is linear.
     values: Tensor
     non_finite: int = 0
+    floating: bool = True
 
     @property
     def whole(self) -> bool:
@@ -68,7 +69,7 @@ def sketch(tensor: Tensor, real: Tensor | None = None) -> Sketch:
                 count = min(_DIRECTIONS, max(1, values.shape[axis] * _ELEMENTS // values.numel()))
                 signs = _directions(values.shape[axis], count).to(values.device)
                 values = (values.movedim(axis, -1) @ signs).movedim(-1, axis)
-    return Sketch(tensor.shape, values, non_finite)
+    return Sketch(tensor.shape, values, non_finite, tensor.is_floating_point())
 
 
 @lru_cache(maxsize=16)

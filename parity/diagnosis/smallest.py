@@ -87,8 +87,18 @@ class _Shrinker:
 
     def run(self) -> None:
         self._drop_options()
-        for key, word, value in self._sizes("inputs."):
+        inputs = list(self._sizes("inputs."))
+        start = self.spec, self.case, self.pair
+        others = {key: self._shrink(key, word, n) for key, word, n in inputs if word != "length"}
+        for key, word, value in (size for size in inputs if size[1] == "length"):
+            # Each is judged with the other at its full size. In one short row a fault may vanish
+            # by chance, which would move the threshold or make the batch seem to matter.
+            self.spec, self.case, self.pair = start
             self._shrink(key, word, value)
+            smaller = {key: size for key, size in others.items() if size != self._value(key)}
+            if smaller and self._try(smaller) != "fails" and len(smaller) > 1:
+                for other, size in smaller.items():
+                    self._try({other: size})
         for key, word, value in self._sizes("config."):
             self._shrink(key, word, value)
 
@@ -99,8 +109,7 @@ class _Shrinker:
             if word not in keys.values() and not (word == "heads" and self.spec.pretrained):
                 known = (f"config.{name}" for name in names if self._value(f"config.{name}"))
                 keys |= dict.fromkeys(list(known)[:1], word)
-        # The length last: at its least, any other change may make the failure vanish by chance.
-        for key, word in sorted(keys.items(), key=lambda item: item[1] == "length"):
+        for key, word in keys.items():
             if key.startswith(prefix) and (value := self._value(key)):
                 yield key, word, value
 
@@ -115,7 +124,7 @@ class _Shrinker:
         values = (getattr(holder, name, None) for holder in holders)
         return next((value for value in values if type(value) is int), None)
 
-    def _shrink(self, key: str, word: str, value: int) -> None:
+    def _shrink(self, key: str, word: str, value: int) -> int:
         answers: dict[int, Answer] = {}
         low, high = 0, value
 
@@ -139,6 +148,7 @@ class _Shrinker:
             self.idle.append(word)
         elif high < value:
             self.needed.append(f"{word} {high} still fails")
+        return high
 
     def _drop_options(self) -> None:
         data = self.spec.to_data()

@@ -19,6 +19,7 @@ from parity.diagnosis.scene import Scene, set_scene
 from parity.diagnosis.smallest import find_smallest
 from parity.diagnosis.survey import Survey
 from parity.errors import describe
+from parity.report.base import Verdict
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,11 @@ class Investigation:
         if scene is None:
             return
         self.found["stage"] = scene.stage
+        if scene.failed_rows and all(row.kind == "buffer" for row in scene.failed_rows):
+            # Results agree, so no module inherited anything: each buffer's owner is wrong itself.
+            first = next(row for row in comparison.rows if row.verdict == Verdict.FAIL)
+            self.found["module"] = first.name.rpartition(".")[0]
+            return
         with self.step("the effect on tokens"):
             if not scene.backward:
                 self.found["tokens"] = token_agreement(scene.comparison, grad=scene.grad)
@@ -129,7 +135,8 @@ class Investigation:
         if culprit == location.changes_input:
             self.notes.append(f"{culprit.name} changes its input in place, unlike the reference's.")
         if culprit.number:
-            self.notes.append(f"{culprit.name} first goes wrong in its call {culprit.number + 1}.")
+            name = culprit.name or "The model"
+            self.notes.append(f"{name} first goes wrong in its call {culprit.number + 1}.")
         others = [each.culprit.name for each in location.evidence]
         if others := [name for name in dict.fromkeys(others) if name and name != culprit.name]:
             more = f" and {len(others) - 3} more" if others[3:] else ""

@@ -200,7 +200,7 @@ class Survey:
         carrier: Port = "input" if port.startswith("input") else "output"
         for key in [MAIN] if main else view.reference.records[call].ports[carrier]:
             _, ours, theirs = view.at(call, carrier, key)
-            if ours and theirs and ours.shape == theirs.shape:
+            if ours and theirs and (ours.shape, ours.floating) == (theirs.shape, theirs.floating):
                 yield key, view.at(call, port, key)
 
     @cached_property

@@ -87,8 +87,7 @@ class _Scores:
     @cached_property
     def diagonal(self) -> int | None:
         """Past which keys are hidden; None if attention is not causal."""
-        if self.values.shape[-2] == 1:
-            return self.corner
+
         options = sorted({0, self.corner})
         return next((d for d in options if (self.hidden | (self.ahead <= d)).all()), None)
 
@@ -157,6 +156,25 @@ def padding(lab: Lab) -> Iterator[Hypothesis]:
     for site in _tame_sites(lab):
         ignored = _on_scores(lambda s: s.hiding(s.future(s.diagonal), s.others), site)
         yield Hypothesis(f"the padding mask{site.where} is ignored", ignored)
+    # Under another mask that hides keys too, padding can be told apart only as it is applied.
+    for site in lab.sites(_masks_keys) if lab.scene.trial.precision else ():
+        skipped = Alteration(_masks_keys, _unmasked, site.numbers)
+        yield Hypothesis(f"the padding mask{site.where} is ignored", skipped)
+
+
+def _masks_keys(op: Op) -> bool:
+    """Whether it may apply one mask to all queries of (batch, head, query, key) scores."""
+    scores, mask = op.argument(0, "input"), op.argument(1, "mask")
+    if op.name not in ("add", "masked_fill") or not isinstance(mask, Tensor):
+        return False
+    return mask.ndim == 4 and mask.shape[1:3] == (1, 1) and getattr(scores, "ndim", 0) == 4
+
+
+def _unmasked(op: Op) -> Any:
+    if op.name == "masked_fill":
+        return op.args[0] if _is_fill(op.argument(2, "value")) else op.run()
+    mask = op.argument(1, "mask")
+    return op.args[0] + mask.masked_fill(mask <= _MASKED, 0)
 
 
 def _shifted(by: int, scores: _Scores) -> Tensor:
@@ -175,7 +193,7 @@ def causal(lab: Lab) -> Iterator[Hypothesis]:
         mask, (queries, keys) = f"the causal mask{site.where}", site.op.args[0].shape[-2:]
         changes: list[tuple[str, Callable[[_Scores], Tensor]]] = []
         # In a cached decode the first call is square, and the later ones are not.
-        if queries != keys or lab.scene.trial.calls:
+        if 1 < queries != keys or lab.scene.trial.calls:
             changes += [
                 (f"{mask} is anchored top left", lambda s: s.with_diagonal(0)),
                 (f"{mask} is anchored bottom right", lambda s: s.with_diagonal(s.corner)),

@@ -11,6 +11,7 @@ from parity.diagnosis import tape
 from tests.engine.diagnosis.models import (
     WIDTH,
     Attention,
+    Decoder,
     Layer,
     diagnosed,
     float16_weights,
@@ -255,3 +256,22 @@ def test_a_budget_gives_the_error_by_module_without_a_cause():
     head = next(each for each in found.modules if each.name == "head")
     assert head.own_ratio == 0
     assert head.ratio == pytest.approx(head.relative / 1e-3, rel=0.02)
+
+
+def test_running_statistics_that_are_updated_wrongly():
+    def model(config, inputs):
+        return nn.Sequential(nn.BatchNorm1d(8), nn.Tanh(), nn.BatchNorm1d(8)), (torch.randn(6, 8),)
+
+    found = diagnosed(lambda m: setattr(m[2], "momentum", 0.9), model=model, mode="train")
+    assert found.module == "2"
+
+
+@pytest.mark.parametrize("form", [lambda real: real.float(), lambda real: real.long()])
+def test_a_mask_in_another_form_is_not_blamed(form):
+    def spoil(model):
+        tanh_gelu(model)
+        patch(model, forward=lambda self, x, real: Decoder.forward(self, x, 2 * form(real)))
+        for layer in model.layers:
+            patch(layer, forward=lambda self, x, real: Layer.forward(self, x, real > 0))
+
+    assert diagnosed(spoil).module == "layers.1.mlp.1"
