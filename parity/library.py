@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from parity.errors import SpecError, shown
+from parity.errors import SpecError, describe, shown
 from parity.report.assembly import assemble
 from parity.report.schema import Report, Verdict
 from parity.spec.fields import validate
@@ -72,7 +72,13 @@ def compare(
     spec = validate(Spec, options | {key: v for key, v in stated.items() if v is not None})
     with isolated():
         arguments = args if isinstance(args, tuple | list) else (args,)
-        pair = pair_of(reference, candidate, arguments, kwargs or {}, spec)
+        try:
+            pair = pair_of(reference, candidate, arguments, kwargs or {}, spec)
+        except SpecError:
+            raise
+        except Exception as error:
+            reason = f"The two sides cannot be copied and paired ({describe(error)})."
+            raise SpecError.at("", f"{reason} Each needs real, initialised weights.") from error
         identity = {"name": title(pair.reference.plain), "model": "compare"}
         case = check_pair(pair, identity, diagnose_failure if diagnose else None)
     seconds = round(time.perf_counter() - start, 3)

@@ -54,7 +54,9 @@ def check_pair(pair: Pair, identity: Mapping[str, Any], diagnose: Diagnose | Non
                 outcomes.append(passes.check(plainly, None))
             for run, name in {CHECKS[name].run: name for name in pair.checks}.items():
                 outcomes.append(load(run)(pair, pair.checks[name]))
-    except SideError as raised:
+    except SpecError:
+        raise
+    except Exception as raised:
         error = case_error(raised)
     report = _report(pair, identity, outcomes, error)
     failing = next((outcome for outcome in outcomes if outcome.failed), None)

@@ -10,7 +10,10 @@ from parity.checks.probing import run_probes
 from parity.checks.worth import assess_worth
 from parity.comparison.pair import Pair
 from parity.errors import SideError, describe
+from parity.execution.arguments import is_mask
+from parity.execution.devices import dtype_name
 from parity.execution.side import GivenSide
+from parity.probes.behaviour import movement
 from parity.report.base import Verdict
 from parity.spec.tolerance import Tolerance
 
@@ -111,6 +114,17 @@ def _inspect(pair: Pair, outcome: Outcome) -> None:
         outcome.find("inputs", Verdict.FAIL, message)
     if given.candidate.backward:
         find_untied(pair, outcome)
+        _list_constant_inputs(pair, outcome)
+    if pair.candidate.implementation.name == "python" and pair.recorded is None:
+        again = pair.reference.given.run(pair.example).outputs
+        if movement(pair, ours.outputs, again)[0] > 1:
+            message = "building it changed the reference too; change only the module that is given"
+            outcome.find("isolation", Verdict.INCONCLUSIVE, message)
+    for name, tensor in ours.outputs.items():
+        if name in theirs.outputs and (other := theirs.outputs[name].dtype) != tensor.dtype:
+            pair.note(
+                f"{name} is {dtype_name(other)}, and {dtype_name(tensor.dtype)} in the reference."
+            )
     if extra := [name for name in theirs.outputs if name not in ours.outputs]:
         pair.note(f"Only the candidate returns {', '.join(extra[:8])}.")
     _note_rows(pair)
@@ -118,6 +132,17 @@ def _inspect(pair: Pair, outcome: Outcome) -> None:
         used = {pair.tolerance.pattern_for(row.name, row.kind) for row in given.rows}
         if idle := [pattern for pattern in pair.tolerance.tensors if pattern not in used]:
             pair.note(f"The tolerance for {', '.join(map(repr, idle))} applied to no tensor.")
+
+
+def _list_constant_inputs(pair: Pair, outcome: Outcome) -> None:
+    compared = {row.name for row in pair.given.rows}
+    seen: set[int] = set()
+    for name, tensor in pair.example.tensors().items():
+        skipped = name not in compared and name not in pair.example.data and id(tensor) not in seen
+        if skipped and tensor.is_floating_point() and not is_mask(name, tensor):
+            outcome.unchecked[name] = "it looks like a constant; set requires_grad to compare it"
+            pair.note(f"The gradient of {name} went unchecked: {outcome.unchecked[name]}.")
+        seen.add(id(tensor))
 
 
 def _note_rows(pair: Pair) -> None:
@@ -130,7 +155,10 @@ def _note_rows(pair: Pair) -> None:
             "finite: the reference is the side at fault, and the candidate is judged by the oracle."
         )
     if any(row.kind.endswith("_grad") and row.question == "structure" for row in rows):
-        pair.note("If the candidate is meant for inference only, set checks to [forward].")
+        pair.note(
+            "A gradient is missing if the candidate ignores or detaches that tensor. "
+            "If it is meant for inference only, set checks to [forward]."
+        )
     if pair.given.unchecked and pair.given.has_unlinked_gradients:
         pair.note(
             "Some of the candidate's weights are derived from the reference's, or could not be "

@@ -92,7 +92,7 @@ def settle_randomness(pair: Pair, outcome: Outcome) -> bool:
         where = "both sides" if ours and theirs else "the reference" if ours else "the candidate"
         rates = _described([*(ours or []), *(theirs or [])])
         message = (
-            f"dropout is active on {where} in eval mode{rates}, "
+            f"dropout is active on {where} even in eval mode{rates}, "
             "so results differ from run to run; pass `training` to it, or set its rate to 0"
         )
         outcome.find("dropout", Verdict.INCONCLUSIVE, message)

@@ -7,7 +7,7 @@ gradients. The candidate also trains on its own, for the loss curve and the fina
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -38,6 +38,10 @@ from parity.spec.tolerance import Budget, Tolerance
 # Adam turns rounding noise in a small gradient into a whole step, so sound final weights scatter
 # widely. The steps are judged exactly; this only catches a side that goes its own way unseen.
 _DRIFT_MULTIPLE, _DRIFT_SHARE = 16.0, 0.05
+_DRIFT = (
+    f"RMS: {_DRIFT_MULTIPLE:g} x the reference's drift from training in float64 + "
+    f"{_DRIFT_SHARE:.0%} of the distance trained"
+)
 
 
 def check(pair: Pair, settings: TrainingSettings) -> Outcome:
@@ -50,7 +54,7 @@ def check(pair: Pair, settings: TrainingSettings) -> Outcome:
         return outcome
     outcome.rows = list(run.worst.values())
     if first is None:
-        outcome.rows += run.final_rows()
+        outcome.rows += [*run.final_rows(), *run.curve_row(steps)]
     if "backward" not in pair.checks:
         find_untied(pair, outcome)
     if first is None and pair.candidate.given.map.untied:
@@ -131,7 +135,7 @@ class _Run:
         trial = Trial(example=self.example, weights=weights, probe=f"step {number}", no_grad=False)
         comparison = pair.compare(trial)
         for row in comparison.with_details(3) if comparison.failed else comparison.rows:
-            if row.kind != "input_grad":
+            if not row.kind.startswith("input"):
                 yield row.model_copy(update={"kind": "loss"}) if row.kind == "output" else row
         self.outcome.unchecked |= comparison.unchecked
         self.outcome.failure = comparison if comparison.failed else None
@@ -186,38 +190,49 @@ class _Run:
 
     def final_rows(self) -> Iterator[TensorRow]:
         ours, theirs = self.ours.weights(), self.theirs.weights()
-        exact: dict[str, Tensor] | None = None
         for name in (name for name in ours if name in theirs):
             start, candidate = self.start[name], theirs[name].to(ours[name].device)
             sample = Sample(name=name, kind="weight", reference=ours[name], candidate=candidate)
             if row := self._stated(sample):
                 yield row
                 continue
-            exact = self._exact_weights() if exact is None else exact
-            truth = exact.get(name, ours[name]).to(float64_device(start.device))
+            truth = self._exact[0].get(name, ours[name]).to(float64_device(start.device))
             keep = ~self.idle[name].to(truth.device) if name in self.idle else None
             measured = measure(truth, candidate, ours[name], keep=keep)
             travelled = measure(start, truth, keep=keep).between.rms
             unit = limits.rounding_unit(start.dtype) * measured.size.rms
             limit = _DRIFT_MULTIPLE * (measured.gaps[1].rms + unit) + _DRIFT_SHARE * travelled
-            origin = (
-                f"RMS: {_DRIFT_MULTIPLE:g} x the reference's drift from training in float64 + "
-                f"{_DRIFT_SHARE:.0%} of the distance trained"
-            )
-            yield sample.row(Answer("precision", measured.gaps[0].rms, limit, origin), measured)
+            yield sample.row(Answer("precision", measured.gaps[0].rms, limit, _DRIFT), measured)
 
-    def _exact_weights(self) -> dict[str, Tensor]:
-        """Where the reference arrives in float64; nothing if it cannot run there."""
+    def curve_row(self, steps: list[TrainingStep]) -> Iterator[TensorRow]:
+        """The losses that the candidate reaches on its own: stale state shows only here."""
+        if self.pair.tolerance != "auto":
+            return
+        losses = [[s.reference_loss for s in steps], [s.candidate_loss for s in steps]]
+        ours, theirs, truth = torch.tensor(
+            [*losses, self._exact[1] or losses[0]], dtype=torch.float64
+        )
+        measured = measure(truth, theirs, ours)
+        unit = limits.rounding_unit(self.pair.dtype) * measured.size.rms
+        travelled = float(truth.max() - truth.min())
+        limit = _DRIFT_MULTIPLE * (measured.gaps[1].rms + unit) + _DRIFT_SHARE * travelled
+        sample = Sample(name="loss curve", kind="loss", reference=ours, candidate=theirs)
+        yield sample.row(Answer("precision", measured.gaps[0].rms, limit, _DRIFT), measured)
+
+    @cached_property
+    def _exact(self) -> tuple[dict[str, Tensor], list[float]]:
+        """The reference's final weights and its losses in float64; none if it cannot run there."""
+        losses = []
         try:
             oracle = Trajectory(
                 self.pair.reference, self.optimizers[0], self.example, torch.float64
             )
             for _ in range(self.steps):
-                oracle.loss_and_gradients()
+                losses.append(oracle.loss_and_gradients())
                 oracle.step()
         except SideError:
-            return {}
-        return oracle.weights()
+            return {}, []
+        return oracle.weights(), losses
 
 
 def _judge_update(sample: Sample, update: Callable[[int, torch.dtype], Tensor]) -> TensorRow:

@@ -81,9 +81,15 @@ def pair_of(
     example = example.to(dtype=forced)
 
     def copied(module: nn.Module, current: torch.dtype | None) -> nn.Module:
-        # A side that is in this dtype already keeps any tensors that it holds wider on purpose.
-        target = None if current == forced else forced
-        return private_copy(module, lambda _, t: cast(t, target if is_plain(t) else None).clone())
+        def convert(name: str, tensor: Tensor) -> Tensor:
+            if not is_plain(tensor) or own[0] == own[1] == forced:
+                return tensor.clone()
+            # A side that is in this dtype already keeps any tensors that it holds wider on
+            # purpose, but with the values that the other side's are rounded to.
+            rounded = cast(tensor, forced)
+            return rounded.to(tensor.dtype if current == forced else None, copy=True)
+
+        return private_copy(module, convert)
 
     plain, twin = copied(modules[0], own[0]), copied(modules[1], own[1])
     requested = spec.candidates[0].weights

@@ -13,8 +13,9 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.errors import SideError, SpecError
 from parity.execution.devices import seed_generators
 from parity.execution.example import Example
-from parity.execution.instance import identical
+from parity.execution.instance import Instance, identical
 from parity.execution.side import BuiltSide, GivenSide, Side
+from parity.judge.statistics import measure
 from parity.models.model import Model
 from parity.report.base import Verdict
 from parity.spec.cases import Case
@@ -123,16 +124,34 @@ class Pair:
             if row.kind == "param_grad" and row.verdict == Verdict.PASS
         }
         if weight_map.derived or self.given.has_unlinked_gradients:
-            return frozenset(known & proven)
+            return (
+                frozenset() if self._has_stale_copy(known & proven) else frozenset(known & proven)
+            )
         return frozenset(known) if proven or self._follows(known) else frozenset()
+
+    def _halved(self, names: set[str]) -> Instance:
+        weights = self.reference.weights
+        return self.candidate.instance(None, {name: weights[name].detach() / 2 for name in names})
+
+    def _has_stale_copy(self, names: set[str]) -> bool:
+        """Whether, under no_grad, it computes with tensors that it derived from these earlier."""
+        if not names:
+            return False
+        try:
+            instance = self._halved(names)
+            plain, tracked = (instance.run(self.example, grad=on).outputs for on in (False, True))
+        except SideError:
+            return True
+        pairs = [measure(t, tracked[name]) for name, t in plain.items() if name in tracked]
+        # Halving weights changes outputs by far more than a twentieth, and rounding by less.
+        return any(each.between.rms > each.size.rms / 20 for each in pairs)
 
     def _follows(self, names: set[str]) -> bool:
         """Whether the candidate uses these weights at all, and not a copy that we cannot see."""
         if isinstance(self.candidate, BuiltSide) and self.candidate.given.map.links:
             return True
-        halved = {name: self.reference.weights[name].detach() / 2 for name in names}
         try:
-            moved = self.candidate.instance(None, halved).run(self.example).outputs
+            moved = self._halved(names).run(self.example).outputs
         except SideError:
             return False
         before = self.given.candidate.results(False).outputs

@@ -130,12 +130,11 @@ class Comparison:
                 present = ", ".join(list(theirs.outputs)[:8]) or "no tensor"
                 message = f"is missing from the candidate, which returns {present}"
                 return structural_row(key.name, key.kind, shape, message)
-            # Its gradient may have gone to a derived tensor, which cannot be compared with it.
-            if key not in theirs.tensors or (
-                key.kind != "input_grad" and theirs.unlinked_gradients
-            ):
-                self.unchecked[key.name] = "no tensor of the candidate's is known to stand for it"
+            if reason := self._why_unchecked(key, theirs):
+                self.unchecked[key.name] = reason
                 return None
+            if key.kind == "input":
+                return structural_row(key.name, key.kind, shape, "is nothing, unlike the reference")
             if not self._is_zero(key, reference):
                 return structural_row(key.name, key.kind, shape, "is missing from the candidate")
         elif candidate.shape != reference.shape:
@@ -145,11 +144,22 @@ class Comparison:
             return structural_row(key.name, key.kind, shape, f"is {kinds}")
         return self.judge(self.sample(key, grad), grad)
 
+    def _why_unchecked(self, key: Key, theirs: Results) -> str | None:
+        """Why a tensor that the candidate did not give is no fault; None if it is one."""
+        if key.kind == "input":
+            scratch = key.name in self.trial.example.data[:1]
+            return "only the reference works in place on it" if scratch else None
+        if key in theirs.tensors:
+            derived = key.kind != "input_grad" and theirs.spare_gradients
+        else:
+            derived = theirs.has_derived or theirs.unlinked_gradients
+        return "no tensor of the candidate's is known to stand for it" if derived else None
+
     def _is_zero(self, key: Key, reference: Tensor) -> bool:
         """Whether a gradient that the candidate lacks is zero anyway."""
         if not reference.any():
             return True
-        if self.tolerance != "auto":
+        if self.tolerance != "auto" or key.kind == "buffer":
             return False
         exact = self.reference.oracle(True).tensors.get(key)
         return (
@@ -160,7 +170,7 @@ class Comparison:
     def sample(self, key: Key, grad: bool) -> Sample:
         """A tensor that at least one side gave. An absent gradient counts as zero."""
         reference = self.reference.results(grad).tensors[key]
-        candidate = self.candidate.results(grad).tensors[key]
+        candidate = self.candidate.results(grad).tensors.get(key)
         if reference is None:
             assert candidate is not None
             reference = torch.zeros_like(candidate)

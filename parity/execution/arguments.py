@@ -51,6 +51,8 @@ def _is_data(name: str, tensor: Tensor, *, first: bool) -> bool:
     """Whether the values are free: whether other values like them would be as valid."""
     if tensor.layout != torch.strided or tensor.is_nested or _CONSTANT_NAME.search(name):
         return False
+    if not tensor.numel():
+        return False
     if tensor.is_complex():
         return first
     if not tensor.is_floating_point():
@@ -63,6 +65,14 @@ def _is_data(name: str, tensor: Tensor, *, first: bool) -> bool:
     return first or not _is_structured(tensor)
 
 
+def is_mask(name: str, tensor: Tensor) -> bool:
+    """By its name, or by its values: mask fill starts at -1000, and is one number."""
+    if "mask" in name.lower() or not tensor.numel() or not tensor.isfinite().all():
+        return True
+    fill = tensor[tensor < -900]
+    return bool(fill.numel()) and float(fill.max() / fill.min()) > 0.9
+
+
 def _is_sorted(tensor: Tensor) -> bool:
     return tensor.ndim == 1 and bool((tensor[1:] >= tensor[:-1]).all())
 
@@ -73,7 +83,7 @@ def _is_structured(tensor: Tensor) -> bool:
         return False
     values = tensor.flatten()[:_SAMPLE].float()
     low, high = float(tensor.min()), float(tensor.max())
-    if not (low > -900 and high < 900):  # Mask values start at -1000; NaN ends up here too.
+    if is_mask("", tensor):
         return True
     distinct = len(values.unique())
     if low < high and 2 * distinct <= min(len(values), 128) and (low == 0 or high == 0):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sysconfig
 import types
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from parity.execution import tree
 
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 #: Values that lead to no tensor.
 PLAIN = (str, int, float, type(None), type, types.ModuleType)
 
@@ -22,7 +24,19 @@ def _globals_used(function: types.FunctionType) -> dict[str, Any]:
         names.update(code.co_names)
         codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
     used = {name: function.__globals__.get(name) for name in sorted(names)}
-    return {name: value for name, value in used.items() if isinstance(value, nn.Module | Tensor)}
+    return {
+        name: value
+        for name, value in used.items()
+        if isinstance(value, nn.Module | Tensor)
+        or (_is_users(function) and _is_users(value) and not isinstance(value, PLAIN))
+    }
+
+
+def _is_users(value: object) -> bool:
+    """False for a library's function, whose helpers are many and lead nowhere that matters."""
+    return not isinstance(value, types.FunctionType) or not value.__code__.co_filename.startswith(
+        _LIBRARIES
+    )
 
 
 def _parts(value: object) -> Iterator[tuple[str, Any]]:
@@ -45,6 +59,10 @@ def _parts(value: object) -> Iterator[tuple[str, Any]]:
         yield from tree.children(value) or ()
     elif _is_users_callable(value):
         yield from getattr(value, "__dict__", {}).items()
+    elif not callable(value) and not isinstance(value, (Tensor, *PLAIN)):
+        # One step into any other object: enough for an engine that keeps a model.
+        attributes = getattr(value, "__dict__", {}).items()
+        yield from ((name, part) for name, part in attributes if isinstance(part, nn.Module))
 
 
 def _is_users_callable(value: object) -> bool:
@@ -85,7 +103,7 @@ def shell(function: types.FunctionType) -> types.FunctionType:
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         )
     )
-    own_globals = parts.keys() & _globals_used(function).keys()
+    own_globals = any(holds(parts[name]) for name in parts.keys() & _globals_used(function).keys())
     scope = dict(function.__globals__) if own_globals else function.__globals__
     twin = types.FunctionType(function.__code__, scope, function.__name__, None, cells)
     vars(twin).update(vars(function))

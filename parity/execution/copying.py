@@ -102,7 +102,7 @@ def distinct(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def is_plain(tensor: Tensor) -> bool:
     """Dense and floating point, as opposed to an index, or a quantised or sparse weight."""
-    ordinary = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse
+    ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return ordinary and tensor.is_floating_point() and tensor.element_size() > 1
 
 
@@ -198,11 +198,13 @@ def _copies_plainly(kind: type) -> bool:
 def _like(tensor: Tensor, values: Tensor) -> Tensor:
     if isinstance(tensor, nn.Parameter):
         values = nn.Parameter(values, tensor.requires_grad)
-    elif tensor.requires_grad:
+    elif tensor.requires_grad and tensor.is_leaf:
         values = values.detach().requires_grad_()
     vars(values).update(vars(tensor))
     for hook in (tensor._backward_hooks or {}).values():
         values.register_hook(hook)
+    for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+        values.register_post_accumulate_grad_hook(hook)
     return values
 
 

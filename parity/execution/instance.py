@@ -19,8 +19,9 @@ from parity.execution.devices import generator_state, seed_generators
 from parity.execution.example import Example
 from parity.execution.float64 import Float64
 from parity.execution.isolation import Switches, switched
+from parity.execution.patches import Patches, patched
 from parity.weights.links import pull
-from parity.weights.mapping import WeightMap, weights_of
+from parity.weights.mapping import WeightMap, is_learnt, weights_of
 
 
 class Key(NamedTuple):
@@ -39,6 +40,11 @@ class Results:
     drew_random: bool = False
     #: Gradients also reached trainable tensors that stand for none of the reference's.
     unlinked_gradients: bool = False
+    #: Those are more than the reference's unpaired weights account for, so they may be derived
+    #: from a paired one that is itself kept unused.
+    spare_gradients: bool = False
+    #: The side stores tensors that stand for none of the reference's.
+    has_derived: bool = False
     #: What the profiler saw of a run in another process.
     events: list[str] = field(default_factory=list)
     #: From a float64 run: see `Float64`.
@@ -100,7 +106,7 @@ def same_layout(tensor: Tensor) -> Tensor:
 
 def named_outputs(selected: object) -> dict[str, Any]:
     has_names = isinstance(selected, Mapping) or not isinstance(selected, tuple | list | Tensor)
-    found = {}
+    found: dict[str, Any] = {}
     for name, leaf in tree.leaves(selected, "" if has_names else "output"):
         # A cache's layout is each implementation's own; the decode check tests what it holds.
         opaque = isinstance(leaf, Tensor) or callable(leaf) or "Cache" in type(leaf).__name__
@@ -124,6 +130,7 @@ class Instance:
     promoted: bool = False
     seed: int = 0
     switches: Switches = field(default_factory=dict)
+    patches: Patches = field(default_factory=dict)
     announce: Callable[[str, str], None] = lambda role, stage: None
 
     @cached_property
@@ -136,7 +143,7 @@ class Instance:
         stage = f"float64 {stage}" if self.promoted else stage
         self.announce(self.role, stage)
         try:
-            with switched(self.switches):
+            with switched(self.switches), patched(self.patches):
                 yield
         except (SideError, SpecError):
             raise
@@ -162,7 +169,12 @@ class Instance:
         def own(name: str, leaf: Any) -> Any:
             # A cache object that one run has filled would change the next.
             stateful = hasattr(leaf, "__dict__") and not isinstance(leaf, Tensor)
-            return copy.deepcopy(leaf) if stateful and not callable(leaf) else leaf
+            if not stateful or callable(leaf):
+                return leaf
+            try:
+                return copy.deepcopy(leaf)
+            except Exception:
+                return copy.copy(leaf)
 
         with torch.enable_grad():
             ready = example.to(self.device, self.dtype).map(private)
@@ -198,7 +210,11 @@ class Instance:
             if backward:
                 with self.blamed("backward"):
                     self._differentiate(outputs, leaves, example, results)
-        results.changed_inputs = [n for n, (t, old) in passed.items() if not identical(t, old)]
+        results.has_derived = bool(self.map.derived)
+        for name, (tensor, old) in passed.items():
+            if not identical(tensor, old):
+                results.changed_inputs.append(name)
+                results.tensors[Key("input", name)] = tensor.detach()
         return results
 
     def _collect(self, selected: object, results: Results) -> dict[str, Tensor]:
@@ -241,7 +257,20 @@ class Instance:
         for name, leaf in leaves.items():
             results.tensors[Key("input_grad", name)] = _take_gradient(leaf)
         found = {n: g for n, t in trained.items() if (g := _take_gradient(t)) is not None}
-        results.unlinked_gradients = strays or any(name in found for name in self.map.derived)
+        paired = {
+            link.target.name
+            for link in self.map.links
+            if self.plain[link.source.name].requires_grad
+            or isinstance(self.plain[link.source.name], nn.Parameter)
+        }
+        others = sum(
+            g.numel() for n, g in found.items() if n in self.map.derived or n not in paired
+        )
+        unpaired = [
+            t for n, t in self.plain.items() if t.requires_grad and n not in self.map.by_source
+        ]
+        results.unlinked_gradients = strays or others > 0
+        results.spare_gradients = strays or others > sum(tensor.numel() for tensor in unpaired)
         for name, gradient in self.as_plain(found, add=True).items():
             results.tensors[Key("param_grad", name)] = gradient
 
@@ -257,17 +286,28 @@ class Instance:
     @contextmanager
     def _buffers_kept(self, results: Results) -> Iterator[None]:
         """In train mode a pass updates running statistics: report them, then put them back."""
-        buffers = list(self.module.buffers()) if self.module.training else []
-        saved = [buffer.clone() for buffer in buffers]
+        owners = list(self.module.modules()) if getattr(self.module, "training", False) else []
+        saved = [
+            (owner, name, buffer, buffer.clone())
+            for owner in owners
+            for name, buffer in owner.named_buffers(recurse=False)
+        ]
         try:
             yield
-            for name, links in self.map.by_source.items() if buffers else ():
-                if not isinstance(self.plain[name], nn.Parameter):
-                    value = pull(links, self.plain[name].shape, self.tensors, add=False)
-                    results.tensors[Key("buffer", name)] = None if value is None else value.clone()
+            # Read afresh, since a norm written by hand rebinds its buffers.
+            current = distinct(weights_of(self.module)) if saved else {}
+            for name, links in self.map.by_source.items() if saved else ():
+                if is_learnt(name, self.plain[name]) and not isinstance(
+                    self.plain[name], nn.Parameter
+                ):
+                    value = pull(links, self.plain[name].shape, current, add=False)
+                    results.tensors[Key("buffer", name)] = (
+                        None if value is None else value.detach().clone()
+                    )
         finally:
-            for buffer, value in zip(buffers, saved, strict=True):
-                if buffer.shape == value.shape:
+            for owner, name, buffer, value in saved:
+                if getattr(getattr(owner, name), "shape", None) == value.shape:
+                    setattr(owner, name, buffer)
                     buffer.data.copy_(value)
 
 

@@ -2,7 +2,7 @@
 
 Padded positions may differ by any amount, so comparing them raises false alarms; but leaving out
 a real position could hide a fault. Positions count as padding only if a mask among the inputs
-singles them out, their data moves no other position's output, and the model does mix positions.
+singles them out, their data moves no other position's output, and it is the mask that stops it.
 """
 
 import re
@@ -18,6 +18,7 @@ from parity.errors import SideError
 from parity.execution.example import Example
 from parity.execution.instance import Instance
 
+_PADDING = re.compile(r"pad|len(gth)?s?$|^((attention|attn|key|src|input)_)?mask$")
 _LABELS = re.compile("label|target")
 # The label that torch's losses skip.
 _IGNORED = -100
@@ -102,27 +103,43 @@ def _disturbed(example: Example, where: Tensor) -> Example:
     return example.map(disturb)
 
 
-def _influence(example: Example, where: Tensor, reference: Instance) -> bool:
-    """Whether changing the data at `where` moves outputs elsewhere."""
-    before, after = (reference.run(e).outputs for e in (example, _disturbed(example, where)))
-    for name, first in before.items():
-        if (spread := _spread(where, first)) is not None and after[name].shape == first.shape:
+def _by_position(example: Example, outputs: dict[str, Tensor], where: Tensor) -> dict[str, Tensor]:
+    """The outputs that have a row for each position. A (batch, feature) one is left out, where the
+    features happen to be as many as the positions."""
+    widths = {t.shape[-1] for t in (*example.tensors().values(), *outputs.values()) if t.ndim == 3}
+    return {
+        name: tensor
+        for name, tensor in outputs.items()
+        if tensor.shape[:2] == where.shape and (tensor.ndim > 2 or where.shape[1] not in widths)
+    }
+
+
+def _moves(example: Example, source: Tensor, target: Tensor, reference: Instance) -> bool:
+    """Whether changing the data at the positions in `source` moves outputs at those in `target`."""
+    before, after = (reference.run(e).outputs for e in (example, _disturbed(example, source)))
+    for name, first in _by_position(example, before, target).items():
+        if (spread := _spread(target, first)) is not None and after[name].shape == first.shape:
             moved = (first != after[name]) & first.isfinite() & after[name].isfinite()
-            if (moved & ~spread).any():
+            if (moved & spread).any():
                 return True
     return False
 
 
 def _is_padding(marking: _Marking, example: Example, reference: Instance) -> bool:
-    marked = marking.marked
+    marked, rest = marking.marked, ~marking.marked
     unmasked = example.map(lambda name, t: marking.unmarked if name == marking.name else t)
     try:
-        if _influence(example, marked, reference):
+        if _moves(example, marked, rest, reference):
             return False
-        # If neither kind moves the other, that may be a model of single positions, and not the
-        # mask's doing.
-        trials = ((example, ~marked), (unmasked, marked), (unmasked, ~marked))
-        return any(_influence(each, where, reference) for each, where in trials)
+        # Predicted from the others and not from its own data, it is a mask token, and matters most.
+        predicted = _moves(example, rest, marked, reference)
+        if predicted and not _moves(example, marked, marked, reference):
+            return False
+        if _moves(unmasked, marked, rest, reference):
+            return True
+        # In a causal model no suffix moves what is before it, so only the name can tell.
+        named = _PADDING.search(marking.name) is not None
+        return named and (predicted or _moves(unmasked, rest, marked, reference))
     except SideError:
         return False
 
@@ -158,6 +175,6 @@ def _without_padded_labels(example: Example, padded: Tensor, reference: Instance
 def _marked(example: Example, padded: Tensor, reference: Instance) -> Example:
     example = _without_padded_labels(example, padded, reference)
     inputs = {name: t for name, t in example.tensors().items() if name in example.data}
-    tensors = {**inputs, **reference.run(example).outputs}
+    tensors = {**inputs, **_by_position(example, reference.run(example).outputs, padded)}
     real = {name: _spread(~padded, tensor) for name, tensor in tensors.items()}
     return replace(example, real={name: where for name, where in real.items() if where is not None})

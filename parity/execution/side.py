@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -23,6 +23,7 @@ from parity.execution.devices import float64_device, seed_generators
 from parity.execution.example import Example, cast
 from parity.execution.instance import Instance, generator
 from parity.execution.isolation import Switches, switched
+from parity.execution.patches import Patches, captured
 from parity.models.family import Implementation
 from parity.models.model import Context, unchanged
 from parity.registry import load
@@ -88,13 +89,14 @@ class Side(ABC):
         self.announce(self.role, stage)
         seed_generators(self.seed, device)
         try:
-            with switched(self.switches) as changed:
+            with switched({}) as changed, self._capturing() as patches:
                 module, weight_map = self._make(dtype, device, weights or {}, own)
         except SpecError:
             raise
         except (Exception, SystemExit) as error:
             raise SideError(self.role, stage, error) from error
-        self.switches = changed
+        # A function may change settings only the first time that it is called.
+        self.switches = self.switches | changed
         return Instance(
             role=self.role,
             module=module,
@@ -105,9 +107,13 @@ class Side(ABC):
             job_dtype=self.dtype,
             promoted=promoted,
             seed=self.seed,
-            switches=changed,
+            switches=self.switches,
+            patches=patches,
             announce=self.announce,
         )
+
+    def _capturing(self) -> AbstractContextManager[Patches]:
+        return captured(self.plain) if self.implementation.name == "python" else nullcontext({})
 
     def in_eval_mode(self) -> "Side":
         return replace(self, train=False)
@@ -141,7 +147,8 @@ class Side(ABC):
 
 
 def set_mode(module: nn.Module, train: bool) -> nn.Module:
-    with suppress(NotImplementedError):  # An exported program's mode was fixed when it was traced.
+    # The mode of an exported or frozen program was fixed when it was traced.
+    with suppress(NotImplementedError, AttributeError):
         module.train(train)
     registered = set(module.modules())
     for hidden in modules_of(module):
@@ -180,8 +187,10 @@ class BuiltSide(Side):
             self._map = self._map or identity_map(self.plain)
             return self._plain_copy(dtype, device, weights, shared=not own), self._map
         if self._map is None:
-            self._map, first = self._establish()
-            if first is not None and dtype is None and not weights:
+            # Each build starts unpatched, or a patch that wraps a function would wrap it twice.
+            with self._capturing() as patches:
+                self._map, first = self._establish()
+            if first is not None and not patches and dtype is None and not weights:
                 return first, self._map
         module = self._build(self._plain_copy(dtype, device, weights, shared=False), dtype, device)
         stored = weights_of(module)

@@ -11,8 +11,10 @@ import torch
 
 COMPILED = r"Torch-Compiled Region|CompiledFunction"
 _NOTABLE = re.compile(
-    rf"{COMPILED}|^aten::.*(attention|softmax|norm(?!al)|mm$|conv|transformer|rnn|lstm|gru|cross_entropy)"
-    r"|^(?!aten::|autograd::|torch::|detach|__)(?!.*Backward\d$)"
+    r"aten::.*(attention|softmax|norm(?!al)|mm$|conv|transformer|rnn|lstm|gru|cross_entropy)"
+    # Anything that is not torch's own: a custom operator or autograd function, or a marked region.
+    r"|(?!aten::|autograd::|torch::|detach|__|Pregraph|AOTDisp|PythonDisp|TorchDynamo|entire_)"
+    r"(?!.*Backward\d$)"
 )
 
 
@@ -28,7 +30,7 @@ class Trace:
         names = dict.fromkeys(
             re.sub(r"(Region): .*", r"\1", event) for event in dict.fromkeys(self.events)
         )
-        return [name[:120] for name in names if _NOTABLE.search(name)][:40]
+        return [name[:120] for name in names if _NOTABLE.match(name)][:40]
 
 
 def _names(events: list[Any]) -> Iterator[str]:

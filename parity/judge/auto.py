@@ -213,12 +213,13 @@ def _logic(
     def ask(of: str) -> Answer:
         return _against("logic", error, allowed, multiples, f"{of}, with both sides in float64")
 
-    if (answer := ask("one float32 rounding unit")).ratio <= 1:
+    # Each allowance costs runs, so it is worked out only if the margin would be close without it.
+    if (answer := ask("one float32 rounding unit")).ratio <= 0.5:
         return answer
     narrow = evidence.reference32()
     if narrow is not None and (own := gap(narrow, evidence.oracle, keep)).finite:
         allowed += own
-    if (answer := ask("the reference's float32 error")).ratio <= 1:
+    if (answer := ask("the reference's float32 error")).ratio <= 0.5:
         return answer
     stored = evidence.stored_rounding()
     if stored.finite and stored.largest and own_error is not None:

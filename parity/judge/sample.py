@@ -39,7 +39,7 @@ class Sample:
 
     @property
     def is_gradient(self) -> bool:
-        return self.kind not in ("output", "decode_output", "loss", "buffer")
+        return self.kind not in ("output", "decode_output", "loss", "buffer", "input")
 
     def row(
         self,

@@ -12,6 +12,7 @@ from parity.execution.example import Example
 from parity.execution.instance import generator, identical
 from parity.judge.statistics import size_of
 from parity.weights.inference import is_constant
+from parity.weights.mapping import is_learnt
 
 # An epsilon of 1e-5 against 1e-12 moves a norm by 5e-6 at unit variance, and by 2% at this one.
 _SMALL = 2.0**-6
@@ -61,7 +62,16 @@ def other_values(pair: Pair) -> Example:
 
 
 def fresh_inputs(pair: Pair) -> Iterator[Trial]:
-    yield Trial(example=other_values(pair), label="the inputs' values shuffled")
+    example = other_values(pair)
+    if example.queries_and_keys:
+        # One tensor given as query, key and value would hide a mix-up among them.
+        shifts = {name: shift for shift, name in enumerate(example.data)}
+        example = example.map_leaves(
+            lambda name, t: (
+                t.detach().flatten().roll(shifts[name]).view(t.shape) if name in shifts else t
+            )
+        )
+    yield Trial(example=example, label="the inputs' values shuffled")
 
 
 def small_outputs(pair: Pair) -> Iterator[Trial]:
@@ -98,11 +108,20 @@ def moved(pair: Pair) -> dict[str, Tensor]:
 
 def moved_weights(pair: Pair) -> Iterator[Trial]:
     weights = moved(pair)
+    unmoved = [
+        name
+        for name, tensor in pair.reference.weights.items()
+        if name not in weights and is_learnt(name, tensor) and is_constant(tensor)
+    ]
+    if unmoved and not pair.given.candidate.backward:
+        pair.note(
+            f"{', '.join(unmoved[:3])} still hold their initial constant and could not be paired, "
+            "so a candidate that ignores them would pass."
+        )
     if not weights:
-        constant = any(is_constant(t) and t.requires_grad for t in pair.reference.weights.values())
         raise NotApplicable(
             "the candidate's weights cannot be paired with the reference's for certain"
-            if constant
+            if unmoved
             else "no weight is still at its initial constant"
         )
     yield Trial(

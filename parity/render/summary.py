@@ -12,6 +12,7 @@ _KINDS = {
     "output": "{}",
     "input_grad": "the gradient of {}",
     "param_grad": "the gradient of {}",
+    "input": "what it writes to {}",
     "update": "the update of {}",
     "weight": "the final value of {}",
     "decode_output": "{} from cached decoding",

@@ -45,7 +45,8 @@ class TensorRow(Part):
 
     name: str
     kind: str = Field(
-        description="output, input_grad, param_grad, loss, update, weight or decode_output."
+        description="output, input_grad, param_grad, input (written in place), buffer, loss, "
+        "update, weight or decode_output."
     )
     verdict: Verdict
     shape: list[int] = []

@@ -22,7 +22,7 @@ class WeightMap:
     links: tuple[Link, ...] = ()
     #: The implementation's tensors that no link explains: folded weights, tables, masks.
     derived: tuple[str, ...] = ()
-    #: The reference's parameters whose namesake has the same shape and other values.
+    #: The reference's parameters whose namesake has other values, and not through a fold.
     differing: tuple[str, ...] = ()
     #: Pairs of names that are one parameter in the reference and two in the implementation.
     untied: tuple[tuple[str, str], ...] = ()
@@ -127,12 +127,49 @@ def establish(plain: nn.Module, module: nn.Module, known: list[Link]) -> WeightM
         name: targets[name] for name in _unexplained(links, targets_once) if name not in closed
     }
     links += infer_links(sources_once, open_targets, {link.source.name for link in links})
+    links += _statistics(links, sources_once, targets_once)
+    linked = {link.source.name for link in links}
+    lost = [t for n, t in sources_once.items() if n.endswith("running_var") and n not in linked]
+    if lost and lost[0].element_size() <= 2 and not _unexplained(links, targets_once):
+        # A norm has been folded away, by a factor so near 1 that the weights rounded back.
+        links = []
     return WeightMap(
         links=tuple(links),
         derived=tuple(_unexplained(links, targets_once)),
-        differing=tuple(differing),
+        differing=tuple(
+            source
+            for target, source in unequal.items()
+            if source in differing
+            and (
+                set(namesakes.values()) >= sources.keys()
+                or not _akin(sources[source], targets[target])
+            )
+        ),
         untied=_untied(sources, targets, namesakes),
     )
+
+
+def _akin(ours: Tensor, theirs: Tensor) -> bool:
+    """Whether one could be the other with a norm or an adapter folded in. Two initialisations
+    have a cosine near 0."""
+    first, second = (tensor.detach().cpu().float().flatten() for tensor in (ours, theirs))
+    return len(first) < 64 or bool(torch.cosine_similarity(first, second, dim=0).abs() > 0.5)
+
+
+def _statistics(
+    links: list[Link], sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]
+) -> list[Link]:
+    """A renamed norm's running statistics lie beside its weight."""
+    found, done = [], {link.source.name for link in links}
+    for link in (link for link in links if link.source.name.endswith("weight")):
+        for leaf in ("running_mean", "running_var"):
+            source, target = (
+                p.name.removesuffix("weight") + leaf for p in (link.source, link.target)
+            )
+            known = source in sources and source not in done and target in targets
+            if known and same_values(sources[source], targets[target]):
+                found.append(Link(Piece(source), Piece(target)))
+    return found
 
 
 def _first_names(tensors: dict[str, Tensor]) -> dict[str, str]:

@@ -15,8 +15,11 @@ from parity.errors import Refusal, SpecError, unknown_name
 from parity.execution.arguments import example_of
 from parity.execution.copying import as_module
 from parity.execution.example import Example
+from parity.execution.patches import Patches, apply, captured
 from parity.models.model import Context, Model
 from parity.spec.schema import PythonModel as PythonModelSpec
+
+_PATCHES: dict[Callable[..., Any], Patches] = {}
 
 
 def load_function(target: str, field: str) -> Callable[..., Any]:
@@ -48,7 +51,14 @@ def load_function(target: str, field: str) -> Callable[..., Any]:
 
 
 def build(module: nn.Module, context: Context) -> Any:
-    return load_function(context.options.target, "python")(module)
+    with captured(module) as patches:
+        function = load_function(context.options.target, "python")
+        built = function(module)
+    # Undone patches are not made again by a file that is already imported, or by a guarded call.
+    apply(patches := _PATCHES.get(function, {}) | patches)
+    if patches:
+        _PATCHES[function] = patches
+    return built
 
 
 class PythonModel(Model):

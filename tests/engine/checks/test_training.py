@@ -80,7 +80,8 @@ def test_a_copy_of_a_weight_that_goes_stale_fails_on_the_final_weights_or_losses
     caching.load_state_dict(reference.state_dict())
     sides = with_loss(reference), with_loss(caching)
     assert compare(*sides, activations()).verdict == "pass"
-    assert compare(*sides, activations(), checks=["training"]).verdict == "fail"
+    case = compare(*sides, activations(), checks=["training"]).cases[0]
+    assert "loss curve" in [row.name for row in case.failures]
 
 
 def test_a_model_with_no_loss_is_an_error_that_says_so(compare):

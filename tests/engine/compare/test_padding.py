@@ -23,7 +23,7 @@ def test_padded_positions_may_differ_by_any_amount(compare, form, causal, side):
         return fused(x, decode(m)) * decode(m)[..., None]
 
     args = activations(), encode(padding(side))
-    case = compare(lambda x, m: plain(x, decode(m)), unpadded, args, probes="none").cases[0]
+    case = compare(lambda x, mask: plain(x, decode(mask)), unpadded, args, probes="none").cases[0]
     assert case.verdict == "pass", case.summary
     assert case.tensors[0].left_out == 4 * 16
     assert "Padding is left out" in case.notes[0]
