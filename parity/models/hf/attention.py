@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers import utils as installed
 
@@ -23,7 +24,14 @@ def sdpa(module: Any, context: Context) -> nn.Module:
 
 def flex(module: Any, context: Context) -> nn.Module:
     use_persistent_cache()
-    return _switched(module, "flex_attention", module._supports_flex_attn)
+    name = "flex_attention"
+    if context.dtype == torch.float64 and module._supports_flex_attn:
+        # No dispatch mode can enter FlexAttention; uncompiled, it keeps float64 by itself.
+        attend, mask = AttentionInterface()[name], AttentionMaskInterface()[name]
+        name = "parity_float64_flex_attention"
+        AttentionInterface.register(name, _disable_current_modes()(attend))
+        AttentionMaskInterface.register(name, mask)
+    return _switched(module, name, module._supports_flex_attn)
 
 
 def flash_2(module: Any, context: Context) -> nn.Module:

@@ -41,8 +41,11 @@ class Decoder:
         self._ids, self._mask = f"{prefix}input_ids", f"{prefix}attention_mask"
         self._positioned = "position_ids" in self._takes and not prefix
         local = any(getattr(examples.text, key, None) for key in _LOCAL)
-        kinds = " ".join(getattr(examples.text, "layer_types", None) or ())
-        self._recurrent = bool(_RECURRENT.search(kinds) or cache in ("cache_params", "state"))
+        kinds = set(getattr(examples.text, "layer_types", None) or ())
+        self._recurrent = bool(
+            _RECURRENT.search(" ".join(kinds)) or cache in ("cache_params", "state")
+        )
+        self._attends = not self._recurrent or bool(kinds - {"linear_attention", "mamba"})
         #: Whether the model claims to skip pads that lie between real tokens.
         self.skips_gaps = self._recurrent or (self._positioned and not local)
 
@@ -65,7 +68,9 @@ class Decoder:
         for start, end in pairwise([0, *self._ends(given.get(self._mask), steps)]):
             step = given | {name: given[name][:, start:end] for name in sliced} | carried
             if self._mask in given:
-                step[self._mask] = given[self._mask][:, :end]
+                # With no keys to hide, a model takes a mask for its prompt only, as in `generate`.
+                wanted = self._attends or start == 0
+                step[self._mask] = given[self._mask][:, :end] if wanted else None
             if "cache_position" in self._takes:
                 step["cache_position"] = torch.arange(start, end, device=order.device)
             args = [step.pop(name) for name in example.names]

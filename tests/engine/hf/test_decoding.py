@@ -52,6 +52,15 @@ def test_mamba2_takes_right_padding_into_its_state():
         assert case_of(spec).verdict == verdict, padding
 
 
+def test_a_model_without_attention_gets_a_mask_for_its_prompt_only():
+    model = model_of(decoding("mamba", inputs={"padding": "left"}))
+    module, example = model.module({}).eval(), model.decoding(model.example(model.case.inputs))
+    with torch.no_grad():
+        full = module(*example.args, **example.kwargs).logits
+        stepped = model.decode(module, example, [13, 1, 1, 1])["logits"]
+    torch.testing.assert_close(stepped[:, -3:], full[:, -3:])
+
+
 @pytest.fixture(scope="module")
 def llama():
     model = model_of(decoding("llama"))
