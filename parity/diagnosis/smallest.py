@@ -114,15 +114,14 @@ class _Shrinker:
                 yield key, word, value
 
     def _value(self, key: str) -> int | None:
+        """As the spec states it, or else as the model was built: a checkpoint may set it."""
         block, _, name = key.partition(".")
-        built = getattr(self.pair.reference.plain, "config", None) if block == "config" else None
-        settings = getattr(self.case, block, None)
-        stated = getattr(settings, "model_fields_set", ())
-        holders = (settings, built) if name in stated or built is None else (built, settings)
-        if name not in stated and name not in type(settings or self.spec).model_fields:
-            holders = (built, built) if name in getattr(built, "__dict__", ()) else (None, None)
-        values = (getattr(holder, name, None) for holder in holders)
-        return next((value for value in values if type(value) is int), None)
+        settings = getattr(self.case, block)
+        value = getattr(settings, name, None)
+        if block == "config" and name not in settings.model_fields_set:
+            built = getattr(self.pair.reference.plain, "config", None)
+            value = getattr(built, "__dict__", {}).get(name, value)
+        return value if type(value) is int else None
 
     def _shrink(self, key: str, word: str, value: int) -> int:
         answers: dict[int, Answer] = {}

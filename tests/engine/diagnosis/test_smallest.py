@@ -93,3 +93,12 @@ def test_neither_a_lack_of_time_nor_a_bug_of_ours_changes_the_verdict(monkeypatc
 
 def test_a_pass_is_not_diagnosed():
     assert parity.run(sdpa("past_128") | {"probes": "none"}).diagnosis is None
+
+
+def test_a_pass_under_a_budget_has_the_error_by_module():
+    spec = GPT2 | {"candidate": "int8", "tolerance": {"min_snr_db": 10}}
+    case = parity.run(spec).cases[0]
+    assert (case.verdict, case.diagnosis.notes, case.diagnosis.module) == ("pass", [], None)
+    own = {each.name: each.own_ratio for each in case.diagnosis.modules}
+    assert own["transformer.h.0.ln_1"] == 0 < max(own.values()) < 1
+    assert case.diagnosis.tokens.max_kl > 0
