@@ -1,4 +1,4 @@
-# Published weights against sdpa. Each case needs a few minutes of one core and several GB.
+# Published weights against sdpa. Each case needs minutes of one core and several GB.
 - name: GPT-2 on sdpa
   model: hf
   pretrained: openai-community/gpt2

@@ -36,7 +36,8 @@ def _export(call: Call, options: Any) -> tuple[Any, Any]:
     function, outlines = call.function()
     # Otherwise an axis that happens to be 1 in the example is fixed at 1.
     ones = options.dynamic and any(1 in tensor.shape for tensor in call.inputs)
-    with exporting(), torch.fx.experimental._config.patch(backed_size_oblivious=ones):
+    settings: Any = torch.fx.experimental._config
+    with exporting(), settings.patch(backed_size_oblivious=ones):
         shapes = call.dynamic_shapes() if options.dynamic else None
         program = torch.export.export(function, call.examples(), dynamic_shapes=shapes)
         graph = (program.run_decompositions() if options.decompose else program).module()

@@ -46,6 +46,7 @@ def _is_transposed_linear(layer: nn.Module) -> bool:
 
 
 def _as_linear(layer: Any) -> nn.Linear:
-    linear = nn.Linear(*layer.weight.shape, device="meta")
+    inputs, outputs = layer.weight.shape
+    linear = nn.Linear(inputs, outputs, device="meta")
     linear.weight, linear.bias = nn.Parameter(layer.weight.detach().T.contiguous()), layer.bias
     return linear

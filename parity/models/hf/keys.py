@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from parity.errors import SpecError, unknown_name
 from parity.models.config_json import TransformersConfig
@@ -44,7 +44,8 @@ _FOREIGN = ("timm_wrapper", "timm_backbone")
 
 def config_class(model_type: object, field: str) -> tuple[str, Any]:
     """The type's name as transformers spells it, and its config class."""
-    spelt = {canonical(name): name for name in CONFIG_MAPPING_NAMES if name not in _FOREIGN}
+    names = CONFIG_MAPPING.keys()
+    spelt = {canonical(name): name for name in names if name not in _FOREIGN}
     if canonical(str(model_type)) not in spelt:
         message = unknown_name("model type", model_type, spelt.values()).partition(" Known:")[0]
         raise SpecError.at(

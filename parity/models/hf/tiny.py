@@ -75,7 +75,7 @@ def shrink(full: Any, fixed: Mapping[str, Any]) -> dict[str, Any]:
         overrides.update(
             {name: small[name] for name in overrides if name in sizes and name in small}
         )
-    small |= _some_attention({**values, **small})
+    small |= _both_kinds({**values, **small})
     small |= _state_space({**values, **small, **fixed})
     small |= _stages(values)
     small |= _rotary(values, {**values, **small, **fixed})
@@ -149,13 +149,13 @@ def _layers(values: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, An
     return small
 
 
-def _some_attention(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """Some hybrids have no attention layer by default."""
+def _both_kinds(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Some hybrids have only one kind of layer by default."""
     if keys.get("attn_layer_indices", True) is None:
         return {"attn_layer_indices": [1]}
-    if "conv_L_cache" in keys and not keys.get("layer_types"):
-        return {"layer_types": ["conv", "full_attention"]}
     kinds = keys.get("layer_types") or ()
+    if "conv_L_cache" in keys and "conv" not in kinds:
+        return {"layer_types": ["conv", *["full_attention"] * (keys["num_hidden_layers"] - 1)]}
     if "num_key_value_heads" in keys and set(kinds) == {"linear_attention"}:
         return {"layer_types": [*kinds[:-1], "full_attention"]}
     return {}
