@@ -161,7 +161,10 @@ class Location:
             if (
                 parent
                 and first.port == "output"
-                and any(e.culprit == parent for e in self.evidence)
+                and any(
+                    e.culprit == parent or self._is_folded(e.culprit, first.culprit)
+                    for e in self.evidence
+                )
             ):
                 return parent
             return first.culprit
@@ -174,6 +177,13 @@ class Location:
                 if survey.port_error(each, survey.given, survey.observed).ratio <= 1:
                     return each
         return survey.calls[-1] if survey.calls else None
+
+    def _is_folded(self, call: Call, into: Call) -> bool:
+        """A sibling that has lost its weights, as a batch norm does to its convolution."""
+        survey = self.survey
+        ours, theirs = (list(side[call.name].parameters()) for side in (survey.ours, survey.theirs))
+        siblings = call != into and survey.parents[call] == survey.parents[into]
+        return siblings and bool(ours) and not theirs
 
     def chart(self) -> list[ModuleError]:
         survey = self.survey
