@@ -31,7 +31,7 @@ _SIGMAS, _FEWEST_DRAWS, _MOST_DRAWS, _SECONDS = 6.0, 48, 400, 5.0
 _STEP, _DERIVATIVE_LIMIT = 1e-7, 1e-3
 
 
-class _DropoutWatcher(Watcher):
+class DropoutWatcher(Watcher):
     """Records the rate of each dropout, or NaN for one that is made by hand from uniform draws."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ def _dropout(pair: Pair, runs: Runs) -> list[float] | None:
     second = runs.side.given.run(pair.example, seed=pair.seed + 1).outputs
     if all(name in second and identical(t, second[name]) for name, t in first.outputs.items()):
         return None
-    watcher = _DropoutWatcher()
+    watcher = DropoutWatcher()
     with watcher.active():
         runs.side.given.run(pair.example)
     return watcher.rates

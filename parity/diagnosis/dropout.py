@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from parity.checks.randomness import _DropoutWatcher
+from parity.checks.randomness import DropoutWatcher
 from parity.comparison.pair import Pair
 from parity.diagnosis.calls import Call, Invocation, intercepted
 from parity.diagnosis.pairing import paired_modules
@@ -28,7 +28,7 @@ def other_dropout(pair: Pair) -> str | None:
 def _rates(
     pair: Pair, instance: Instance, modules: dict[str, nn.Module]
 ) -> dict[Call, list[float]]:
-    watcher, found = _DropoutWatcher(), {}
+    watcher, found = DropoutWatcher(), {}
 
     def around(invocation: Invocation) -> Any:
         before = len(watcher.rates)

@@ -25,6 +25,9 @@ class Implementation:
     lossy: bool = False
     #: Each new shape or set of weights costs seconds, so `probes: auto` tries fewer of them.
     costly: bool = False
+    #: From its options, the dtype that it computes in whatever the job's. The case then runs in
+    #: that one, so that the candidate is held to the reference's error in the same dtype.
+    working_dtype: Callable[[Any], str] | None = None
     #: A pattern for a kernel or region that must have run. If none did, it fell back.
     evidence: str | None = None
     #: The models that it suits, for one registered apart from its model. Empty means all.
@@ -48,6 +51,8 @@ class Family:
     candidate: str | None
     checks: tuple[str, ...] = ("forward", "backward", "memory", "speed")
     pretrained: bool = False
+    #: Whether it honours `size: tiny`.
+    shrinks: bool = False
     #: The `model_type` of a config.json that stands for this family when pasted as a whole spec.
     model_type: str | None = None
     #: From (config, inputs), about how many numbers the weights and one pass hold; 0 if unknown.
