@@ -55,6 +55,7 @@ def blueprint(case: Case, checkpoint: Checkpoint | None, overrides: Mapping[str,
     side = {key: value for key, value in own.model_extra.items() if key in overrides}
     last = accepted(kind, side, dropped, stored=False, field="config")
     base |= _for_task(kind, task)
+    _refuse_huge_counts(fixed, "config")  # Shrinking makes a table with an entry for each layer.
     small = shrink(_construct(kind, _merged(base, _switches(fixed))), fixed) if tiny else {}
     if case.inputs.text:
         small.pop("vocab_size", None)
