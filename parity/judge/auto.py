@@ -162,6 +162,10 @@ def _precision(sample: Sample, evidence: Evidence, measured: Measured, own_error
     cancels = _is_zero(scale, evidence) or scale.rms <= own_error.rms or slack > 1
     if sample.is_gradient and cancels:
         scale |= _neighbours(evidence)
+    if sample.is_gradient and _is_zero(measured.size, evidence):
+        # Nothing shows how large those terms were. In trained models a few features hold most of
+        # them, so all of the noise may lie in one element.
+        scale |= Gap(evidence.greatest, evidence.greatest * math.sqrt(measured.count))
     if sample.is_gradient and dtype.itemsize > 2:
         # Fused attention's backward rebuilds probabilities from a float32 log-sum-exp, whose
         # rounding grows with the scores.

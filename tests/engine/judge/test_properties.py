@@ -74,6 +74,15 @@ def test_a_fixed_tolerance_agrees_with_assert_close(seed, shape, dtype, size, rt
     assert judge_fixed(sample, Closeness(rtol=rtol, atol=1e-3)).verdict == expected
 
 
+@pytest.mark.parametrize(("noise", "verdict"), [(1e-4, "pass"), (1e-2, "fail")])
+def test_the_noise_of_a_gradient_that_is_zero_may_lie_in_one_element(noise, verdict):
+    zeros = torch.zeros(512, 512)
+    candidate = zeros.index_put((torch.tensor(3), torch.tensor(7)), torch.tensor(noise))
+    sample = Sample(name="t", kind="param_grad", reference=zeros, candidate=candidate)
+    evidence = Evidence(oracle=zeros.double(), dtype=torch.float32, neighbours=0.5, greatest=1.0)
+    assert judge(sample, evidence).verdict == verdict
+
+
 @pytest.mark.parametrize("shape", [(5,), (300, 700), (2, 3, 50_000)])
 @pytest.mark.parametrize("strided", [False, True])
 def test_chunked_statistics_equal_direct_ones(shape, strided):
