@@ -62,7 +62,7 @@ def read_documents(content: bytes | str) -> list[Any]:
             "", f"The spec is {len(content):,} bytes; the limit is {MAX_BYTES:,}. Split it."
         )
     text = (content if isinstance(content, str) else _decode(content)).lstrip("\ufeff")
-    documents = [document for document in _parse(text) if document is not None]
+    documents = [document for document in _parse(_unpasted(text)) if document is not None]
     check_size(documents)
     specs = [s for each in documents for s in (each if isinstance(each, list) else [each])]
     if not specs:
@@ -82,6 +82,15 @@ def _decode(content: bytes) -> str:
         raise SpecError.at(
             "", f"Line {line} is not valid {encoding.upper()}. Save the file as UTF-8."
         ) from None
+
+
+def _unpasted(text: str) -> str:
+    """Without what copying from a web page adds: a code fence, and no-break spaces in the
+    indentation or after a line's key. Line numbers stay as they were."""
+    if text.lstrip().startswith("```"):
+        text = re.sub(r"(?m)^[ \t]*```\w*[ \t]*(?=\r?$)", "", text)
+    lead = r'(?m)^[ \xa0-]*+(?:"?[\w.-]++"?:[ \xa0]*+)?'
+    return re.sub(lead, lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _parse(text: str) -> list[Any]:

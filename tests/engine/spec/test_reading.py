@@ -48,6 +48,8 @@ def meaning(content):
         *(CLEAN.replace("float16", name) for name in ("fp16", "torch.float16", "Half")),
         CLEAN.replace("bert-attention", "BERT_Attention").replace("fused", "Fused"),
         CLEAN.replace("dtype", "DType").replace("[forward, backward]", "Forward, backward"),
+        f"```yaml\n{CLEAN}```\n",
+        CLEAN.replace("model: ", "model:\xa0"),
         AS_JSON,
         f"[{AS_JSON}]",
         "// ours\n" + AS_JSON.replace("{", "{ /* all */ // of it\n", 1),
