@@ -4,6 +4,7 @@ Each module of this package that has `add_commands(app)` adds its own. They impo
 inside their functions: `parity --help` imports them all, and must stay instant.
 """
 
+import io
 import pkgutil
 import sys
 from importlib import import_module
@@ -58,6 +59,10 @@ def _rank(command: str) -> int:
 
 
 def main() -> None:
+    # Names come from users, and a locale that cannot spell one must not cost them the report.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        ascii_only = sys.stdout.encoding == "ascii"
+        sys.stdout.reconfigure(encoding="utf-8" if ascii_only else None, errors="replace")
     try:
         build_app()(prog_name="parity")
     except (SpecError, SetupError) as error:

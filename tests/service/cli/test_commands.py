@@ -32,6 +32,11 @@ def test_run_prints_the_terminal_report_and_exits_with_the_verdict(tmp_path):
     assert "[2/2] fail" in done.stderr
 
 
+def test_a_name_that_the_locale_cannot_spell_does_not_cost_the_report():
+    ran = parity("run", "-", input=json.dumps({**TINY, "name": "café"}), PYTHONIOENCODING="ascii")
+    assert (ran.returncode, ran.stdout.split()[1]) == (0, "café:")
+
+
 def test_a_candidate_can_neither_spoil_the_json_nor_choose_the_exit_status(tmp_path):
     (tmp_path / "kernels.py").write_text((CANDIDATES / "misbehaving.py").read_text())
     spec = write(tmp_path, {**TINY, "candidate": ["kernels.py:chatter", "kernels.py:exit_quietly"]})
