@@ -159,7 +159,7 @@ def _note_rows(pair: Pair) -> None:
             "A gradient is missing if the candidate ignores or detaches that tensor. "
             "If it is meant for inference only, set checks to [forward]."
         )
-    if pair.given.unchecked and pair.given.has_unlinked_gradients:
+    if pair.given.unchecked.keys() & pair.reference.weights.keys() and pair.tolerance == "auto":
         pair.note(
             "Some of the candidate's weights are derived from the reference's, or could not be "
             "paired with them, so their gradients went unchecked. `weights` can state a pairing."

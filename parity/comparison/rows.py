@@ -12,6 +12,7 @@ from parity.comparison.runs import ReferenceRuns, Runs
 from parity.errors import SideError, describe, shown
 from parity.execution.devices import dtype_name
 from parity.execution.instance import Key, Results, real_part
+from parity.execution.side import GivenSide
 from parity.judge import limits
 from parity.judge.auto import Evidence, judge, logic_in_float32
 from parity.judge.budget import is_logits, judge_budget
@@ -153,7 +154,20 @@ class Comparison:
             derived = key.kind != "input_grad" and theirs.spare_gradients
         else:
             derived = theirs.has_derived or theirs.unlinked_gradients
+            if not derived and self._may_be_folded(key, theirs):
+                return "it is a norm's, still at 1 or 0, and may have been folded into a matrix"
         return "no tensor of the candidate's is known to stand for it" if derived else None
+
+    def _may_be_folded(self, key: Key, theirs: Results) -> bool:
+        """Folding a norm weight of ones leaves no trace in a finished module's other weights."""
+        name = ".".join([*key.name.split(".")[:-1], "weight"])
+        weight = self.reference.side.weights.get(name)
+        if weight is None or key.kind != "param_grad" or Key(key.kind, name) in theirs.tensors:
+            return False
+        matrices = (t for k, t in theirs.tensors.items() if k.kind == key.kind and t is not None)
+        ones = weight.ndim == 1 and bool((weight == 1).all())
+        finished = isinstance(self.candidate.side, GivenSide)
+        return finished and ones and any(tensor.ndim > 1 for tensor in matrices)
 
     def _is_zero(self, key: Key, reference: Tensor) -> bool:
         """Whether a gradient that the candidate lacks is zero anyway."""

@@ -95,6 +95,14 @@ def test_a_weight_that_the_candidate_does_not_hold_at_all_is_a_missing_gradient(
     assert {row.name for row in report.cases[0].failures} == {"weight", "bias"}
 
 
+def test_a_norm_weight_of_ones_may_have_been_folded_into_the_next_matrix(compare):
+    reference = nn.Sequential(nn.RMSNorm(16, eps=1e-6), nn.Linear(16, 8))
+    folded = nn.Sequential(nn.RMSNorm(16, 1e-6, elementwise_affine=False), reference[1])
+    case = compare(reference, folded, activations()).cases[0]
+    assert (case.verdict, list(case.coverage.unchecked)) == ("pass", ["0.weight"])
+    assert "their gradients went unchecked" in case.notes[0]
+
+
 def test_one_folded_weight_does_not_excuse_another_that_is_detached(compare):
     reference = nn.Sequential(nn.Linear(16, 16, bias=False), nn.Linear(16, 8, bias=False))
     first, folded = reference[0].weight, nn.Parameter(reference[1].weight.detach() * 4)
