@@ -31,7 +31,8 @@ def test_a_sound_rewrite_passes_with_every_gradient_compared(compare, dtype, cau
     names = {row.name for row in case.tensors}
     assert names == {"output", "x", *dict(reference.named_parameters())}
     assert case.coverage.logic
-    assert 0 < case.coverage.margin < 1
+    # In float64 the reference is its own oracle, so the limit is a few rounding units alone.
+    assert 0 < case.coverage.margin < (1 if dtype == "float64" else 0.7)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
