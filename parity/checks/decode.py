@@ -9,6 +9,7 @@ from torch import nn
 
 from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
+from parity.comparison.pictures import with_details
 from parity.comparison.rows import severity
 from parity.comparison.trial import NotApplicable, Trial
 from parity.errors import Refusal, SideError
@@ -75,8 +76,8 @@ def check(pair: Pair, settings: object) -> Outcome:
     worst: dict[str, TensorRow] = {}
     for trial in trials(pair, pair.model):
         comparison = pair.compare(trial)
-        outcome.logic = pair.tolerance == "auto" and comparison.logic_refusal is None
-        for row in comparison.with_details(1) if comparison.failed else comparison.rows:
+        outcome.logic = pair.tolerance == "auto" and comparison.inquiry.logic_refusal is None
+        for row in with_details(comparison, 1) if comparison.failed else comparison.rows:
             if row.name not in worst or (
                 row.verdict != Verdict.INCONCLUSIVE and severity(row) > severity(worst[row.name])
             ):

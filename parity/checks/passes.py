@@ -9,6 +9,7 @@ from parity.checks.path import check_path
 from parity.checks.probing import run_probes
 from parity.checks.worth import assess_worth
 from parity.comparison.pair import Pair
+from parity.comparison.pictures import with_details
 from parity.errors import SideError, describe
 from parity.execution.arguments import is_mask
 from parity.execution.devices import dtype_name
@@ -39,14 +40,14 @@ def check(pair: Pair, settings: object) -> Outcome:
     if not failed:
         check_path(pair, outcome)
         assess_worth(pair, outcome)
-    outcome.rows = given.with_details(_DETAILS[failed])
+    outcome.rows = with_details(given, _DETAILS[failed])
     if not outcome.failed:
         given.candidate.release_gradients()
         if pair.shared is None:
             given.reference.release_gradients()
     run_probes(pair, outcome)
     if outcome.failure is not None and outcome.failure is not given:
-        outcome.rows = outcome.failure.with_details(_DETAILS[True])
+        outcome.rows = with_details(outcome.failure, _DETAILS[True])
     return outcome
 
 
@@ -95,12 +96,14 @@ def _inspect(pair: Pair, outcome: Outcome) -> None:
     """What the run as given shows besides its values."""
     given = pair.given
     if pair.tolerance == "auto":
-        outcome.logic = given.logic_refusal is None
-        if given.logic_dtype == torch.float32:
-            pair.note(f"The logic question was asked in float32 only: {given.logic_refusal}.")
+        outcome.logic = given.inquiry.logic_refusal is None
+        if given.inquiry.logic_dtype == torch.float32:
+            pair.note(
+                f"The logic question was asked in float32 only: {given.inquiry.logic_refusal}."
+            )
         elif not outcome.logic:
             pair.note(
-                f"The logic question stays open: {given.logic_refusal}. The verdict rests on "
+                f"The logic question stays open: {given.inquiry.logic_refusal}. The verdict rests on "
                 "precision and on the probes."
             )
     ours, theirs = given.reference.results(False), given.candidate.results(False)

@@ -18,6 +18,7 @@ from parity.checks.outcome import Outcome
 from parity.checks.passes import find_untied, starts_from_other_weights
 from parity.checks.settings import TrainingSettings
 from parity.comparison.pair import Pair
+from parity.comparison.pictures import with_details
 from parity.comparison.rows import severity
 from parity.comparison.trial import Trial
 from parity.errors import Refusal, SideError
@@ -134,13 +135,13 @@ class _Run:
                 return
         trial = Trial(example=self.example, weights=weights, probe=f"step {number}", no_grad=False)
         comparison = pair.compare(trial)
-        for row in comparison.with_details(3) if comparison.failed else comparison.rows:
+        for row in with_details(comparison, 3) if comparison.failed else comparison.rows:
             if not row.kind.startswith("input"):
                 yield row.model_copy(update={"kind": "loss"}) if row.kind == "output" else row
         self.outcome.unchecked |= comparison.unchecked
         self.outcome.failure = comparison if comparison.failed else None
         if pair.tolerance == "auto":
-            self.outcome.logic = comparison.logic_refusal is None
+            self.outcome.logic = comparison.inquiry.logic_refusal is None
             oracle = comparison.reference.oracle(True).tensors
             exact = {
                 k.name: t for k, t in oracle.items() if k.kind == "param_grad" and t is not None

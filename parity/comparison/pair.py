@@ -65,6 +65,11 @@ class Pair:
     def costly(self) -> bool:
         return any(side.implementation.costly for side in (self.reference, self.candidate))
 
+    @property
+    def known_model(self) -> Model | None:
+        """The model, unless it is the user's own, of which it is not known what it accepts."""
+        return self.model if self.model and self.model.case.family.name != "python" else None
+
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)

@@ -212,11 +212,11 @@ def _scene(pair: Pair, comparison: Comparison, clock: Clock) -> Scene | None:
         stage = "no_grad"
     scene = Scene(pair=pair, comparison=comparison, regime="opaque", stage=stage, clock=clock)
     if isinstance(pair.tolerance, Budget) and (
-        pair.candidate.implementation.lossy or comparison.logic_refusal
+        pair.candidate.implementation.lossy or comparison.inquiry.logic_refusal
     ):
         return replace(scene, regime="budget") if rows else None
-    if comparison.logic_refusal:
-        if comparison.logic_dtype == torch.float32 and rows:
+    if comparison.inquiry.logic_refusal:
+        if comparison.inquiry.logic_dtype == torch.float32 and rows:
             wider = replace(scene, in_float32=True)
             if (
                 any(r.question == "logic" for r in rows)

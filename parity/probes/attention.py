@@ -100,7 +100,7 @@ def extreme(pair: Pair) -> Iterator[Trial]:
 def saturated(pair: Pair) -> Iterator[Trial]:
     if pair.model is None or pair.model.case.family.name in ("python", "hf"):
         raise NotApplicable("an unknown module may rely on scores that are not this large")
-    if pair.tolerance != "auto" or not (pair.given.logic_dtype or pair.dtype.itemsize > 2):
+    if pair.tolerance != "auto" or not (pair.given.inquiry.logic_dtype or pair.dtype.itemsize > 2):
         raise NotApplicable("16 bits are not exact enough at such scores")
     yield replace(_trial(pair, _SATURATED), precision=False, finite=False, gradients=False)
 

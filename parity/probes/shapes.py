@@ -22,9 +22,9 @@ _LARGE_MODEL = 2**24
 
 def _redrawn(pair: Pair, changes: Mapping[str, Mapping[str, Any]]) -> Iterator[Trial]:
     """A trial for each change that the model takes, other than what the case already has."""
-    if pair.model is None or pair.model.case.family.name == "python":
+    if (model := pair.known_model) is None:
         raise NotApplicable("another shape or mask could be invalid for an unknown module")
-    inputs = pair.model.case.inputs
+    inputs = model.case.inputs
     new = {
         label: change
         for label, change in changes.items()
@@ -48,11 +48,11 @@ def padding(pair: Pair) -> Iterator[Trial]:
 
 
 def lengths(pair: Pair) -> Iterator[Trial]:
-    if pair.model is None or pair.model.case.family.name == "python":
+    if (model := pair.known_model) is None:
         yield from _guessed_lengths(pair)
         return
     large = pair.reference.elements > _LARGE_MODEL
-    batch = getattr(pair.model.case.inputs, "batch", 0)
+    batch = getattr(model.case.inputs, "batch", 0)
     # The batch of a case may be large; these trials are about the length.
     rows = {"batch": 1 if large else min(batch, 3)} if batch else {}
     chosen = _LENGTHS[1:2] if pair.costly else _LENGTHS

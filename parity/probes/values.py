@@ -163,7 +163,7 @@ def _is_embedding(pair: Pair, name: str) -> bool:
 
 
 def large_inputs(pair: Pair) -> Iterator[Trial]:
-    known = pair.model is not None and pair.model.case.family.name != "python"
+    known = pair.known_model is not None
 
     def enlarge(name: str, tensor: Tensor) -> Tensor:
         free = is_unbounded(tensor) or (known and tensor.is_floating_point())

@@ -18,6 +18,7 @@ from parity import __version__
 from parity.checks.case import check_pair
 from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
+from parity.comparison.pictures import shown_sample
 from parity.comparison.rows import Comparison
 from parity.comparison.trial import Trial
 from parity.diagnosis import diagnose
@@ -128,7 +129,7 @@ def _save_tensors(folder: Path, spec: Spec, pair: Pair, failure: Comparison | No
 def _results(failure: Comparison) -> dict[str, Tensor]:
     results = {}
     for row in [row for row in failure.rows if row.verdict == Verdict.FAIL and row.worst][:4]:
-        sample = failure.shown_sample(row)
+        sample = shown_sample(failure, row)
         results[f"reference.{row.kind}.{row.name}"] = sample.reference
         results[f"candidate.{row.kind}.{row.name}"] = sample.candidate
     return results
