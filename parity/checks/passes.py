@@ -96,15 +96,14 @@ def _inspect(pair: Pair, outcome: Outcome) -> None:
     """What the run as given shows besides its values."""
     given = pair.given
     if pair.tolerance == "auto":
-        outcome.logic = given.inquiry.logic_refusal is None
+        refusal = given.inquiry.logic_refusal
+        outcome.logic = refusal is None
         if given.inquiry.logic_dtype == torch.float32:
+            pair.note(f"The logic question was asked in float32 only: {refusal}.")
+        elif refusal:
             pair.note(
-                f"The logic question was asked in float32 only: {given.inquiry.logic_refusal}."
-            )
-        elif not outcome.logic:
-            pair.note(
-                f"The logic question stays open: {given.inquiry.logic_refusal}. The verdict rests on "
-                "precision and on the probes."
+                f"The logic question stays open: {refusal}. The verdict rests on precision and on "
+                "the probes."
             )
     ours, theirs = given.reference.results(False), given.candidate.results(False)
     changed = set(theirs.changed_inputs) - set(ours.changed_inputs)

@@ -88,6 +88,7 @@ class Inquiry:
             spread=max(self.reference.widest_spread, limits.SHARP_SPREAD * self.trial.enlarged),
             peak=self.reference.highest_score,
             without_ties=lambda keep: self._gap_without_ties(key, grad, keep, scale),
+            stray_bfloat16=lambda keep: self._stray_bfloat16(key, grad, keep),
             precision=self.trial.precision,
             leaky=wide is not None and bool(wide.leaks),
         )
@@ -126,6 +127,20 @@ class Inquiry:
         if oracle is None or candidate is None or oracle.shape != candidate.shape:
             return None
         return gap(candidate.to(oracle.device) * scale, oracle, keep)
+
+    def _stray_bfloat16(self, key: Key, grad: bool, keep: Tensor | None) -> Gap | None:
+        dtype = self.logic_dtype if self.reference.side.dtype == torch.float16 else None
+        exact = self.candidate.attempt(grad, dtype) if dtype else None
+        if dtype is None or exact is None or not exact.met_bfloat16:
+            return None
+        if self.reference.oracle(grad).met_bfloat16:
+            return None
+        if (rounded := self.candidate.with_bfloat16(grad, dtype)) is None:
+            return None
+        first, second = exact.tensors.get(key), rounded.tensors.get(key)
+        if first is None or second is None or first.shape != second.shape:
+            return None
+        return gap(second, first, keep)
 
     def _stored_rounding(self, key: Key, grad: bool) -> Gap:
         if grad not in self._rounding:

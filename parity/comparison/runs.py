@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from parity.comparison.trial import Trial
 from parity.errors import SideError
+from parity.execution.float64 import Bfloat16Watcher
 from parity.execution.instance import Instance, Key, Results, generator, identical, real_part
 from parity.execution.side import Side
 from parity.execution.tracing import Trace, traced
@@ -41,6 +42,7 @@ class Runs:
         self.trace = Trace()
         self._results: dict[tuple[torch.dtype | None, bool], Results | SideError] = {}
         self._untied: dict[bool, Results | None] = {}
+        self._cast: dict[bool, Results | None] = {}
         self._instances: dict[torch.dtype | None, Instance] = {}
 
     def instance(self, dtype: torch.dtype | None = None) -> Instance:
@@ -124,6 +126,20 @@ class Runs:
                 with suppress(SideError):
                     self._untied[grad] = self.run(self.instance(torch.float64), trial, grad)
         return self._untied[grad]
+
+    def with_bfloat16(self, grad: bool, dtype: torch.dtype) -> Results | None:
+        """A run in true `dtype` in which only the casts to bfloat16 round. None if the job's own
+        run makes none: a kernel's wrapper often casts only what is not in 16 bits yet."""
+        if grad not in self._cast:
+            self._cast[grad] = None
+            with suppress(SideError):
+                own, watcher = self.side.instance(None, self.trial.weights), Bfloat16Watcher()
+                with watcher.active():
+                    self.run(own, self.trial, grad)
+                if watcher.seen:
+                    instance = replace(self.instance(dtype), keep_bfloat16=True)
+                    self._cast[grad] = self.run(instance, self.trial, grad)
+        return self._cast[grad]
 
     def stored_rounding(
         self, grad: bool, names: tuple[str, ...], dtype: torch.dtype

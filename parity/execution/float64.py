@@ -58,10 +58,32 @@ def _written(func: Any) -> frozenset[int | str]:
     )
 
 
+def _casts_to_bfloat16(func: Any, kwargs: Any) -> bool:
+    return func is _aten._to_copy.default and kwargs.get("dtype") is torch.bfloat16
+
+
+class Bfloat16Watcher(Watcher):
+    """Sees whether a run that is not widened casts anything to bfloat16."""
+
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= _casts_to_bfloat16(func, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
 class Float64(Watcher):
-    def __init__(self, dtype: torch.dtype = torch.float64, *, watch_scores: bool = False) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype = torch.float64,
+        *,
+        watch_scores: bool = False,
+        keep_bfloat16: bool = False,
+    ) -> None:
+        """With `keep_bfloat16`, a cast to that still rounds its values."""
         super().__init__()
-        self._dtype, self._narrow = dtype, _NARROW - {dtype}
+        self._dtype, self._narrow, self._keep_bfloat16 = dtype, _NARROW - {dtype}, keep_bfloat16
+        self.met_bfloat16 = False
         #: Narrow dtypes that results came in even so: from NumPy, say, or a custom kernel.
         self.leaks: set[torch.dtype] = set()
         #: For each attention softmax, the standard deviation of the scores within a row.
@@ -91,6 +113,10 @@ class Float64(Watcher):
             return self._widen(args[0])
         if func.is_view:
             return func(*args, **kwargs)
+        if _casts_to_bfloat16(func, kwargs):
+            self.met_bfloat16 = True
+            if self._keep_bfloat16:
+                return func(*args, **kwargs).to(self._dtype)
         written, widen = _written(func), self._widen
         args = [a if i in written else widen(a) for i, a in enumerate(args)]
         if kwargs:

@@ -49,6 +49,7 @@ class Results:
     events: list[str] = field(default_factory=list)
     #: From a float64 run: see `Float64`.
     leaks: set[torch.dtype] = field(default_factory=set)
+    met_bfloat16: bool = False
     spreads: list[float] = field(default_factory=list)
     peaks: list[float] = field(default_factory=list)
 
@@ -128,6 +129,8 @@ class Instance:
     job_dtype: torch.dtype
     #: Runs in true float64.
     promoted: bool = False
+    #: See `Float64`.
+    keep_bfloat16: bool = False
     seed: int = 0
     switches: Switches = field(default_factory=dict)
     patches: Patches = field(default_factory=dict)
@@ -191,11 +194,11 @@ class Instance:
     ) -> Results:
         """One pass. `call` stands in for calling the module and selecting its outputs."""
         ready, leaves = self.prepared(example, grad=grad)
-        watch = self.role == "reference"
-        mode = Float64(self.dtype, watch_scores=watch) if self.dtype else None
-        results = (
-            Results(leaks=mode.leaks, spreads=mode.spreads, peaks=mode.peaks) if mode else Results()
-        )
+        results, mode = Results(), None
+        if self.dtype:
+            watch = self.role == "reference"
+            mode = Float64(self.dtype, watch_scores=watch, keep_bfloat16=self.keep_bfloat16)
+            results = Results(leaks=mode.leaks, spreads=mode.spreads, peaks=mode.peaks)
         passed = {name: (t, t.detach().clone()) for name, t in ready.tensors().items()}
         seed_generators(self.seed if seed is None else seed, self.device)
         before = generator_state(self.device)
@@ -210,6 +213,7 @@ class Instance:
             if backward:
                 with self.blamed("backward"):
                     self._differentiate(outputs, leaves, example, results)
+        results.met_bfloat16 = mode is not None and mode.met_bfloat16
         results.has_derived = bool(self.map.derived)
         for name, (tensor, old) in passed.items():
             if not identical(tensor, old):

@@ -39,6 +39,9 @@ class Evidence:
     stored_rounding: Callable[[], Gap] = Gap
     #: The gap between the two sides in float64 once exact ties among the inputs are broken.
     without_ties: Callable[[Tensor | None], Gap | None] = lambda keep: None
+    #: In a float16 job, the error of the candidate's casts to bfloat16, with all else exact. None
+    #: if it makes none, or the reference makes them too.
+    stray_bfloat16: Callable[[Tensor | None], Gap | None] = lambda keep: None
     #: The reference's worst error over reruns on nudged values.
     second_look: Callable[[], Gap] = Gap
     #: For an integer tensor, where those reruns disagree with the oracle.
@@ -87,7 +90,7 @@ def judge(sample: Sample, evidence: Evidence) -> TensorRow:
     )
     if wanted and own_error is not None:
         settled = replace(evidence, second_look=Gap) if wrong else evidence
-        answers.append(_precision(sample, settled, measured, own_error))
+        answers.append(_precision(sample, settled, measured, own_error, keep))
     if wrong and not any(a.ratio > 1 for a in answers if a is not logic):
         return wrong
     if not answers:
@@ -151,7 +154,9 @@ def _against(question: str, error: Gap, allowed: Gap, multiples: Multiples, of: 
     return max(answers, key=lambda answer: answer.ratio)
 
 
-def _precision(sample: Sample, evidence: Evidence, measured: Measured, own_error: Gap) -> Answer:
+def _precision(
+    sample: Sample, evidence: Evidence, measured: Measured, own_error: Gap, keep: Tensor | None
+) -> Answer:
     # A float32 loss of a bfloat16 model is only as exact as bfloat16.
     dtype = min(evidence.dtype, sample.reference.dtype, key=lambda each: -rounding_unit(each))
     base = limits.precision(sample.candidate.device, dtype, gradient=sample.is_gradient)
@@ -172,12 +177,19 @@ def _precision(sample: Sample, evidence: Evidence, measured: Measured, own_error
         scale *= max(1.0, evidence.peak / limits.SHARP_SLACK)
     unit = scale * rounding_unit(dtype) + Gap(smallest_step(dtype), smallest_step(dtype))
 
+    stray = evidence.stray_bfloat16(keep) if dtype == torch.float16 else None
+
     def ask(own: Gap, whose: str) -> Answer:
         of = f"(the reference's {whose} against float64 + one rounding unit)"
-        answer = _against("precision", measured.gaps[0], own + unit, multiples, of)
-        if dtype.itemsize > 2 or cancels:
-            return answer
-        return max(answer, _slope(sample, measured, own, dtype), key=lambda each: each.ratio)
+        answers = [_against("precision", measured.gaps[0], own + unit, multiples, of)]
+        if stray is not None and stray.finite:
+            origin = f"its casts to bfloat16 alone, RMS: {limits.STRAY_BFLOAT16:g} x {of}"
+            failure = "depends on values cast to bfloat16, which has 3 bits fewer than float16"
+            limit = limits.STRAY_BFLOAT16 * (own + unit).rms
+            answers.append(Answer("precision", stray.rms, limit, origin, failure))
+        if dtype.itemsize <= 2 and not cancels:
+            answers.append(_slope(sample, measured, own, dtype))
+        return max(answers, key=lambda each: each.ratio)
 
     answer = ask(own_error, "error")
     if answer.ratio > 1 and (dtype.itemsize > 2 or answer.ratio < limits.PLAIN_FAILURE):

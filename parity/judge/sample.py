@@ -20,6 +20,8 @@ class Answer:
     error: float
     limit: float
     origin: str
+    #: What to say of the tensor if this fails, in the place of the ratio.
+    failure: str | None = None
 
     @property
     def ratio(self) -> float:
@@ -68,7 +70,7 @@ class Sample:
             limit_origin=answer.origin,
             ratio=answer.ratio,
             left_out=self.reference.numel() - measured.count,
-            message=message,
+            message=message or (answer.failure if answer.ratio > 1 else None),
         )
 
     def element(self, flat: int) -> Element:

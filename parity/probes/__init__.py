@@ -36,6 +36,7 @@ ENTRIES = (
     _probe("sharp-attention", "attention:sharp", "Scores that make attention selective."),
     _probe("large-inputs", "values:large_inputs", "Activations that reach caps and overflow."),
     _probe("large-weights", "attention:large_weights", "Activations out of the linear region."),
+    _probe("half-range", "half_range:half_range", "Activations whose squares sum past 65504."),
     _probe("extreme-attention", "attention:extreme", "Scores past the range of exp."),
     _probe("saturated-attention", "attention:saturated", "Scores past a finite mask value."),
     _probe("causality", "independence:causality", "A later position moves no earlier output."),

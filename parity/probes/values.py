@@ -137,7 +137,7 @@ def small_inputs(pair: Pair) -> Iterator[Trial]:
         name: scaled(tensor, _SMALL)
         for name, tensor in pair.reference.weights.items()
         if name in pair.movable
-        and (name.endswith("bias") or (not floats and _is_embedding(pair, name)))
+        and (name.endswith("bias") or (not floats and is_embedding(pair, name)))
         and size_of(tensor.detach()) > 0
     }
     example = pair.example
@@ -154,7 +154,7 @@ def small_inputs(pair: Pair) -> Iterator[Trial]:
     )
 
 
-def _is_embedding(pair: Pair, name: str) -> bool:
+def is_embedding(pair: Pair, name: str) -> bool:
     try:
         owner = pair.reference.plain.get_submodule(name.rpartition(".")[0])
     except AttributeError:
@@ -162,12 +162,14 @@ def _is_embedding(pair: Pair, name: str) -> bool:
     return isinstance(owner, torch.nn.Embedding)
 
 
-def large_inputs(pair: Pair) -> Iterator[Trial]:
-    known = pair.known_model is not None
+def is_activation(pair: Pair, tensor: Tensor) -> bool:
+    """Whether an input may be made larger."""
+    return is_unbounded(tensor) or (pair.known_model is not None and tensor.is_floating_point())
 
+
+def large_inputs(pair: Pair) -> Iterator[Trial]:
     def enlarge(name: str, tensor: Tensor) -> Tensor:
-        free = is_unbounded(tensor) or (known and tensor.is_floating_point())
-        return scaled(tensor, _LARGE) if free else tensor
+        return scaled(tensor, _LARGE) if is_activation(pair, tensor) else tensor
 
     yield Trial(
         example=with_data(pair.example, enlarge), label=f"inputs times {_LARGE:g}", enlarged=True
