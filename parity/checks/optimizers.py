@@ -8,6 +8,7 @@ from torch import Tensor
 
 from parity.checks.settings import OptimizerSettings, TrainingSettings
 from parity.execution.example import Example
+from parity.execution.instance import Key, Results
 from parity.execution.side import Side
 from parity.spec.fields import validate
 
@@ -77,12 +78,20 @@ class Trajectory:
             master.grad = None if gradient is None else gradient.to_dense().to(master.dtype)
         return float(loss.detach())
 
+    def adopt(self, results: Results) -> float:
+        """Take the loss and gradients from a pass of the plain module on these very weights."""
+        for name, master in self.masters.items():
+            gradient = results.tensors.get(Key("param_grad", name))
+            master.grad = None if gradient is None else gradient.to(master.dtype, copy=True)
+        return float(results.outputs["loss"])
+
     @torch.no_grad()
     def step(self) -> None:
         with self.instance.blamed("training"):
             self.optimizer.step()
         for name, tensor in self.trained.items():
-            tensor.copy_(self.masters[name])
+            if tensor.element_size() <= 2:
+                tensor.copy_(self.masters[name])
 
     def under_plain_names(
         self, values: Mapping[str, Tensor], *, add: bool = False

@@ -19,7 +19,7 @@ from parity.checks.passes import find_untied, starts_from_other_weights
 from parity.checks.settings import TrainingSettings
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
-from parity.comparison.rows import severity
+from parity.comparison.rows import Comparison, severity
 from parity.comparison.trial import Trial
 from parity.errors import Refusal, SideError
 from parity.execution.devices import float64_device
@@ -31,6 +31,8 @@ from parity.judge.budget import judge_budget
 from parity.judge.fixed import judge_fixed
 from parity.judge.sample import Answer, Sample
 from parity.judge.statistics import measure, size_of
+from parity.models.model import unchanged
+from parity.registry import load
 from parity.report.base import Verdict
 from parity.report.measurements import Training, TrainingStep
 from parity.report.tensors import TensorRow
@@ -100,12 +102,13 @@ class _Run:
         self.idle: dict[str, Tensor] = {}
 
     def step(self, number: int) -> TrainingStep:
-        losses = self.ours.loss_and_gradients(), self.theirs.loss_and_gradients()
+        comparison = None if self.failed else self._comparison(number)
+        losses = self._reference_loss(comparison), self.theirs.loss_and_gradients()
         rows = []
         if not self.failed:
             rows = [
-                *self._gradient_rows(number),
-                *self._update_rows(),
+                *(self._gradient_rows(comparison) if comparison else ()),
+                *self._update_rows(number),
                 *self._own_loss_row(*losses),
             ]
             self.failed = any(row.verdict == Verdict.FAIL for row in rows)
@@ -120,7 +123,17 @@ class _Run:
             step=number, reference_loss=losses[0], candidate_loss=losses[1], ratio=ratio
         )
 
-    def _gradient_rows(self, number: int) -> Iterator[TensorRow]:
+    def _reference_loss(self, comparison: Comparison | None) -> float:
+        """A model that keeps no state between steps need not make the comparison's pass again."""
+        side = self.pair.reference
+        plain = self.pair.known_model and load(side.implementation.build) is unchanged
+        results = comparison.reference.attempt(True, None) if comparison and plain else None
+        if results is None or any(key.kind == "buffer" for key in results.tensors):
+            return self.ours.loss_and_gradients()
+        return self.ours.adopt(results)
+
+    def _comparison(self, number: int) -> Comparison | None:
+        """Both sides on the reference's present weights."""
         pair, weights = self.pair, {}
         if number > 1:
             weights = {
@@ -132,15 +145,17 @@ class _Run:
                     "Steps after the first are judged only by the final weights: the "
                     "candidate's weights cannot all be paired with the reference's."
                 )
-                return
+                return None
         trial = Trial(example=self.example, weights=weights, probe=f"step {number}", no_grad=False)
-        comparison = pair.compare(trial)
+        return pair.compare(trial)
+
+    def _gradient_rows(self, comparison: Comparison) -> Iterator[TensorRow]:
         for row in with_details(comparison, 3) if comparison.failed else comparison.rows:
             if not row.kind.startswith("input"):
                 yield row.model_copy(update={"kind": "loss"}) if row.kind == "output" else row
         self.outcome.unchecked |= comparison.unchecked
         self.outcome.failure = comparison if comparison.failed else None
-        if pair.tolerance == "auto":
+        if self.pair.tolerance == "auto":
             self.outcome.logic = comparison.inquiry.logic_refusal is None
             oracle = comparison.reference.oracle(True).tensors
             exact = {
@@ -166,7 +181,9 @@ class _Run:
         )
         return judge_fixed(sample, closeness) if closeness else None
 
-    def _update_rows(self) -> Iterator[TensorRow]:
+    def _update_rows(self, number: int) -> Iterator[TensorRow]:
+        if number > 1 and self.trained and self.optimizers[0] == self.optimizers[1]:
+            return  # One optimiser cannot disagree with itself at a later step.
         weights, states = self.ours.weights(), self.ours.states()
         for name, gradient in self.ours.gradients().items():
             update = partial(self._update, weights[name], gradient, states[name])

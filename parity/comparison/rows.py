@@ -1,6 +1,6 @@
 """Both sides on one trial: lines their tensors up, and has each judged."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal
@@ -23,7 +23,7 @@ from parity.judge.scales import GradientScales
 from parity.judge.statistics import size_of
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
-from parity.spec.tolerance import Budget, Tolerance
+from parity.spec.tolerance import Budget, Closeness, Tolerance
 
 _SEVERITY = {Verdict.PASS: 0, Verdict.INCONCLUSIVE: 1, Verdict.ERROR: 1, Verdict.FAIL: 2}
 
@@ -54,6 +54,8 @@ class Comparison:
         rows: dict[Key, TensorRow] = {}
         modes = {True: self.candidate.grad, False: self.trial.no_grad}
         for grad in (mode for mode, wanted in modes.items() if wanted):
+            if not grad and self._modes_agree(rows.values()):
+                break
             for row in self._rows(grad):
                 key = Key(row.kind, row.name)
                 if key not in rows or (
@@ -71,6 +73,12 @@ class Comparison:
     def has_unlinked_gradients(self) -> bool:
         return self.candidate.backward and self.candidate.results(True).unlinked_gradients
 
+    def _modes_agree(self, rows: Iterable[TensorRow]) -> bool:
+        """Whether the runs under no_grad would only give these passing rows again."""
+        passed = all(row.verdict == Verdict.PASS for row in rows)
+        sides = self.reference, self.candidate
+        return self.candidate.grad and passed and all(runs.modes_agree for runs in sides)
+
     def _rows(self, grad: bool) -> Iterator[TensorRow]:
         ours, theirs = self.reference.results(grad), self.candidate.results(grad)
         for key, reference in ours.tensors.items():
@@ -81,7 +89,7 @@ class Comparison:
                 if row and (self.trial.finite or row.question != "finite"):
                     yield row
         for name, value in ours.others.items():
-            if not isinstance(value, str | bytes | torch.dtype):
+            if name not in ours.texts:
                 self.unchecked[name] = f"it is a {type(value).__name__}, not a tensor"
             elif theirs.others.get(name) != value:
                 message = f"is {shown(theirs.others.get(name))}, not {shown(value)}"
@@ -173,15 +181,18 @@ class Comparison:
             axes=None if key.kind == "param_grad" else example.axes.get(key.name),
         )
 
+    def closeness(self, sample: Sample) -> Closeness | None:
+        """The `rtol` and `atol` that were stated for this tensor, if any."""
+        stated = isinstance(self.tolerance, Tolerance) and self.tolerance
+        return stated.for_tensor(sample.name, sample.kind) if stated else None
+
     def judge(self, sample: Sample, grad: bool, scale: float = 1.0) -> TensorRow | None:
         """The verdict on `sample`, or on what it would be with the candidate's values scaled."""
         if scale != 1:
             sample = replace(sample, candidate=sample.candidate * scale)
         if isinstance(self.tolerance, Budget):
             return self._judge_budget(sample, grad, self.tolerance)
-        if isinstance(self.tolerance, Tolerance) and (
-            closeness := self.tolerance.for_tensor(sample.name, sample.kind)
-        ):
+        if closeness := self.closeness(sample):
             return judge_fixed(sample, closeness)
         evidence = self.inquiry.evidence(sample, grad, scale)
         if not self.trial.finite:  # The job's own runs may have overflowed: go by wider ones.

@@ -60,7 +60,9 @@ class Runs:
         dtype = None if dtype == torch.float32 == self.side.dtype else dtype
         if (dtype, grad) not in self._results:
             try:
-                self._results[dtype, grad] = self._run(grad, dtype)
+                same = dtype is not None and not grad and self.modes_agree
+                made = self.results(True, dtype) if same else self._run(grad, dtype)
+                self._results[dtype, grad] = made
             except SideError as error:
                 self._results[dtype, grad] = error
         found = self._results[dtype, grad]
@@ -83,8 +85,6 @@ class Runs:
             return None
 
     def _run(self, grad: bool, dtype: torch.dtype | None) -> Results:
-        if dtype is not None and not grad and self._modes_agree:
-            return self.results(True, dtype)
         instance = self.instance(dtype)
         if dtype is not None or self.trial.probe is not None:
             return self.run(instance, self.trial, grad)
@@ -98,14 +98,19 @@ class Runs:
         return instance.run(trial.example, grad=grad, backward=grad and self.backward, call=call)
 
     @cached_property
-    def _modes_agree(self) -> bool:
-        """Whether a wider run with gradients can stand for one without. Equal bits are evidence of
-        one path only from 32 up: 16 can hide a small difference."""
+    def modes_agree(self) -> bool:
+        """Whether runs with gradients can stand for those without. Equal bits are evidence of one
+        path only from 32 up: 16 can hide a small difference."""
         if not self.grad or self.side.dtype.itemsize <= 2:
             return False
-        plain, tracked = self.results(False).outputs, self.results(True).outputs
-        return plain.keys() == tracked.keys() and all(
-            identical(tensor, tracked[name]) for name, tensor in plain.items()
+        plain, tracked = self.results(False), self.results(True)
+        given = {key for key in tracked.tensors if not key.kind.endswith("_grad")}
+        if plain.tensors.keys() != given or plain.texts != tracked.texts:
+            return False
+        pairs = ((tensor, tracked.tensors[key]) for key, tensor in plain.tensors.items())
+        return all(
+            a is not None and b is not None and a.dtype == b.dtype and identical(a, b)
+            for a, b in pairs
         )
 
     def without_ties(self, grad: bool) -> Results | None:

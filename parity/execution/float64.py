@@ -21,6 +21,11 @@ from parity.errors import Refusal
 
 _NARROW = frozenset({torch.float32, torch.float16, torch.bfloat16})
 _aten = torch.ops.aten
+_VIEW_AS_DTYPE, _CONSTANT, _CAST = (
+    _aten.view.dtype,
+    _aten.lift_fresh.default,
+    _aten._to_copy.default,
+)
 _SOFTMAX = frozenset({_aten._softmax.default, _aten._safe_softmax.default})
 # Scores this far below zero are masks, which in use start at -1000.
 _MASKED = -900.0
@@ -59,7 +64,7 @@ def _written(func: Any) -> frozenset[int | str]:
 
 
 def _casts_to_bfloat16(func: Any, kwargs: Any) -> bool:
-    return func is _aten._to_copy.default and kwargs.get("dtype") is torch.bfloat16
+    return func is _CAST and kwargs.get("dtype") is torch.bfloat16
 
 
 class Bfloat16Watcher(Watcher):
@@ -104,9 +109,9 @@ class Float64(Watcher):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is _aten.view.dtype and args[0].dtype != args[1]:
+        if func is _VIEW_AS_DTYPE and args[0].dtype != args[1]:
             raise Refusal("it reinterprets the bits of a tensor")
-        if func is _aten.lift_fresh.default:
+        if func is _CONSTANT:
             # One number is a constant, whose rounding the logic limit allows for.
             if args[0].dtype in self._narrow and args[0].numel() > 1:
                 self.leaks.add(args[0].dtype)

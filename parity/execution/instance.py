@@ -57,6 +57,11 @@ class Results:
     def outputs(self) -> dict[str, Tensor]:
         return {k.name: t for k, t in self.tensors.items() if k.kind == "output" and t is not None}
 
+    @property
+    def texts(self) -> dict[str, object]:
+        """Those of `others` that can be compared."""
+        return {n: v for n, v in self.others.items() if isinstance(v, str | bytes | torch.dtype)}
+
 
 def generator(seed: int, *purpose: object) -> torch.Generator:
     """A CPU generator for one purpose, so that a draw depends on no other draw and no device."""

@@ -69,9 +69,9 @@ def traced(*, memory: bool = False) -> Iterator[Trace]:
     finally:
         autograd.profiler._set_is_profiler_enabled(False)
         threads = autograd._disable_profiler_legacy()
-    events = [event for thread in threads for event in thread]
     trace.events = [name for thread in threads for name in _names(thread)]
     if memory:
+        events = [event for thread in threads for event in thread]
         changes = [event for event in events if event.kind() == "memory_alloc"]
         if len(threads) > 1:
             changes.sort(key=events[0].cpu_elapsed_us)

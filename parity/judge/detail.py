@@ -2,9 +2,10 @@
 
 import math
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from parity.judge.sample import Sample
 from parity.report.tensors import HeatMap, Histogram, TensorDetail, TensorRow
@@ -13,16 +14,51 @@ _ROWS, _COLUMNS, _WORST = 32, 64, 10
 _LOWEST, _HIGHEST = -20, 6
 _BLOCK = 2**20
 _PADDING = -1.0
+Values = NDArray[numpy.float32]
 
 
-def _difference(reference: Tensor, candidate: Tensor, real: Tensor | None) -> Tensor:
+def _difference(reference: Tensor, candidate: Tensor, real: Tensor | None) -> Values:
     wide = torch.float64 if reference.dtype == torch.float64 else torch.float32
-    gap = (candidate.to(wide) - reference.to(wide)).abs().masked_fill(candidate == reference, 0)
-    return (gap if real is None else gap.masked_fill(~real, _PADDING)).float().cpu()
+    gap = (candidate.to(wide) - reference.to(wide)).abs_()
+    if not gap.amax().isfinite():  # Equal infinities are no difference.
+        gap.masked_fill_(candidate == reference, 0)
+    return (gap if real is None else gap.where(real, _PADDING)).float().numpy(force=True)
 
 
-def _cell(value: float) -> float | None:
-    return None if value == _PADDING else float(f"{value:.2g}")
+def _binned(table: Values, count: int) -> Values:
+    """The greatest of each of `count` runs of rows, which may share an end."""
+    if (rows := len(table)) <= count:
+        return table
+    runs = (table[at * rows // count : math.ceil((at + 1) * rows / count)] for at in range(count))
+    return numpy.stack([run.max(0) for run in runs])
+
+
+def _cells(table: Values) -> list[list[float | None]]:
+    """To two digits, which keeps a report small."""
+    values = table.astype(numpy.float64)
+    ordinary = numpy.isfinite(values) & (values > 0)
+    scale = 10.0 ** (1 - numpy.floor(numpy.log10(numpy.where(ordinary, values, 1))))
+    rounded = numpy.where(ordinary, numpy.round(values * scale) / scale, values)
+    return [[None if value == _PADDING else value for value in line] for line in rounded.tolist()]
+
+
+def _worst(gap: Values) -> list[tuple[float, int]]:
+    """The greatest differences and their flat indices. Only so many rows can hold them."""
+    rows = numpy.argsort(gap.max(1))[-_WORST:]
+    values = numpy.nan_to_num(gap[rows].ravel(), nan=math.inf, posinf=math.inf)
+    top = numpy.argpartition(values, -min(_WORST, len(values)))[-_WORST:]
+    flat = rows[top // gap.shape[1]] * gap.shape[1] + top % gap.shape[1]
+    return list(zip(values[top].tolist(), flat.tolist(), strict=True))
+
+
+def _decades(gap: Values) -> list[int]:
+    """How many differences are finite and at least each power of ten, the first being above 0."""
+    finite = numpy.count_nonzero(gap < math.inf)
+    counts = [finite - numpy.count_nonzero(gap <= 0)]
+    for exponent in range(_LOWEST + 1, _HIGHEST):
+        below = numpy.count_nonzero(gap < 10.0**exponent) if counts[-1] else finite
+        counts.append(finite - below)
+    return [int(count) for count in counts]
 
 
 def detail(sample: Sample, row: TensorRow) -> TensorDetail:
@@ -33,28 +69,27 @@ def detail(sample: Sample, row: TensorRow) -> TensorDetail:
         for t in (sample.reference, sample.candidate, sample.real)
     ]
     rows = sample.reference.numel() // columns
-    counts = torch.zeros(_HIGHEST - _LOWEST, dtype=torch.long)
+    at_least = numpy.zeros(_HIGHEST - _LOWEST, dtype=int)
     equal = non_finite = 0
-    binned: list[Tensor] = []
+    binned: list[Values] = []
     worst: list[tuple[float, int]] = []
     step = max(1, _BLOCK // columns)
     for start in range(0, rows, step):
         ours, theirs, real = (None if t is None else t[start : start + step] for t in tables)
         assert ours is not None and theirs is not None
         gap = _difference(ours, theirs, real)
-        binned.append(functional.adaptive_max_pool1d(gap, min(columns, _COLUMNS)))
-        flat = gap.flatten()
-        top = flat.nan_to_num(math.inf, math.inf).topk(min(_WORST, len(flat)))
-        worst += zip(top.values.tolist(), (top.indices + start * columns).tolist(), strict=True)
-        equal += int((flat == 0).sum())
-        non_finite += int((~flat.isfinite()).sum())
-        exponents = flat[(flat > 0) & flat.isfinite()].log10().floor().clamp(_LOWEST, _HIGHEST - 1)
-        counts += torch.bincount(exponents.long() - _LOWEST, minlength=len(counts))
-    cells = functional.adaptive_max_pool1d(torch.cat(binned).T, min(rows, _ROWS)).T
-    used = counts.nonzero().flatten().tolist() or [0]
+        binned.append(_binned(gap.T, _COLUMNS).T)
+        worst += [(value, flat + start * columns) for value, flat in _worst(gap)]
+        equal += int(numpy.count_nonzero(gap == 0))
+        non_finite += gap.size - int(numpy.count_nonzero(gap < math.inf))
+        at_least += _decades(gap)
+    counts = -numpy.diff(at_least, append=0)
+    used = counts.nonzero()[0].tolist() or [0]
     axes = row.axes or [f"axis {axis}" for axis in range(len(shape))]
     # The limits of a budget, a count and a slope are not differences.
     limit = row.limit if row.question in ("logic", "precision", "tolerance") else math.nan
+    if "RMS:" in row.limit_origin:
+        limit = math.nan  # Single elements may well exceed a limit on the RMS.
     if row.question == "logic" and row.ratio <= 1:
         limit = math.nan  # It was a limit on the float64 runs, and these are the job's.
     return TensorDetail(
@@ -63,7 +98,7 @@ def detail(sample: Sample, row: TensorRow) -> TensorDetail:
             columns=axes[-1] if axes else "",
             row_count=rows,
             column_count=columns,
-            cells=[[_cell(value) for value in line] for line in cells.tolist()],
+            cells=_cells(_binned(numpy.concatenate(binned), _ROWS)),
             limit=limit if limit > 0 else row.max_abs / row.ratio if row.ratio else 0.0,
         ),
         histogram=Histogram(

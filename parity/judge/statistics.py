@@ -7,6 +7,7 @@ at a few megabytes whatever their size.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy
 import torch
@@ -17,6 +18,8 @@ from parity.execution.devices import float64_device
 # The fastest measured on a CPU, where the buffers stay in cache; a GPU wants fewer launches.
 _CHUNK = {"cpu": 2**17}
 _ACCELERATOR_CHUNK = 2**21
+# Up to this many elements, a call costs more than its arithmetic, and NumPy's calls are cheaper.
+_SMALL = 2**13
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,12 @@ class Measured:
     where: int
 
 
+def blocks_of(tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    """Matching pieces of a size that suits their device, in order. None is a copy."""
+    return list(_blocks(tensors, _CHUNK.get(tensors[0].device.type, _ACCELERATOR_CHUNK)))
+
+
 def _blocks(tensors: Sequence[Tensor], size: int) -> Iterator[Sequence[Tensor]]:
-    """Matching pieces of at most `size` elements, in order, with no copy of a strided tensor."""
     if tensors[0].numel() <= size:
         yield tensors
     elif all(tensor.is_contiguous() for tensor in tensors):
@@ -80,36 +87,59 @@ def measure(
     count = truth.numel() if keep is None else int(keep.count_nonzero())
     if count == 0:
         return Measured(0, Gap(), 0.0, (Gap(),) * len(others), Gap(), 0)
-    device = float64_device(truth.device)
-    size = _CHUNK.get(device.type, _ACCELERATOR_CHUNK)
-    # Rows: the truth, each tensor's difference from it, and the difference of the two.
-    rows = (1, 2, 4)[len(others)]
-    buffer = torch.empty(rows, min(size, truth.numel()), dtype=torch.float64, device=device)
     tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in (truth, *others)]
-    blocks = list(_blocks(tensors if keep is None else [*tensors, keep], size))
-    summaries = []
-    for block in blocks:
-        work = _differences(buffer, block, len(others))
-        summaries.append(torch.cat([work @ work.T, work.amin(1, True), work.amax(1, True)], 1))
-    # For each block and row: its products with the rows, its least and its greatest element.
-    table = (torch.stack(summaries) if blocks[1:] else summaries[0][None]).cpu().numpy()
-    with numpy.errstate(all="ignore"):
-        products, peaks = table[:, :, :rows].sum(0).tolist(), abs(table[:, :, rows:]).max(2)
+    blocks = blocks_of(tensors if keep is None else [*tensors, keep])
+    # Rows: the truth, each tensor's difference from it, and the difference of the two.
+    shape = (1, 2, 4)[len(others)], max(block[0].numel() for block in blocks)
+    buffer = torch.empty(shape, dtype=torch.float64, device=float64_device(truth.device))
+    worst = 0
+    if len(blocks) == 1:
+        table = _summary(work := _differences(buffer, blocks[0], len(others)))
+    else:
+        summaries = [_summaries(_differences(buffer, block, len(others))) for block in blocks]
+        table, worst = _combined(torch.stack(summaries).cpu().numpy())
+        work = _differences(buffer, blocks[worst], len(others)) if locate else buffer
+    squares, products, least, greatest = table
     found = [
         Gap(
-            math.sqrt(own[row] / count),
-            peak,
-            own[0] / products[0][0] if row and products[0][0] else 0.0,
+            math.sqrt(squares[row] / count),
+            max(abs(least[row]), abs(greatest[row])),
+            products[row] / squares[0] if row and squares[0] else 0.0,
         )
-        for row, (own, peak) in enumerate(zip(products, peaks.max(0).tolist(), strict=True))
+        for row in range(shape[0])
     ]
     where = 0
     if locate:
-        worst = int(peaks[:, -1].argmax())
-        work = _differences(buffer, blocks[worst], len(others)) if blocks[1:] else work
-        where = sum(block[0].numel() for block in blocks[:worst]) + int(work[-1].abs().argmax())
-    lowest = float(table[:, 0, rows].min())
-    return Measured(count, found[0], lowest, tuple(found[1 : len(others) + 1]), found[-1], where)
+        where = sum(block[0].numel() for block in blocks[:worst]) + index_of_greatest(
+            work[-1].abs()
+        )
+    return Measured(count, found[0], least[0], tuple(found[1 : len(others) + 1]), found[-1], where)
+
+
+def index_of_greatest(values: Tensor) -> int:
+    """The first, with NaN as the greatest. On a CPU, NumPy finds it ten times as fast as torch."""
+    return int(values.numpy().argmax() if values.is_cpu else values.argmax())
+
+
+def _summaries(work: Tensor) -> Tensor:
+    """Of each row: the sum of squares, the product with the first, the least and the greatest."""
+    squares = torch.stack([row.dot(row) for row in work.unbind()])
+    return torch.stack([squares, work.mv(work[0]), work.amin(1), work.amax(1)])
+
+
+def _summary(work: Tensor) -> list[list[float]]:
+    if not work.is_cpu or work.shape[1] > _SMALL:
+        return _summaries(work).tolist()
+    rows = work.numpy()
+    sums = numpy.einsum("ij,ij->i", rows, rows), numpy.einsum("ij,j->i", rows, rows[0])
+    return [each.tolist() for each in (*sums, rows.min(1), rows.max(1))]
+
+
+def _combined(tables: Any) -> tuple[list[list[float]], int]:
+    """One summary from those of the blocks, and the block in which the last row peaks."""
+    with numpy.errstate(all="ignore"):
+        whole = [*tables[:, :2].sum(0), tables[:, 2].min(0), tables[:, 3].max(0)]
+        return [each.tolist() for each in whole], int(abs(tables[:, 2:, -1]).max(1).argmax())
 
 
 def _differences(buffer: Tensor, block: Sequence[Tensor], others: int) -> Tensor:
