@@ -6,6 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 
+from parity.cache.keys import stamp_loaded_code
+from parity.cache.store import Store
 from parity.checks import CHECKS
 from parity.checks.case import case_error, check_pair
 from parity.checks.outcome import Outcome
@@ -53,38 +55,41 @@ def run_specs(
     listener: Listener | None = None,
     only: Collection[int] | None = None,
     provisional: bool = False,
+    store: Store | None = None,
 ) -> Report:
     """The report on every case, or on those whose index is in `only`.
 
     A case that cannot run becomes an `error` and leaves the others to run. Raises `SpecError` for
     an absent device and, in a job of one case, for settings found wrong once the model is loaded.
-    With `provisional`, the listener also gets each failing case as `Undiagnosed`.
+    With `provisional`, the listener also gets each failing case as `Undiagnosed`. A `store` for
+    references' runs suits a new process only, whose code is what its files say.
     """
     start = time.perf_counter()
-    every = expand(specs)
     groups: dict[int, list[Case]] = defaultdict(list)
-    for case in every:
-        if only is None or case.index in only:
-            for role, name in zip(("reference", "candidate"), case.devices, strict=True):
-                resolve_device(name, "device" if name == case.spec.device else f"{role}.device")
-            groups[case.group].append(case)
+    for case in expand(specs, only):
+        for role, name in zip(("reference", "candidate"), case.devices, strict=True):
+            resolve_device(name, "device" if name == case.spec.device else f"{role}.device")
+        groups[case.group].append(case)
+    alone = not expand(specs, only=[1])
     progress = _Progress(listener or (lambda event: None), provisional)
     environment = describe_environment()
     progress.listener(environment)
     reports = []
     for cases in groups.values():
         with isolated():
-            reports += _run_group(cases, progress, alone=len(every) == 1)
+            reports += _run_group(cases, progress, store, alone=alone)
     return assemble(resolved(specs), reports, environment, time.perf_counter() - start)
 
 
-def _run_group(cases: list[Case], progress: _Progress, *, alone: bool) -> list[CaseReport]:
+def _run_group(
+    cases: list[Case], progress: _Progress, store: Store | None, *, alone: bool
+) -> list[CaseReport]:
     group, reports = None, []
     for case in cases:
         start = time.perf_counter()
         progress.case, progress.probe = case.index, None
         try:
-            group = group or Group(case, progress.announce, shared=len(cases) > 1)
+            group = group or Group(case, progress.announce, shared=len(cases) > 1, store=store)
             pair = group.pair(case)
             pair.progress = progress.enter
             identity = {
@@ -100,6 +105,8 @@ def _run_group(cases: list[Case], progress: _Progress, *, alone: bool) -> list[C
             report = error_case(case, case_error(error))
         reports.append(report.model_copy(update={"seconds": round(time.perf_counter() - start, 3)}))
         progress.listener(reports[-1])
+    if group and group.cache:
+        group.cache.save()
     return reports
 
 
@@ -113,3 +120,4 @@ def preload() -> None:
         if module.startswith("parity."):
             import_module(module)
     library_versions()
+    stamp_loaded_code()

@@ -54,6 +54,8 @@ class Settings(Variables):
     labels: Names = []
     job_timeout: Seconds = 1800
     job_memory: Size | None = None
+    #: Disk for references' runs, which later jobs reuse; 0 keeps none.
+    cache_size: ByteSize = ByteSize(2 * 2**30)
     #: Variables to hand to job processes beyond the usual ones, such as HF_TOKEN.
     job_variables: Names = []
     #: Long enough that a database restart or a busy host is not taken for a death.

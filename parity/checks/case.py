@@ -97,6 +97,7 @@ def _report(
             sensitivity=next((o.sensitivity for o in outcomes if o.sensitivity), None),
         ),
         error=error,
+        reused_runs=pair.cache.reused if pair.cache else 0,
         notes=list(
             dict.fromkeys(
                 [*(pair.model.notes if pair.model else ()), *pair.example.notes, *pair.notes]

@@ -1,13 +1,18 @@
 """Builds the two sides of a spec's case."""
 
 import copy
+import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from parity.cache.keys import code_digest, digest
+from parity.cache.runs import CachedReference
+from parity.cache.store import Store
 from parity.comparison.pair import Pair
 from parity.comparison.runs import ReferenceRuns
 from parity.comparison.trial import Trial
@@ -32,7 +37,9 @@ Announce = Callable[[str, str], None]
 class Group:
     """What the cases that differ only in their candidate share: the model and the reference."""
 
-    def __init__(self, case: Case, announce: Announce, *, shared: bool) -> None:
+    def __init__(
+        self, case: Case, announce: Announce, *, shared: bool, store: Store | None = None
+    ) -> None:
         self._announce = announce
         self._runs: dict[object, ReferenceRuns] | None = {} if shared else None
         self._recorded: dict[str, list[Trial]] | None = None
@@ -49,6 +56,8 @@ class Group:
             self._use_recording(self._replay)
         else:
             self._complete_example(case)
+        live = not self._replay and not case.spec.reference.environment
+        self.cache = self._cached(case, store) if store and live and case.probes else None
 
     def pair(self, case: Case) -> Pair:
         case = self._replay.completed(case) if self._replay else case
@@ -56,6 +65,8 @@ class Group:
         differentiable = all(side.implementation.backward for side in sides)
         if self._runs and self._replay:
             differentiable &= next(iter(self._runs.values())).grad
+        if self.cache:
+            self.cache.reused = 0
         # Which variations are fair, and what is noted, depends on the candidate.
         model = copy.copy(self.model)
         model.case, model.notes = case, list(self.model.notes)
@@ -73,7 +84,25 @@ class Group:
             recorded=self._recorded,
             grad=differentiable and "backward" in case.family.checks,
             shared=self._runs,
+            cache=self.cache,
         )
+
+    def _cached(self, case: Case, store: Store) -> CachedReference:
+        """Before any candidate is built, so that the key holds none of its code."""
+        reference = case.reference
+        own_code = "python" in (case.family.name, reference.implementation.name)
+        if own_code:
+            with suppress(SideError):  # Its code is loaded once it has been built.
+                self.reference.given  # noqa: B018
+        # Files are named without their folders, which differ from one checkout to the next.
+        functions = [case.spec.model_name, reference.spec.python or ""]
+        identity = digest(
+            code_digest(self._plain),
+            [Path(function).name for function in functions],
+            reference.implementation.build,
+            json.dumps([self.reference.settings, plain(case.spec.config)], sort_keys=True),
+        )
+        return CachedReference(store=store, identity=identity, known=not own_code)
 
     def _example(self, case: Case) -> Example:
         with self._building("reference", seed=1):

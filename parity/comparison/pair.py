@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 
+from parity.cache.runs import CachedReference
 from parity.comparison.rows import Comparison
 from parity.comparison.runs import ReferenceRuns, Runs
 from parity.comparison.trial import NotApplicable, Trial
@@ -50,6 +51,8 @@ class Pair:
     notes: list[str] = field(default_factory=list)
     #: The reference's runs by trial, shared by the candidates of one case.
     shared: dict[object, ReferenceRuns] | None = None
+    #: Its runs from earlier jobs.
+    cache: CachedReference | None = None
     #: Told the name of each probe as it starts, and None after the last.
     progress: Callable[[str | None], None] = lambda probe: None
 
@@ -88,8 +91,11 @@ class Pair:
         grad = self.grad and trial.gradients
         backward = grad and "backward" in self.checks
         reference = ReferenceRuns(self.reference, trial, grad=grad, backward=backward)
-        size = self.reference.elements
-        if self.shared is not None and (trial is self._as_given or (trial.probe and trial.label)):
+        size, of_probe = self.reference.elements, trial.probe and trial.label
+        if self.cache and of_probe and self.tolerance == "auto":
+            cached = self.cache.runs(self.given.reference, trial, grad=grad, backward=backward)
+            reference = cached or reference
+        if self.shared is not None and (trial is self._as_given or of_probe):
             key = (trial.probe, trial.label, self.reference.train)
             kept = self.shared.get(key)
             if kept is not None and kept.serves(trial, grad=grad, backward=backward):

@@ -16,10 +16,11 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.errors import Refusal, SideError, SpecError, describe
 from parity.execution.devices import dtype_name
 from parity.execution.environment import describe_environment
-from parity.execution.instance import Results, identical, upstream_gradient
+from parity.execution.instance import identical, upstream_gradient
 from parity.execution.isolation import isolated
 from parity.portable.bundle import write_bundle
 from parity.portable.replay import INHERITED
+from parity.portable.results import as_data
 from parity.probes import PROBES
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
@@ -66,17 +67,6 @@ def _probed(pair: Pair) -> Iterator[dict[str, Any]]:
                     yield _recorded(pair, pair.compare(step.of(name)).reference)
 
 
-def _results(results: Results) -> dict[str, Any]:
-    return {
-        "tensors": {tuple(key): tensor for key, tensor in results.tensors.items()},
-        "others": {name: text for name, text in results.others.items() if isinstance(text, str)},
-        "changed_inputs": results.changed_inputs,
-        "met_bfloat16": results.met_bfloat16,
-        "spreads": results.spreads,
-        "peaks": results.peaks,
-    }
-
-
 def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
     trial, example = runs.trial, runs.trial.example
     outputs = runs.results(False).outputs
@@ -86,7 +76,7 @@ def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
             raise Refusal("The reference draws random numbers, as dropout does. Use mode: eval.")
     modes = sorted({False, runs.grad})
     results = {
-        (dtype and dtype_name(dtype), grad): _results(found)
+        (dtype and dtype_name(dtype), grad): as_data(found)
         for grad in modes
         for dtype in (None, torch.float32, torch.float64)
         if (found := runs.attempt(grad, dtype)) is not None

@@ -12,12 +12,13 @@ from torch import nn
 from parity.comparison.runs import Look, ReferenceRuns
 from parity.comparison.trial import Trial
 from parity.errors import Refusal, SideError, SpecError, shown
-from parity.execution.devices import dtype_name, float64_device
+from parity.execution.devices import dtype_name
 from parity.execution.example import Example
 from parity.execution.instance import Key, Results
 from parity.execution.side import Side, Weights
 from parity.judge.statistics import Gap
 from parity.portable.bundle import read_bundle
+from parity.portable.results import from_data
 from parity.report.schema import Environment
 from parity.spec.cases import Case, changed, expand
 from parity.spec.paths import local_paths
@@ -46,9 +47,7 @@ class RecordedRuns(ReferenceRuns):
         if found is None:
             reason = self._record["oracle_refusal"] if dtype else None
             raise SideError("reference", "replay", Refusal(reason or _NO_NEW_RUNS))
-        device = float64_device(self.side.device)
-        tensors = {Key(*k): t if t is None else t.to(device) for k, t in found["tensors"].items()}
-        return Results(**{**found, "tensors": tensors})
+        return from_data(found, self.side.device)
 
     def second_look(self, grad: bool, dtype: torch.dtype | None = None) -> Look:
         errors, unstable = self._record["looks"][dtype and dtype_name(dtype), grad]

@@ -1,18 +1,30 @@
 """What every part of a report is made of."""
 
+import math
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer, WithJsonSchema
 
 from parity.spec.fields import plain
 
+_NUMBER = [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]
+
+
+def _plain_numbers(values: list[float | None]) -> Any:
+    return values if math.isfinite(sum(filter(None, values))) else plain(values)
+
+
 #: A float whose NaN and infinities are the JSON strings "NaN", "Infinity" and "-Infinity".
 Number = Annotated[
-    float,
-    PlainSerializer(plain, when_used="json"),
-    WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}),
+    float, PlainSerializer(plain, when_used="json"), WithJsonSchema({"anyOf": _NUMBER})
+]
+#: A list of those and of nulls, written with one call: a heat map has thousands.
+Numbers = Annotated[
+    list[float | None],
+    PlainSerializer(_plain_numbers, when_used="json"),
+    WithJsonSchema({"type": "array", "items": {"anyOf": [*_NUMBER, {"type": "null"}]}}),
 ]
 
 

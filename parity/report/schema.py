@@ -107,6 +107,7 @@ class CaseReport(Part):
     diagnosis: Diagnosis | None = None
     error: CaseError | None = None
     notes: list[str] = []
+    reused_runs: int = Field(default=0, description="The reference's, from earlier jobs.")
     seconds: float = 0.0
 
     @property

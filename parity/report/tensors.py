@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from parity.report.base import Number, Part, Verdict
+from parity.report.base import Number, Numbers, Part, Verdict
 
 
 class Element(Part):
@@ -18,7 +18,7 @@ class HeatMap(Part):
     columns: str
     row_count: int = Field(description="Rows before binning.")
     column_count: int
-    cells: list[list[Number | None]] = Field(description="Null where all of the bin is padding.")
+    cells: list[Numbers] = Field(description="Null where all of the bin is padding.")
     limit: Number = Field(description="The largest difference allowed, to fix the colour scale.")
 
 

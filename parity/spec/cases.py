@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,8 +66,9 @@ class Case:
         return self.family.elements(self.config, self.inputs) * 2 * (4 + 4 + 8 + 8)
 
 
-def expand(specs: Sequence[Spec]) -> list[Case]:
-    """Every case of a job, in order. Raises `SpecError` if any of them is invalid."""
+def expand(specs: Sequence[Spec], only: Collection[int] | None = None) -> list[Case]:
+    """A job's cases, in order: all of them, or those whose index is in `only`. Raises `SpecError`
+    if one is invalid."""
     count = sum(len(s.candidates) * math.prod(map(len, s.matrix.values())) for s in specs)
     if count > MAX_CASES:
         raise SpecError.at(
@@ -75,12 +76,14 @@ def expand(specs: Sequence[Spec]) -> list[Case]:
         )
     cases: list[Case] = []
     groups: dict[str, int] = {}
+    indices = itertools.count()
+    wanted = None if only is None else frozenset(only)
     for number, spec in enumerate(specs):
         try:
-            for single, parameters in _singles(spec):
+            for index, single, parameters in _singles(spec, indices, wanted):
                 if len(specs) > 1 and not spec.name:
                     parameters = {"spec": number + 1, **parameters}
-                cases.append(_resolve(single, len(cases), groups, parameters))
+                cases.append(_resolve(single, index, groups, parameters))
                 if len(cases) > MAX_CASES:  # A matrix may itself hold lists of candidates.
                     raise SpecError.at("matrix", f"The job is over the limit of {MAX_CASES} cases.")
         except SpecError as error:
@@ -121,18 +124,28 @@ def _set(holder: Any, path: list[str], value: Any, field: str) -> Any:
     return {**holder, path[0]: _set(holder.get(path[0]), path[1:], value, "")}
 
 
-def _singles(spec: Spec) -> Iterator[tuple[Spec, dict[str, Any]]]:
+def _singles(
+    spec: Spec, indices: Iterator[int], wanted: frozenset[int] | None
+) -> Iterator[tuple[int, Spec, dict[str, Any]]]:
+    """What is not wanted is only counted, or each shard of a sweep would pay for all of it."""
+    varies = any(canonical(key) == "candidate" for key in spec.matrix)
     for values in itertools.product(*spec.matrix.values()):
         parameters = dict(zip(spec.matrix, values, strict=True))
-        combined = changed(spec, parameters) if parameters else spec
+        combined = changed(spec, parameters) if varies else spec
+        numbers = [next(indices) for _ in combined.candidates]
+        if wanted is not None and wanted.isdisjoint(numbers):
+            continue
+        combined = changed(spec, parameters) if parameters and not varies else combined
         labels = [side.label for side in combined.candidates]
-        for number, side in enumerate(combined.candidates):
+        for number, (index, side) in enumerate(zip(numbers, combined.candidates, strict=True)):
+            if wanted is not None and index not in wanted:
+                continue
             single = combined.model_copy(update={"candidate": side})
             if len(labels) == 1 and "candidate" not in parameters:
-                yield single, parameters
+                yield index, single, parameters
             else:
                 twin = f" #{number + 1}" if labels.count(side.label) > 1 else ""
-                yield single, {**parameters, "candidate": side.label + twin}
+                yield index, single, {**parameters, "candidate": side.label + twin}
 
 
 def _resolve(spec: Spec, index: int, groups: dict[str, int], parameters: Mapping[str, Any]) -> Case:

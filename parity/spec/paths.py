@@ -6,7 +6,7 @@ restricts them.
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,10 +38,13 @@ class LocalPath:
         return Path(os.path.abspath(folder / os.path.expanduser(self.written_path)))  # noqa: PTH100, PTH111
 
 
-def local_paths(specs: Sequence[Spec], folder: Path) -> list[LocalPath]:
+def local_paths(
+    specs: Sequence[Spec], folder: Path, only: Collection[int] | None = None
+) -> list[LocalPath]:
     """What the specs would read or run. `pretrained` counts unless it can only be a hub name:
     it has that form, and nothing of that name is in `folder`."""
-    return list(dict.fromkeys(path for case in expand(specs) for path in _paths(case, folder)))
+    cases = expand(specs, only)
+    return list(dict.fromkeys(path for case in cases for path in _paths(case, folder)))
 
 
 def anchored(spec: Spec, folder: Path) -> Spec:

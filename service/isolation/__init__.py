@@ -5,3 +5,6 @@
 
 Nothing here knows of the database: `parity run` uses it as a worker does.
 """
+
+#: Sent before the request, to a process that waits as a spare on an idle worker.
+REHEARSE = b"r"

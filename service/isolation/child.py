@@ -5,12 +5,13 @@ import ctypes
 import faulthandler
 import json
 import os
+import select
 import signal
 import socket
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,7 +23,10 @@ from parity.report.schema import Environment
 from parity.spec.fields import validate
 from parity.spec.schema import Spec
 
+from . import REHEARSE
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_REHEARSAL = {"model": "bert-attention", "device": "cpu"}
 
 
 def main(descriptor: int) -> NoReturn:
@@ -33,9 +37,10 @@ def main(descriptor: int) -> NoReturn:
     def send(kind: str, text: str) -> None:
         channel.sendall(f"{kind} {text}\n".encode())
 
-    if request := channel.makefile("rb").readline():
+    afterwards = ExitStack()
+    if request := _await_request(channel):
         try:
-            _run(json.loads(request), send)
+            _run(json.loads(request), send, afterwards)
             last = "end", "null"
         except SpecError as error:
             last = "refused", json.dumps([asdict(problem) for problem in error.problems])
@@ -48,7 +53,32 @@ def main(descriptor: int) -> NoReturn:
             with suppress(Exception):
                 stream.flush()
         send(*last)
+    afterwards.close()
     os._exit(0)
+
+
+def _await_request(channel: socket.socket) -> bytes:
+    while channel.recv(1, socket.MSG_PEEK) == REHEARSE:
+        channel.recv(1)
+        _rehearse(channel)
+    return channel.makefile("rb").readline()
+
+
+class _Wanted(BaseException):
+    """A request has come."""
+
+
+def _rehearse(channel: socket.socket) -> None:
+    """Use the wait for a job to pay for what any first run does: copying the parent's pages, and
+    torch's own lazy set-up. That is a third of a small job's time."""
+    from parity.engine import run_specs
+
+    def listener(event: Event) -> None:
+        if select.select([channel], [], [], 0)[0]:
+            raise _Wanted
+
+    with suppress(_Wanted, Exception):
+        run_specs([validate(Spec, _REHEARSAL)], listener=listener)
 
 
 def adopt_orphans() -> None:
@@ -66,7 +96,7 @@ def _be_expendable() -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _run(request: dict[str, Any], send: Callable[[str, str], None]) -> None:
+def _run(request: dict[str, Any], send: Callable[[str, str], None], afterwards: ExitStack) -> None:
     def listener(event: Event) -> None:
         if isinstance(event, Stage):
             send("stage", json.dumps(asdict(event)))
@@ -81,15 +111,23 @@ def _run(request: dict[str, Any], send: Callable[[str, str], None]) -> None:
 
         listener(describe_environment())
         return
+    from parity.cache.store import Store
     from parity.engine import run_specs
 
+    if request["threads"]:
+        load("torch:set_num_threads")(request["threads"])
     os.chdir(request["folder"])
     sys.path[:0] = request["import_path"]
     specs = [validate(Spec, data) for data in request["specs"]]
     if request["bundle"]:
         load("parity.repro:write_bundle")(specs[0], Path(request["bundle"]))
     else:
-        run_specs(specs, listener=listener, only=frozenset(request["only"]), provisional=True)
+        store = Store.of_size(request["cache_size"])
+        run_specs(specs, listener=listener, only=request["only"], provisional=True, store=store)
+        if store and request["lingers"]:
+            afterwards.callback(store.flush)
+        elif store:
+            store.flush()
 
 
 if __name__ == "__main__":

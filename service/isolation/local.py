@@ -1,19 +1,21 @@
 """A whole job on this machine, with no store."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
 from parity.report.assembly import assemble, resolved
 from parity.report.schema import CaseReport, Environment, Report
+from parity.spec.cases import expand
 from parity.spec.schema import Spec
 
 from ..jobs.needs import Needs, check_memory
 from ..settings import Settings, read_settings
 from ..worker.machine import job_memory, make_offer
+from .lanes import updates_in_lanes
 from .processes import WarmParent
-from .supervisor import Limits, Run, Update
+from .supervisor import Died, Limits, Run, Update, find_environment
 
 
 def run_locally(
@@ -23,19 +25,27 @@ def run_locally(
     settings = read_settings(Settings, slots=1)
     # Someone is there to press Ctrl-C, so time is limited only on request.
     seconds = settings.job_timeout if "job_timeout" in settings.model_fields_set else None
-    limits = Limits(seconds, memory := job_memory(settings))
+    limits = Limits(seconds, memory := job_memory(settings), settings.cache_size)
     run = Run(parent=parent, specs=specs, folder=Path.cwd(), limits=limits)
-    check_memory(run.cases, settings.max_case_memory, "PARITY_MAX_CASE_MEMORY")
+    check_memory(cases := expand(specs), settings.max_case_memory, "PARITY_MAX_CASE_MEMORY")
     results: list[CaseReport] = []
     environment, started = None, time.monotonic()
-    with closing(run.updates(range(len(run.cases)))) as updates:
+    with closing(_updates(run, range(len(cases)))) as updates:
         for update in updates:
             if isinstance(update, Environment) and environment is None:
                 environment, started = update, time.monotonic()
-                if not Needs().with_cases(run.cases).fits(make_offer(settings, environment)):
-                    check_memory(run.cases, memory, "PARITY_JOB_MEMORY")
+                if not Needs().with_cases(cases).fits(make_offer(settings, environment)):
+                    check_memory(cases, memory, "PARITY_JOB_MEMORY")
             elif isinstance(update, CaseReport):
                 results.append(update)
-            show(update, len(results), len(run.cases))
+            show(update, len(results), len(cases))
     elapsed = time.monotonic() - started
     return assemble(resolved(specs), results, environment or Environment(), elapsed)
+
+
+def _updates(run: Run, every: range) -> Generator[Update, None, None]:
+    if len(every) > 1:
+        with suppress(Died):  # The cases then say what went wrong.
+            machine = find_environment(run.parent)
+            return updates_in_lanes(run, every, machine.devices, machine.threads)
+    return run.updates(every)

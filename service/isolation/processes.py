@@ -17,17 +17,25 @@ from pathlib import Path
 
 import psutil
 
+from . import REHEARSE
+
 # What torch, its compilers and the hub's client read. Anything else may be someone's secret.
 _PASSED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|CC|CXX|CPATH|VIRTUAL_ENV|CONDA_PREFIX|PARITY_CACHE\w*"
     r"|\w+_CA_BUNDLE|\w*LIBRARY_PATH|(HTTPS?|ALL|NO)_PROXY|(PYTHON|TORCH|PYTORCH|CUDA)\w*"
     r"|(LC|LD|XDG|SSL_CERT|HF|TRANSFORMERS|TOKENIZERS|NVIDIA|NCCL|CUBLAS|CUDNN|TRITON|ROCM|HIP|OMP"
-    r"|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|ORT|THP|MALLOC)_\w+",
+    r"|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|ORT|THP|MALLOC|GLIBC)_\w+",
     re.IGNORECASE,
 )
 _SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSWORD|CREDENTIAL|_KEY$", re.IGNORECASE)
-# With the second, torch asks for huge pages for large tensors, which saves most of their faults.
-_DEFAULTS = {"PYTHONUNBUFFERED": "1", "THP_MEM_ALLOC_ENABLE": "1"}
+_DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",
+    # A page fault costs more than most arithmetic on that page. So torch and glibc ask for huge
+    # pages, and glibc keeps up to 256 MiB of freed blocks under 32 MiB for the next tensors.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}"
+    f":glibc.malloc.trim_threshold={2**28}",
+}
 
 
 def job_environment(threads: int, extra: Collection[str]) -> dict[str, str]:
@@ -46,7 +54,7 @@ class Child:
         self.status, self.events, self.output = status, events, output
         self.process: psutil.Process | None = None
         self.exit_code: int | None = None
-        self.gone = False
+        self.gone = self.rehearsed = False
         self._descendants: list[psutil.Process] = []
         self._listed_at = time.monotonic()
 
@@ -103,7 +111,7 @@ class WarmParent:
     def __init__(self, environment: Mapping[str, str], *, keep_spare: bool = False) -> None:
         self._environment = {**_DEFAULTS, **environment}
         self._lock = threading.Lock()
-        self._keep_spare = keep_spare
+        self.keeps_spare = keep_spare
         self._spare: Child | None = None
         #: For jobs' folders. The parent removes it on its way out, even if we were killed.
         self.scratch = Path(tempfile.mkdtemp(prefix="parity-"))
@@ -132,9 +140,16 @@ class WarmParent:
                 spare.close()
                 spare = None
             child = spare or self._fork()
-            if self._keep_spare:  # The next job then does not wait for its fork.
+            if self.keeps_spare:  # The next job then does not wait for its fork.
                 self._spare = self._fork()
             return child
+
+    def rehearse(self) -> None:
+        """Have the spare process warm itself up, now that the cores are free."""
+        with self._lock, suppress(OSError):
+            if self._spare and not self._spare.rehearsed:
+                self._spare.rehearsed = True
+                self._spare.events.send(REHEARSE)
 
     def _fork(self) -> Child:
         status, their_status = socket.socketpair()

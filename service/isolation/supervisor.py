@@ -9,7 +9,6 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -35,6 +34,8 @@ class Limits:
     #: For each case, since a sweep's length says nothing of a hang.
     seconds: float | None = None
     memory: int | None = None
+    #: Bytes of disk for references' runs.
+    cache: int = 0
 
 
 class Died(Exception):
@@ -50,10 +51,8 @@ class Run:
     folder: Path
     import_path: Sequence[Path] = ()
     limits: Limits = Limits()
-
-    @cached_property
-    def cases(self) -> list[Case]:
-        return expand(self.specs)
+    #: None for as many as the warm parent's environment says.
+    threads: int | None = None
 
     def updates(self, only: Sequence[int]) -> Generator[Update, None, None]:
         """Gives exactly one `CaseReport` for each of `only`, unless the engine raises `SpecError`.
@@ -87,7 +86,7 @@ class Run:
         else:
             if stage is None or stage.case not in remaining:
                 stage = Stage(next(iter(remaining)), None, "start")
-            victim = error_at(self.cases[stage.case], stage, cause)
+            victim = error_at(expand(self.specs, [stage.case])[0], stage, cause)
         del remaining[victim.index]
         yield f"{victim.name}: {cause}\n".encode(errors="replace")
         yield victim
@@ -101,6 +100,10 @@ class Run:
             "bundle": bundle,
             "specs": [spec.to_data() for spec in self.specs],
             "only": only,
+            "cache_size": self.limits.cache,
+            # A worker's parent outlives the job, so the cache can be written after the report.
+            "lingers": self.parent.keeps_spare,
+            "threads": self.threads,
             "folder": str(self.folder),
             "import_path": [str(path) for path in self.import_path],
         }

@@ -1,7 +1,7 @@
 """Keeps a submitted spec's code and files inside the folders that were listed for it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from parity.errors import SpecError, shown
@@ -29,11 +29,15 @@ def check_paths(specs: Sequence[Spec], folders: Sequence[Path], *, exist: bool) 
 
 
 def localized(
-    specs: Sequence[Spec], folders: Sequence[Path], fetch: Callable[[str], Path]
+    specs: Sequence[Spec],
+    only: Collection[int] | None,
+    folders: Sequence[Path],
+    fetch: Callable[[str], Path],
 ) -> list[Spec]:
-    """The specs as this machine runs them: paths checked and absolute, and uploads fetched."""
+    """The specs as this machine runs the cases in `only`: paths checked and absolute, and uploads
+    fetched."""
     start = _start(folders)
-    if not local_paths(specs, start):
+    if not local_paths(specs, start, only):
         return list(specs)
     paths = {
         (local.field.rpartition(".")[2], local.text): str(fetch(local.text.removeprefix(PREFIX)))

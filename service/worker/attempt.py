@@ -19,6 +19,7 @@ from parity.spec.fields import validate
 from parity.spec.schema import Spec
 
 from ..forges.hooks import prepare
+from ..isolation.lanes import updates_in_lanes
 from ..isolation.processes import WarmParent
 from ..isolation.supervisor import Died, Limits, Run, Update, error_at
 from ..jobs.confinement import check_paths, localized
@@ -84,7 +85,8 @@ class Attempt:
             if (run := self._prepare()) is None:
                 return
             if lease.job.parent_id is None:
-                self._follow(run.updates(list(lease.remaining or ())))
+                only, offer = list(lease.remaining or ()), self.offer
+                self._follow(updates_in_lanes(run, only, offer.devices, offer.threads))
             else:
                 self._reproduce(run)
             persist(lambda: self._save(last=True), self.interrupt)
@@ -96,7 +98,8 @@ class Attempt:
     def _prepare(self) -> Run | None:
         """None if the job, now that it is known, needs another kind of worker."""
         lease, service = self.lease, self.lease.service
-        folders, home = service.settings.allowed_folders, self.folder / "work"
+        settings = service.settings
+        folders, home = settings.allowed_folders, self.folder / "work"
         home.mkdir(parents=True)
         if lease.job.source is not None:
             found = persist(lambda: prepare(service, lease.job, home), self.interrupt)
@@ -118,10 +121,10 @@ class Attempt:
 
         return Run(
             parent=self.parent,
-            specs=localized(self._specs(), folders, fetch),
+            specs=localized(self._specs(), lease.remaining or None, folders, fetch),
             folder=home,
             import_path=[] if lease.job.source is None else [home],
-            limits=Limits(service.settings.job_timeout, self.offer.memory),
+            limits=Limits(settings.job_timeout, self.offer.memory, settings.cache_size),
         )
 
     def _specs(self) -> list[Spec]:

@@ -76,6 +76,7 @@ class Worker:
         self._repeat(_EXPIRY_SECONDS, lambda: expire(self.service))
         for seconds, task in background_tasks(self.service):
             self._repeat(seconds, task)
+        self.parent.rehearse()
         self.ready.set()
         log.info("Worker %s is ready, with %s", self.id, ", ".join(offer.devices))
 
@@ -128,6 +129,8 @@ class Worker:
             finally:
                 self._active.discard(workflow_id)
         dispatch(self.service)
+        if not self._active:
+            self.parent.rehearse()
         threading.Thread(target=self._wake_once_free, args=[membership.pool], daemon=True).start()
 
     def _attempt(self, membership: Membership, lease: Lease) -> None:

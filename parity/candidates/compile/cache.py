@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from parity.cache.folder import cache_folder
+
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
@@ -14,10 +16,5 @@ def use_persistent_cache() -> None:
     chosen = os.environ.get(_VARIABLE)
     if chosen and Path(chosen).name != Path(default_cache_dir()).name:
         return
-    try:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "parity"
-        folder = Path(os.environ.get("PARITY_CACHE_DIR") or home) / "inductor"
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):  # No home to write to: torch's own folder still works.
-        return
-    os.environ[_VARIABLE] = str(folder)
+    if folder := cache_folder("inductor"):  # Without one, torch's own folder still works.
+        os.environ[_VARIABLE] = str(folder)
