@@ -156,3 +156,21 @@ def test_in_train_mode_running_statistics_are_compared(compare):
     reference, wrong = torch.nn.BatchNorm1d(12), torch.nn.BatchNorm1d(12, momentum=0.9)
     failures = compare(reference, wrong, activations(), mode="train").cases[0].failures
     assert {row.name for row in failures} == {"running_mean", "running_var"}
+
+
+def test_the_sensitivity_of_a_fixed_tolerance_is_real(compare):
+    options = {"tolerance": {"rtol": 1e-4, "atol": 1e-3}}
+    smallest = (
+        compare(torch.sinh, torch.sinh, activations(), **options).cases[0].coverage.sensitivity
+    )
+    verdicts = [
+        compare(
+            torch.sinh,
+            lambda x, f=fault: x.sinh() * (1 + f),
+            activations(),
+            checks=["forward"],
+            **options,
+        ).verdict
+        for fault in (smallest, smallest / 2**0.5)
+    ]
+    assert verdicts == ["fail", "pass"]

@@ -1,4 +1,6 @@
 import math
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from parity.judge.auto import Evidence, judge
 from parity.judge.detail import detail
-from parity.judge.fixed import judge_fixed
+from parity.judge.fixed import deciding_elements, judge_fixed
 from parity.judge.sample import Sample
 from parity.judge.statistics import measure
 from parity.spec.tolerance import Closeness
@@ -111,3 +113,68 @@ def test_a_heat_map_is_bounded_and_keeps_a_lone_spike_a_nan_and_the_padding():
     assert math.isnan(cells[0][0]) and cells[8][63] == 0.5 and cells[31][5] is None
     assert [element.index for element in picture.worst_elements] == [[0, 0, 0], [1, 7, 499]]
     assert (picture.histogram.non_finite, sum(picture.histogram.counts)) == (1, 1)
+
+
+@quick
+@given(seeds, st.sampled_from([(7,), (40, 50), (300, 700)]), st.booleans(), st.integers(-80, 80))
+def test_a_passing_row_of_a_fixed_tolerance_has_the_true_figures(seed, shape, padded, power):
+    values, noise = draw(seed, shape) * 2.0**power
+    reference, candidate = values.float(), (values + noise * 1e-5).float()
+    real = noise < noise.max() if padded else torch.ones(shape, dtype=torch.bool)
+    candidate[~real] = math.nan
+    sample = Sample(
+        name="t",
+        kind="output",
+        reference=reference,
+        candidate=candidate,
+        real=real if padded else None,
+    )
+    row = judge_fixed(sample, Closeness(rtol=1e-3, atol=1e-3 * 2.0**power))
+    ours = reference.double().where(real, 0)
+    error = (candidate - ours).abs().where(real, 0)
+    excess = error / (1e-3 * (2.0**power + ours.abs()))
+    assert (row.verdict, row.left_out) == ("pass", padded)
+    assert [row.ratio, row.max_abs, row.relative] == pytest.approx(
+        [float(excess.max()), float(error.max()), float(error.norm() / ours.norm())],
+        rel=1e-4,
+        abs=0,
+    )
+    assert excess[tuple(row.worst.index)] == pytest.approx(float(excess.max()), rel=1e-4)
+
+
+@pytest.mark.parametrize("special", [math.nan, math.inf, 1e-44])
+def test_one_special_element_fails_a_fixed_tolerance(special):
+    reference = torch.randn(300, 700).index_fill(0, torch.tensor(299), 0)
+    candidate = reference.clone()
+    candidate[299, 5] = special
+    sample = Sample(name="t", kind="output", reference=reference, candidate=candidate)
+    row = judge_fixed(sample, Closeness(rtol=1e-3, atol=0))
+    assert (row.verdict, row.worst.index) == ("fail", [299, 5])
+
+
+@quick
+@given(seeds, shapes, st.integers(2, 30))
+def test_the_deciding_elements_fail_whenever_the_whole_tensor_does(seed, shape, step):
+    values, noise = draw(seed, shape)
+    closeness = Closeness(rtol=1e-3, atol=1e-3)
+    whole = Sample(name="t", kind="output", reference=values, candidate=values + 2e-4 * noise)
+    for factor in (0, 1 + 2 ** (-step / 2)):
+        verdicts = {
+            judge_fixed(replace(each, candidate=each.candidate * factor), closeness).verdict
+            for each in (whole, deciding_elements(whole, closeness))
+        }
+        assert len(verdicts) == 1
+
+
+@quick
+@given(seeds, st.sampled_from([(), (3,), (70, 130), (2, 40, 9)]))
+def test_a_histogram_counts_each_difference_in_its_decade(seed, shape):
+    exponents, noise = draw(seed, shape)
+    candidate = (10 ** (3 * exponents - 8).clamp(-18, 4) * (noise < 1)).float()
+    sample = Sample(name="t", kind="output", reference=torch.zeros(shape), candidate=candidate)
+    picture = detail(sample, judge_fixed(sample, Closeness(rtol=0, atol=1)))
+    expected = Counter(math.floor(math.log10(v) + 1e-7) for v in candidate.flatten().tolist() if v)
+    counts = enumerate(picture.histogram.counts, picture.histogram.lowest_exponent)
+    assert {exponent: count for exponent, count in counts if count} == expected
+    top = sorted(filter(None, candidate.flatten().tolist()), reverse=True)[:10]
+    assert [element.candidate for element in picture.worst_elements] == top

@@ -208,3 +208,22 @@ def test_any_text_is_read_or_refused_with_a_message(content):
         assert parse_specs(content)
     except parity.SpecError as error:
         assert str(error)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.sets(st.integers(0, 14)))
+def test_some_cases_of_a_job_are_what_they_are_in_the_whole(only):
+    specs = specs_from_data(
+        [
+            {"model": "sdpa", "candidate": ["chunked", "flash"], "matrix": {"seed": [0, 1, 2]}},
+            {
+                "model": "bert-attention",
+                "matrix": {"Candidate": ["fused", ["fused", "sdpa"]], "seed": [0, 1]},
+            },
+        ]
+    )
+
+    def facts(cases):
+        return [(case.index, case.name, case.spec) for case in cases]
+
+    assert facts(expand(specs, only)) == facts(c for c in expand(specs) if c.index in only)
