@@ -11,6 +11,7 @@ _GROUPS = (
     engine.judging,
     service.peak_memory,
     engine.reuse,
+    service.next_commit,
     engine.growth,
     service.command_line,
     service.busy_reads,

@@ -1,21 +1,18 @@
 """Rows that are measured in this process, once it is warm."""
 
-import tempfile
 import time
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from unittest.mock import patch
 
 import torch
 
 import parity
-from benchmarks.speed.work import BERT, GPT2, faster, medians
+from benchmarks.speed.work import BERT, GPT2, SMALL_GPT2, faster, medians
 from parity.execution.instance import Instance
 from parity.execution.tracing import traced
 from parity.judge.auto import Evidence, judge
 from parity.judge.sample import Sample
-from parity.portable.recording import record
 
 
 def _run(spec):
@@ -32,12 +29,17 @@ def overhead(repeats):
         start = time.perf_counter()
         with blamed(self, stage):
             yield
-        inside.append(time.perf_counter() - start)
+        inside[-1] += time.perf_counter() - start
 
+    totals = []
     _run(BERT)
     with patch.object(Instance, "blamed", timed):
-        (total,) = medians(1, partial(_run, GPT2 | {"probes": "none"}))
-    figure = f"{total / sum(inside):.2f} times ({total:.1f} s against {sum(inside):.1f} s)"
+        for _ in range(repeats):
+            inside.append(0.0)
+            totals += medians(1, partial(_run, GPT2 | {"probes": "none"}))
+    runs = sorted(zip(totals, inside, strict=True), key=lambda run: run[0] / run[1])
+    total, passes = runs[len(runs) // 2]
+    figure = f"{total / passes:.2f} times ({total:.1f} s against {passes:.1f} s)"
     yield "Engine time over its model passes, pretrained GPT-2, 128 tokens, no probes", figure
 
 
@@ -54,18 +56,9 @@ def judging(repeats):
 
 
 def reuse(repeats):
-    spec = {"model": "gpt2-lm", "config": {"n_embd": 128}, "inputs": {"seq_len": 64}}
-    with tempfile.TemporaryDirectory() as folder:
-        bundle = Path(folder, "reference.parity")
-        record(parity.Spec(**spec), bundle)
-        one, two, replayed = medians(
-            repeats,
-            partial(_run, spec),
-            partial(_run, spec | {"candidate": ["optimized", "optimized"]}),
-            partial(_run, {"model": "gpt2-lm", "reference": {"bundle": bundle}}),
-        )
-    yield "A second candidate in one job, against the first", faster(two - one, one)
-    yield "A later job on a recorded reference, against a live one", faster(replayed, one)
+    two = SMALL_GPT2 | {"candidate": ["optimized", "optimized"]}
+    first, both = medians(repeats, partial(_run, SMALL_GPT2), partial(_run, two))
+    yield "A second candidate in one job, against the first", faster(both - first, first)
 
 
 def growth(repeats):

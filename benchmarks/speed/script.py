@@ -41,7 +41,7 @@ def losses(module, example, steps):
     return found
 
 
-def main(path):
+def main(path, both_modes):
     for case in expand(load_specs(path)):
         torch.manual_seed(0)
         model = load(case.family.model)(case)
@@ -59,7 +59,11 @@ def main(path):
         else:
             results = [one_pass(side, example) for side in sides]
         torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)
+        if both_modes:
+            with torch.no_grad():
+                results = [outputs(side, example) for side in sides]
+            torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[-1], both_modes="--both-modes" in sys.argv)

@@ -18,6 +18,7 @@ def upstream(name):
 BERT = {key: v for key, v in upstream("popxl-bert").items() if key not in ("tolerance", "probes")}
 SWEEP = upstream("fairseq-sweep") | FIXED
 TRAINING = upstream("gpt2-training") | {"tolerance": {"rtol": 1e-2, "atol": 1e-2}}
+SMALL_GPT2 = {"model": "gpt2-lm", "config": {"n_embd": 128}, "inputs": {"seq_len": 64}}
 GPT2 = {
     "model": "gpt2-lm",
     "pretrained": "openai-community/gpt2",

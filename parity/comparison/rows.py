@@ -52,6 +52,9 @@ class Comparison:
     def rows(self) -> list[TensorRow]:
         """A row for each tensor; for an output, the worse of its runs in the two modes."""
         rows: dict[Key, TensorRow] = {}
+        if self.tolerance == "auto" and self.reference.is_large:
+            # First, so that the float64 weights are gone before the other gradients are made.
+            self.inquiry.logic_refusal  # noqa: B018
         modes = {True: self.candidate.grad, False: self.trial.no_grad}
         for grad in (mode for mode, wanted in modes.items() if wanted):
             if not grad and self._modes_agree(rows.values()):

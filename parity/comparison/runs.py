@@ -45,12 +45,14 @@ class Runs:
         self._cast: dict[bool, Results | None] = {}
         self._instances: dict[torch.dtype | None, Instance] = {}
 
+    @property
+    def is_large(self) -> bool:
+        return self.side.elements >= _KEPT_ELEMENTS
+
     def instance(self, dtype: torch.dtype | None = None) -> Instance:
-        small = self.side.elements < _KEPT_ELEMENTS
-        if self.trial.weights:
-            kept = self._instances if small or dtype is None else {}
-        else:
-            kept = self.side.instances if small or dtype is None else {}
+        kept = self._instances if self.trial.weights else self.side.instances
+        if self.is_large and dtype is not None:
+            kept = {}
         if dtype not in kept:
             kept[dtype] = self.side.instance(dtype, self.trial.weights)
         return kept[dtype]
@@ -72,7 +74,7 @@ class Runs:
 
     def release_gradients(self) -> None:
         """Free what a large model's runs hold most of, once it has been judged."""
-        for results in self._results.values() if self.side.elements >= _KEPT_ELEMENTS else ():
+        for results in self._results.values() if self.is_large else ():
             if isinstance(results, Results):
                 results.tensors = {
                     k: t for k, t in results.tensors.items() if k.kind != "param_grad"
