@@ -39,8 +39,8 @@ class Evidence:
     stored_rounding: Callable[[], Gap] = Gap
     #: The gap between the two sides in float64 once exact ties among the inputs are broken.
     without_ties: Callable[[Tensor | None], Gap | None] = lambda keep: None
-    #: In a float16 job, the error of the candidate's casts to bfloat16, with all else exact. None
-    #: if it makes none, or the reference makes them too.
+    #: In a float16 job, the error of the candidate's casting tables to bfloat16, with all else
+    #: exact. None if it casts none, or the reference does too.
     stray_bfloat16: Callable[[Tensor | None], Gap | None] = lambda keep: None
     #: The reference's worst error over reruns on nudged values.
     second_look: Callable[[], Gap] = Gap
@@ -183,8 +183,8 @@ def _precision(
         of = f"(the reference's {whose} against float64 + one rounding unit)"
         answers = [_against("precision", measured.gaps[0], own + unit, multiples, of)]
         if stray is not None and stray.finite:
-            origin = f"its casts to bfloat16 alone, RMS: {limits.STRAY_BFLOAT16:g} x {of}"
-            failure = "depends on values cast to bfloat16, which has 3 bits fewer than float16"
+            origin = f"its tables in bfloat16 alone, RMS: {limits.STRAY_BFLOAT16:g} x {of}"
+            failure = "depends on a table cast to bfloat16, whose error can grow with the length"
             limit = limits.STRAY_BFLOAT16 * (own + unit).rms
             answers.append(Answer("precision", stray.rms, limit, origin, failure))
         if dtype.itemsize <= 2 and not cancels:

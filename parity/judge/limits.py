@@ -29,10 +29,10 @@ _CUDA_GRADIENT = Multiples(160, 160)
 #: In multiples of the reference's float32 error, which a constant rounded to float32 stays within.
 LOGIC = Multiples(4, 6)
 
-#: In a float16 job, the share of the reference's error that casts to bfloat16 may cause by
-#: themselves. One is only 8 times a float16 rounding, so it can hide under the precision limit
-#: until inputs grow, as rotary angles do. A sound pair of bfloat16s, for a value's high and low
-#: parts, causes 1/64 of a rounding; this lies midway between that and a whole one.
+#: In a float16 job, the share of the reference's error that tables cast to bfloat16 may cause by
+#: themselves. Positions and angles grow with the length, so their rounding can hide on a short
+#: input and ruin a long one. A sound pair of bfloat16s, for a value's high and low parts, causes
+#: 1/64 of a float16 rounding; this lies midway between that and a whole one.
 STRAY_BFLOAT16 = 0.125
 
 #: Fused attention recomputes probabilities from a rounded log-sum-exp. Near one-hot, that gave

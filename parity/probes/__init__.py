@@ -38,6 +38,7 @@ ENTRIES = (
     _probe("large-weights", "attention:large_weights", "Activations out of the linear region."),
     _probe("half-range", "half_range:half_range", "Activations whose squares sum past 65504."),
     _probe("extreme-attention", "attention:extreme", "Scores past the range of exp."),
+    _probe("exp-range", "exp_range:exp_range", "The same outside attention, as in a loss."),
     _probe("saturated-attention", "attention:saturated", "Scores past a finite mask value."),
     _probe("causality", "independence:causality", "A later position moves no earlier output."),
     _probe("padding-independence", "independence:padding", "Padding moves no real output."),

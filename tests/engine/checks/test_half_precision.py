@@ -1,10 +1,12 @@
 """Faults that only float16 has: too small a range, and a detour through bfloat16."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.nn import functional
 
 from tests.engine.blocks import (
-    Block,
     Fused,
     NoFloat64,
     activations,
@@ -52,8 +54,59 @@ def test_only_float16_with_a_norm_is_probed(compare):
     assert "only float16" in half_range(wide).detail and "no norm" in half_range(plain).detail
 
 
-def rounding_keys(change):
-    return lambda self, q, k, v, visible: Block.attend(self, q, change(k), v, visible)
+class SpeltOutNorm(torch.nn.Module):
+    def __init__(self, widen):
+        super().__init__()
+        self.widen = widen
+
+    def forward(self, x):
+        wide = x.float() if self.widen else x
+        return (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("widens", "candidate", "verdict"),
+    [
+        (True, SpeltOutNorm(widen=False), "fail"),
+        (True, torch.nn.RMSNorm(16, 1e-6, elementwise_affine=False), "pass"),
+        (False, SpeltOutNorm(widen=False), "pass"),
+        (False, SpeltOutNorm(widen=True), "pass"),
+    ],
+)
+def test_a_norm_must_keep_the_references_cast_to_float32(compare, widens, candidate, verdict):
+    report = compare(SpeltOutNorm(widens), candidate, activations(), dtype="float16")
+    assert (report.verdict, half_range(report).status) == (verdict, verdict)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda x: functional.normalize(x, dim=-1),
+        lambda x: functional.instance_norm(x, eps=0.0) / 4,
+        lambda x: (x.float() / (lambda wide: wide * wide)(x.float()).sum(-1, True).sqrt()).to(x),
+    ],
+)
+def test_other_ways_to_write_a_norm_are_probed(compare, reference):
+    report = compare(reference, reference, activations(), dtype="float16", probes=["half-range"])
+    assert half_range(report).status == "pass"
+
+
+def test_a_sum_that_is_no_norms_is_not_made_to_overflow(compare):
+    def pooled(x, mean):
+        return functional.layer_norm(mean(x.relu()), (16,)), mean(x.square()) / 8
+
+    x = activations(length=600)
+    reference = partial(pooled, mean=lambda t: t.mean(1))
+    candidate = partial(pooled, mean=lambda t: t.sum(1) / t.shape[1])
+    assert compare(reference, candidate, x, dtype="float16").verdict == "pass"
+
+
+def with_angles(change):
+    def function(x):
+        angles = torch.arange(x.shape[1])[:, None] * torch.linspace(0.001, 0.02, x.shape[2])
+        return x * change(angles).cos().to(x.dtype)
+
+    return function
 
 
 def through_bfloat16(tensor):
@@ -61,29 +114,31 @@ def through_bfloat16(tensor):
 
 
 def two_parts(tensor):
-    high = through_bfloat16(tensor.detach())
-    return tensor + (high + through_bfloat16(tensor.detach() - high) - tensor.detach())
+    high = through_bfloat16(tensor)
+    return high + through_bfloat16(tensor - high)
 
 
-def only_if_wide(tensor):
-    return tensor if tensor.element_size() == 2 else through_bfloat16(tensor)
-
-
-@pytest.mark.parametrize("wrap", [lambda module: module, NoFloat64])
-def test_a_detour_through_bfloat16_fails_and_is_named(compare, wrap):
-    reference = block()
-    candidate = wrap(variant(reference, attend=rounding_keys(through_bfloat16)))
-    report = compare(reference, candidate, activations(), dtype="float16", probes="none")
+@pytest.mark.parametrize("wrap", [lambda function: function, NoFloat64])
+def test_angles_in_bfloat16_fail_while_their_error_is_still_small(compare, wrap):
+    x = activations(length=32)
+    reference, candidate = with_angles(lambda t: t), wrap(with_angles(through_bfloat16))
+    report = compare(reference, candidate, x, dtype="float16", probes="none")
     assert report.verdict == "fail" and "cast to bfloat16" in report.summary
+    assert report.cases[0].tensors[0].relative < 2**-11
 
 
-@pytest.mark.parametrize("change", [two_parts, only_if_wide])
-def test_casts_to_bfloat16_that_lose_nothing_in_the_job_pass(compare, change):
-    reference = block()
-    candidate = variant(reference, attend=rounding_keys(change))
-    assert compare(reference, candidate, activations(), dtype="float16").verdict == "pass"
-
-
-def test_a_cast_that_the_reference_makes_too_passes(compare):
-    reference = variant(block(), attend=rounding_keys(through_bfloat16))
-    assert compare(reference, variant(reference), activations(), dtype="float16").verdict == "pass"
+@pytest.mark.parametrize(
+    ("reference", "candidate"),
+    [
+        (with_angles(lambda t: t), with_angles(two_parts)),
+        (with_angles(through_bfloat16), with_angles(through_bfloat16)),
+        (lambda x: x + x.tanh() / 16, lambda x: x + through_bfloat16(x.tanh()) / 16),
+        (
+            with_angles(lambda t: t),
+            lambda x: with_angles(through_bfloat16 if x.itemsize > 2 else lambda t: t)(x),
+        ),
+    ],
+    ids=["two parts", "on both sides", "of a small activation", "only for wide inputs"],
+)
+def test_casts_to_bfloat16_that_lose_nothing_that_could_grow_pass(compare, reference, candidate):
+    assert compare(reference, candidate, activations(length=32), dtype="float16").verdict == "pass"

@@ -230,3 +230,45 @@ def test_a_candidate_that_raises_on_a_probe_is_said_to(compare):
     report = compare(torch.tanh, lambda x: x.view(-1).tanh().view(x.shape), activations())
     assert report.verdict == "pass"
     assert "it raised on the probe strided" in report.summary
+
+
+def shifted_softmax(x):
+    weights = torch.exp2((x - x.amax(-1, keepdim=True)) * 1.4426950408889634)
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def in_float32(function):
+    return lambda x: function(x.float()).to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("reference", "sound", "naive"),
+    [
+        (lambda x: x.softmax(-1), shifted_softmax, lambda x: x.exp() / x.exp().sum(-1, True)),
+        (
+            lambda x: x.log_softmax(-1),
+            lambda x: x - x.logsumexp(-1, True),
+            lambda x: x.softmax(-1).log(),
+        ),
+        (functional.softplus, lambda x: x.logaddexp(x * 0), lambda x: x.exp().log1p()),
+    ],
+    ids=["softmax", "log_softmax", "softplus"],
+)
+def test_exp_without_its_shift_fails_outside_attention_too(compare, dtype, reference, sound, naive):
+    x = activations()[0]
+    assert compare(reference, in_float32(sound), x, dtype=dtype).verdict == "pass"
+    assert failing_probes(compare(reference, in_float32(naive), x, dtype=dtype)) == ["exp-range"]
+
+
+def test_the_logits_behind_a_norm_are_enlarged_through_the_head(compare):
+    class Classifier(torch.nn.Sequential):
+        def forward(self, x):
+            return self.loss(super().forward(x))
+
+        def loss(self, logits):
+            return logits.logsumexp(-1) - logits[..., 0]
+
+    reference = Classifier(torch.nn.LayerNorm(16), torch.nn.Linear(16, 10))
+    naive = variant(reference, loss=lambda self, z: z.exp().sum(-1).log() - z[..., 0])
+    assert failing_probes(compare(reference, naive, activations())) == ["exp-range"]
