@@ -128,19 +128,20 @@ class Inquiry:
             return None
         return gap(candidate.to(oracle.device) * scale, oracle, keep)
 
-    def _stray_bfloat16(self, key: Key, grad: bool, keep: Tensor | None) -> Gap | None:
+    def _stray_bfloat16(self, key: Key, grad: bool, keep: Tensor | None) -> tuple[str, Gap] | None:
         dtype = self.logic_dtype if self.reference.side.dtype == torch.float16 else None
         exact = self.candidate.attempt(grad, dtype) if dtype else None
-        if dtype is None or exact is None or not exact.met_bfloat16:
+        if dtype is None or exact is None or not exact.in_bfloat16:
             return None
-        if self.reference.oracle(grad).met_bfloat16:
+        if self.reference.oracle(grad).in_bfloat16:
             return None
         if (rounded := self.candidate.with_bfloat16(grad, dtype)) is None:
             return None
         first, second = exact.tensors.get(key), rounded.tensors.get(key)
         if first is None or second is None or first.shape != second.shape:
             return None
-        return gap(second, first, keep)
+        what = "tables" if exact.in_bfloat16 == ["tables"] else "values"
+        return what, gap(second, first, keep)
 
     def _stored_rounding(self, key: Key, grad: bool) -> Gap:
         if grad not in self._rounding:

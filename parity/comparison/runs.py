@@ -135,8 +135,8 @@ class Runs:
         return self._untied[grad]
 
     def with_bfloat16(self, grad: bool, dtype: torch.dtype) -> Results | None:
-        """A run in true `dtype` in which only tables' casts to bfloat16 round. None if the job's
-        own run makes none: a wrapper often casts only what is not in 16 bits yet."""
+        """A run in true `dtype` in which only the casts to bfloat16 round. None if the job's own
+        run makes none: a kernel's wrapper often casts only what is not in 16 bits yet."""
         if grad not in self._cast:
             self._cast[grad] = None
             with suppress(SideError):

@@ -63,21 +63,23 @@ def _written(func: Any) -> frozenset[int | str]:
     )
 
 
-def _casts_table_to_bfloat16(func: Any, args: Any, kwargs: Any) -> bool:
-    """A table is what depends on no weight or activation: positions, angles, a bias by distance.
-    Only a run with gradients can tell."""
-    if func is not _CAST or kwargs.get("dtype") is not torch.bfloat16:
-        return False
-    return torch.is_grad_enabled() and type(args[0]) is Tensor and not args[0].requires_grad
+def _casts_to_bfloat16(func: Any, kwargs: Any) -> bool:
+    return func is _CAST and kwargs.get("dtype") is torch.bfloat16
+
+
+def _is_table(tensor: Tensor) -> bool:
+    """Whether it depends on no weight or activation: positions, angles, a bias by distance. Only a
+    run with gradients can tell."""
+    return torch.is_grad_enabled() and type(tensor) is Tensor and not tensor.requires_grad
 
 
 class Bfloat16Watcher(Watcher):
-    """Sees whether a run that is not widened casts a table to bfloat16."""
+    """Sees whether a run that is not widened casts anything to bfloat16."""
 
     seen = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= _casts_table_to_bfloat16(func, args, kwargs or {})
+        self.seen |= _casts_to_bfloat16(func, kwargs or {})
         return func(*args, **(kwargs or {}))
 
 
@@ -89,10 +91,11 @@ class Float64(Watcher):
         watch_scores: bool = False,
         keep_bfloat16: bool = False,
     ) -> None:
-        """With `keep_bfloat16`, a table's cast to that still rounds its values."""
+        """With `keep_bfloat16`, a cast to that still rounds its values."""
         super().__init__()
         self._dtype, self._narrow, self._keep_bfloat16 = dtype, _NARROW - {dtype}, keep_bfloat16
-        self.met_bfloat16 = False
+        #: What was cast to bfloat16: `tables`, other `values`, or both.
+        self.in_bfloat16: set[str] = set()
         #: Narrow dtypes that results came in even so: from NumPy, say, or a custom kernel.
         self.leaks: set[torch.dtype] = set()
         #: For each attention softmax, the standard deviation of the scores within a row.
@@ -122,8 +125,8 @@ class Float64(Watcher):
             return self._widen(args[0])
         if func.is_view:
             return func(*args, **kwargs)
-        if _casts_table_to_bfloat16(func, args, kwargs):
-            self.met_bfloat16 = True
+        if _casts_to_bfloat16(func, kwargs):
+            self.in_bfloat16.add("tables" if _is_table(args[0]) else "values")
             if self._keep_bfloat16:
                 return func(*args, **kwargs).to(self._dtype)
         written, widen = _written(func), self._widen

@@ -49,7 +49,7 @@ class Results:
     events: list[str] = field(default_factory=list)
     #: From a float64 run: see `Float64`.
     leaks: set[torch.dtype] = field(default_factory=set)
-    met_bfloat16: bool = False
+    in_bfloat16: list[str] = field(default_factory=list)
     spreads: list[float] = field(default_factory=list)
     peaks: list[float] = field(default_factory=list)
 
@@ -218,7 +218,7 @@ class Instance:
             if backward:
                 with self.blamed("backward"):
                     self._differentiate(outputs, leaves, example, results)
-        results.met_bfloat16 = mode is not None and mode.met_bfloat16
+        results.in_bfloat16 = sorted(mode.in_bfloat16) if mode else []
         results.has_derived = bool(self.map.derived)
         for name, (tensor, old) in passed.items():
             if not identical(tensor, old):

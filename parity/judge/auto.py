@@ -39,9 +39,9 @@ class Evidence:
     stored_rounding: Callable[[], Gap] = Gap
     #: The gap between the two sides in float64 once exact ties among the inputs are broken.
     without_ties: Callable[[Tensor | None], Gap | None] = lambda keep: None
-    #: In a float16 job, the error of the candidate's casting tables to bfloat16, with all else
-    #: exact. None if it casts none, or the reference does too.
-    stray_bfloat16: Callable[[Tensor | None], Gap | None] = lambda keep: None
+    #: In a float16 job, what the candidate casts to bfloat16, and the error of that with all else
+    #: exact. None if it casts nothing, or the reference does too.
+    stray_bfloat16: Callable[[Tensor | None], tuple[str, Gap] | None] = lambda keep: None
     #: The reference's worst error over reruns on nudged values.
     second_look: Callable[[], Gap] = Gap
     #: For an integer tensor, where those reruns disagree with the oracle.
@@ -182,11 +182,8 @@ def _precision(
     def ask(own: Gap, whose: str) -> Answer:
         of = f"(the reference's {whose} against float64 + one rounding unit)"
         answers = [_against("precision", measured.gaps[0], own + unit, multiples, of)]
-        if stray is not None and stray.finite:
-            origin = f"its tables in bfloat16 alone, RMS: {limits.STRAY_BFLOAT16:g} x {of}"
-            failure = "depends on a table cast to bfloat16, whose error can grow with the length"
-            limit = limits.STRAY_BFLOAT16 * (own + unit).rms
-            answers.append(Answer("precision", stray.rms, limit, origin, failure))
+        if stray is not None and stray[1].finite:
+            answers.append(_stray(*stray, own + unit, of))
         if dtype.itemsize <= 2 and not cancels:
             answers.append(_slope(sample, measured, own, dtype))
         return max(answers, key=lambda each: each.ratio)
@@ -196,6 +193,13 @@ def _precision(
         # One draw of the reference's error can be small by luck.
         answer = ask(own_error | evidence.second_look(), "worst error, over nudged reruns,")
     return answer
+
+
+def _stray(what: str, error: Gap, allowed: Gap, of: str) -> Answer:
+    share = limits.STRAY_BFLOAT16[what]
+    origin = f"its casts to bfloat16 alone, RMS: {share:g} x {of}"
+    failure = f"depends on {what} cast to bfloat16, which has 3 bits fewer than float16"
+    return Answer("precision", error.rms, share * allowed.rms, origin, failure)
 
 
 def _slope(sample: Sample, measured: Measured, own: Gap, dtype: torch.dtype) -> Answer:

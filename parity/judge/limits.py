@@ -29,11 +29,16 @@ _CUDA_GRADIENT = Multiples(160, 160)
 #: In multiples of the reference's float32 error, which a constant rounded to float32 stays within.
 LOGIC = Multiples(4, 6)
 
-#: In a float16 job, the share of the reference's error that tables cast to bfloat16 may cause by
-#: themselves. Positions and angles grow with the length, so their rounding can hide on a short
-#: input and ruin a long one. A sound pair of bfloat16s, for a value's high and low parts, causes
-#: 1/64 of a float16 rounding; this lies midway between that and a whole one.
-STRAY_BFLOAT16 = 0.125
+#: In a float16 job, the share of the reference's error that casts to bfloat16 may cause by
+#: themselves. One is only 8 times a float16 rounding, so it can hide under the precision limit.
+STRAY_BFLOAT16 = {
+    # They may not cost more than all of the reference's own rounding. A small adapter costs less.
+    "values": 1.0,
+    # Positions and angles grow with the length, so what hides on a short input ruins a long one.
+    # This is midway between one float16 rounding and the 1/64 of one that a sound pair of
+    # bfloat16s leaves, for a value's high and low parts.
+    "tables": 0.125,
+}
 
 #: Fused attention recomputes probabilities from a rounded log-sum-exp. Near one-hot, that gave
 #: 17 times the plain backward's error in float32.

@@ -14,7 +14,7 @@ def as_data(results: Results) -> dict[str, Any]:
         "tensors": {tuple(key): tensor for key, tensor in results.tensors.items()},
         "others": {name: text for name, text in results.others.items() if isinstance(text, str)},
         "changed_inputs": results.changed_inputs,
-        "met_bfloat16": results.met_bfloat16,
+        "in_bfloat16": results.in_bfloat16,
         "spreads": results.spreads,
         "peaks": results.peaks,
     }

@@ -1,10 +1,11 @@
 """How large the reference's values get where a range could run out: in a norm, or under exp."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import Trial
@@ -68,8 +69,6 @@ class _Watcher(Watcher):
             self._squares, self._squared = result, float(first.abs().max())
         elif name in ("sqrt", "rsqrt") or power in (0.5, -0.5):
             reach.written_norm, self._squared = max(reach.written_norm, self._squared), 0.0
-        elif name == "_fused_rms_norm":  # As it is seen on a CPU, where it is several operators.
-            reach.written_norm = max(reach.written_norm, float(first.abs().max()))
         elif name in _FUSED_NORMS or (name in _BATCH_NORMS and any(arg is True for arg in args)):
             reach.fused_norm = max(reach.fused_norm, float(first.abs().max()))
         elif name in _SOFTMAXES:  # The least values may be a mask.
@@ -83,11 +82,22 @@ class _Watcher(Watcher):
             reach.total = max(reach.total, float(result.abs().max()) * terms)
 
 
+class _RmsNorms(TorchFunctionMode):
+    """On a CPU, torch's own RMS norm reaches a dispatch mode as if it were written by hand."""
+
+    largest = 0.0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.rms_norm, torch.nn.functional.rms_norm) and args and args[0].numel():
+            self.largest = max(self.largest, float(args[0].detach().abs().max()))
+        return func(*args, **(kwargs or {}))
+
+
 def reach_on(pair: Pair, trial: Trial) -> Reach:
     """From the reference in float32 or wider, with gradients on, which turns fused layers off."""
     dtype = torch.promote_types(pair.dtype, torch.float32)
     instance, watcher = pair.reference.instance(dtype, trial.weights), _Watcher()
-    with watcher.active():
-        results = instance.run(trial.example, grad=pair.grad)
-    watcher.reach.spread = max(results.spreads, default=0.0)
-    return watcher.reach
+    with watcher.active(), _RmsNorms() as rms_norms:
+        spreads = instance.run(trial.example, grad=pair.grad).spreads
+    fused = max(watcher.reach.fused_norm, rms_norms.largest)
+    return replace(watcher.reach, fused_norm=fused, spread=max(spreads, default=0.0))

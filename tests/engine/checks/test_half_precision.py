@@ -78,6 +78,12 @@ def test_a_norm_must_keep_the_references_cast_to_float32(compare, widens, candid
     assert (report.verdict, half_range(report).status) == (verdict, verdict)
 
 
+def test_torchs_own_norm_says_nothing_of_the_range_that_is_needed(compare):
+    reference = torch.nn.RMSNorm(16, 1e-6, elementwise_affine=False)
+    report = compare(reference, SpeltOutNorm(widen=False), activations(), dtype="float16")
+    assert (report.verdict, half_range(report).status) == ("pass", "pass")
+
+
 @pytest.mark.parametrize(
     "reference",
     [
@@ -123,8 +129,16 @@ def test_angles_in_bfloat16_fail_while_their_error_is_still_small(compare, wrap)
     x = activations(length=32)
     reference, candidate = with_angles(lambda t: t), wrap(with_angles(through_bfloat16))
     report = compare(reference, candidate, x, dtype="float16", probes="none")
-    assert report.verdict == "fail" and "cast to bfloat16" in report.summary
+    assert report.verdict == "fail" and "tables cast to bfloat16" in report.summary
     assert report.cases[0].tensors[0].relative < 2**-11
+
+
+def test_activations_that_pass_through_bfloat16_fail(compare):
+    def candidate(x):
+        return through_bfloat16(x.tanh())
+
+    report = compare(torch.tanh, candidate, activations(), dtype="float16", probes="none")
+    assert report.verdict == "fail" and "values cast to bfloat16" in report.summary
 
 
 @pytest.mark.parametrize(
