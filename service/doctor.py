@@ -34,7 +34,7 @@ _OTHER_VARIABLES = ("PARITY_SERVER", "PARITY_TOKEN", "PARITY_CACHE_DIR")
 _LOW_DISK = 2**30
 _PACKAGES = {
     "onnxruntime": 'the onnx candidate: pip install ".[onnx]"',
-    "torchao": 'the int8 candidate: pip install ".[int8]"',
+    "optimum.quanto": 'the int8 candidate: pip install ".[int8]"',
     "psycopg": 'Postgres: pip install ".[postgres]"',
 }
 _PROGRAMS = {"c++": "the compile candidate on CPU", "git": "jobs from webhooks"}
@@ -125,11 +125,18 @@ def _disks(settings: Settings) -> Iterator[Observation]:
 
 def _optional_parts() -> Iterator[Observation]:
     for package, use in _PACKAGES.items():
-        if find_spec(package) is None:
+        if not _is_installed(package):
             yield Observation("note", "optional", f"{package} is not installed. It is for {use}.")
     for program, use in _PROGRAMS.items():
         if shutil.which(program) is None:
             yield Observation("note", "optional", f"{program} is not on PATH. It is for {use}.")
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # Its parent package is missing too.
+        return False
 
 
 def _engine(settings: Settings) -> Iterator[Observation]:

@@ -47,15 +47,10 @@ def _in_full(entry: "ModelEntry") -> list[str]:
     for each in entry.implementations:
         lines += [f"  {_role(entry, each.name)}: {each.summary}", *_keys(each.options, "    ")]
     lines += ["", "checks", f"  {', '.join(entry.checks)}"]
-    return [
-        *lines,
-        "",
-        "config",
-        *_keys(entry.config, "  "),
-        "",
-        "inputs",
-        *_keys(entry.inputs, "  "),
-    ]
+    for title, schema in (("config", entry.config), ("inputs", entry.inputs)):
+        if keys := _keys(schema, "  "):
+            lines += ["", title, *keys]
+    return lines
 
 
 def _keys(schema: dict[str, Any], indent: str) -> list[str]:

@@ -22,6 +22,12 @@ DataDir = Annotated[
 ]
 
 
+def check_output(output: Path) -> None:
+    """Before the work, which may take minutes."""
+    if output.is_dir() or not output.absolute().parent.is_dir():
+        raise SetupError(f"--output: Cannot write {output}. Name a file in a folder that exists.")
+
+
 def service_at(data_dir: Path | None, *, create: bool = True) -> "Service":
     """For commands that work on the store directly."""
     from ..context import open_service

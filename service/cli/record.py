@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .options import SpecFile
+from .options import SpecFile, check_output
 
 
 def add_commands(app: typer.Typer) -> None:
@@ -18,7 +18,7 @@ def record(
         "reference.parity"
     ),
 ) -> None:
-    """Record a spec's reference, to compare against under other versions or on another machine."""
+    """Record a spec's reference, to compare against elsewhere."""
     from parity.errors import SpecError
     from parity.render.summary import plural, size
     from parity.spec.paths import anchored
@@ -28,10 +28,7 @@ def record(
     specs, folder = read_specs(spec)
     if len(specs) > 1:
         raise SpecError.at("", f"The file has {len(specs)} specs, and a bundle records one.")
-    if output.is_dir() or not output.absolute().parent.is_dir():
-        raise SpecError.at(
-            "--output", f"Cannot write {output}. Name a file in a folder that exists."
-        )
+    check_output(output)
     ready = anchored(specs[0], folder)
 
     from parity.portable import recording

@@ -13,7 +13,7 @@ from ..errors import Refused, SetupError
 from .options import DataDir, service_at
 
 repositories = typer.Typer(
-    help="Register repositories whose commits are tested, and approve forks.", no_args_is_help=True
+    help="Register repositories to test, and approve forks.", no_args_is_help=True
 )
 Name = Annotated[str, typer.Argument(metavar="OWNER/NAME", help="As the forge spells it.")]
 
@@ -137,15 +137,18 @@ def approve(
 
 
 @repositories.command()
-def rerun(job_id: Annotated[str, typer.Argument(metavar="JOB")], data_dir: DataDir = None) -> None:
+def rerun(
+    job_id: Annotated[str, typer.Argument(metavar="JOB", help="Its id or its number.")],
+    data_dir: DataDir = None,
+) -> None:
     """Fetch and run a job's commit again, and print the new job's id."""
     from ..forges import approval
-    from ..jobs.queries import get_job
+    from ..jobs.queries import find_job
 
     service = service_at(data_dir, create=False)
     with _as_usage():
         with service.database.read() as connection:
-            job = get_job(connection, job_id)
+            job = find_job(connection, job_id)
         print(approval.rerun(service, job).id)
 
 

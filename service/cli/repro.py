@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from .options import check_output
+
 if TYPE_CHECKING:
     from parity.report.schema import Report
     from parity.spec.schema import Spec
@@ -29,15 +31,14 @@ def repro(
         "reproduction.zip"
     ),
 ) -> None:
-    """Write a failing case, shrunk, as a zip file for a bug report: spec, tensors and a script."""
-    from parity.errors import SpecError
+    """Write a failing case, shrunk, as a zip file for a bug report.
+
+    It holds the spec, the tensors and a script.
+    """
     from parity.render.summary import size
     from parity.spec.paths import anchored
 
-    if output.is_dir() or not output.absolute().parent.is_dir():
-        raise SpecError.at(
-            "--output", f"Cannot write {output}. Name a file in a folder that exists."
-        )
+    check_output(output)
     specs, folder, report = _read(source)
     spec = _choose([anchored(each, folder) for each in specs], case, report)
 

@@ -13,14 +13,13 @@ from parity.report.measurements import Memory, Speed
 from parity.report.schema import Environment
 
 from ..forges.baseline import against_baseline
-from ..jobs.lifecycle import no_such_job
 from ..jobs.needs import Needs
+from ..jobs.queries import SEARCHED, job_number
 from ..jobs.records import Job, State
 from ..store.database import Database
 from ..store.tables import cases, documents, jobs
 
 Conditions = list[sa.ColumnElement[bool]]
-_SEARCHED = ("name", "model", "candidate", "summary", "repository", "branch", "commit", "id")
 # Below every database's limit on the values in one statement.
 _FEW_MATCHES = 900
 #: Leaves out the jobs that only make a reproduction of another.
@@ -48,20 +47,6 @@ class Novelty:
     label: str | None
     #: The number of the job that it is held against.
     baseline: int
-
-
-def find_job(connection: sa.Connection, key: str) -> Job:
-    """By its id, or by the number that pages show. Raises `Refused` (404)."""
-    wanted = jobs.c.id == key
-    if (number := _number(key.strip().removeprefix("#"))) is not None:
-        wanted |= jobs.c.number == number
-    if (job := _first(connection, [wanted])) is None:
-        raise no_such_job(key)
-    return job
-
-
-def _number(text: str) -> int | None:
-    return int(text) if text.isdecimal() and len(text) < 16 else None
 
 
 def _first(connection: sa.Connection, where: Conditions, newest: bool = True) -> Job | None:
@@ -92,12 +77,12 @@ def matching(connection: sa.Connection, text: str | None) -> Conditions:
     """Jobs that have every word of `text`; `#12` is a job's number."""
     found: Conditions = []
     for word in (text or "").split():
-        if word.startswith("#") and (number := _number(word[1:])) is not None:
+        if word.startswith("#") and (number := job_number(word[1:])) is not None:
             found.append(jobs.c.number == number)
             continue
         # SQLite's LIKE already ignores case, and is several times as fast without lower().
         plain = connection.dialect.name == "sqlite"
-        tests = (jobs.c[key].contains if plain else jobs.c[key].icontains for key in _SEARCHED)
+        tests = (jobs.c[key].contains if plain else jobs.c[key].icontains for key in SEARCHED)
         found.append(sa.or_(*(test(word, autoescape=True) for test in tests)))
     return found
 

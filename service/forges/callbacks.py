@@ -10,9 +10,7 @@ from standardwebhooks.webhooks import Webhook
 
 from parity.errors import shown
 
-from ..context import Service
 from ..errors import Refused
-from ..jobs.lifecycle import lock_job, no_such_job
 from ..jobs.records import Job
 from ..settings import read_settings
 from .baseline import against_baseline
@@ -55,15 +53,8 @@ def check_callback(url: str, settings: ForgeSettings | None = None) -> None:
         )
 
 
-def subscribe(service: Service, job_id: str, url: str) -> None:
-    """Have `url`, which `check_callback` has passed, told once. The job may have ended already."""
-    with service.database.write() as connection:
-        if (job := lock_job(connection, job_id)) is None:
-            raise no_such_job(job_id)
-        subscribe_within(connection, job, url, service.settings.base_url)
-
-
 def subscribe_within(connection: sa.Connection, job: Job, url: str, site: str) -> None:
+    """Have `url`, which `check_callback` has passed, told once. The job may have ended already."""
     known = callbacks.select().where(callbacks.c.job_id == job.id, callbacks.c.url == url)
     if connection.execute(known).first() is None:
         connection.execute(callbacks.insert(), {"job_id": job.id, "url": url, "site": site})

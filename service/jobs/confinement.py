@@ -68,5 +68,5 @@ def _refusal(local: LocalPath, folders: Sequence[Path]) -> str:
     other = "use `parity run`" if local.is_code else "send the file to POST /v1/uploads"
     return (
         f"{shown(local.text)} is {what} outside the folders that a job may use ({listed}). "
-        f"Have its folder added to PARITY_ALLOWED_FOLDERS, or {other}."
+        f"Have its folder added with `parity serve --allow` or PARITY_ALLOWED_FOLDERS, or {other}."
     )

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from pydantic import Field
 
 from parity.report.base import Verdict
-from parity.report.schema import CaseReport, Report
+from parity.report.schema import CaseReport
 
 from ..context import Service
 from ..store.tables import cases, documents, jobs, logs, shards
@@ -16,7 +16,7 @@ from .lifecycle import no_such_job
 from .records import Activity, CaseRow, Job, Progress, State, Tags
 from .routing import list_workers, read_needs
 
-_SEARCHED = ("name", "model", "candidate", "summary", "repository", "branch", "commit", "id")
+SEARCHED = ("name", "model", "candidate", "summary", "repository", "branch", "commit", "id")
 
 
 class JobFilter(Tags):
@@ -34,7 +34,7 @@ class JobFilter(Tags):
         found = [jobs.c[key] == value for key, value in wanted.items()]
         found.append(jobs.c.parent_id.is_(None))
         if text:
-            found.append(sa.or_(*(jobs.c[k].icontains(text, autoescape=True) for k in _SEARCHED)))
+            found.append(sa.or_(*(jobs.c[k].icontains(text, autoescape=True) for k in SEARCHED)))
         return found
 
 
@@ -43,6 +43,22 @@ def get_job(connection: sa.Connection, job_id: str) -> Job:
     if (row := connection.execute(jobs.select().where(jobs.c.id == job_id)).first()) is None:
         raise no_such_job(job_id)
     return Job.model_validate(row)
+
+
+def find_job(connection: sa.Connection, key: str) -> Job:
+    """By its id, or by the number that pages show. Raises `Refused` (404)."""
+    wanted = jobs.c.id == key
+    if (number := job_number(key.strip().removeprefix("#"))) is not None:
+        wanted |= jobs.c.number == number
+    listed = jobs.select().where(jobs.c.parent_id.is_(None), wanted)
+    if (row := connection.execute(listed).first()) is None:
+        raise no_such_job(key)
+    return Job.model_validate(row)
+
+
+def job_number(text: str) -> int | None:
+    """None for an id, which has 16 characters that may all be digits."""
+    return int(text) if text.isdecimal() and len(text) < 16 else None
 
 
 def list_jobs(
@@ -79,17 +95,6 @@ def list_cases(connection: sa.Connection, job_id: str) -> list[CaseRow]:
 def get_case(connection: sa.Connection, job_id: str, index: int) -> CaseReport | None:
     found = _case_texts(connection, job_id, cases.c.index == index) if 0 <= index < 2**31 else []
     return CaseReport.model_validate_json(found[0]) if found else None
-
-
-def get_head(connection: sa.Connection, job_id: str) -> Report | None:
-    """The report with its `cases` left empty. None unless the job is done."""
-    head = _head_text(connection, job_id)
-    return None if head is None else Report.model_validate_json(head)
-
-
-def get_report(connection: sa.Connection, job_id: str) -> Report | None:
-    text = report_json(connection, job_id)
-    return None if text is None else Report.model_validate_json(text)
 
 
 def report_json(connection: sa.Connection, job_id: str) -> bytes | None:

@@ -9,7 +9,6 @@ from pydantic import Field
 from ...access.guard import CurrentService, Reader
 from ...errors import Refused
 from ...jobs import queries as stored
-from .. import queries
 from ..links import ServedLinks
 from ..responses import PageQuery, page, page_router, root
 from ..views.tensors import Column, leading_tensor, ordered
@@ -36,7 +35,7 @@ def case_page(
     query: Annotated[TensorsQuery, Query()],
 ) -> Response:
     with service.database.read() as connection:
-        job = queries.find_job(connection, id)
+        job = stored.find_job(connection, id)
         case = stored.get_case(connection, job.id, index)
         troubled = [r.index for r in stored.list_cases(connection, job.id) if r.verdict != "pass"]
     if case is None:

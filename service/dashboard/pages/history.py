@@ -123,7 +123,7 @@ def compare(
     if query.a is None or query.b is None:
         return page(request, caller, "compare.html", query=query, pair=None)
     with service.database.read() as connection:
-        pair = [queries.find_job(connection, key) for key in (query.a, query.b)]
+        pair = [stored.find_job(connection, key) for key in (query.a, query.b)]
         changes = case_changes(*(stored.list_cases(connection, job.id) for job in pair))
         specs, environments = zip(*(queries.setup_of(connection, j.id) for j in pair), strict=True)
     counts = Counter(change.kind for change in changes)

@@ -47,7 +47,7 @@ def job_page(
     query: Annotated[CasesQuery, Query()],
 ) -> Response:
     with service.database.read() as connection:
-        job = queries.find_job(connection, id)
+        job = stored.find_job(connection, id)
         values = _so_far(request, service, connection, job)
         rows = values["rows"]
         matching = worst_first([row for row in rows if query.verdict in (None, row.verdict)])
@@ -78,7 +78,7 @@ def job_page(
 def progress(request: Request, service: CurrentService, caller: Reader, id: str) -> Response:
     """What the page of an unfinished job polls."""
     with service.database.read() as connection:
-        job = queries.find_job(connection, id)
+        job = stored.find_job(connection, id)
         if job.state.final:
             return redirect(request, f"/jobs/{job.id}")
         values = _so_far(request, service, connection, job)
@@ -100,7 +100,7 @@ def _so_far(
 @router.get("/jobs/{id}/log")
 def log_page(request: Request, service: CurrentService, caller: Reader, id: str) -> Response:
     with service.database.read() as connection:
-        job = queries.find_job(connection, id)
+        job = stored.find_job(connection, id)
         lines = last_lines(stored.get_log(connection, job.id), _LOG_PAGE)
     return page(request, caller, "log.html", job=job, log=lines)
 
@@ -138,7 +138,7 @@ def download(
     suffix: Literal["json", "xml", "html"],
 ) -> Response:
     with service.database.read() as connection:
-        job = queries.find_job(connection, id)
+        job = stored.find_job(connection, id)
         content = stored.report_json(connection, job.id)
     if content is None:
         raise Refused(409, "no-report", f"Job #{job.number} is {job.state}, and has no report.")

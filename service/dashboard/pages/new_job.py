@@ -20,7 +20,6 @@ from ...context import Service
 from ...errors import Refused
 from ...jobs import queries as stored
 from ...jobs.submission import Submission, submit
-from .. import queries
 from ..examples import EXAMPLES
 from ..responses import PageQuery, PostedForm, page, page_router, public_address, redirect
 from ..templating import as_yaml
@@ -107,7 +106,7 @@ def new_job_page(
 
 def _earlier_spec(service: Service, key: str, smallest: int | None) -> object:
     with service.database.read() as connection:
-        job = queries.find_job(connection, key)
+        job = stored.find_job(connection, key)
         if smallest is None:
             if specs := stored.get_specs(connection, job.id):
                 return specs if specs[1:] else specs[0]

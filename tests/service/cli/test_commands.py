@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -56,6 +57,8 @@ def test_a_candidate_can_neither_spoil_the_json_nor_choose_the_exit_status(tmp_p
         (["run", "absent.yaml"], {}, "Cannot read 'absent.yaml'"),
         (["run", "spec.json", "--html", "."], {}, "Cannot write to ."),
         (["submit", "spec.json", "--server", "ftp://x"], {}, "not a server's address"),
+        (["record", "spec.json", "-o", "."], {}, "--output: Cannot write ."),
+        (["repro", "spec.json", "-o", "absent/a.zip"], {}, "--output: Cannot write absent"),
         (["models", "brt"], {}, "No model named 'brt'"),
         (["serve", "--port", "70000"], {}, "PARITY_PORT"),
         (["serve", "--allow", "absent"], {}, "absent is not a folder"),
@@ -108,6 +111,11 @@ def test_the_api_process_never_loads_torch(server):
 def test_models_lists_and_describes():
     assert "fused (default candidate)" in parity("models").stdout
     assert "hidden_size" in parity("models", "bert-attention").stdout
+    assert "\nconfig\n" not in parity("models", "sdpa").stdout
+
+
+def test_help_cuts_no_commands_summary_short():
+    assert not re.search(r"\w\.\.\.$", parity("--help", COLUMNS=80).stdout, re.M)
 
 
 def test_submit_waits_for_the_report_and_tags_the_job(server, tmp_path):
@@ -167,6 +175,7 @@ def test_doctor_tries_the_engine_and_names_what_is_wrong(tmp_path):
     found = {each["subject"]: each for each in json.loads(done.stdout)}
     assert done.returncode == 3
     assert (found["engine"]["status"], found["database"]["status"]) == ("ok", "problem")
+    assert "pip install" not in done.stdout, "make install has every extra"
     assert "Did you mean 'PARITY_SLOTS'?" in found["settings"]["message"]
     assert "hunter2" not in done.stdout + done.stderr
     assert list(tmp_path.iterdir()) == []

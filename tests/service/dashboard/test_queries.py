@@ -3,6 +3,7 @@
 import math
 
 from parity_service.dashboard import queries
+from parity_service.jobs.queries import find_job
 
 from tests.service.dashboard import reports
 
@@ -23,7 +24,7 @@ def test_search_counts_and_history(store):
         assert [job.id for job in latest] == [other, ids[-1]]
         strip = queries.recent_runs(connection, latest[1].history_key, 3)
         assert [each.status for each in strip] == ["fail", "fail", "pass"]
-        assert queries.find_job(connection, f"#{latest[0].number}").id == other
+        assert find_job(connection, f"#{latest[0].number}").id == other
         listed = queries.select_jobs(connection, where, 10)
     labels = {key: each.label for key, each in queries.novelties(store.database, listed).items()}
     assert labels == {ids[2]: "new", ids[3]: "known"}

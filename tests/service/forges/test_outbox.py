@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from parity_service.errors import Refused, SetupError
 from parity_service.forges import outbox
-from parity_service.forges.callbacks import check_callback, subscribe
+from parity_service.forges.callbacks import check_callback, subscribe_within
 from parity_service.forges.changes import start
 from parity_service.forges.sender import send_due
 from parity_service.forges.settings import ForgeSettings
@@ -179,6 +179,12 @@ def test_gitlab_refusing_a_second_pending_is_no_failure(service, mock, send):
         ("delivered", 400),
     ]
     mock.violations.clear()
+
+
+def subscribe(service, job_id, url):
+    with service.database.write() as connection:
+        job = lifecycle.lock_job(connection, job_id)
+        subscribe_within(connection, job, url, service.settings.base_url)
 
 
 def test_a_callback_is_signed_and_keeps_its_id_when_retried(service, mock, send):

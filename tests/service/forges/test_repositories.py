@@ -4,6 +4,7 @@ import pytest
 from parity_service.cli import build_app
 from parity_service.errors import SetupError
 from parity_service.forges.repositories import default_api_url, get_repository
+from parity_service.jobs.queries import get_job
 from typer.testing import CliRunner
 
 from tests.service.forges.projects import Project, any_commit
@@ -70,6 +71,9 @@ def test_a_held_commit_is_listed_approved_and_run_again(repo, service, mock):
     first = repo("approve", team.name, commit).strip()
     assert repo("held") == ""
     assert repo("rerun", first).strip() not in ("", first)
+    with service.database.read() as connection:
+        number = get_job(connection, first).number
+    assert repo("rerun", f"#{number}").strip() not in ("", first)
 
 
 @pytest.mark.parametrize(

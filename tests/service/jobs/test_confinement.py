@@ -40,7 +40,7 @@ def allowed(tmp_path):
     ],
 )
 def test_a_path_that_leaves_the_allowed_folder_is_refused(allowed, change):
-    with pytest.raises(SpecError, match="PARITY_ALLOWED_FOLDERS"):
+    with pytest.raises(SpecError, match="--allow` or PARITY_ALLOWED_FOLDERS"):
         check_paths(specs_from_data([TINY | change]), [allowed], exist=False)
 
 
@@ -53,7 +53,7 @@ def test_by_default_no_folder_is_allowed(server, tmp_path):
 
 def test_a_relative_path_starts_at_the_first_folder(allowed):
     specs = specs_from_data([TINY | {"candidate": "kernel.py:f", "pretrained": "org/model"}])
-    [spec] = localized(specs, [allowed], fetch=None)
+    [spec] = localized(specs, None, [allowed], fetch=None)
     assert (spec.candidate.python, spec.pretrained) == (f"{allowed}/kernel.py:f", "org/model")
 
 
@@ -66,7 +66,7 @@ def test_an_upload_reaches_the_worker_whole_or_not_at_all(store, tmp_path):
 
     specs = specs_from_data([TINY | {"pretrained": upload.path}])
     assert submit(store, Submission(specs=specs)).state == "queued"
-    [spec] = localized(specs, [], fetch)
+    [spec] = localized(specs, None, [], fetch)
     assert spec.pretrained == str(tmp_path / upload.id / "_in_puts.npz")
     assert (tmp_path / upload.id / "_in_puts.npz").read_bytes() == content
 

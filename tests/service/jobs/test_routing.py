@@ -15,7 +15,7 @@ from parity_service.store.tables import shards
 from parity_service.worker.membership import Membership
 
 from parity.report.assembly import error_case
-from parity.report.schema import CaseError, Environment
+from parity.report.schema import CaseError, Environment, Report
 from parity.spec.cases import expand
 from parity.spec.loading import specs_from_data
 from tests.service.harness import TINY
@@ -80,7 +80,7 @@ def test_a_job_goes_to_the_device_it_names_and_its_report_says_where_each_case_r
     complete(on_cpu, Environment(device="cpu"))
     complete(on_gpu, Environment(device="cuda:0"))
     with service.database.read() as connection:
-        report = queries.get_report(connection, job_id)
+        report = Report.model_validate_json(queries.report_json(connection, job_id))
     assert report.environment.device == "cpu"
     assert report.cases[0].candidate.environment is None
     assert report.cases[1].candidate.environment.device == "cuda:0"
