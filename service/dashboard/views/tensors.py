@@ -50,6 +50,8 @@ class Branch:
     own_ratio: float | None = None
     is_culprit: bool = False
     holds_culprit: bool = False
+    #: Whether it, or a module below it, is over the limit on the reference's inputs.
+    holds_fault: bool = False
     children: dict[str, "Branch"] = field(default_factory=dict)
 
 
@@ -65,4 +67,5 @@ def module_tree(diagnosis: Diagnosis) -> Branch:
         for branch in path:
             branch.ratio = max(branch.ratio, call.ratio, key=severity)
             branch.holds_culprit |= blamed
+            branch.holds_fault |= blamed or severity(call.own_ratio) > 1
     return root

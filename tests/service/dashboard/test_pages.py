@@ -11,6 +11,8 @@ from playwright.sync_api import expect
 
 from tests.service.dashboard.conftest import Site
 from tests.service.dashboard.reports import HOSTILE, case, full_case, report, store, tensor
+from tests.service.forges.mocks import MockForge
+from tests.service.forges.projects import Project, any_commit
 from tests.service.harness import TINY
 
 
@@ -128,6 +130,19 @@ def test_a_failed_message_can_be_sent_again(site, page):
     expect(page.locator("#outgoing dd")).to_have_text(HOSTILE)
     page.get_by_role("button", name="Redeliver").click()
     expect(page.locator("#outgoing .badge")).to_contain_text("waiting")
+
+
+def test_approving_a_forks_commit_starts_its_job(site, page):
+    with MockForge() as forge:
+        team, commit = Project(site.service, site.http, forge), any_commit()
+        assert team.receive(*team.request(commit, fork=True)).outcome == "held"
+        page.goto(f"{site.url}/ops")
+        page.locator("#held tr", has_text=commit).get_by_role("button", name="Approve").click()
+        page.wait_for_url("**/jobs/*")
+        job = site.job(page.url.rpartition("/")[2])
+        assert (job["commit"], job["state"]) == (commit, "queued")
+        page.goto(f"{site.url}/ops")
+        expect(page.locator("#held")).to_have_count(0)
 
 
 @pytest.fixture(scope="module")

@@ -65,6 +65,21 @@ def test_a_branch_shows_its_worst_child_and_opens_at_the_culprit():
     assert math.isnan(tree.ratio)
 
 
+def test_a_branch_with_a_fault_of_its_own_below_it_is_not_called_downstream():
+    own = {"first": 40, "second.act": 30, "second": 0, "third.act": 0, "third": 0}
+    calls = [{"name": n, "relative": 0, "ratio": 40, "own_ratio": r} for n, r in own.items()]
+    failed = case(ratio=40, diagnosis={"module": "first", "modules": calls})
+    text = standalone_page(report(failed))
+    assert re.findall(r'<code>(\w+)</code><span class="label">downstream', text) == ["third", "act"]
+
+
+def test_a_margin_that_no_listed_tensor_has_names_its_probe():
+    probes = [{"name": "lengths", "status": "pass", "ratio": 0.4}]
+    for ratio, named in ((0.1, True), (0.4, False)):
+        passed = case(ratio=ratio, probes=probes, coverage={"margin": 0.4, "closest": "output"})
+        assert ("under the probe <code>lengths" in standalone_page(report(passed))) == named
+
+
 def test_the_heat_maps_scale_is_fixed_by_the_limit():
     def cells(line, limit=2):
         source = HeatMap(
