@@ -34,7 +34,7 @@ jobs:
           pip install torch --index-url https://download.pytorch.org/whl/cpu
           pip install "$PARITY_SOURCE"
       # The result appears in the run's summary. To use a service's workers instead, write
-      # `parity submit --wait` here, with PARITY_SERVER and PARITY_TOKEN in the step's env.
+      # `parity submit` here, with PARITY_SERVER and PARITY_TOKEN in the step's env.
       - name: Compare
         run: parity run parity.yaml --junit parity-results/junit.xml --markdown parity-results/summary.md --html parity-results/report.html
       - uses: actions/upload-artifact@v4

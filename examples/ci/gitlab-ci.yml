@@ -13,7 +13,7 @@ parity:
     - pip install torch --index-url https://download.pytorch.org/whl/cpu
     - pip install "$PARITY_SOURCE"
   script:
-    # To use a service's workers instead, write `parity submit --wait` here, and set PARITY_SERVER
+    # To use a service's workers instead, write `parity submit` here, and set PARITY_SERVER
     # and a masked PARITY_TOKEN among the project's CI/CD variables.
     - parity run parity.yaml --junit parity-results/junit.xml --markdown parity-results/summary.md --html parity-results/report.html
   artifacts:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from parity_service.context import open_service
 from parity_service.settings import Settings
@@ -6,11 +8,14 @@ from tests.programs import require
 from tests.service.harness import CANDIDATES, Server
 from tests.service.postgres import Postgres
 
+OWN_EXAMPLE = Path(__file__).parents[2] / "examples/own"
+
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """One tokenless server with its worker, for every test that leaves it as it found it."""
-    with Server(tmp_path_factory.mktemp("server"), allowed_folders=CANDIDATES) as running:
+    folders = f"{CANDIDATES},{OWN_EXAMPLE}"
+    with Server(tmp_path_factory.mktemp("server"), allowed_folders=folders) as running:
         yield running
 
 

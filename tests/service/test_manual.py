@@ -1,33 +1,127 @@
 """The README and the manual: their examples run, and their links lead somewhere."""
 
 import json
+import os
 import re
+import shlex
 import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
+import numpy
 import pytest
+import standardwebhooks
+import yaml
+from parity_service.cli import build_app
+from parity_service.forges.callbacks import signed_headers
+from parity_service.forges.settings import ForgeSettings
+from parity_service.settings import Settings
+from typer.main import get_command
 
+from parity.portable.recording import record
 from parity.spec.loading import load_specs, parse_specs
-from tests.service.harness import parity
+from tests.service.forges.stores import CALLBACK_SECRET
+from tests.service.harness import environment, parity
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+#: Commands that are not run here, each with the reason.
+NOT_RUN = {
+    "parity serve": "never ends",
+    "parity worker": "never ends",
+    "--label h100": "needs such a worker",
+    "repo approve": "needs a commit from a fork",
+    "postgresql://": "needs Postgres",
+    "parity repro": "test_repro.py runs it",
+    "/repro.zip": "test_repro.py runs it",
+    "--html": "dashboard/test_journeys.py runs it",
+    "--markdown": "forges/test_ci.py writes these files",
+}
+#: Specs that are only validated here, because they take minutes or another environment.
+SLOW = re.compile("pretrained:|compile|environment:")
+#: For `spec.yaml` and `parity.yaml`. It needs no transformers, which is slow to import.
+SMALL = {"model": "sdpa", "inputs": {"seq_len": 4}, "probes": "none"}
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+    found = re.findall(rf"^ *```{language}\n(.*?)^ *```", page.read_text(), re.M | re.S)
+    return [textwrap.dedent(block) for block in found]
 
 
-def test_the_readmes_curl_checks_a_pretrained_model(server):
-    (command,) = (block for block in blocks(PAGES[0], "sh") if block.startswith("curl"))
-    command = command.replace("http://127.0.0.1:8000", server.url)
-    job = json.loads(subprocess.run(["sh", "-c", command], capture_output=True, check=True).stdout)
-    assert job["report"]["verdict"] == "pass", job["report"]["summary"]
+def commands(page):
+    """The page's `parity` and curl commands. A quoted argument may span lines."""
+    lines = re.findall(r"(?:[^'#\n]|'[^']*')+|#.*", "".join(blocks(page, "sh")))
+    ours = r"(echo .*\| |\w+=\S+ )?(\.venv/bin/)?(parity|curl) "
+    return [line.strip() for line in lines if re.match(ours, line)]
+
+
+def specs(page):
+    """The page's YAML. A fragment is completed with a model, and a weight map with its side."""
+    for text in blocks(page, "yaml"):
+        data = yaml.safe_load(text)
+        if "weights" in data:
+            data = {"candidate": {"name": "fused", **data}}
+        whole = isinstance(data, list) or "model" in data
+        yield whole, text if whole else json.dumps({"model": "bert-attention", **data})
+
+
+def shell(command, folder, server):
+    """Its output. Whichever service it names, it reaches `server`."""
+    named = r"(http://)?(127\.0\.0\.1|localhost):8000|https://parity\.example\.com"
+    command = re.sub(named, server.url, command).replace(".venv/bin/", "")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(
+        ["sh", "-c", command],
+        cwd=folder,
+        env=environment({"server": server.url, "PATH": path}),
+        input="a-forge-token\n",
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, (command, done.stdout, done.stderr)
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page)], ids=lambda page: page.name
+)
+def test_the_commands_run(page, server, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for name in ("spec.yaml", "parity.yaml"):
+        (tmp_path / name).write_text(yaml.safe_dump(SMALL))
+    numpy.savez(
+        tmp_path / "inputs.npz", hidden_states=numpy.random.default_rng(0).random((2, 8, 64))
+    )
+    upload = ""
+    for command in commands(page):
+        if any(words in command for words in NOT_RUN):
+            continue
+        output = shell(command.replace("upload:5f0c...", upload), tmp_path, server)
+        if "/v1/uploads" in command:
+            upload = json.loads(output)["path"]
+        elif command.startswith("curl"):
+            assert "id" in json.loads(output), output
+            job = server.finished(json.loads(output)["id"])
+            assert job["verdict"] == "pass", job["summary"]
+
+
+def test_every_command_is_one_that_parity_takes():
+    found = [re.search(r"parity (.*)", c) for p in PAGES for c in commands(p) if "curl " not in c]
+    assert len(found) > 15
+    for each in found:
+        command, arguments = get_command(build_app()), shlex.split(re.sub(r"\[.*\]", "", each[1]))
+        while hasattr(command, "commands"):
+            command = command.commands[arguments.pop(0)]
+        command.make_context("parity", arguments)
 
 
 def test_the_readmes_failure_reads_as_shown():
-    (session,) = blocks(PAGES[0], "console")
+    (session,) = blocks(README, "console")
     command, *shown, _ = session.splitlines()
     ran = parity(*command.split()[2:], cwd=ROOT)
 
@@ -38,18 +132,28 @@ def test_the_readmes_failure_reads_as_shown():
     assert words(ran.stdout).startswith(words("\n".join(shown)))
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/library.md"])
-def test_the_python_examples_run(name):
-    examples = blocks(ROOT / name, "python")
-    assert examples
+def test_the_python_examples_run():
+    examples = [example for page in PAGES for example in blocks(page, "python")]
+    assert len(examples) > 3
+    # What a callback's receiver has in hand.
+    given = {"secret": CALLBACK_SECRET, "body": "{}", "standardwebhooks": standardwebhooks}
     for example in examples:
-        exec(example, {})
+        exec(example, {**given, "headers": signed_headers(CALLBACK_SECRET, "msg_1", "{}")})
 
 
-def test_the_specs_in_the_manual_are_valid():
-    specs = [b for page in PAGES for b in blocks(page, "yaml") if re.search("^model:", b, re.M)]
-    assert len(specs) > 3
-    assert all(parse_specs(spec) for spec in specs)
+def test_the_specs_are_valid_and_the_quick_ones_pass(server, tmp_path):
+    found = [spec for page in PAGES for spec in specs(page)]
+    assert all(parse_specs(text) for _, text in found)
+    quick = [text for whole, text in found if whole and not SLOW.search(text)]
+    assert len(quick) > 1
+    for text in quick:
+        data = yaml.safe_load(text)
+        if "bundle:" in text:
+            record(parse_specs("{model: gpt2-lm, probes: none}")[0], bundle := tmp_path / "bundle")
+            uploaded = server.http.post("/v1/uploads?name=bundle", content=bundle.read_bytes())
+            data["reference"]["bundle"] = uploaded.json()["path"]
+        job = server.run(data)
+        assert job["verdict"] == "pass", job["summary"]
 
 
 def test_the_example_specs_are_valid():
@@ -58,8 +162,10 @@ def test_the_example_specs_are_valid():
     assert all(load_specs(path) for path in paths)
 
 
-def test_the_example_of_a_users_own_model_passes():
-    assert parity("run", ROOT / "examples/own/spec.yaml").returncode == 0
+def test_every_setting_is_in_the_manual():
+    text = "".join(page.read_text() for page in PAGES)
+    names = [f"PARITY_{n.upper()}" for n in (*Settings.model_fields, *ForgeSettings.model_fields)]
+    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
 
 
 @each_page
