@@ -211,7 +211,12 @@ class BuiltSide(Side):
             dtype=dtype or self.dtype,
             device=device,
         )
-        built = load(self.implementation.build)(source, context)
+        try:
+            built = load(self.implementation.build)(source, context)
+        except SpecError as error:
+            raise (
+                error.within(self.role) if self.implementation.name == "python" else error
+            ) from None
         if not callable(built):
             raise Refusal(
                 f"its function returned {type(built).__name__}; it must return a module or callable"

@@ -85,8 +85,14 @@ def _worth(report: Report) -> Iterator[str]:
         for probe in case.probes:
             if probe.status == "refused":
                 yield from _wrapped("      note: ", f"probe {probe.name}, {probe.detail}")
-    for note in list(dict.fromkeys(n for case in report.cases for n in case.notes))[:_FINDINGS]:
-        yield from _wrapped("      note: ", note)
+    noted: dict[str, list[str]] = defaultdict(list)
+    for case in report.cases:
+        for note in case.notes:
+            noted[note].append(case.name)
+    for note, names in list(noted.items())[:_FINDINGS]:
+        others = f" and {len(names) - 1} more" if names[1:] else ""
+        whose = "" if len(names) == len(report.cases) else f"{names[0]}{others}: "
+        yield from _wrapped("      note: ", whose + note)
 
 
 def _sides(case: CaseReport) -> list[str]:

@@ -17,6 +17,8 @@ from .supervisor import Run, Update
 
 # Above this estimate, products are large enough for torch's own threads to pay.
 _SMALL_BYTES = 2**29
+# Below this one, waking a second thread costs more than it gives.
+_TINY_BYTES = 2**22
 # A new process costs about as much as two small cases.
 _GROUPS_PER_LANE = 4
 # A process with torch and one small case stays well under this.
@@ -52,11 +54,12 @@ def updates_in_lanes(
     run: Run, only: Sequence[int], devices: Collection[str], threads: int
 ) -> Generator[Update, None, None]:
     """As `run.updates(only)`, on a machine with these devices and threads for the job."""
-    lanes = plan_lanes(expand(run.specs, only), devices, threads, run.limits.memory)
-    if len(lanes) == 1:
-        return run.updates(only)
-    each = replace(run, threads=threads // len(lanes))
-    return _merged([each.updates(lane) for lane in lanes])
+    cases = expand(run.specs, only)
+    lanes = plan_lanes(cases, devices, threads, run.limits.memory)
+    tiny = all(_shares_a_machine(c, devices) and c.estimated_bytes <= _TINY_BYTES for c in cases)
+    share = 1 if tiny else threads // len(lanes)
+    each = run if share == threads else replace(run, threads=share)
+    return _merged([each.updates(lane) for lane in lanes]) if lanes[1:] else each.updates(only)
 
 
 def _merged(sources: Sequence[Generator[Update, None, None]]) -> Generator[Update, None, None]:

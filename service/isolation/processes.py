@@ -30,6 +30,9 @@ _PASSED = re.compile(
 _SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSWORD|CREDENTIAL|_KEY$", re.IGNORECASE)
 _DEFAULTS = {
     "PYTHONUNBUFFERED": "1",
+    # Threads that spin while they wait made a small job 17 times as slow beside other work.
+    # Sleeping ones cost it about a tenth on an idle machine.
+    "OMP_WAIT_POLICY": "passive",
     # A page fault costs more than most arithmetic on that page. So torch and glibc ask for huge
     # pages, and glibc keeps up to 256 MiB of freed blocks under 32 MiB for the next tensors.
     "THP_MEM_ALLOC_ENABLE": "1",

@@ -154,3 +154,15 @@ def test_a_pass_is_two_lines_and_names_stay_text(own):
     text = str(parity.run({"model": "sdpa", "name": "\x1b[2J", "inputs": {"seq_len": 8}}))
     assert len(text.splitlines()) == 2
     assert text.startswith("PASS  ?[2J: chunked matches math on 4 of 4 tensors")
+
+
+def test_a_missing_function_is_reported_under_its_side(tmp_path):
+    (tmp_path / "fast.py").write_text("def build(module): return module")
+    with pytest.raises(parity.SpecError, match=r"^candidate\.python: .*build"):
+        parity.run({"model": "bert-attention", "candidate": f"{tmp_path}/fast.py:biuld"})
+
+
+def test_a_note_that_only_some_cases_have_names_them():
+    matrix = {"inputs.padding": ["none", "left"]}
+    text = str(parity.run({"model": "bert-attention", "probes": "none", "matrix": matrix}))
+    assert "note: bert-attention [inputs.padding=left]: Padding is left out" in text

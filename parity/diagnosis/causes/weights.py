@@ -15,8 +15,6 @@ from parity.diagnosis.causes.operations import OUTPUT, Alteration, Op
 # Kinds of weight that are tried, and pairs of them: a transformer layer has up to 16 and 20.
 _WEIGHTS, _PAIRS = 32, 64
 _THIRDS = ("first", "second", "last")
-#: From a weight's name, its new value; None to leave it.
-Replace = Callable[[str], Tensor | None]
 
 
 class _Weights:
