@@ -1,8 +1,11 @@
 """`python -m benchmarks.speed [NAME ...]` prints the table of docs/speed.md."""
 
 import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.speed import engine, service
+from benchmarks.speed.work import rows_of
 
 _GROUPS = (
     service.small_job,
@@ -28,8 +31,11 @@ def main():
         parser.error(f"no group named {', '.join(sorted(unknown))}")
     print("| Work | Measured |\n|---|---|")
     for name in options.names or groups:
-        for work, figure in groups[name](options.repeats):
-            print(f"| {work} | {figure} |", flush=True)
+        # What one group leaves in the heap would change the next one's times and peak memory.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            for work, figure in pool.submit(rows_of, groups[name], options.repeats).result():
+                print(f"| {work} | {figure} |", flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

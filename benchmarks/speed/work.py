@@ -37,5 +37,9 @@ def medians(repeats, *functions):
     return [statistics.median(taken) for taken in samples]
 
 
+def rows_of(group, repeats):
+    return list(group(repeats))
+
+
 def faster(ours, theirs):
     return f"{theirs / ours:.2f} times as fast ({ours:.3g} s against {theirs:.3g} s)"

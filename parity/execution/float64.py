@@ -29,6 +29,8 @@ _VIEW_AS_DTYPE, _CONSTANT, _CAST = (
 _SOFTMAX = frozenset({_aten._softmax.default, _aten._safe_softmax.default})
 # Scores this far below zero are masks, which in use start at -1000.
 _MASKED = -900.0
+# Enough to know their spread to a percent.
+_SAMPLED_SCORES = 2**16
 
 
 class Watcher(TorchDispatchMode):
@@ -160,7 +162,7 @@ class Float64(Watcher):
             return
         if not scores.numel():
             return
-        scores = scores.flatten(0, -2)[-4096:]
+        scores = scores.flatten(0, -2)[-max(64, _SAMPLED_SCORES // scores.shape[-1]) :][-4096:]
         top = scores.amax(-1)
         self.peaks.append(float(top.where(top > _MASKED, 0).square().mean().sqrt()))
         scores = scores.where(scores > _MASKED, torch.nan)

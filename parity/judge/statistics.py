@@ -16,7 +16,7 @@ from torch import Tensor
 from parity.execution.devices import float64_device
 
 # The fastest measured on a CPU, where the buffers stay in cache; a GPU wants fewer launches.
-_CHUNK = {"cpu": 2**17}
+_CHUNK = {"cpu": 2**18}
 _ACCELERATOR_CHUNK = 2**21
 # Up to this many elements, a call costs more than its arithmetic, and NumPy's calls are cheaper.
 _SMALL = 2**13

@@ -71,14 +71,17 @@ class _Wanted(BaseException):
 def _rehearse(channel: socket.socket) -> None:
     """Use the wait for a job to pay for what any first run does: copying the parent's pages, and
     torch's own lazy set-up. That is a third of a small job's time."""
+    from parity.cache.store import Store
     from parity.engine import run_specs
 
     def listener(event: Event) -> None:
+        _line(event)
         if select.select([channel], [], [], 0)[0]:
             raise _Wanted
 
     with suppress(_Wanted, Exception):
-        run_specs([validate(Spec, _REHEARSAL)], listener=listener)
+        nowhere = Store(Path(os.devnull), 2**30)
+        run_specs([validate(Spec, _REHEARSAL)], listener=listener, store=nowhere)
 
 
 def adopt_orphans() -> None:
@@ -96,15 +99,17 @@ def _be_expendable() -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
 
 
+def _line(event: Event) -> tuple[str, str]:
+    if isinstance(event, Stage):
+        return "stage", json.dumps(vars(event))
+    if isinstance(event, Undiagnosed):
+        return "undiagnosed", event.model_dump_json()
+    return "environment" if isinstance(event, Environment) else "case", event.model_dump_json()
+
+
 def _run(request: dict[str, Any], send: Callable[[str, str], None], afterwards: ExitStack) -> None:
     def listener(event: Event) -> None:
-        if isinstance(event, Stage):
-            send("stage", json.dumps(asdict(event)))
-        elif isinstance(event, Undiagnosed):
-            send("undiagnosed", event.model_dump_json())
-        else:
-            kind = "environment" if isinstance(event, Environment) else "case"
-            send(kind, event.model_dump_json())
+        send(*_line(event))
 
     if not request["specs"]:
         from parity.execution.environment import describe_environment

@@ -24,15 +24,15 @@ _PASSED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|CC|CXX|CPATH|VIRTUAL_ENV|CONDA_PREFIX|PARITY_CACHE\w*"
     r"|\w+_CA_BUNDLE|\w*LIBRARY_PATH|(HTTPS?|ALL|NO)_PROXY|(PYTHON|TORCH|PYTORCH|CUDA)\w*"
     r"|(LC|LD|XDG|SSL_CERT|HF|TRANSFORMERS|TOKENIZERS|NVIDIA|NCCL|CUBLAS|CUDNN|TRITON|ROCM|HIP|OMP"
-    r"|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|ORT|THP|MALLOC|GLIBC)_\w+",
+    r"|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|ORT|THP|MALLOC|GLIBC)_\w+",
     re.IGNORECASE,
 )
 _SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSWORD|CREDENTIAL|_KEY$", re.IGNORECASE)
 _DEFAULTS = {
     "PYTHONUNBUFFERED": "1",
-    # Threads that spin while they wait made a small job 17 times as slow beside other work.
-    # Sleeping ones cost it about a tenth on an idle machine.
-    "OMP_WAIT_POLICY": "passive",
+    # By default idle threads spin for milliseconds, which made a small job 20 times as slow beside
+    # other work. This still bridges the gap between one operator and the next.
+    "GOMP_SPINCOUNT": "1000",
     # A page fault costs more than most arithmetic on that page. So torch and glibc ask for huge
     # pages, and glibc keeps up to 256 MiB of freed blocks under 32 MiB for the next tensors.
     "THP_MEM_ALLOC_ENABLE": "1",
