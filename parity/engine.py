@@ -105,8 +105,6 @@ def _run_group(
             report = error_case(case, case_error(error))
         reports.append(report.model_copy(update={"seconds": round(time.perf_counter() - start, 3)}))
         progress.listener(reports[-1])
-    if group and group.cache:
-        group.cache.save()
     return reports
 
 

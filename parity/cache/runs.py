@@ -35,17 +35,29 @@ class CachedReference:
     known: bool
     #: How many of the present case's runs have come from earlier jobs.
     reused: int = 0
+    _open: bool = False
     _key: str | None = None
     _kept: dict[str, Any] = field(default_factory=dict)
     _used: dict[str, Any] = field(default_factory=dict)
     _bytes: int = 0
+
+    def open(self) -> None:
+        """For one case's checks."""
+        self._open, self.reused = True, 0
+
+    def close(self) -> None:
+        """Before diagnosis, which alters the reference on purpose."""
+        self._open = False
+        if self._key and not self._used.keys() <= self._kept.keys():
+            self.store.write(self._key, dict(self._used))
 
     def runs(
         self, given: ReferenceRuns, trial: Trial, *, grad: bool, backward: bool
     ) -> ReferenceRuns | None:
         """None if runs on this trial cannot be kept."""
         side = given.side
-        if trial.calls or side.elements * _BYTES_PER_WEIGHT > self.store.largest_entry:
+        too_large = side.elements * _BYTES_PER_WEIGHT > self.store.largest_entry
+        if not self._open or trial.calls or too_large:
             return None
         try:
             if self._key is None:
@@ -75,14 +87,11 @@ class CachedReference:
     def keep(self, name: str, results: Results) -> Results:
         size = sum(tensor.nbytes for tensor in results.tensors.values() if tensor is not None)
         plain = all(isinstance(text, str) for text in results.texts.values())
-        if plain and name not in self._used and self._bytes + size <= self.store.largest_entry:
+        fits = self._bytes + size <= self.store.largest_entry
+        if self._open and plain and fits and name not in self._used:
             self._used[name] = as_data(results)
             self._bytes += size
         return results
-
-    def save(self) -> None:
-        if self._key and not self._used.keys() <= self._kept.keys():
-            self.store.write(self._key, self._used)
 
 
 def _digest_of(trial: Trial, side: Side) -> str:

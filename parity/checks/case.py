@@ -58,6 +58,8 @@ def check_pair(pair: Pair, identity: Mapping[str, Any], diagnose: Diagnose | Non
         raise
     except Exception as raised:
         error = case_error(raised)
+    if pair.cache:
+        pair.cache.close()
     report = _report(pair, identity, outcomes, error)
     failing = next((outcome for outcome in outcomes if outcome.failed), None)
     if diagnose and failing:

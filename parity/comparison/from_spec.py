@@ -66,7 +66,7 @@ class Group:
         if self._runs and self._replay:
             differentiable &= next(iter(self._runs.values())).grad
         if self.cache:
-            self.cache.reused = 0
+            self.cache.open()
         # Which variations are fair, and what is noted, depends on the candidate.
         model = copy.copy(self.model)
         model.case, model.notes = case, list(self.model.notes)
