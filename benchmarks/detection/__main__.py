@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     add("--seeds", nargs="+", type=int)
     conditions = (*CONDITIONS, PEERS)
-    add("--conditions", nargs="+", choices=conditions, default=(*CONDITIONS[:2], PEERS))
+    add("--conditions", nargs="+", choices=conditions, default=conditions)
     add("--jobs", type=int, default=2, help="processes, of one thread each")
     add("--results", type=Path, help="the file to resume; default: under build/detection/")
     add("--explain", action="store_true", help="print parity's summary of each wrong verdict")

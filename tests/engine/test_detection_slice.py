@@ -13,7 +13,7 @@ from benchmarks.detection.entries import Cause, Kind
 from benchmarks.detection.results import Result, Task
 
 SEED = 7
-# A subtle fault of each kind, then sound rewrites, over every dtype and both conditions.
+# A subtle fault of each kind, then sound rewrites, over every dtype and condition.
 SLICE = [
     ("rotary-decoder/logit-cap-dropped", "bfloat16", "float64"),
     ("bert-attention/mask-skipped-if-last-key-is-real", "float16", "no-float64"),
@@ -28,6 +28,8 @@ SLICE = [
     ("sdpa/dropout-redrawn-in-backward", "float32", "float64"),
     ("bert-attention/dropout-in-eval-mode", "float32", "no-float64"),
     ("sdpa/running-maximum-starts-at-zero", "float32", "no-float64"),
+    ("bert-attention/squares-overflow", "float16", "own-dtype"),
+    ("rotary-decoder/angles-in-bfloat16", "float16", "no-float64"),
     ("gpt2-lm/gelu-constant-mistyped", "bfloat16", "float64"),
     ("bert-attention/mask-kept-from-first-call", "float32", "float64"),
     ("bert-attention/query-and-key-swapped", "bfloat16", "no-float64"),
