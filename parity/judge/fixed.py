@@ -44,7 +44,7 @@ def _allowed(reference: Tensor, closeness: Closeness) -> Tensor:
 
 
 def _clear_pass(sample: Sample, closeness: Closeness) -> Measured | None:
-    """One chunked pass, ten times as fast as torch's test. None if that has to decide.
+    """One chunked pass, much faster than torch's test. None if that has to decide.
     `where` is the element closest to its limit."""
     if sample.reference.dtype not in (torch.float32, torch.float64):
         return None

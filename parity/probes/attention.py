@@ -14,7 +14,7 @@ import torch
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.judge.statistics import size_of
-from parity.probes.values import is_unbounded, scaled, with_data
+from parity.probes.values import is_unbounded, scaled, with_scaled
 
 # The standard deviation of a row's scores that each probe aims at. Trained models reach the first.
 _SHARP = 4.0
@@ -66,7 +66,7 @@ def _trial(pair: Pair, target: float) -> Trial:
         pair.example.queries_and_keys
         or [name for name in pair.example.data if is_unbounded(tensors[name])][:2]
     )
-    example = with_data(pair.example, lambda n, t: scaled(t, factor) if n in inputs else t)
+    example = with_scaled(pair.example, inputs, factor)
     return Trial(example=example, label=f"{' and '.join(inputs)} times {factor:g}")
 
 

@@ -12,7 +12,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.probes.attention import is_projection
 from parity.probes.reach import SQUARE_FITS, Reach, reach_on
-from parity.probes.values import is_activation, scaled, with_data
+from parity.probes.values import activation_inputs, scaled, with_scaled
 
 # exp overflows at 88.7 in float32, and in bfloat16.
 _LEAST, _AIM, _MOST = 100.0, 160.0, 400.0
@@ -23,11 +23,8 @@ _TRIES = 3
 def _levers(pair: Pair) -> Iterator[Callable[[float], Trial]]:
     """The inputs; then, since a norm undoes their size, the matrices that may be a head."""
     example, weights = pair.example, pair.reference.weights
-    inputs = [name for name in example.data if is_activation(pair, example.tensors()[name])]
-    if inputs:
-        yield lambda factor: Trial(
-            example=with_data(example, lambda n, t: scaled(t, factor) if n in inputs else t)
-        )
+    if inputs := activation_inputs(pair):
+        yield lambda factor: Trial(example=with_scaled(example, inputs, factor))
     matrices = [name for name, t in weights.items() if name in pair.movable and t.ndim == 2]
     for name in dict.fromkeys([*matrices[-1:], *matrices[:1]]):
 

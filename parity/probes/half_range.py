@@ -17,7 +17,7 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.judge import limits
 from parity.probes.attention import is_projection
 from parity.probes.reach import SQUARE_FITS, Reach, reach_on
-from parity.probes.values import is_activation, is_embedding, scaled, with_data
+from parity.probes.values import activation_inputs, is_embedding, scaled, with_scaled
 
 # Most rows then hold a value whose square overflows. Trained models reach thousands.
 _SQUARE_OVERFLOWS = 4 * SQUARE_FITS
@@ -29,8 +29,7 @@ _TRIES = 5
 
 def _enlarged(pair: Pair, factor: float, calm: float) -> Trial:
     """Inputs or embeddings times `factor`, and query and key weights divided by `calm`."""
-    tensors, example = pair.example.tensors(), pair.example
-    inputs = [name for name in example.data if is_activation(pair, tensors[name])]
+    example, inputs = pair.example, activation_inputs(pair)
     weights: dict[str, Tensor] = {}
     for name, tensor in pair.reference.weights.items():
         if name in pair.movable and not inputs and is_embedding(pair, name):
@@ -38,7 +37,7 @@ def _enlarged(pair: Pair, factor: float, calm: float) -> Trial:
         elif name in pair.movable and calm > 1 and is_projection(name) and tensor.ndim > 1:
             weights[name] = scaled(tensor, 1 / calm)
     if inputs:
-        example = with_data(example, lambda name, t: scaled(t, factor) if name in inputs else t)
+        example = with_scaled(example, inputs, factor)
     elif not any(is_embedding(pair, name) for name in weights):
         raise NotApplicable("no input or embedding is known to take larger values")
     return Trial(example=example, weights=weights, gradients=False, enlarged=True)

@@ -1,6 +1,6 @@
 """Probes that change the values of weights and inputs, and nothing else."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 import torch
@@ -45,6 +45,11 @@ def scaled(tensor: Tensor, factor: float) -> Tensor:
     """Times `factor`, unless that would overflow."""
     result = tensor.detach() * factor
     return result if bool(result.isfinite().all()) else tensor.detach()
+
+
+def with_scaled(example: Example, names: Collection[str], factor: float) -> Example:
+    """`example` with the named data times `factor`. Raises `NotApplicable` as `with_data` does."""
+    return with_data(example, lambda name, t: scaled(t, factor) if name in names else t)
 
 
 def other_values(pair: Pair) -> Example:
@@ -142,7 +147,7 @@ def small_inputs(pair: Pair) -> Iterator[Trial]:
     }
     example = pair.example
     if floats:
-        example = with_data(example, lambda name, t: scaled(t, _SMALL) if name in floats else t)
+        example = with_scaled(example, floats, _SMALL)
     elif not weights:
         raise NotApplicable("no input or embedding is known to take smaller values")
     yield Trial(
@@ -162,15 +167,16 @@ def is_embedding(pair: Pair, name: str) -> bool:
     return isinstance(owner, torch.nn.Embedding)
 
 
-def is_activation(pair: Pair, tensor: Tensor) -> bool:
-    """Whether an input may be made larger."""
-    return is_unbounded(tensor) or (pair.known_model is not None and tensor.is_floating_point())
+def activation_inputs(pair: Pair) -> list[str]:
+    """The inputs that may be made larger."""
+    tensors, known = pair.example.tensors(), pair.known_model is not None
+    return [
+        name
+        for name in pair.example.data
+        if is_unbounded(tensors[name]) or (known and tensors[name].is_floating_point())
+    ]
 
 
 def large_inputs(pair: Pair) -> Iterator[Trial]:
-    def enlarge(name: str, tensor: Tensor) -> Tensor:
-        return scaled(tensor, _LARGE) if is_activation(pair, tensor) else tensor
-
-    yield Trial(
-        example=with_data(pair.example, enlarge), label=f"inputs times {_LARGE:g}", enlarged=True
-    )
+    example = with_scaled(pair.example, activation_inputs(pair), _LARGE)
+    yield Trial(example=example, label=f"inputs times {_LARGE:g}", enlarged=True)

@@ -168,6 +168,7 @@ def test_a_sweep_in_lanes_reports_each_case_once(caching):
     spec = sweep(4, diagnose=False)
     spec["matrix"]["reference.config.layer_norm_eps"] = [1e-12, 0.1]
     report = caching.run(spec)["report"]
+    assert report["environment"]["threads"] == 1
     assert [case["verdict"] for case in report["cases"]] == ["pass", "fail"] * 4
 
 
