@@ -23,8 +23,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import parity
+from parity.core.errors import SpecError, describe
 from parity.engine import preload
-from parity.errors import SpecError, describe
 
 SWEEPS: dict[str, dict[str, Any]] = {
     "float32": {"candidate": "sdpa", "dtype": "float32"},

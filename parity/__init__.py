@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parity.errors import SpecError
+    from parity.core.errors import SpecError
     from parity.library import assert_parity, compare, run
     from parity.report.schema import Report, Verdict
     from parity.spec.schema import Spec
@@ -19,7 +19,7 @@ __all__ = ["Report", "Spec", "SpecError", "Verdict", "assert_parity", "compare",
 _HOMES = {
     "Report": "parity.report.schema",
     "Spec": "parity.spec.schema",
-    "SpecError": "parity.errors",
+    "SpecError": "parity.core.errors",
     "Verdict": "parity.report.schema",
     "assert_parity": "parity.library",
     "compare": "parity.library",

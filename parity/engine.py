@@ -8,22 +8,20 @@ from importlib import import_module
 
 from parity.cache.keys import stamp_loaded_code
 from parity.cache.store import Store
-from parity.checks import CHECKS
 from parity.checks.case import case_error, check_pair
 from parity.checks.outcome import Outcome
 from parity.comparison.from_spec import Group
 from parity.comparison.pair import Pair
+from parity.core.errors import SpecError
+from parity.core.registry import CHECKS, MODELS, PROBES
 from parity.diagnosis import Diagnoser
-from parity.errors import SpecError
-from parity.execution.devices import resolve_device
-from parity.execution.environment import describe_environment, library_versions
-from parity.execution.isolation import isolated
-from parity.models import MODELS
-from parity.probes import PROBES
-from parity.render.summary import case_summary
 from parity.report.assembly import assemble, error_case, resolved
 from parity.report.progress import Listener, Stage, Undiagnosed
 from parity.report.schema import CaseReport, Report
+from parity.report.summary import case_summary
+from parity.runners.devices import resolve_device
+from parity.runners.environment import describe_environment, library_versions
+from parity.runners.isolation import isolated
 from parity.spec.cases import Case, expand
 from parity.spec.schema import Spec
 
@@ -113,7 +111,7 @@ def preload() -> None:
     targets = [check.run for check in CHECKS.values()] + [probe.run for probe in PROBES.values()]
     targets += ["parity.diagnosis.steps", "parity.candidates.chunked_patch"]
     for family in MODELS.values():
-        targets += [family.model, *(each.build for each in family.implementations)]
+        targets += [family.model, *(each.build or "" for each in family.implementations)]
     for module in dict.fromkeys(target.partition(":")[0] for target in targets):
         if module.startswith("parity."):
             import_module(module)

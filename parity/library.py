@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from parity.errors import SpecError, describe, shown
+from parity.core.errors import SpecError, describe, shown
+from parity.core.settings import validate
 from parity.report.assembly import assemble
 from parity.report.schema import Report, Verdict
-from parity.spec.fields import validate
 from parity.spec.loading import Source, load_specs
 from parity.spec.schema import Spec
 
@@ -51,9 +51,9 @@ def compare(
     from parity.checks.case import check_pair
     from parity.comparison.from_modules import pair_of, title
     from parity.diagnosis import diagnose as diagnose_failure
-    from parity.execution.devices import dtype_name
-    from parity.execution.environment import describe_environment
-    from parity.execution.isolation import isolated
+    from parity.runners.devices import dtype_name
+    from parity.runners.environment import describe_environment
+    from parity.runners.isolation import isolated
 
     start = time.perf_counter()
     for role, side in (("reference", reference), ("candidate", candidate)):

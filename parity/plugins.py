@@ -7,21 +7,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from parity.comparison.model import Model
     from parity.comparison.trial import NotApplicable, Trial
-    from parity.execution.example import Example
-    from parity.models.family import Family, Implementation
-    from parity.models.model import Context, Model
-    from parity.probes import Probe
-    from parity.spec.fields import Settings
+    from parity.core.descriptors import Family, Implementation, Probe
+    from parity.core.settings import Settings
+    from parity.runners.example import Example
+    from parity.runners.torch.context import Context
 
 _HOMES = {
-    "Family": "parity.models.family",
-    "Implementation": "parity.models.family",
-    "Probe": "parity.probes",
-    "Settings": "parity.spec.fields",
-    "Context": "parity.models.model",
-    "Example": "parity.execution.example",
-    "Model": "parity.models.model",
+    "Family": "parity.core.descriptors",
+    "Implementation": "parity.core.descriptors",
+    "Probe": "parity.core.descriptors",
+    "Settings": "parity.core.settings",
+    "Context": "parity.runners.torch.context",
+    "Example": "parity.runners.example",
+    "Model": "parity.comparison.model",
     "NotApplicable": "parity.comparison.trial",
     "Trial": "parity.comparison.trial",
 }

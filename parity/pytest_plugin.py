@@ -24,7 +24,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> "SpecFile 
 
 class SpecFile(pytest.File):
     def collect(self) -> Iterator["CaseItem"]:
-        from parity.errors import SpecError
+        from parity.core.errors import SpecError
         from parity.spec.cases import expand
         from parity.spec.loading import load_specs
 
@@ -57,7 +57,7 @@ class CaseItem(pytest.Item):
         self.case = case
 
     def runtest(self) -> None:
-        from parity.errors import SpecError
+        from parity.core.errors import SpecError
 
         assert isinstance(self.parent, SpecFile)
         try:

@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from parity.models import MODELS
-from parity.models.family import Family
-from parity.spec.fields import plain
+from parity.core.descriptors import Family
+from parity.core.registry import MODELS
+from parity.core.settings import plain
 from parity.spec.resolve import implementations
 
 

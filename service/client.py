@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from parity.errors import Refusal, shown
+from parity.core.errors import Refusal, shown
 
 from .errors import SetupError
 

@@ -1,4 +1,4 @@
-"""What the service refuses, apart from a bad spec, which is `parity.errors.SpecError`."""
+"""What the service refuses, apart from a bad spec, which is `parity.core.errors.SpecError`."""
 
 from collections.abc import Mapping
 

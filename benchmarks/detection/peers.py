@@ -16,9 +16,9 @@ from benchmarks.detection.entries import Entry
 from parity.comparison.from_modules import pair_of
 from parity.comparison.from_spec import Group
 from parity.comparison.pair import Pair
-from parity.execution.example import Example
-from parity.execution.instance import Results, real_part
-from parity.execution.isolation import isolated
+from parity.runners.example import Example
+from parity.runners.isolation import isolated
+from parity.runners.torch.instance import Results, real_part
 from parity.spec.cases import expand
 from parity.spec.loading import load_specs
 from parity.spec.schema import Spec

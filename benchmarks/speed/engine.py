@@ -9,10 +9,10 @@ import torch
 
 import parity
 from benchmarks.speed.work import BERT, GPT2, SMALL_GPT2, faster, medians
-from parity.execution.instance import Instance
-from parity.execution.tracing import traced
 from parity.judge.auto import Evidence, judge
 from parity.judge.sample import Sample
+from parity.runners.torch.instance import Instance
+from parity.runners.tracing import traced
 
 
 def _run(spec):

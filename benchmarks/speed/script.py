@@ -9,9 +9,9 @@ import sys
 
 import torch
 
-from parity.execution.tree import tensors
-from parity.models.model import Context
-from parity.registry import load
+from parity.core.registry import load
+from parity.runners.torch.context import Context
+from parity.runners.tree import tensors
 from parity.spec.cases import expand
 from parity.spec.loading import load_specs
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from parity.execution import tree
-from parity.execution.copying import modules_of
+from parity.runners import tree
+from parity.runners.torch.copying import modules_of
 
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")

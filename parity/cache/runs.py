@@ -13,11 +13,11 @@ from parity.cache.keys import Opaque, digest
 from parity.cache.store import Store
 from parity.comparison.runs import ReferenceRuns
 from parity.comparison.trial import Trial
-from parity.errors import SideError
-from parity.execution.environment import describe_environment
-from parity.execution.instance import Results
-from parity.execution.side import Side
-from parity.portable.results import as_data, from_data
+from parity.core.errors import SideError
+from parity.runners.environment import describe_environment
+from parity.runners.result import as_data, from_data
+from parity.runners.torch.instance import Results
+from parity.runners.torch.runner import Side
 
 # A trial holds each gradient in float32 and in float64.
 _BYTES_PER_WEIGHT = 12

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from parity.cache.folder import cache_folder
-from parity.errors import Refusal, SpecError
-from parity.portable.bundle import read_bundle, write_bundle
+from parity.core.cache_folder import cache_folder
+from parity.core.errors import Refusal, SpecError
+from parity.runners.recorded.bundle import read_bundle, write_bundle
 
 # Each write lists the folder, at about 5 microseconds a file.
 _MOST_FILES = 2000

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from parity.errors import Refusal
-from parity.execution import tree
-from parity.models.model import Context
+from parity.core.errors import Refusal
+from parity.runners import tree
+from parity.runners.torch.context import Context
 
 _kept: dict[int, dict[Any, Any]] = {}
 

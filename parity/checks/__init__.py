@@ -1,22 +1,7 @@
 """The checks: each runs both sides in its own way and has the judge compare the results."""
 
-from dataclasses import dataclass
-
 from parity.checks.settings import MemorySettings, SpeedSettings, TrainingSettings
-from parity.registry import Registry
-from parity.spec.fields import NoSettings, Settings
-
-
-@dataclass(frozen=True, kw_only=True)
-class Check:
-    name: str
-    summary: str
-    #: `module:function`, from (Pair, settings) to an `Outcome`. Checks that name the same
-    #: function share one call of it.
-    run: str
-    settings: type[Settings] = NoSettings
-    needs_backward: bool = False
-
+from parity.core.descriptors import Check
 
 ENTRIES = (
     Check(
@@ -55,5 +40,3 @@ ENTRIES = (
         settings=SpeedSettings,
     ),
 )
-
-CHECKS: Registry[Check] = Registry("check", __name__)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from parity.comparison.pair import Pair
-from parity.execution.instance import named_outputs, upstream_gradient
-from parity.execution.side import Side
+from parity.runners.torch.instance import named_outputs, upstream_gradient
+from parity.runners.torch.runner import Side
 
 
 def wants_backward(pair: Pair) -> bool:

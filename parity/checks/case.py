@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from parity.checks import CHECKS, passes
+from parity.checks import passes
 from parity.checks.outcome import Outcome
 from parity.checks.randomness import settle_randomness
 from parity.comparison.pair import Pair
 from parity.comparison.runs import Runs
+from parity.core.errors import Refusal, SideError, SpecError, describe
+from parity.core.registry import CHECKS, load
 from parity.diagnosis import profile
-from parity.errors import Refusal, SideError, SpecError, describe
-from parity.execution.devices import dtype_name
-from parity.execution.environment import describe_environment
-from parity.registry import load
-from parity.render.summary import case_summary
 from parity.report.base import Verdict, worst
 from parity.report.schema import CaseError, CaseReport, Coverage, SideReport
+from parity.report.summary import case_summary
+from parity.runners.devices import dtype_name
+from parity.runners.environment import describe_environment
 from parity.spec.tolerance import Budget
 
 #: From the pair, its failing outcome and its report, to the report with a diagnosis.

@@ -8,17 +8,17 @@ from typing import Any
 from torch import nn
 
 from parity.checks.outcome import Outcome
+from parity.comparison.model import Model
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
 from parity.comparison.rows import severity
 from parity.comparison.trial import NotApplicable, Trial
-from parity.errors import Refusal, SideError
-from parity.execution.example import Example
-from parity.models.model import Model
+from parity.core.errors import Refusal, SideError
 from parity.probes.attention import sharp
 from parity.probes.values import moved
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
+from parity.runners.example import Example
 
 # A cache that survives this many single steps has shown how it grows.
 _SINGLE_STEPS = 8

@@ -6,14 +6,14 @@ from parity.checks.bare import bare_pass, wants_backward
 from parity.checks.outcome import Outcome
 from parity.checks.settings import MemorySettings
 from parity.comparison.pair import Pair
-from parity.errors import Refusal
-from parity.execution.devices import synchronize
-from parity.execution.side import Side
-from parity.execution.tracing import traced
+from parity.core.errors import Refusal
 from parity.judge.statistics import ratio
-from parity.render.summary import size
 from parity.report.base import Verdict
 from parity.report.measurements import Memory, PeakMemory
+from parity.report.summary import size
+from parity.runners.devices import synchronize
+from parity.runners.torch.runner import Side
+from parity.runners.tracing import traced
 
 
 def _peak(pair: Pair, side: Side, *, backward: bool) -> int:

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.checks.settings import OptimizerSettings, TrainingSettings
-from parity.execution.example import Example
-from parity.execution.instance import Key, Results
-from parity.execution.side import Side
-from parity.spec.fields import validate
+from parity.checks.settings import TrainingSettings
+from parity.core.settings import validate
+from parity.runners.example import Example
+from parity.runners.torch.instance import Key, Results
+from parity.runners.torch.runner import Side
+from parity.spec.optimizer import OptimizerSettings
 
 State = Mapping[str, Any]
 

@@ -4,18 +4,18 @@ import re
 
 import torch
 
+from parity.checks.fallback import check_path
 from parity.checks.outcome import Outcome
-from parity.checks.path import check_path
 from parity.checks.probing import run_probes
-from parity.checks.worth import assess_worth
+from parity.checks.sensitivity import assess_worth
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
-from parity.errors import SideError, describe
-from parity.execution.arguments import is_mask
-from parity.execution.devices import dtype_name
-from parity.execution.side import GivenSide
+from parity.core.errors import SideError, describe
 from parity.probes.behaviour import movement
 from parity.report.base import Verdict
+from parity.runners.devices import dtype_name
+from parity.runners.torch.arguments import is_mask
+from parity.runners.torch.runner import GivenSide
 from parity.spec.tolerance import Tolerance
 
 # Tensors that get a heat map, in a failing case and in a passing one. Each is about 10 kB.

@@ -6,9 +6,9 @@ from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.comparison.rows import severity
 from parity.comparison.trial import NotApplicable, Trial
-from parity.errors import SideError, describe
-from parity.probes import PROBES, Probe
-from parity.registry import load
+from parity.core.descriptors import Probe
+from parity.core.errors import SideError, describe
+from parity.core.registry import PROBES, load
 from parity.report.base import Verdict
 from parity.report.schema import Finding, ProbeResult
 

@@ -14,16 +14,16 @@ from torch import Tensor
 from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.comparison.runs import Runs
-from parity.errors import SideError
-from parity.execution.devices import seed_generators
-from parity.execution.example import Example
-from parity.execution.float64 import Watcher
-from parity.execution.instance import generator, identical, real_part, upstream_gradient
-from parity.execution.side import Side
+from parity.core.errors import SideError
 from parity.judge.limits import rounding_unit
 from parity.judge.statistics import measure
 from parity.judge.statistics import ratio as error_ratio
 from parity.report.base import Verdict
+from parity.runners.devices import seed_generators
+from parity.runners.example import Example
+from parity.runners.torch.instance import generator, identical, real_part, upstream_gradient
+from parity.runners.torch.runner import Side
+from parity.runners.torch.widening import Watcher
 
 # Six standard errors: with 48 or more draws, two equal distributions stray so far once in 10**7.
 _SIGMAS, _FEWEST_DRAWS, _MOST_DRAWS, _SECONDS = 6.0, 48, 400, 5.0

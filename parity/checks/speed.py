@@ -9,10 +9,10 @@ from parity.checks.bare import bare_pass, wants_backward
 from parity.checks.outcome import Outcome
 from parity.checks.settings import SpeedSettings
 from parity.comparison.pair import Pair
-from parity.execution.devices import synchronize
-from parity.execution.side import Side
 from parity.report.base import Verdict
 from parity.report.measurements import Speed, Timing
+from parity.runners.devices import synchronize
+from parity.runners.torch.runner import Side
 
 # A sample shorter than this mostly measures the clock and the scheduler, so passes are batched.
 _SHORTEST_SAMPLE = 0.005

@@ -21,21 +21,19 @@ from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
 from parity.comparison.rows import Comparison, severity
 from parity.comparison.trial import Trial
-from parity.errors import Refusal, SideError
-from parity.execution.devices import float64_device
-from parity.execution.example import Example
-from parity.execution.instance import named_outputs
+from parity.core.errors import Refusal, SideError
 from parity.judge import limits
 from parity.judge.auto import Evidence, judge
 from parity.judge.budget import judge_budget
 from parity.judge.fixed import judge_fixed
 from parity.judge.sample import Answer, Sample
 from parity.judge.statistics import measure, size_of
-from parity.models.model import unchanged
-from parity.registry import load
 from parity.report.base import Verdict
 from parity.report.measurements import Training, TrainingStep
 from parity.report.tensors import TensorRow
+from parity.runners.devices import float64_device
+from parity.runners.example import Example
+from parity.runners.torch.instance import named_outputs
 from parity.spec.tolerance import Budget, Tolerance
 
 # Adam turns rounding noise in a small gradient into a whole step, so sound final weights scatter
@@ -126,7 +124,7 @@ class _Run:
     def _reference_loss(self, comparison: Comparison | None) -> float:
         """A model that keeps no state between steps need not make the comparison's pass again."""
         side = self.pair.reference
-        plain = self.pair.known_model and load(side.implementation.build) is unchanged
+        plain = self.pair.known_model and side.implementation.build is None
         results = comparison.reference.attempt(True, None) if comparison and plain else None
         if results is None or any(key.kind == "buffer" for key in results.tensors):
             return self.ours.loss_and_gradients()

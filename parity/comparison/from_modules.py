@@ -7,19 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parity.comparison.padding import with_padding
 from parity.comparison.pair import Pair
-from parity.execution.arguments import example_of
-from parity.execution.copying import Function, as_module, is_plain, private_copy
-from parity.execution.devices import dtype_name, resolve_device
-from parity.execution.example import cast
-from parity.execution.padding import with_padding
-from parity.execution.side import GivenSide
-from parity.execution.tracing import COMPILED
-from parity.models.family import Implementation
+from parity.core.descriptors import Implementation
+from parity.runners.devices import dtype_name, resolve_device
+from parity.runners.example import cast
+from parity.runners.torch.arguments import example_of
+from parity.runners.torch.copying import Function, as_module, is_plain, private_copy
+from parity.runners.torch.runner import GivenSide
+from parity.runners.torch.weights.links import push
+from parity.runners.torch.weights.mapping import (
+    establish,
+    identity_map,
+    requested_links,
+    weights_of,
+)
+from parity.runners.tracing import COMPILED
 from parity.spec.resolve import resolve_checks, resolve_probes
 from parity.spec.schema import Spec
-from parity.weights.links import push
-from parity.weights.mapping import establish, identity_map, requested_links, weights_of
 
 CHECKS = ("forward", "backward", "training", "memory", "speed")
 

@@ -13,22 +13,22 @@ from torch import nn
 from parity.cache.keys import code_digest, digest
 from parity.cache.runs import CachedReference
 from parity.cache.store import Store
+from parity.comparison.model import Model
+from parity.comparison.padding import with_padding
 from parity.comparison.pair import Pair
 from parity.comparison.runs import ReferenceRuns
+from parity.comparison.tensor_files import read_tensors, with_inputs, with_upstream
 from parity.comparison.trial import Trial
-from parity.errors import SideError, SpecError
-from parity.execution.copying import private_copy
-from parity.execution.devices import resolve_device, seed_generators
-from parity.execution.example import Example
-from parity.execution.padding import with_padding
-from parity.execution.side import BuiltSide, Side
-from parity.models.model import Model
-from parity.portable.environment import distant_side
-from parity.portable.replay import Replay, by_probe
-from parity.portable.tensor_files import read_tensors, with_inputs, with_upstream
-from parity.registry import load
+from parity.core.errors import SideError, SpecError
+from parity.core.registry import load
+from parity.core.settings import plain
+from parity.runners.devices import resolve_device, seed_generators
+from parity.runners.example import Example
+from parity.runners.process.runner import distant_side
+from parity.runners.recorded.runner import Replay, by_probe
+from parity.runners.torch.copying import private_copy
+from parity.runners.torch.runner import BuiltSide, Side
 from parity.spec.cases import Case
-from parity.spec.fields import plain
 from parity.spec.resolve import ResolvedSide, resolve_config
 
 Announce = Callable[[str, str], None]

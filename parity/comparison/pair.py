@@ -8,20 +8,20 @@ from typing import Any, Literal
 import torch
 
 from parity.cache.runs import CachedReference
+from parity.comparison.model import Model
 from parity.comparison.rows import Comparison
 from parity.comparison.runs import ReferenceRuns, Runs
 from parity.comparison.trial import NotApplicable, Trial
-from parity.errors import SideError, SpecError
-from parity.execution.devices import seed_generators
-from parity.execution.example import Example
-from parity.execution.instance import Instance, identical
-from parity.execution.side import BuiltSide, GivenSide, Side
+from parity.core.errors import SideError, SpecError
 from parity.judge.statistics import measure
-from parity.models.model import Model
 from parity.report.base import Verdict
+from parity.runners.devices import seed_generators
+from parity.runners.example import Example
+from parity.runners.torch.instance import Instance, identical
+from parity.runners.torch.runner import BuiltSide, GivenSide, Side
+from parity.runners.torch.weights.mapping import is_learnt
 from parity.spec.cases import Case
 from parity.spec.tolerance import Budget, Tolerance
-from parity.weights.mapping import is_learnt
 
 # The reference's runs are kept for the next candidate while its weights number fewer than this:
 # a case's twenty trials then hold about a gigabyte.

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from parity.comparison.rows import Comparison, severity
-from parity.execution.devices import dtype_name
-from parity.execution.instance import Key
 from parity.judge.detail import detail
 from parity.judge.sample import Sample
 from parity.report.tensors import TensorRow
+from parity.runners.devices import dtype_name
+from parity.runners.torch.instance import Key
 
 
 def shown_sample(comparison: Comparison, row: TensorRow) -> Sample:

@@ -8,12 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from parity.comparison.inquiry import Inquiry
+from parity.comparison.evidence import Inquiry
 from parity.comparison.runs import ReferenceRuns, Runs
-from parity.errors import shown
-from parity.execution.devices import dtype_name
-from parity.execution.instance import Key, Results, real_part
-from parity.execution.side import GivenSide
+from parity.core.errors import shown
 from parity.judge import limits
 from parity.judge.auto import judge, logic_in_float32
 from parity.judge.budget import is_logits, judge_budget
@@ -23,6 +20,9 @@ from parity.judge.scales import GradientScales
 from parity.judge.statistics import size_of
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
+from parity.runners.devices import dtype_name
+from parity.runners.torch.instance import Key, Results, real_part
+from parity.runners.torch.runner import GivenSide
 from parity.spec.tolerance import Budget, Closeness, Tolerance
 
 _SEVERITY = {Verdict.PASS: 0, Verdict.INCONCLUSIVE: 1, Verdict.ERROR: 1, Verdict.FAIL: 2}

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from parity.comparison.trial import Trial
-from parity.errors import SideError
-from parity.execution.float64 import Bfloat16Watcher
-from parity.execution.instance import Instance, Key, Results, generator, identical, real_part
-from parity.execution.side import Side
-from parity.execution.tracing import Trace, traced
+from parity.core.errors import SideError
 from parity.judge import limits
 from parity.judge.special import ordinary
 from parity.judge.statistics import Gap, gap
+from parity.runners.torch.instance import Instance, Key, Results, generator, identical, real_part
+from parity.runners.torch.runner import Side
+from parity.runners.torch.widening import Bfloat16Watcher
+from parity.runners.tracing import Trace, traced
 
 # A float64 copy of a model smaller than this is kept from one trial to the next.
 _KEPT_ELEMENTS = 2**24

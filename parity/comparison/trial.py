@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from parity.execution.example import Example
+from parity.runners.example import Example
 
 Call = Callable[[nn.Module, Example], Any]
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import torch
 
+from parity.core.errors import SideError
 from parity.diagnosis.scene import Scene
-from parity.errors import SideError
-from parity.execution.tracing import COMPILED
+from parity.runners.tracing import COMPILED
 
 # Each does what the one before it does, and more.
 _BACKENDS = {

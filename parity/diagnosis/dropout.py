@@ -8,9 +8,9 @@ from torch import nn
 
 from parity.checks.randomness import DropoutWatcher
 from parity.comparison.pair import Pair
-from parity.diagnosis.calls import Call, Invocation, intercepted
-from parity.diagnosis.pairing import paired_modules
-from parity.execution.instance import Instance
+from parity.runners.torch.calls import Call, Invocation, intercepted
+from parity.runners.torch.instance import Instance
+from parity.runners.torch.pairing import paired_modules
 
 
 def other_dropout(pair: Pair) -> str | None:

@@ -11,12 +11,12 @@ from functools import cached_property
 
 import torch
 
-from parity.diagnosis.calls import MAIN, Call
+from parity.core.errors import SideError
 from parity.diagnosis.scene import LOGIC_LIMIT
 from parity.diagnosis.survey import Survey
 from parity.diagnosis.tape import Port
-from parity.errors import SideError
 from parity.report.diagnosis import ModuleError
+from parity.runners.torch.calls import MAIN, Call
 
 # An error this many times smaller than the largest is not where the failure comes from. In float64
 # one fault varies that much from layer to layer; in the job's dtype rounding is close behind it.

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parity.diagnosis.calls import Invocation, intercepted
-from parity.diagnosis.pairing import paired_modules
 from parity.diagnosis.scene import Scene
-from parity.execution import tree
-from parity.execution.float64 import Watcher
+from parity.runners import tree
+from parity.runners.torch.calls import Invocation, intercepted
+from parity.runners.torch.pairing import paired_modules
+from parity.runners.torch.widening import Watcher
 
 
 class _Finder(Watcher):

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from parity.comparison.rows import Comparison
-from parity.diagnosis.calls import MAIN
 from parity.diagnosis.causes.fitting import plainest
 from parity.diagnosis.location import Location, binned
 from parity.diagnosis.scene import Scene
-from parity.execution.instance import Key
 from parity.judge import limits
 from parity.judge.budget import is_logits, token_divergence
 from parity.judge.sample import Sample
 from parity.report.diagnosis import TokenAgreement
+from parity.runners.torch.calls import MAIN
+from parity.runners.torch.instance import Key
 
 # A factor or an offset is the error only if it leaves no more than this of it.
 _LEFT = 0.02

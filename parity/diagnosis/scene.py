@@ -13,12 +13,12 @@ from parity.comparison.rows import Comparison
 from parity.comparison.trial import Trial
 from parity.diagnosis.clock import Clock
 from parity.diagnosis.sketch import Layout, Sketch, sketch
-from parity.execution.instance import Instance, Key, Results, real_part
 from parity.judge import limits
 from parity.judge.statistics import ratio
 from parity.probes.values import moved
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
+from parity.runners.torch.instance import Instance, Key, Results, real_part
 from parity.spec.tolerance import Budget
 
 Stage = Literal["forward", "backward", "no_grad"]

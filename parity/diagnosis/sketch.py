@@ -7,10 +7,10 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
-from parity.execution.devices import float64_device
-from parity.execution.example import Example
-from parity.execution.instance import generator
 from parity.judge.statistics import Gap
+from parity.runners.devices import float64_device
+from parity.runners.example import Example
+from parity.runners.torch.instance import generator
 
 # 256 kB in float64. Smaller tensors are kept whole, which lets their error's pattern be read.
 _ELEMENTS = 2**15

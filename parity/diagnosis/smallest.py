@@ -17,17 +17,16 @@ from parity.comparison.from_spec import Group
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
 from parity.comparison.trial import NotApplicable, Trial
+from parity.core.errors import SideError, SpecError
+from parity.core.registry import PROBES, load
 from parity.diagnosis.clock import OutOfTime
 from parity.diagnosis.compiled import eagerly
 from parity.diagnosis.location import Location
 from parity.diagnosis.scene import LOGIC_LIMIT, Scene
 from parity.diagnosis.survey import Survey
-from parity.errors import SideError, SpecError
-from parity.execution.devices import seed_generators
-from parity.probes import PROBES
-from parity.registry import load
 from parity.report.base import Verdict
 from parity.report.diagnosis import Smallest
+from parity.runners.devices import seed_generators
 from parity.spec.cases import Case, changed, expand
 from parity.spec.schema import Spec
 

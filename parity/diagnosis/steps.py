@@ -8,6 +8,7 @@ from typing import Any
 
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
+from parity.core.errors import describe
 from parity.diagnosis.causes.search import find_cause
 from parity.diagnosis.clock import Clock, OutOfTime
 from parity.diagnosis.compiled import eagerly, is_compiled, narrow_by_backend
@@ -18,7 +19,6 @@ from parity.diagnosis.pattern import find_pattern, token_agreement
 from parity.diagnosis.scene import Scene, set_scene
 from parity.diagnosis.smallest import find_smallest
 from parity.diagnosis.survey import Survey
-from parity.errors import describe
 from parity.report.base import Verdict
 
 log = logging.getLogger(__name__)

@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 from parity.diagnosis import tape as tapes
-from parity.diagnosis.calls import MAIN, Call
-from parity.diagnosis.pairing import outside_compiled, paired_modules
 from parity.diagnosis.scene import GRADIENT_FLOOR, LOGIC_LIMIT, Scene
 from parity.diagnosis.sketch import Sketch
 from parity.diagnosis.tape import Port, Tape, Values, record
-from parity.execution.instance import Instance, Key
 from parity.judge import limits
 from parity.judge.statistics import Gap, ratio
+from parity.runners.torch.calls import MAIN, Call
+from parity.runners.torch.instance import Instance, Key
+from parity.runners.torch.pairing import outside_compiled, paired_modules
 
 Triple = tuple[Sketch | None, Sketch | None, Sketch | None]
 

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from parity.diagnosis.calls import Call, Invocation, intercepted, with_outputs
 from parity.diagnosis.scene import Scene, comparable, scales, sketches
 from parity.diagnosis.sketch import Sketch, sketch
-from parity.execution.instance import Instance, Key, same_layout
 from parity.judge.statistics import ratio
+from parity.runners.torch.calls import Call, Invocation, intercepted, with_outputs
+from parity.runners.torch.instance import Instance, Key, same_layout
 
 Port = Literal["input", "output", "output_grad", "input_grad"]
 Values = dict[tuple[Call, Port, str], Tensor]

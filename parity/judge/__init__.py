@@ -1,1 +1,1 @@
-"""Stage 3: from tensors to verdicts. Nothing here runs a model."""
+"""From tensors to a verdict on each. Nothing here runs a model or words a result."""

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from parity.execution.devices import dtype_name
 from parity.judge.sample import Answer, Sample
 from parity.judge.statistics import Gap, Measured, blocks_of, index_of_greatest
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
+from parity.runners.devices import dtype_name
 from parity.spec.tolerance import Closeness
 
 # Below this share of the limit, no rounding in 32 bits or more could make torch's own test fail.

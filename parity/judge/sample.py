@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy
 from torch import Tensor
 
-from parity.execution.devices import dtype_name
 from parity.judge.statistics import Measured, measure, ratio
 from parity.report.base import Verdict
 from parity.report.tensors import Element, TensorRow
+from parity.runners.devices import dtype_name
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from parity.execution.devices import float64_device
+from parity.runners.devices import float64_device
 
 # The fastest measured on a CPU, where the buffers stay in cache; a GPU wants fewer launches.
 _CHUNK = {"cpu": 2**18}

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from parity.models.model import Context
+from parity.runners.torch.context import Context
 
 # 2 MiB in float32: about a CPU's second-level cache.
 SCORES_AT_ONCE = 2**19

@@ -5,9 +5,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from parity.errors import SpecError, shown
-from parity.registry import canonical
-from parity.spec.fields import Count, Padding, Settings
+from parity.core.errors import SpecError, shown
+from parity.core.settings import Count, Padding, Settings, canonical
 
 # What transformers 2 to 5 write into any model's config.json: bookkeeping, other heads' settings
 # and the defaults of `generate`. None of it is ever passed on.

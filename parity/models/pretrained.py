@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from parity.errors import SpecError, describe, shown
+from parity.core.errors import SpecError, describe, shown
+from parity.core.settings import validate
 from parity.models.config_json import TransformersConfig
 from parity.spec.cases import Case
-from parity.spec.fields import validate
 from parity.spec.resolve import resolve_config
 
 _WEIGHTS = "model.safetensors"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.errors import SpecError
+from parity.core.errors import SpecError
 from parity.models.config_json import TextInputs
 from parity.models.pretrained import Checkpoint
 

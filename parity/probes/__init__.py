@@ -1,19 +1,6 @@
 """Probes: changes of weights and inputs under which faults show that tame ones hide."""
 
-from dataclasses import dataclass
-
-from parity.registry import Registry
-
-
-@dataclass(frozen=True, kw_only=True)
-class Probe:
-    name: str
-    summary: str
-    #: `module:function`. From a `Pair`, it yields `Trial`s for the engine to run and judge, or
-    #: `Finding`s of its own. It raises `NotApplicable` with the reason where it does not suit.
-    run: str
-    #: It also runs after a failure, because what it finds would explain that.
-    explains: bool = False
+from parity.core.descriptors import Probe
 
 
 def _probe(name: str, run: str, summary: str) -> Probe:
@@ -44,5 +31,3 @@ ENTRIES = (
     _probe("padding-independence", "independence:padding", "Padding moves no real output."),
     _probe("batch-independence", "independence:batch", "Rows of a batch do not mix."),
 )
-
-PROBES: Registry[Probe] = Registry("probe", __name__)

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable
-from parity.execution.example import Example
-from parity.execution.instance import Key, identical, real_part
 from parity.judge import limits
 from parity.judge.special import ordinary
 from parity.judge.statistics import measure, ratio
 from parity.probes.values import other_values
 from parity.report.base import Verdict
 from parity.report.schema import Finding
+from parity.runners.example import Example
+from parity.runners.torch.instance import Key, identical, real_part
 
 
 def movement(

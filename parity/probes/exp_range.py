@@ -11,7 +11,7 @@ import torch
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.probes.attention import is_projection
-from parity.probes.reach import SQUARE_FITS, Reach, reach_on
+from parity.probes.ranges import SQUARE_FITS, Reach, reach_on
 from parity.probes.values import activation_inputs, scaled, with_scaled
 
 # exp overflows at 88.7 in float32, and in bfloat16.

@@ -16,7 +16,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.judge import limits
 from parity.probes.attention import is_projection
-from parity.probes.reach import SQUARE_FITS, Reach, reach_on
+from parity.probes.ranges import SQUARE_FITS, Reach, reach_on
 from parity.probes.values import activation_inputs, is_embedding, scaled, with_scaled
 
 # Most rows then hold a value whose square overflows. Trained models reach thousands.

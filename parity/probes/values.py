@@ -8,11 +8,11 @@ from torch import Tensor
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
-from parity.execution.example import Example
-from parity.execution.instance import generator, identical
 from parity.judge.statistics import size_of
-from parity.weights.inference import is_constant
-from parity.weights.mapping import is_learnt
+from parity.runners.example import Example
+from parity.runners.torch.instance import generator, identical
+from parity.runners.torch.weights.inference import is_constant
+from parity.runners.torch.weights.mapping import is_learnt
 
 # An epsilon of 1e-5 against 1e-12 moves a norm by 5e-6 at unit variance, and by 2% at this one.
 _SMALL = 2.0**-6

@@ -1,1 +1,1 @@
-"""Stage 5: the one versioned document behind every view. Needs no torch."""
+"""The versioned report behind every view, and all of its wording. Needs no torch."""

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from parity.render.summary import error_summary, job_summary
 from parity.report.base import Verdict, worst
 from parity.report.schema import CaseError, CaseReport, Environment, Report, SideReport
+from parity.report.summary import error_summary, job_summary
 from parity.spec.cases import Case
 from parity.spec.resolve import resolve_family
 from parity.spec.schema import Spec

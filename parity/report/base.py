@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer, WithJsonSchema
 
-from parity.spec.fields import plain
+from parity.core.settings import plain
 
 _NUMBER = [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]
 

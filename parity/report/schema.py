@@ -130,6 +130,6 @@ class Report(Part):
     seconds: float = 0.0
 
     def __str__(self) -> str:
-        from parity.render.terminal import render_text
+        from parity.report.terminal import render_text
 
         return render_text(self)

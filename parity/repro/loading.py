@@ -14,10 +14,10 @@ from parity.checks.case import check_pair
 from parity.comparison.from_spec import Group
 from parity.comparison.pair import Pair
 from parity.diagnosis import diagnose
-from parity.execution.environment import describe_environment
-from parity.execution.isolation import isolated
 from parity.report.assembly import assemble, resolved
 from parity.report.schema import Report
+from parity.runners.environment import describe_environment
+from parity.runners.isolation import isolated
 from parity.spec.cases import Case, expand
 from parity.spec.loading import load_specs
 

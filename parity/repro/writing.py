@@ -21,17 +21,17 @@ from parity.comparison.pair import Pair
 from parity.comparison.pictures import shown_sample
 from parity.comparison.rows import Comparison
 from parity.comparison.trial import Trial
+from parity.core.errors import Refusal, SideError
+from parity.core.registry import PROBES
+from parity.core.settings import validate
 from parity.diagnosis import diagnose
-from parity.errors import Refusal, SideError
-from parity.execution.environment import describe_environment
-from parity.execution.isolation import isolated
-from parity.probes import PROBES
 from parity.report.assembly import assemble, resolved
 from parity.report.schema import CaseReport, Report, Verdict
 from parity.repro import loading
 from parity.repro.sources import gather
+from parity.runners.environment import describe_environment
+from parity.runners.isolation import isolated
 from parity.spec.cases import expand
-from parity.spec.fields import validate
 from parity.spec.schema import Spec
 
 # For weights, for inputs, for results and for data files, each. GitHub takes attachments of 25 MB,

@@ -1,1 +1,1 @@
-"""Stage 1: from what a user wrote to validated specs, and from those to cases. Needs no torch."""
+"""From what a user wrote to validated specs, and from those to cases. Needs no torch."""

@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parity.errors import SpecError, unknown_name
-from parity.models.family import Family
-from parity.registry import canonical
-from parity.spec.fields import validate
+from parity.core.descriptors import Family
+from parity.core.errors import SpecError, unknown_name
+from parity.core.settings import canonical, validate
 from parity.spec.resolve import (
     ResolvedSide,
     resolve_checks,

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from parity.errors import SpecError, shown
-from parity.models import MODELS
+from parity.core.errors import SpecError, shown
+from parity.core.registry import MODELS
+from parity.core.settings import validate
 from parity.spec.cases import expand
-from parity.spec.fields import validate
 from parity.spec.paths import anchored
 from parity.spec.reader import MAX_BYTES, check_size, read_documents
 from parity.spec.schema import Spec
@@ -69,8 +69,9 @@ def _spec(document: object, field: str) -> Spec:
         )
     if isinstance(document, Mapping) and "model" not in document:
         if "model_type" in document:  # A config.json, pasted as it is.
-            named = (n for n, f in MODELS.items() if f.model_type == document["model_type"])
-            document = {"model": next(named, "hf"), "config": document}
+            wanted = document["model_type"], "*"
+            names = (name for each in wanted for name, f in MODELS.items() if f.model_type == each)
+            document = {"model": next(names), "config": document}
         elif isinstance(matrix := document.get("matrix"), Mapping) and (
             isinstance(models := matrix.get("model"), list) and models
         ):

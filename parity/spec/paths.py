@@ -13,9 +13,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from parity.errors import SpecError
+from parity.core.errors import SpecError
+from parity.core.settings import validate
 from parity.spec.cases import Case, expand
-from parity.spec.fields import validate
 from parity.spec.schema import PythonModel, Spec
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?")

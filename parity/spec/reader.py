@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from parity.errors import SpecError, shown
+from parity.core.errors import SpecError, shown
 
 # Far above real use: a pasted config.json with 21,000 class labels is 0.9 MB and 43,000 values.
 MAX_BYTES = 2 * 2**20

@@ -5,18 +5,17 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from parity.candidates import CANDIDATES
-from parity.checks import CHECKS
-from parity.checks.settings import OptimizerSettings
-from parity.errors import Problem, SpecError, unknown_name
-from parity.models import MODELS
-from parity.models.family import Family, Implementation
-from parity.models.python import PYTHON_FAMILY, PYTHON_IMPLEMENTATION
-from parity.probes import PROBES
-from parity.registry import canonical
-from parity.spec.fields import validate
+from parity.core.descriptors import Family, Implementation
+from parity.core.errors import Problem, SpecError, unknown_name
+from parity.core.registry import CANDIDATES, CHECKS, MODELS, PROBES, load
+from parity.core.settings import canonical, validate
+from parity.spec.optimizer import OptimizerSettings
 from parity.spec.schema import Side, Spec
 from parity.spec.tolerance import Budget
+
+# These two are chosen by the key `python`, and have no name in a registry.
+_USERS_MODEL = "parity.models.python:FAMILY"
+_USERS_IMPLEMENTATION = "parity.models.python:IMPLEMENTATION"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +33,8 @@ class ResolvedSide:
 
 
 def resolve_family(spec: Spec) -> Family:
-    family = MODELS.find(spec.model, "model") if isinstance(spec.model, str) else PYTHON_FAMILY
+    named = isinstance(spec.model, str)
+    family: Family = MODELS.find(str(spec.model), "model") if named else load(_USERS_MODEL)
     if spec.pretrained and not family.pretrained:
         able = ", ".join(name for name, other in MODELS.items() if other.pretrained)
         raise SpecError.at(
@@ -71,7 +71,7 @@ def implementations(family: Family) -> dict[str, Implementation]:
 
 def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedSide:
     if side.python:
-        implementation = PYTHON_IMPLEMENTATION
+        implementation = load(_USERS_IMPLEMENTATION)
     else:
         known = implementations(family)
         name = side.name or (family.reference if role == "reference" else family.candidate)

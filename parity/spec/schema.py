@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from parity.errors import SpecError, shown
-from parity.registry import canonical
-from parity.spec.fields import (
+from parity.core.errors import SpecError, shown
+from parity.core.settings import (
     CODE,
     FILE,
     AnyCase,
@@ -16,6 +15,7 @@ from parity.spec.fields import (
     Dtype,
     NotAFlag,
     Settings,
+    canonical,
     plain,
     validate,
 )

@@ -6,9 +6,8 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from parity.errors import shown, unknown_name
-from parity.registry import canonical
-from parity.spec.fields import NonNegative, Probability, Settings, validate
+from parity.core.errors import shown, unknown_name
+from parity.core.settings import NonNegative, Probability, Settings, canonical, validate
 
 
 class Closeness(Settings):

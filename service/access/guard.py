@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from fastapi import Depends, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from parity.errors import shown
+from parity.core.errors import shown
 
 from ..context import Service
 from ..errors import Refused

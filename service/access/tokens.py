@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from parity.errors import shown, unknown_name
+from parity.core.errors import shown, unknown_name
 
 from ..errors import SetupError
 from ..store.columns import now

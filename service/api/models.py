@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter
 
-from parity.errors import SpecError
-from parity.models import MODELS
+from parity.core.errors import SpecError
+from parity.core.registry import MODELS
 
 from ..access.guard import Reader
 from ..catalog import ModelEntry, describe_model, describe_models

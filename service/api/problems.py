@@ -11,7 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from parity.errors import Problem, SpecError, shown
+from parity.core.errors import Problem, SpecError, shown
 
 from ..errors import Refused
 from ..logs import log

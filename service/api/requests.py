@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Request
 from pydantic import BaseModel, model_validator
 
-from parity.errors import SpecError, unknown_name
+from parity.core.errors import SpecError, unknown_name
 from parity.spec.loading import parse_specs
 from parity.spec.schema import Spec
 

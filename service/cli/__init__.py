@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 import parity
-from parity.errors import Refusal, SpecError
+from parity.core.errors import Refusal, SpecError
 
 from ..errors import Refused, SetupError
 from .status import Status

@@ -20,7 +20,7 @@ def models(
     as_json: AsJson = False,
 ) -> None:
     """List the models and their implementations."""
-    from parity.models import MODELS
+    from parity.core.registry import MODELS
 
     from ..catalog import describe_model, describe_models
 

@@ -52,7 +52,7 @@ class Outputs:
         if self.as_json:
             sys.stdout.buffer.write(report.model_dump_json(indent=2).encode() + b"\n")
         else:
-            from parity.render.terminal import print_report
+            from parity.report.terminal import print_report
 
             print_report(report)
         sys.stdout.flush()

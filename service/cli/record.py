@@ -19,8 +19,8 @@ def record(
     ),
 ) -> None:
     """Record a spec's reference, to compare against elsewhere."""
-    from parity.errors import SpecError
-    from parity.render.summary import plural, size
+    from parity.core.errors import SpecError
+    from parity.report.summary import plural, size
     from parity.spec.paths import anchored
 
     from .run import read_specs
@@ -31,7 +31,7 @@ def record(
     check_output(output)
     ready = anchored(specs[0], folder)
 
-    from parity.portable import recording
+    from parity import recording
 
     trials = recording.record(ready, output)
     typer.echo(f"Wrote {output}: {plural(trials, 'trial')}, {size(output.stat().st_size)}.")

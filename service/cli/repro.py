@@ -35,7 +35,7 @@ def repro(
 
     It holds the spec, the tensors and a script.
     """
-    from parity.render.summary import size
+    from parity.report.summary import size
     from parity.spec.paths import anchored
 
     check_output(output)
@@ -54,7 +54,7 @@ def repro(
 def _read(source: Path) -> tuple[list["Spec"], Path, "Report | None"]:
     from pydantic import ValidationError
 
-    from parity.errors import SpecError
+    from parity.core.errors import SpecError
     from parity.report.schema import Report
     from parity.spec.loading import specs_from_data
 
@@ -85,7 +85,7 @@ def _report_in(source: Path) -> Any:
 
 
 def _choose(specs: list["Spec"], index: int | None, report: "Report | None") -> "Spec":
-    from parity.errors import Refusal, SpecError
+    from parity.core.errors import Refusal, SpecError
     from parity.spec.cases import expand
 
     from .progress import ProgressLine

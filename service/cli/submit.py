@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 
 from ..errors import SetupError
 from .options import AsJson, Quiet, SpecFile

@@ -36,7 +36,7 @@ def doctor(data_dir: DataDir = None, as_json: AsJson = False) -> None:
 
 def backup(file: File, data_dir: DataDir = None) -> None:
     """Write the whole store to a new file, while it is in use."""
-    from parity.render.summary import plural
+    from parity.report.summary import plural
 
     from ..store.backup import back_up
 
@@ -46,7 +46,7 @@ def backup(file: File, data_dir: DataDir = None) -> None:
 
 def restore(file: File, data_dir: DataDir = None) -> None:
     """Read a backup into an empty SQLite or Postgres database."""
-    from parity.render.summary import plural
+    from parity.report.summary import plural
 
     from ..store import backup
 
@@ -59,7 +59,7 @@ def prune(
     data_dir: DataDir = None,
 ) -> None:
     """Delete old finished jobs and unused uploads."""
-    from parity.render.summary import plural
+    from parity.report.summary import plural
 
     from ..jobs import retention
 

@@ -14,7 +14,7 @@ from pydantic import model_validator
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.datastructures import MultiDict
 
-from parity.errors import SpecError
+from parity.core.errors import SpecError
 from parity.spec.reader import MAX_BYTES
 
 from ..access.scopes import Scope

@@ -9,7 +9,7 @@ import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from parity import __version__
-from parity.render import summary
+from parity.report import summary
 
 from . import wording
 from .charts import curves, difference, ratios

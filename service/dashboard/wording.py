@@ -4,7 +4,7 @@ import json
 import math
 from datetime import UTC, datetime
 
-from parity.render import summary
+from parity.report import summary
 from parity.report.schema import SideReport
 from parity.report.tensors import Element
 

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from parity.errors import shown
+from parity.core.errors import shown
 
 from ..context import Service
 from ..errors import Refused

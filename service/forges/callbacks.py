@@ -8,7 +8,7 @@ import httpx
 import sqlalchemy as sa
 from standardwebhooks.webhooks import Webhook
 
-from parity.errors import shown
+from parity.core.errors import shown
 
 from ..errors import Refused
 from ..jobs.records import Job

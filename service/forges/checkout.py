@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 
 from .repositories import Repository
 from .source import Source

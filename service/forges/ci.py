@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from parity.render.junit import render_junit
-from parity.render.markdown import render_markdown
+from parity.report.junit import render_junit
+from parity.report.markdown import render_markdown
 from parity.report.schema import Report
 
 from ..jobs.records import Tags

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import Field, ValidationError
 
-from parity.errors import shown
+from parity.core.errors import shown
 
 from ..context import Service
 from ..errors import Refused

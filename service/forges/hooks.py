@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 from parity.spec.schema import Spec
 
 from ..context import Service

@@ -7,7 +7,7 @@ import httpx
 import sqlalchemy as sa
 from pydantic import Field, SecretStr
 
-from parity.errors import shown, unknown_name
+from parity.core.errors import shown, unknown_name
 
 from ..errors import Refused, SetupError
 from ..jobs.needs import Label

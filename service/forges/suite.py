@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from parity.errors import Refusal, SpecError, describe, shown
+from parity.core.errors import Refusal, SpecError, describe, shown
 from parity.spec.loading import parse_specs
 from parity.spec.paths import LocalPath, local_paths, with_paths
 from parity.spec.reader import MAX_BYTES

@@ -16,11 +16,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
-from parity.errors import Refusal, SpecError, describe
-from parity.registry import load
+from parity.core.errors import Refusal, SpecError, describe
+from parity.core.registry import load
+from parity.core.settings import validate
 from parity.report.progress import Event, Stage, Undiagnosed
 from parity.report.schema import Environment
-from parity.spec.fields import validate
 from parity.spec.schema import Spec
 
 from . import REHEARSE
@@ -112,7 +112,7 @@ def _run(request: dict[str, Any], send: Callable[[str, str], None], afterwards: 
         send(*_line(event))
 
     if not request["specs"]:
-        from parity.execution.environment import describe_environment
+        from parity.runners.environment import describe_environment
 
         listener(describe_environment())
         return

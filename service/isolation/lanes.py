@@ -31,10 +31,10 @@ def _shares_a_machine(case: Case, devices: Collection[str]) -> bool:
     on_cpu = all(d == "cpu" or (d == "auto" and set(devices) <= {"cpu"}) for d in case.devices)
     sides = case.reference, case.candidate
     ours = not any(
-        side.implementation.name == "python" or side.implementation.costly or side.spec.environment
+        side.implementation.user_code or side.implementation.costly or side.spec.environment
         for side in sides
     )
-    timed = "speed" in case.checks or case.family.name == "overlapped-io"
+    timed = "speed" in case.checks or case.family.timed
     small = 0 < case.estimated_bytes <= _SMALL_BYTES and not case.spec.pretrained
     return on_cpu and ours and small and not timed
 

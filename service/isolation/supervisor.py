@@ -13,11 +13,11 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from parity.errors import Problem, SpecError
-from parity.render.summary import size
+from parity.core.errors import Problem, SpecError
 from parity.report.assembly import error_case
 from parity.report.progress import Event, Stage, Undiagnosed
 from parity.report.schema import CaseError, CaseReport, Environment
+from parity.report.summary import size
 from parity.spec.cases import Case, expand
 from parity.spec.schema import Spec
 

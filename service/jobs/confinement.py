@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from parity.errors import SpecError, shown
+from parity.core.errors import SpecError, shown
 from parity.spec.paths import LocalPath, anchored, local_paths, with_paths
 from parity.spec.schema import Spec
 

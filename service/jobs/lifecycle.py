@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from parity.errors import shown
+from parity.core.errors import shown
 from parity.report.assembly import assemble
 from parity.report.base import Verdict
 from parity.report.schema import CaseReport, Environment, Report

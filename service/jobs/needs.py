@@ -8,8 +8,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 from pydantic import AfterValidator, Field
 
-from parity.errors import SpecError, shown
-from parity.render.summary import size
+from parity.core.errors import SpecError, shown
+from parity.report.summary import size
 from parity.spec.cases import Case
 
 from .records import Offer, Record

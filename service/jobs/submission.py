@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
-from parity.errors import SpecError, shown
+from parity.core.errors import SpecError, shown
 from parity.report.assembly import resolved
 from parity.spec.cases import Case, expand
 from parity.spec.paths import LocalPath

@@ -11,7 +11,7 @@ from typing import IO
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 
 from .columns import now
 from .database import Database

@@ -11,11 +11,11 @@ from typing import TypeVar
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from parity.errors import Refusal, SpecError, describe
+from parity.core.errors import Refusal, SpecError, describe
+from parity.core.settings import validate
 from parity.report.progress import Stage
 from parity.report.schema import CaseReport, Environment
 from parity.spec.cases import expand
-from parity.spec.fields import validate
 from parity.spec.schema import Spec
 
 from ..forges.hooks import prepare

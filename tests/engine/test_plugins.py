@@ -111,7 +111,7 @@ def test_the_pytest_plugin_imports_nothing_when_unused(tmp_path):
 
 def test_specs_reports_and_registries_need_no_torch():
     script = (
-        "import sys, parity, parity.plugins, parity.render.terminal\n"
+        "import sys, parity, parity.plugins, parity.report.terminal\n"
         "from parity.spec.loading import parse_specs\n"
         "parity.Report, parity.Spec, parity.run, parity.plugins.Family\n"
         "parse_specs('model: gpt2-lm\\nchecks: [training]')\n"

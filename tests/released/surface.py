@@ -9,28 +9,25 @@ import tempfile
 from pathlib import Path
 
 from fastapi.openapi.utils import get_openapi
+from parity_service.api.app import create_app
+from parity_service.cli import build_app
+from parity_service.context import open_service
+from parity_service.settings import Settings, Variables
 from typer.main import get_command
 
 import parity
 import parity.plugins
 import parity.repro
-from parity.candidates import CANDIDATES
-from parity.checks import CHECKS
-from parity.diagnosis.causes import CAUSES
-from parity.models import MODELS
-from parity.probes import PROBES
-from parity_service.api.app import create_app
-from parity_service.cli import build_app
-from parity_service.context import open_service
-from parity_service.settings import Settings, Variables
+from parity.core.registry import CANDIDATES, CAUSES, CHECKS, MODELS, PROBES
 
 
 def arguments(name, function):
     for position, argument in enumerate(inspect.signature(function).parameters.values()):
         positional = argument.kind is argument.POSITIONAL_OR_KEYWORD
         place = f"argument {position}" if positional else argument.kind.description
-        plain = isinstance(argument.default, str | int | tuple | None)
-        yield f"{name}: {place} {argument.name}" + (f" = {argument.default!r}" if plain else "")
+        yield f"{name}: {place} {argument.name}"
+        if isinstance(argument.default, str | int | tuple | None):
+            yield f"{name}: {place} {argument.name} = {argument.default!r}"
 
 
 def names():

@@ -19,7 +19,7 @@ from parity_service.forges.settings import ForgeSettings
 from parity_service.settings import Settings
 from typer.main import get_command
 
-from parity.portable.recording import record
+from parity.recording import record
 from parity.spec.loading import load_specs, parse_specs
 from tests.service.forges.stores import CALLBACK_SECRET
 from tests.service.harness import environment, parity

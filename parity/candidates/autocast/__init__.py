@@ -4,9 +4,9 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from parity.errors import SpecError
-from parity.models.family import Implementation
-from parity.spec.fields import Dtype, Settings
+from parity.core.descriptors import Implementation
+from parity.core.errors import SpecError
+from parity.core.settings import Dtype, Settings
 
 
 class Options(Settings):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from parity.candidates.building import put_tensors, take_tensors, wrap_forward
-from parity.errors import SpecError, unknown_name
-from parity.models.model import Context
+from parity.core.errors import SpecError, unknown_name
+from parity.runners.torch.context import Context
 
 
 def build(module: nn.Module, context: Context) -> nn.Module:

@@ -1,6 +1,6 @@
 """Chunked attention in the place of torch's SDPA, inside any model that calls it."""
 
-from parity.models.family import Implementation
+from parity.core.descriptors import Implementation
 from parity.models.sdpa.settings import ChunkedOptions
 
 ENTRIES = (

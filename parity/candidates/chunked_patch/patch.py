@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from parity.models.attention import transformers_sdpa
-from parity.models.model import Context
 from parity.models.sdpa.chunked import chunked_attention
 from parity.models.sdpa.settings import BLOCK
+from parity.runners.torch.context import Context
 
 
 @contextmanager

@@ -4,10 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from parity.errors import SpecError
-from parity.models.family import Implementation
-from parity.registry import canonical
-from parity.spec.fields import Settings
+from parity.core.descriptors import Implementation
+from parity.core.errors import SpecError
+from parity.core.settings import Settings, canonical
 
 Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 

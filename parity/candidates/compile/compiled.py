@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from parity.candidates.building import kept_for, wrap_forward
-from parity.candidates.compile.cache import use_persistent_cache
-from parity.errors import SpecError, unknown_name
-from parity.models.model import Context
+from parity.core.errors import SpecError, unknown_name
+from parity.runners.torch.compiler_cache import use_persistent_cache
+from parity.runners.torch.context import Context
 
 # Past its limit of 8, torch runs a new shape uncompiled, and the probes would pass on eager code.
 _RECOMPILATIONS = 128

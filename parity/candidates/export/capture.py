@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from parity.candidates.building import put_tensors, take_tensors
-from parity.errors import Refusal
-from parity.execution import tree
+from parity.core.errors import Refusal
+from parity.runners import tree
 
 _CONSTANTS = (int, float, str, torch.dtype, type(None))
 

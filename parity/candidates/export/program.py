@@ -7,7 +7,7 @@ from torch import nn
 
 from parity.candidates.building import kept_for, put_tensors
 from parity.candidates.export.capture import Call, exporting
-from parity.models.model import Context
+from parity.runners.torch.context import Context
 
 
 class Exported(nn.Module):

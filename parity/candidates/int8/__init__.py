@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from parity.models.family import Implementation
-from parity.spec.fields import Settings
+from parity.core.descriptors import Implementation
+from parity.core.settings import Settings
 
 
 class Options(Settings):

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from parity.candidates.building import require
-from parity.errors import Refusal, SpecError, unknown_name
-from parity.models.model import Context
+from parity.core.errors import Refusal, SpecError, unknown_name
+from parity.runners.torch.context import Context
 
 
 def build(module: nn.Module, context: Context) -> nn.Module:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from parity.candidates.building import Slot, put_tensors
-from parity.errors import Refusal
-from parity.execution import tree
+from parity.core.errors import Refusal
+from parity.runners import tree
 
 
 def feed(wanted: Sequence[str], given: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from parity.candidates.export.capture import Call, exporting
-from parity.errors import SpecError, unknown_name
+from parity.core.errors import SpecError, unknown_name
 
 # The first with LayerNormalization.
 _TORCHSCRIPT_OPSET = 17

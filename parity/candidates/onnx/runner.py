@@ -10,9 +10,9 @@ from torch import nn
 from parity.candidates.building import kept_for, put_tensors, require, take_tensors
 from parity.candidates.export.capture import Call, without_objects
 from parity.candidates.onnx import foreign
-from parity.errors import Refusal
-from parity.execution.example import Example
-from parity.models.model import Context
+from parity.core.errors import Refusal
+from parity.runners.example import Example
+from parity.runners.torch.context import Context
 
 if TYPE_CHECKING:
     from parity.candidates.onnx.session import Session

@@ -8,7 +8,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from parity.errors import Refusal, describe
+from parity.core.errors import Refusal, describe
 
 _DTYPES = {"float": torch.float32, "double": torch.float64}
 

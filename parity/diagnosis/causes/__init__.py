@@ -1,21 +1,6 @@
 """Known causes: changes of the reference, one of which may turn it into the candidate."""
 
-from dataclasses import dataclass
-
-from parity.registry import Registry
-
-
-@dataclass(frozen=True, kw_only=True)
-class Cause:
-    name: str
-    summary: str
-    #: `module:function`. From a `Lab`, it yields `Hypothesis`es. They are only suggestions: one is
-    #: reported if it closes the gap.
-    run: str
-    #: It changes nothing but gradients.
-    backward: bool = False
-    #: It changes rounding and not the mathematics, so it is tried in the job's dtype.
-    rounding: bool = False
+from parity.core.descriptors import Cause
 
 
 def _cause(name: str, run: str, summary: str) -> Cause:
@@ -47,5 +32,3 @@ ENTRIES = (
     _cause("output-scale", "weights:factor", "A result that is multiplied by a constant."),
     _cause("narrow-dtype", "rounding:narrower", "An intermediate in a narrower dtype."),
 )
-
-CAUSES: Registry[Cause] = Registry("cause", __name__)

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parity.diagnosis.calls import MAIN, ROOT, Call, Invocation, intercepted, role
 from parity.diagnosis.causes.operations import Alteration, Op, altered
 from parity.diagnosis.scene import Scene, comparable, scales, sketches
 from parity.diagnosis.sketch import Sketch, sketch
 from parity.diagnosis.tape import Values, record
-from parity.execution import tree
-from parity.execution.example import Example
-from parity.execution.instance import Instance, Key, Results
 from parity.judge import limits
+from parity.runners import tree
+from parity.runners.example import Example
+from parity.runners.torch.calls import MAIN, ROOT, Call, Invocation, intercepted, role
+from parity.runners.torch.instance import Instance, Key, Results
 
 # What may be left of the gap. Near misses leave far more: an output scaled in the place of an
 # epsilon leaves a tenth. Through rounding, less can be asked.

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from parity.diagnosis.calls import Call, Invocation, intercepted, with_outputs
+from parity.runners.torch.calls import Call, Invocation, intercepted, with_outputs
 
 #: The names of the two operations that stand for a module's boundary.
 INPUT, OUTPUT = "input", "output"

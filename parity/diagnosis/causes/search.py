@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
-from parity.diagnosis.calls import ROOT, Call, role
-from parity.diagnosis.causes import CAUSES, Cause
+from parity.core.descriptors import Cause
+from parity.core.errors import SideError
+from parity.core.registry import CAUSES, load
 from parity.diagnosis.causes.lab import Hypothesis, Lab, ModuleLab
 from parity.diagnosis.causes.widening import widened
 from parity.diagnosis.location import Location
 from parity.diagnosis.scene import Scene
-from parity.errors import SideError
-from parity.registry import load
+from parity.runners.torch.calls import ROOT, Call, role
 
 
 @dataclass(frozen=True)

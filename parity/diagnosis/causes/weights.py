@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from parity.diagnosis.calls import MAIN, role
 from parity.diagnosis.causes.fitting import factor_text, fit
 from parity.diagnosis.causes.lab import Hypothesis, Lab
 from parity.diagnosis.causes.operations import OUTPUT, Alteration, Op
+from parity.runners.torch.calls import MAIN, role
 
 # Kinds of weight that are tried, and pairs of them: a transformer layer has up to 16 and 20.
 _WEIGHTS, _PAIRS = 32, 64

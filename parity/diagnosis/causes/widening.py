@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from parity.diagnosis.scene import Scene
-from parity.execution.devices import dtype_name
-from parity.execution.float64 import Watcher
-from parity.execution.instance import Key
 from parity.judge.limits import rounding_unit
 from parity.report.base import Verdict
+from parity.runners.devices import dtype_name
+from parity.runners.torch.instance import Key
+from parity.runners.torch.widening import Watcher
 
 
 class _Widening(Watcher):

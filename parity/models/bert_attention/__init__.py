@@ -1,7 +1,7 @@
 """transformers' `BertAttention`: self-attention, output projection, residual and LayerNorm."""
 
+from parity.core.descriptors import Family, Implementation
 from parity.models.bert_attention.settings import Config, Inputs, elements
-from parity.models.family import Family, Implementation
 
 ENTRIES = (
     Family(
@@ -14,7 +14,6 @@ ENTRIES = (
             Implementation(
                 name="eager",
                 summary="transformers' BertAttention with eager attention.",
-                build="parity.models.model:unchanged",
             ),
             Implementation(
                 name="fused",

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from parity.models.attention import attend
-from parity.models.model import Context
-from parity.weights.links import joined
+from parity.runners.torch.context import Context
+from parity.runners.torch.weights.links import joined
 
 _PARTS = ("query", "key", "value")
 

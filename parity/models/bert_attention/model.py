@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from transformers.models.bert.configuration_bert import BertConfig
 from transformers.models.bert.modeling_bert import BertAttention, BertModel
 
-from parity.errors import SpecError
-from parity.execution.example import Example
+from parity.comparison.model import Model
+from parity.core.errors import SpecError
 from parity.models.bert_attention.settings import Config, Inputs
-from parity.models.model import Model
 from parity.models.pretrained import Checkpoint, notes_on_config, side_config
 from parity.models.tokens import additive, draw_real, draw_tokens, without_text
+from parity.runners.example import Example
 from parity.spec.cases import Case
 
 _AXES = ("batch", "position", "feature")

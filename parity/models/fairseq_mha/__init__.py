@@ -1,7 +1,7 @@
 """fairseq's `MultiheadAttention`: time first, with masks in which true means hidden."""
 
+from parity.core.descriptors import Family, Implementation
 from parity.models.fairseq_mha.settings import Config, Inputs, elements
-from parity.models.family import Family, Implementation
 
 ENTRIES = (
     Family(
@@ -14,7 +14,6 @@ ENTRIES = (
             Implementation(
                 name="plain",
                 summary="The formula step by step, with fairseq's names and conventions.",
-                build="parity.models.model:unchanged",
             ),
             Implementation(
                 name="fused",

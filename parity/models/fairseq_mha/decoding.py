@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.errors import Refusal
-from parity.execution.example import Example
+from parity.core.errors import Refusal
+from parity.runners.example import Example
 
 
 def causal_mask(query: Tensor, first: int = 0) -> Tensor:

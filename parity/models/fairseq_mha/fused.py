@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 from parity.models.fairseq_mha.cache import CachedAttention, IncrementalState
 from parity.models.fairseq_mha.masks import convert_mask, outside_layout
 from parity.models.fairseq_mha.plain import MultiheadAttention
 from parity.models.fairseq_mha.pruning import gathered, kept_ranges
-from parity.models.model import Context
-from parity.weights.links import Link
+from parity.runners.torch.context import Context
+from parity.runners.torch.weights.links import Link
 
 
 class FusedAttention(CachedAttention):

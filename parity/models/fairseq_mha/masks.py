@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 from parity.models.fairseq_mha.settings import Config
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parity.errors import Refusal, SpecError
-from parity.execution.example import Example
+from parity.comparison.model import Model
+from parity.core.errors import Refusal, SpecError
 from parity.models.fairseq_mha import decoding
 from parity.models.fairseq_mha.masks import block_layout
 from parity.models.fairseq_mha.plain import MultiheadAttention
 from parity.models.fairseq_mha.settings import Config, Inputs
-from parity.models.model import Model
 from parity.models.tokens import additive, draw_real
+from parity.runners.example import Example
 from parity.spec.cases import Case
 from parity.spec.resolve import resolve_config
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 from parity.models.fairseq_mha import install
 from parity.models.fairseq_mha.plain import MultiheadAttention
 from parity.models.fairseq_mha.pruning import gathered, kept_ranges
-from parity.models.model import Context
+from parity.runners.torch.context import Context
 
 _OUR_KEYS = {"keep_heads", "layout", "block_size"}
 

@@ -4,9 +4,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from parity.errors import SpecError, shown, unknown_name
-from parity.registry import canonical
-from parity.spec.fields import AnyCase, Count, Padding, Probability, Settings, require_divisible
+from parity.core.errors import SpecError, shown, unknown_name
+from parity.core.settings import (
+    AnyCase,
+    Count,
+    Padding,
+    Probability,
+    Settings,
+    canonical,
+    require_divisible,
+)
 
 PATTERNS = ("local", "strided")
 

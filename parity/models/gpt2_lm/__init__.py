@@ -1,6 +1,6 @@
 """transformers' `GPT2LMHeadModel`: logits and the next-token loss."""
 
-from parity.models.family import Family, Implementation
+from parity.core.descriptors import Family, Implementation
 from parity.models.gpt2_lm.settings import Config, Inputs, OptimizedOptions, elements
 
 ENTRIES = (
@@ -14,7 +14,6 @@ ENTRIES = (
             Implementation(
                 name="eager",
                 summary="transformers' GPT2LMHeadModel with eager attention.",
-                build="parity.models.model:unchanged",
             ),
             Implementation(
                 name="optimized",

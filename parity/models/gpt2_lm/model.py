@@ -13,11 +13,11 @@ from transformers.cache_utils import DynamicCache
 from transformers.models.gpt2.configuration_gpt2 import GPT2Config
 from transformers.models.gpt2.modeling_gpt2 import GPT2Attention, GPT2LMHeadModel
 
-from parity.execution.example import Example
+from parity.comparison.model import Model
 from parity.models.gpt2_lm.settings import Config, Inputs
-from parity.models.model import Model
 from parity.models.pretrained import Checkpoint, notes_on_config, side_config
 from parity.models.tokens import IGNORED_LABEL, draw_tokens, next_token_labels, without_text
+from parity.runners.example import Example
 from parity.spec.cases import Case
 
 # Renamed within transformers 5, whose models swallow the wrong name and decode with no cache.

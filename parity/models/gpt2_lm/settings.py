@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from parity.models.config_json import TextInputs, TransformersConfig
-from parity.spec.fields import (
+from parity.core.settings import (
     AnyCase,
     Count,
     NonNegative,
@@ -14,6 +13,7 @@ from parity.spec.fields import (
     Settings,
     require_divisible,
 )
+from parity.models.config_json import TextInputs, TransformersConfig
 
 Activation = Literal[
     "gelu",

@@ -1,6 +1,6 @@
 """Any transformers model of text, images or audio, from a checkpoint or from a config."""
 
-from parity.models.family import Family, Implementation
+from parity.core.descriptors import Family, Implementation
 from parity.models.hf.settings import AttentionOptions, Config, Inputs, elements
 
 _ATTENTION = f"{__name__}.attention"
@@ -16,7 +16,6 @@ ENTRIES = (
             Implementation(
                 name="eager",
                 summary="The model with eager attention and one expert at a time.",
-                build="parity.models.model:unchanged",
             ),
             Implementation(
                 name="sdpa",
@@ -54,6 +53,8 @@ ENTRIES = (
         checks=("forward", "backward", "training", "decode", "memory", "speed"),
         pretrained=True,
         shrinks=True,
+        model_type="*",
+        one_architecture=False,
         elements=elements,
         sizes={"inputs.batch": "batch", "inputs.seq_len": "length"},
     ),

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers import utils as installed
 
-from parity.candidates.compile.cache import use_persistent_cache
-from parity.errors import Refusal, describe
-from parity.models.model import Context
+from parity.core.errors import Refusal, describe
 from parity.models.python.model import load_function
+from parity.runners.torch.compiler_cache import use_persistent_cache
+from parity.runners.torch.context import Context
 
 _INSTEAD = "try compile or export, or candidate: eager with checks: [decode] to test its cache"
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from parity.errors import SpecError, describe, shown
+from parity.core.errors import SpecError, describe, shown
 from parity.models.hf import tasks
 from parity.models.hf.keys import accepted, config_class, declared
 from parity.models.hf.tiny import shrink

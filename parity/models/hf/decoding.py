@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.errors import Refusal, SpecError
-from parity.execution.example import Example
+from parity.core.errors import Refusal, SpecError
 from parity.models.hf.examples import Examples
+from parity.runners.example import Example
 
 # A model swallows a cache passed under another name than its own, and decodes with none.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "past_buckets_states", "mems")

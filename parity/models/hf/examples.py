@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.errors import SpecError
-from parity.execution.example import Example
+from parity.core.errors import SpecError
 from parity.models.hf.configuration import Blueprint
 from parity.models.hf.settings import Inputs
 from parity.models.pretrained import Checkpoint
 from parity.models.tokens import IGNORED_LABEL, draw_real, draw_tokens, next_token_labels
+from parity.runners.example import Example
 
 _TOKENS = ("batch", "position")
 _OUTPUTS = (

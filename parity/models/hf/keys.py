@@ -16,9 +16,9 @@ from typing import Any
 
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from parity.errors import SpecError, unknown_name
+from parity.core.errors import SpecError, unknown_name
+from parity.core.settings import canonical
 from parity.models.config_json import TransformersConfig
-from parity.registry import canonical
 
 _LOADS_CODE = re.compile(
     r"^_|(attn|experts)_implementation|auto_map|custom_pipelines|remote_code|^backbone(_kwargs)?$"

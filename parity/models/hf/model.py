@@ -12,15 +12,15 @@ import torch
 from torch import nn
 from transformers.utils import logging
 
-from parity.errors import SpecError, describe
-from parity.execution.example import Example
+from parity.comparison.model import Model
+from parity.core.errors import SpecError, describe
 from parity.models.hf.configuration import Blueprint, blueprint
 from parity.models.hf.decoding import Decoder
 from parity.models.hf.examples import Examples
 from parity.models.hf.settings import Inputs
-from parity.models.model import Model
 from parity.models.pretrained import Checkpoint
 from parity.models.tokens import without_text
+from parity.runners.example import Example
 from parity.spec.cases import Case
 
 # The least that a comparison holds: float32 weights for two sides, and a float64 copy.

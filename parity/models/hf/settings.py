@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from parity.errors import SpecError
+from parity.core.errors import SpecError
+from parity.core.settings import CODE, AnyCase, Count, Settings, canonical
 from parity.models.config_json import TextInputs
-from parity.registry import canonical
-from parity.spec.fields import CODE, AnyCase, Count, Settings
 from parity.spec.schema import PythonTarget
 
 Task = Literal[

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from parity.errors import SpecError
+from parity.core.errors import SpecError
 
 _MAPPINGS = {
     "causal-lm": "MODEL_FOR_CAUSAL_LM",

@@ -1,6 +1,6 @@
 """A training loop over micro-batches, with transfers inline or overlapped, as in poptorch."""
 
-from parity.models.family import Family, Implementation
+from parity.core.descriptors import Family, Implementation
 from parity.models.overlapped_io.settings import Config, Inputs, OverlapOptions, elements
 
 ENTRIES = (
@@ -14,7 +14,6 @@ ENTRIES = (
             Implementation(
                 name="plain",
                 summary="Transfer, compute, transfer back; markers are ignored.",
-                build="parity.models.model:unchanged",
             ),
             Implementation(
                 name="overlapped",
@@ -28,6 +27,7 @@ ENTRIES = (
         candidate="overlapped",
         checks=("forward", "memory", "speed"),
         elements=elements,
+        timed=True,
         sizes={
             "config.device_iterations": "iterations",
             "config.gradient_accumulation": "accumulation",

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parity.errors import Refusal
-from parity.execution import tree
+from parity.core.errors import Refusal
 from parity.models.overlapped_io.settings import Schedule
+from parity.runners import tree
 
 #: The model's positional arguments for one micro-batch. Tensors may be nested in them.
 MicroBatch = tuple[Any, ...]

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from parity.errors import Refusal, unknown_name
-from parity.execution import tree
+from parity.core.errors import Refusal, unknown_name
 from parity.models.overlapped_io.settings import Overlap
+from parity.runners import tree
 
 Nested = TypeVar("Nested")
 # These give no tensor, and yet read the values.

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from parity.execution import tree
-from parity.execution.example import Example
-from parity.models.model import Context, Model
+from parity.comparison.model import Model
 from parity.models.overlapped_io.executor import HOST, Executor
 from parity.models.overlapped_io.markers import overlap_input, overlap_output
 from parity.models.overlapped_io.overlapped import OverlappedExecutor
 from parity.models.overlapped_io.settings import Config, Inputs, Schedule
+from parity.runners import tree
+from parity.runners.example import Example
+from parity.runners.torch.context import Context
 from parity.spec.resolve import resolve_config
 
 

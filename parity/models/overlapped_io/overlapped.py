@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from parity.errors import Refusal
-from parity.execution import tree
+from parity.core.errors import Refusal
 from parity.models.overlapped_io import markers
 from parity.models.overlapped_io.executor import HOST, Executor, MicroBatch, Transfers
 from parity.models.overlapped_io.lanes import Lane
 from parity.models.overlapped_io.settings import Schedule
+from parity.runners import tree
 
 
 class OverlappedTransfers(Transfers):

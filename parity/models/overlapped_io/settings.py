@@ -4,9 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from parity.errors import SpecError
-from parity.registry import canonical
-from parity.spec.fields import AnyCase, Count, Index, NonNegative, NotAFlag, Settings
+from parity.core.errors import SpecError
+from parity.core.settings import AnyCase, Count, Index, NonNegative, NotAFlag, Settings, canonical
 
 #: Not at all, within one optimiser step's micro-batches, or across steps too.
 Overlap = Literal["none", "accumulation", "iterations"]

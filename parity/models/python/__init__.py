@@ -2,8 +2,8 @@
 
 from pydantic import ConfigDict
 
-from parity.models.family import Family, Implementation
-from parity.spec.fields import Settings
+from parity.core.descriptors import Family, Implementation
+from parity.core.settings import Settings
 
 
 class Anything(Settings):
@@ -16,26 +16,25 @@ class Target(Settings):
     target: str
 
 
-PYTHON_IMPLEMENTATION = Implementation(
+IMPLEMENTATION = Implementation(
     name="python",
     summary="A function of the user's, from a copy of the reference module to the candidate.",
     build="parity.models.python.model:build",
     options=Target,
+    user_code=True,
 )
 
-PYTHON_FAMILY = Family(
+FAMILY = Family(
     name="python",
     summary="A function of the user's that returns a module and its example arguments.",
     model="parity.models.python.model:PythonModel",
     config=Anything,
     inputs=Anything,
-    implementations=(
-        Implementation(
-            name="eager", summary="The module as it is.", build="parity.models.model:unchanged"
-        ),
-    ),
+    implementations=(Implementation(name="eager", summary="The module as it is."),),
     reference="eager",
     candidate=None,
     checks=("forward", "backward", "training", "memory", "speed"),
     sizes={"inputs.batch": "batch", "inputs.seq_len": "length"},
+    user_code=True,
+    one_architecture=False,
 )

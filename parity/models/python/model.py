@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parity.errors import Refusal, SpecError, unknown_name
-from parity.execution.arguments import example_of
-from parity.execution.copying import as_module
-from parity.execution.example import Example
-from parity.execution.patches import Patches, apply, captured
-from parity.models.model import Context, Model
+from parity.comparison.model import Model
+from parity.core.errors import Refusal, SpecError, unknown_name
+from parity.runners.example import Example
+from parity.runners.torch.arguments import example_of
+from parity.runners.torch.context import Context
+from parity.runners.torch.copying import as_module
+from parity.runners.torch.patches import Patches, apply, captured
 from parity.spec.schema import PythonModel as PythonModelSpec
 
 _PATCHES: dict[Callable[..., Any], Patches] = {}

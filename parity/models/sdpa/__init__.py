@@ -1,8 +1,8 @@
 """`torch.nn.functional.scaled_dot_product_attention` alone, on queries, keys and values."""
 
-from parity.models.family import Family, Implementation
+from parity.core.descriptors import Family, Implementation
+from parity.core.settings import NoSettings
 from parity.models.sdpa.settings import ChunkedOptions, Inputs, elements
-from parity.spec.fields import NoSettings
 
 ENTRIES = (
     Family(
@@ -15,7 +15,6 @@ ENTRIES = (
             Implementation(
                 name="math",
                 summary="torch's plain back end, which builds the whole score matrix.",
-                build="parity.models.model:unchanged",
             ),
             Implementation(
                 name="chunked",

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from parity.errors import Refusal
-from parity.models.model import Context
+from parity.core.errors import Refusal
+from parity.runners.torch.context import Context
 
 
 class Attention(nn.Module):

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from parity.errors import SpecError
-from parity.spec.fields import (
+from parity.core.errors import SpecError
+from parity.core.settings import (
     AnyCase,
     Count,
     Index,

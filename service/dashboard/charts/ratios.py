@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
-from parity.render.summary import plural, tensor_title
 from parity.report.diagnosis import Diagnosis, ModuleError
 from parity.report.measurements import Training
+from parity.report.summary import plural, tensor_title
 from parity.report.tensors import TensorRow
 
 from ...jobs.records import Job

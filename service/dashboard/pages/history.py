@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 from pydantic import Field
 
-from parity.errors import shown
+from parity.core.errors import shown
 
 from ...access.guard import CurrentService, Reader
 from ...errors import Refused

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 from fastapi import Query, Request, Response
 from pydantic import Field
 
-from parity.render.junit import render_junit
 from parity.report.base import Verdict
+from parity.report.junit import render_junit
 from parity.report.schema import Report
 from parity.spec.loading import specs_from_data
 

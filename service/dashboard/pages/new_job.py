@@ -9,7 +9,7 @@ from fastapi import Query, Request, Response
 from pydantic import Field
 from starlette.datastructures import MultiDict
 
-from parity.errors import Problem, SpecError, unknown_name
+from parity.core.errors import Problem, SpecError, unknown_name
 from parity.spec.loading import parse_specs, specs_from_data
 from parity.spec.schema import Spec
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from parity.errors import Problem, SpecError, shown
-from parity.spec.fields import DTYPES
+from parity.core.errors import Problem, SpecError, shown
+from parity.core.settings import DTYPES
 from parity.spec.reader import read_documents
 
 from ...catalog import ModelEntry

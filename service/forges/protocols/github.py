@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import AwareDatetime
 
-from parity.errors import shown
+from parity.core.errors import shown
 
 from .base import (
     Change,

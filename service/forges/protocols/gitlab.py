@@ -10,7 +10,7 @@ from standardwebhooks.webhooks import (
     WebhookVerificationError,
 )
 
-from parity.errors import shown
+from parity.core.errors import shown
 
 from .base import (
     Change,

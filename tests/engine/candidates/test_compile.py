@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import parity
-from parity.candidates.compile.cache import use_persistent_cache
-from parity.errors import SpecError
+from parity.core.errors import SpecError
+from parity.runners.torch.compiler_cache import use_persistent_cache
 from tests.engine.candidates.specs import subject
 from tests.engine.candidates.subjects import permuted_keys
 from tests.engine.hf.specs import case_of

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import parity
-from parity.errors import SpecError
+from parity.core.errors import SpecError
 from tests.engine.candidates.specs import statuses, subject
 from tests.engine.hf.specs import case_of, model_of, tiny
 

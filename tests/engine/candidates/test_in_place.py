@@ -3,7 +3,7 @@
 import pytest
 
 import parity
-from parity.errors import SpecError
+from parity.core.errors import SpecError
 from tests.engine.candidates.specs import subject
 from tests.engine.hf.specs import case_of, tiny
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import parity
-from parity.probes import PROBES
+from parity.core.registry import PROBES
 from tests.engine.blocks import (
     Block,
     Fused,

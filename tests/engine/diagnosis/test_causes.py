@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import parity
-from parity.diagnosis.causes import CAUSES
+from parity.core.registry import CAUSES
 from parity.diagnosis.causes.fitting import plainest
 from tests.engine.diagnosis.models import Attention, diagnosed, future, patch, tanh_gelu
 

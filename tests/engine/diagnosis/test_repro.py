@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from parity import repro
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 from parity.spec.loading import load_specs
 
 MODEL = """

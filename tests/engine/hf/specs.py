@@ -1,9 +1,9 @@
 from pathlib import Path
 
 import parity
+from parity.core.settings import validate
 from parity.models.hf.model import TransformersModel
 from parity.spec.cases import expand
-from parity.spec.fields import validate
 from parity.spec.schema import Spec
 
 SUBJECTS = Path(__file__).with_name("subjects.py")

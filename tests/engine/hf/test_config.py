@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import parity
-from parity.errors import SpecError
+from parity.core.errors import SpecError
 from parity.spec.cases import expand
 from parity.spec.loading import parse_specs
 from tests.engine.hf.specs import case_of, model_of, tiny

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 from parity.models.overlapped_io.executor import Executor
 from parity.models.overlapped_io.markers import overlap_input, overlap_output
 from parity.models.overlapped_io.model import Network

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 from parity.models.fairseq_mha import install
 from parity.models.fairseq_mha.blocksparse import BlockSparseAttention
 from parity.models.fairseq_mha.cache import join_padding

@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, GPT2Config, GPT2LMHeadModel
 
 import parity
-from parity.errors import SpecError
+from parity.core.errors import SpecError
+from parity.core.registry import load
+from parity.core.settings import validate
 from parity.models.pretrained import Checkpoint
-from parity.registry import load
 from parity.spec.cases import expand
-from parity.spec.fields import validate
 from parity.spec.schema import Spec
 from tests.engine.models.running import run
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import parity
-from parity.portable.recording import record
+from parity.recording import record
 
 RECORDED = {
     "model": "bert-attention",

@@ -3,8 +3,8 @@ from xml.etree import ElementTree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parity.render.junit import render_junit
 from parity.report.base import Verdict
+from parity.report.junit import render_junit
 from tests.engine.render.made_reports import case, report
 
 

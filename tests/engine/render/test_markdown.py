@@ -1,7 +1,7 @@
 import pytest
 from markdown_it import MarkdownIt
 
-from parity.render.markdown import render_markdown
+from parity.report.markdown import render_markdown
 from tests.engine.render.made_reports import case, report
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])

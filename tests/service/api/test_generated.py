@@ -19,7 +19,7 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from parity import Spec, SpecError
-from parity.models import MODELS
+from parity.core.registry import MODELS
 from parity.spec.loading import parse_specs
 from tests.service.harness import TINY, Server
 

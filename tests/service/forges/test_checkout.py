@@ -9,7 +9,7 @@ from parity_service.forges.checkout import check_out
 from parity_service.forges.source import Source
 from parity_service.forges.suite import read_suite
 
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 from tests.service.forges import projects
 from tests.service.forges.mocks import TOKEN, Receiver
 from tests.service.forges.projects import SUITE, Project, any_commit

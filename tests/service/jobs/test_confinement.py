@@ -8,7 +8,7 @@ from parity_service.store.tables import upload_chunks
 from parity_service.store.uploads import CHUNK_BYTES, fetch_upload, store_upload
 
 from parity import SpecError
-from parity.errors import Refusal
+from parity.core.errors import Refusal
 from parity.spec.loading import specs_from_data
 from tests.service.harness import TINY
 

@@ -1,0 +1,64 @@
+"""What the engine needs from a model family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from parity.core.settings import validate
+from parity.runners.example import Example
+from parity.spec.cases import Case
+
+
+class Model(ABC):
+    """One case's model: its plain module and its inputs.
+
+    The engine seeds torch before each call, and casts and moves what comes back, so a model
+    builds in float32 on the CPU and draws from the global generator.
+    """
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        #: Said in the report: config keys that have no effect here, for example.
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def module(self, overrides: Mapping[str, Any]) -> nn.Module:
+        """The plain implementation with its weights, under one side's overrides of the config.
+
+        Its parameter names are the names in the report. It is copied with `copy.deepcopy`.
+        """
+
+    @abstractmethod
+    def example(self, inputs: Any) -> Example:
+        """Arguments for the module, from an instance of the family's `inputs` settings.
+
+        Raises `SpecError` for inputs that the model does not accept, such as too many positions.
+        """
+
+    def cast(self, module: nn.Module, dtype: torch.dtype) -> nn.Module:
+        """The module in the job's dtype, as its users would put it there."""
+        return module.to(dtype)
+
+    def vary(self, changes: Mapping[str, Any]) -> Any:
+        """The case's inputs with a probe's `changes`. Raises `SpecError` if they do not apply."""
+        given = self.case.inputs.model_dump(exclude_unset=True)
+        return validate(self.case.family.inputs, {**given, **changes}, "inputs")
+
+    def variations(self) -> Mapping[str, Mapping[str, Any]]:
+        """Further changes of the inputs worth a probe, by label, beyond lengths and padding."""
+        return {}
+
+    def decode(self, module: Callable[..., Any], example: Example, steps: list[int]) -> Any:
+        """Feed `example` through the module's cache, in runs of `steps` positions.
+
+        Returns what one full pass over `decoding(example)` returns, after its `select`. A family
+        that lists the `decode` check implements both.
+        """
+        raise NotImplementedError
+
+    def decoding(self, example: Example) -> Example:
+        """`example` as the one full, causal pass that cached steps must reproduce."""
+        raise NotImplementedError

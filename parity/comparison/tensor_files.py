@@ -1,0 +1,102 @@
+"""Users' own inputs and upstream gradients, from safetensors or npz. Pickle is never read."""
+
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from parity.comparison.model import Model
+from parity.core.errors import SpecError, describe, unknown_name
+from parity.runners.example import Example
+
+# What an npz file may unpack to; a compressed one can claim a thousand times its size.
+MAX_UNPACKED_BYTES = 4 * 2**30
+
+
+def read_tensors(path: str, field: str) -> dict[str, Tensor]:
+    """The format is told from the content, since an upload has no extension."""
+    try:
+        with Path(path).open("rb") as file:
+            start = file.read(9)
+        if start.startswith(b"PK"):
+            tensors = _read_npz(path, field)
+        elif start[8:] == b"{":
+            tensors = load_file(path)
+        else:
+            raise _unreadable(path, field, "it is neither safetensors nor npz")
+    except SpecError:
+        raise
+    except (OSError, ValueError, TypeError, EOFError, SafetensorError, zipfile.BadZipFile) as error:
+        raise _unreadable(path, field, describe(error)) from None
+    if not tensors:
+        raise SpecError.at(field, f"{Path(path).name} holds no tensor.")
+    return tensors
+
+
+def _unreadable(path: str, field: str, reason: str) -> SpecError:
+    return SpecError.at(
+        field,
+        f"Cannot read {Path(path).name}: {reason.rstrip('.')}. Save named tensors with "
+        "safetensors.torch.save_file or numpy.savez.",
+    )
+
+
+def _read_npz(path: str, field: str) -> dict[str, Tensor]:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    if any(not member.filename.endswith(".npy") for member in members):
+        raise _unreadable(path, field, "it is a pickle from torch.save, which could run code")
+    if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
+        raise SpecError.at(field, f"It unpacks to over the limit of {MAX_UNPACKED_BYTES:,} bytes.")
+    with numpy.load(path, allow_pickle=False) as arrays:
+        native = {name: a.astype(a.dtype.newbyteorder("=")) for name, a in arrays.items()}
+    return {name: torch.from_numpy(array) for name, array in native.items()}
+
+
+def with_inputs(model: Model, example: Example, given: dict[str, Tensor]) -> Example:
+    """`example` with the user's tensors as its arguments, and the other arguments sized to them."""
+    example = _resized(model, example, given)
+    slots = {**example.tensors(), **{k: v for k, v in example.kwargs.items() if v is None}}
+    for name in given:
+        if name not in slots:
+            raise SpecError.at("data.inputs", unknown_name("input", name, slots))
+
+    def put(name: str, old: Any) -> Any:
+        if name not in given:
+            # Labels that were drawn with other tokens do not fit these, nor their padding.
+            return None if name == "labels" and given.keys() & set(example.data) else old
+        new = given[name]
+        if isinstance(old, Tensor) and name in example.data:
+            if new.ndim != old.ndim or new.is_floating_point() != old.is_floating_point():
+                raise SpecError.at(
+                    "data.inputs",
+                    f"{name} is {new.dtype} {list(new.shape)}, but the model takes a tensor like "
+                    f"{old.dtype} {list(old.shape)}.",
+                )
+            return new if new.is_floating_point() else new.to(old.dtype)
+        return new
+
+    return replace(example.map_leaves(put), real={})
+
+
+def _resized(model: Model, example: Example, given: dict[str, Tensor]) -> Example:
+    name = next((name for name in example.data if name in given and name in example.axes), None)
+    if name is None:
+        return example
+    sizes = dict(zip(example.axes[name], given[name].shape, strict=False))
+    changes = {"batch": sizes.get("batch"), "seq_len": sizes.get("position"), "padding": "none"}
+    known = model.case.family.inputs.model_fields
+    return model.example(model.vary({k: v for k, v in changes.items() if v and k in known}))
+
+
+def with_upstream(example: Example, given: dict[str, Tensor], outputs: list[str]) -> Example:
+    for name in given:
+        if name not in outputs:
+            raise SpecError.at("data.upstream", unknown_name("output", name, outputs))
+    return replace(example, upstream=given)

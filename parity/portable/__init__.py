@@ -1,1 +1,0 @@
-"""Sides and tensors from elsewhere: users' files, recorded bundles and other environments."""

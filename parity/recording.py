@@ -1,0 +1,116 @@
+"""Records a reference: its weights, and for each trial the inputs, results, oracle and noise."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import astuple, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parity.checks.probing import steps_of
+from parity.comparison.from_spec import Group
+from parity.comparison.pair import Pair
+from parity.comparison.runs import ReferenceRuns
+from parity.comparison.trial import NotApplicable, Trial
+from parity.core.errors import Refusal, SideError, SpecError, describe
+from parity.core.registry import PROBES
+from parity.runners.devices import dtype_name
+from parity.runners.environment import describe_environment
+from parity.runners.isolation import isolated
+from parity.runners.recorded.bundle import write_bundle
+from parity.runners.recorded.runner import INHERITED
+from parity.runners.result import as_data
+from parity.runners.torch.instance import identical, upstream_gradient
+from parity.spec.cases import expand
+from parity.spec.schema import Spec
+
+# Each trial stores three copies of every gradient, so that probes would make the bundle of a
+# larger model gigabytes. Such a model is recorded as given, unless its spec names probes.
+_PROBED_ELEMENTS = 2**20
+
+
+def record(spec: Spec, path: Path) -> int:
+    """Write the bundle of `spec`'s reference, and return how many trials it holds."""
+    if spec.reference.bundle or spec.matrix:
+        field = "matrix" if spec.matrix else "reference.bundle"
+        raise SpecError.at(field, "A bundle records one live reference on one case. Remove this.")
+    # The candidate plays no part, but probes need one to be made.
+    (case,) = expand([spec.model_copy(update={"candidate": spec.reference, "tolerance": "auto"})])
+    try:
+        with isolated():
+            pair = Group(case, lambda side, stage: None, shared=False).pair(case)
+            trials = [_recorded(pair, pair.given.reference), *_probed(pair)]
+    except SideError as error:
+        raise Refusal(f"The reference could not run ({error.stage}): {error}") from error
+    side = pair.reference
+    content = {
+        "model": spec.model_name,
+        "spec": spec.model_dump(mode="json", include=set(INHERITED)),
+        "name": side.name,
+        "device": str(side.device),
+        "settings": side.settings,
+        "environment": (side.environment or describe_environment()).model_dump(mode="json"),
+        "weights": {name: tensor.detach() for name, tensor in side.plain.named_parameters()},
+        "trials": trials,
+    }
+    write_bundle(path, content)
+    return len(trials)
+
+
+def _probed(pair: Pair) -> Iterator[dict[str, Any]]:
+    large = pair.reference.elements > _PROBED_ELEMENTS
+    for name in () if large and not pair.probes_explicit else pair.probes:
+        with suppress(NotApplicable, SideError):
+            for step in steps_of(pair, PROBES[name]):
+                if isinstance(step, Trial):
+                    yield _recorded(pair, pair.compare(step.of(name)).reference)
+
+
+def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
+    trial, example = runs.trial, runs.trial.example
+    outputs = runs.results(False).outputs
+    if runs.results(False).drew_random:
+        again = runs.instance().run(example, seed=pair.seed + 1).outputs
+        if not all(identical(tensor, again[name]) for name, tensor in outputs.items()):
+            raise Refusal("The reference draws random numbers, as dropout does. Use mode: eval.")
+    modes = sorted({False, runs.grad})
+    results = {
+        (dtype and dtype_name(dtype), grad): as_data(found)
+        for grad in modes
+        for dtype in (None, torch.float32, torch.float64)
+        if (found := runs.attempt(grad, dtype)) is not None
+    }
+    looks = {
+        (dtype and dtype_name(dtype), grad): runs.second_look(grad, dtype)
+        for grad in modes
+        for dtype in ([None, torch.float32] if pair.dtype.itemsize <= 2 else [None])
+    }
+    return {
+        "trial": {
+            key: getattr(trial, key)
+            for key in (field.name for field in fields(trial))
+            if key not in ("example", "calls")
+        },
+        "example": {
+            key: getattr(example, key)
+            for key in ("args", "kwargs", "names", "data", "queries_and_keys", "real", "axes")
+        },
+        # Stored, because another machine's random numbers can differ in the last bit.
+        "upstream": {
+            name: upstream_gradient(name, tensor, example, pair.seed, pair.dtype)
+            for name, tensor in outputs.items()
+            if tensor.is_floating_point() and runs.backward
+        },
+        "grad": runs.grad,
+        "backward": runs.backward,
+        "results": results,
+        "oracle_refusal": runs.oracle_refusal and describe(runs.oracle_refusal),
+        "looks": {
+            run: (
+                {tuple(key): astuple(gap) for key, gap in look.errors.items()},
+                {tuple(key): where for key, where in look.unstable.items()},
+            )
+            for run, look in looks.items()
+        },
+    }

@@ -1,0 +1,207 @@
+"""The terminal report: 80 columns, two lines for a pass and about one screen for a failure."""
+
+import re
+import sys
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import TextIO
+
+from parity.report.base import Verdict
+from parity.report.diagnosis import Diagnosis
+from parity.report.schema import CaseReport, Report, SideReport
+from parity.report.summary import agreement, compared, plural, times
+from parity.report.tensors import TensorRow
+
+_WIDTH, _TABLE_ROWS, _FINDINGS = 80, 3, 8
+_COLOURS = {"PASS": "green", "FAIL": "red", "ERROR": "magenta", "INCONCLUSIVE": "yellow"}
+_SUFFIXES = {"input_grad": " (grad)", "param_grad": " (grad)", "output": "", "loss": ""}
+
+
+def render_text(report: Report) -> str:
+    lines = list(_headline(report))
+    shown = [case for case in report.cases if case.verdict != Verdict.PASS]
+    if shown:
+        first = next(case for case in shown if case.verdict == report.verdict)
+        lines += [*_sides(first), *_case(first)]
+        if len(report.cases) > 1:
+            lines += ["", *_findings(report, shown)]
+    else:
+        lines += _worth(report)
+    # Names and messages come from users, and must not drive the terminal.
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))
+
+
+def print_report(report: Report, file: TextIO | None = None) -> None:
+    """In colour on a terminal, unless `NO_COLOR` is set."""
+    from rich.console import Console
+    from rich.text import Text
+
+    text = Text(render_text(report))
+    for word, colour in _COLOURS.items():
+        text.highlight_regex(rf"\b{word}\b", f"bold {colour}")
+    Console(file=file or sys.stdout, highlight=False).print(text, soft_wrap=True)
+
+
+def _wrapped(lead: str, text: str, indent: int | None = None) -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=lead,
+        subsequent_indent=" " * (len(lead) if indent is None else indent),
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
+def _field(label: str, text: str) -> list[str]:
+    return _wrapped(f"  {label:<16}", text)
+
+
+def _headline(report: Report) -> Iterator[str]:
+    lead = f"{report.verdict.upper()}  "
+    if len(report.cases) != 1:
+        yield from _wrapped(lead, report.summary, 6)
+    elif (case := report.cases[0]).verdict == Verdict.PASS and case.coverage.total:
+        passed = sum(probe.status == "pass" for probe in case.probes)
+        probes = f" and {plural(passed, 'probe')}" if passed else ""
+        yield from _wrapped(lead, f"{case.name}: {agreement(case)} on {compared(case)}{probes}", 6)
+    else:
+        yield from _wrapped(lead, f"{case.name}: {case.summary}", 6)
+
+
+def _worth(report: Report) -> Iterator[str]:
+    measured = [case for case in report.cases if case.coverage.margin is not None]
+    if measured:
+        coverage = max(measured, key=lambda case: case.coverage.margin or 0).coverage
+        text = f"closest {times(coverage.margin or 0)} x limit at {coverage.closest}"
+        if caught := [c.coverage.sensitivity for c in measured if c.coverage.sensitivity]:
+            text += f"; catches faults from {max(caught):.0e}"
+        yield from _wrapped(" " * 6, text)
+    for case in report.cases[:1] if len(report.cases) == 1 else ():
+        for finding in case.findings if case.coverage.total else ():
+            yield from _wrapped(" " * 6, finding.message)
+        yield from _wrapped("      differs in: ", _setup_difference(case))
+        for probe in case.probes:
+            if probe.status == "refused":
+                yield from _wrapped("      note: ", f"probe {probe.name}, {probe.detail}")
+    noted: dict[str, list[str]] = defaultdict(list)
+    for case in report.cases:
+        for note in case.notes:
+            noted[note].append(case.name)
+    for note, names in list(noted.items())[:_FINDINGS]:
+        others = f" and {len(names) - 1} more" if names[1:] else ""
+        whose = "" if len(names) == len(report.cases) else f"{names[0]}{others}: "
+        yield from _wrapped("      note: ", whose + note)
+
+
+def _sides(case: CaseReport) -> list[str]:
+    def side(report: SideReport) -> str:
+        return " ".join(filter(None, (report.name, report.dtype, report.device)))
+
+    return _wrapped(
+        " " * 6, f"reference  {side(case.reference)}      candidate  {side(case.candidate)}"
+    )
+
+
+def _table(case: CaseReport) -> Iterator[str]:
+    rows = case.failures or [row for row in case.tensors if row.verdict != Verdict.PASS]
+    if not rows:
+        return
+    yield ""
+    yield f"  {'tensor':<33} {'max abs':>8} {'error':>8} {'limit':>8} {'x limit':>7}  question"
+    for row in rows[:_TABLE_ROWS]:
+        name = row.name + _SUFFIXES.get(row.kind, f" ({row.kind})")
+        figures = f"{row.max_abs:8.1e} {row.error:8.1e} {row.limit:8.1e} {times(row.ratio):>7}"
+        yield f"  {_short(name, 33):<33} {figures}  {row.question}"
+    if len(rows) > _TABLE_ROWS:
+        yield f"  and {len(rows) - _TABLE_ROWS} more"
+
+
+def _worst_element(row: TensorRow) -> list[str]:
+    if row.worst is None:
+        return []
+    ours, theirs = row.worst.reference, row.worst.candidate
+    digits = next((n for n in range(4, 17) if f"{ours:.{n}g}" != f"{theirs:.{n}g}"), 4) + 1
+    values = f"reference {ours:.{digits}g}   candidate {theirs:.{digits}g}"
+    return _field("Worst element", f"{row.name}{row.worst.index}   {values}")
+
+
+def _setup_difference(case: CaseReport) -> str:
+    ours, theirs = case.reference.settings, case.candidate.settings
+    return "; ".join(
+        f"{key.partition('.')[2] or key} {ours.get(key, 'unset')} -> {theirs.get(key, 'unset')}"
+        for key in {**ours, **theirs}
+        if ours.get(key) != theirs.get(key) and not key.startswith("options.")
+    )
+
+
+def _location(diagnosis: Diagnosis) -> Iterator[str]:
+    stage = {"backward": ", in backward", "no_grad": ", under no_grad"}.get(diagnosis.stage or "")
+    place = f"at {diagnosis.module}" if diagnosis.module else "in the top module's own code"
+    yield ""
+    yield from _wrapped("", f"Starts {place}{stage or ''}")
+    calls = [call for call in diagnosis.modules if call.stage == diagnosis.stage and call.name]
+    at = next((i for i, call in enumerate(calls) if call.name == diagnosis.module), None)
+    if at is None:
+        return
+    yield f"  {'module':<42} {'rel. error':>10} {'x limit':>8}"
+    for index in range(max(at - 1, 0), min(at + 2, len(calls))):
+        call = calls[index]
+        mark = "<- first" if index == at else "downstream" if call.ratio > 1 else "ok"
+        yield f"  {_short(call.name, 42):<42} {call.relative:10.1e} {times(call.ratio):>8}  {mark}"
+
+
+def _short(name: str, width: int) -> str:
+    return name if len(name) <= width else f"...{name[3 - width :]}"
+
+
+def _case(case: CaseReport) -> Iterator[str]:
+    diagnosis = case.diagnosis
+    if diagnosis and diagnosis.module is not None:
+        yield from _location(diagnosis)
+    yield from _table(case)
+    fields = _worst_element(case.failures[0]) if case.failures else []
+    if diagnosis:
+        fields += _field("Where", diagnosis.pattern or "")
+        if tokens := diagnosis.tokens:
+            places = f"{tokens.top_token_differs} of {tokens.positions} positions"
+            effect = f"the top token differs at {places}"
+            fields += _field("Effect", f"{effect}; KL up to {tokens.max_kl:.1e}")
+        fields += _field("Smallest case", diagnosis.smallest.trigger if diagnosis.smallest else "")
+        fields += _field("Cause", diagnosis.cause or "")
+    for probe in case.probes:
+        if probe.status == "fail" and not any(f.message == probe.detail for f in case.findings):
+            fields += _field("Probe", f"{probe.name} ({probe.detail}); passes as given")
+    fields += _field("Settings", _setup_difference(case))
+    for finding in case.findings:
+        if finding.message not in case.summary:
+            fields += _field(finding.check.capitalize(), finding.message)
+    for note in (*(diagnosis.notes if diagnosis else ()), *case.notes):
+        fields += _field("Note", note)
+    if case.error and case.error.traceback:
+        fields += [f"  {line}"[:_WIDTH] for line in case.error.traceback.splitlines()[-6:]]
+    if fields:
+        yield from ("", *fields)
+    if case.coverage.total:
+        skipped = case.coverage.total - case.coverage.compared
+        yield ""
+        yield (
+            f"Compared {case.coverage.compared} of {plural(case.coverage.total, 'tensor')}; "
+            f"{skipped or 'none'} skipped."
+        )
+
+
+def _findings(report: Report, cases: list[CaseReport]) -> Iterator[str]:
+    """Cases that fail at the same module are one finding."""
+    groups: dict[tuple[str, str], list[CaseReport]] = defaultdict(list)
+    for case in cases:
+        module = case.diagnosis.module if case.diagnosis else None
+        groups[case.verdict, f"at {module}" if module else case.summary].append(case)
+    for (verdict, text), members in list(groups.items())[:_FINDINGS]:
+        more = f" and {plural(len(members) - 1, 'more case')}" if members[1:] else ""
+        yield from _wrapped(f"{verdict.upper()}  ", f"{members[0].name}{more}: {text}", 6)
+    if len(groups) > _FINDINGS:
+        yield f"and {plural(len(groups) - _FINDINGS, 'more finding')}; --json has them all"
+    counts = Counter(case.verdict for case in report.cases)
+    yield " | ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])

@@ -1,0 +1,55 @@
+"""Choosing a device, and the few things that differ between kinds of device."""
+
+import torch
+
+from parity.core.errors import SpecError
+
+
+def available_devices() -> list[str]:
+    """Best first."""
+    found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return [*found, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
+
+
+def resolve_device(name: str, field: str = "device") -> torch.device:
+    present = available_devices()
+    name = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
+    if name not in present:
+        raise SpecError.at(
+            field,
+            f"This machine has no device {name.removesuffix(':0')!r}. "
+            f"Use auto, or one of: {', '.join(present)}.",
+        )
+    return torch.device(name)
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where float64 work for tensors on `device` is done. MPS has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seed only what a run on `device` draws from: `torch.manual_seed` touches every device."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def generator_state(device: torch.device) -> bytes:
+    """Changes whenever a run on `device` draws a random number."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return b"".join(state.numpy().tobytes() for state in states)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

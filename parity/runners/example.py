@@ -1,0 +1,78 @@
+"""One call of a model: its arguments, and what is known about them and about its outputs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity.runners import tree
+
+
+def _everything(output: Any) -> Any:
+    return output
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    #: What the report calls each positional argument.
+    names: tuple[str, ...] = ()
+    #: The inputs that hold data, as opposed to masks and tables. Probes may change their values,
+    #: and those that are floating point get gradients.
+    data: tuple[str, ...] = ()
+    #: The query and key inputs of a model that takes them ready made, for the attention probes.
+    queries_and_keys: tuple[str, ...] = ()
+    #: Picks and names the outputs to compare, from what the module returns. The one named `loss`
+    #: is what the training check minimises.
+    select: Callable[[Any], Any] = _everything
+    #: By input or output name, a boolean tensor that broadcasts to it and is false at padding.
+    real: Mapping[str, Tensor] = field(default_factory=dict)
+    #: By input or output name, a word for each axis: batch, position, head, feature, vocabulary.
+    axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: By output name, the user's own upstream gradient. Other outputs get a seeded random one.
+    upstream: Mapping[str, Tensor] = field(default_factory=dict)
+    #: Said in the report.
+    notes: tuple[str, ...] = ()
+
+    def _named(self) -> dict[str, Any]:
+        names = [*self.names, *(f"args.{i}" for i in range(len(self.names), len(self.args)))]
+        return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return tree.tensors(self._named())
+
+    def map(self, change: Callable[[str, Tensor], Tensor]) -> "Example":
+        """This example with each tensor changed. One passed twice stays one tensor, since
+        `query is key` selects a path in attention modules."""
+        done: dict[int, Tensor] = {}
+
+        def once(name: str, tensor: Tensor) -> Tensor:
+            if id(tensor) not in done:
+                done[id(tensor)] = change(name, tensor)
+            return done[id(tensor)]
+
+        return self.map_leaves(lambda n, leaf: once(n, leaf) if isinstance(leaf, Tensor) else leaf)
+
+    def map_leaves(self, change: Callable[[str, Any], Any]) -> "Example":
+        values = list(tree.map_leaves(change, self._named()).values())
+        kwargs = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
+        return replace(self, args=tuple(values[: len(self.args)]), kwargs=kwargs)
+
+    def to(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> "Example":
+        """Moved, with every floating-point input cast: masks too, as SDPA in float64 is silently
+        wrong with a float32 mask."""
+        return self.map(lambda _, tensor: cast(tensor, dtype).to(device))
+
+
+def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """A floating-point tensor in `dtype`. A finite mask value stays finite in a narrower one."""
+    if dtype is None or tensor.dtype == dtype or not tensor.is_floating_point():
+        return tensor
+    limit = torch.finfo(dtype).max
+    if limit < torch.finfo(tensor.dtype).max:
+        wide = tensor if tensor.element_size() > 2 else tensor.float()
+        tensor = torch.where(wide.isfinite(), wide.clamp(-limit, limit), wide)
+    return tensor.to(dtype)

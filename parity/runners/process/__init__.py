@@ -1,0 +1,1 @@
+"""Runs a side in another process, which may belong to another Python environment."""

@@ -1,0 +1,1 @@
+"""Replays a reference from the bundle that `parity record` wrote."""

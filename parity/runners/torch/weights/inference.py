@@ -1,0 +1,123 @@
+"""Finds renamed, transposed, fused and split weights by their values."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from parity.runners.torch.weights.links import Link, Piece
+
+# Fewer numbers than this can be equal by chance in 16 bits.
+_FEWEST = 3
+
+
+def same_values(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.shape == theirs.shape and torch.equal(ours, theirs.to(ours.device, ours.dtype))
+
+
+def is_constant(tensor: Tensor) -> bool:
+    """True of fresh norm weights and biases, whose values say nothing about which they are."""
+    flat = tensor.detach().flatten()
+    return bool((flat[:16] == flat[:1]).all() and (flat == flat[:1]).all())
+
+
+@torch.no_grad()
+def infer_links(
+    sources: Mapping[str, Tensor], targets: Mapping[str, Tensor], linked: Collection[str]
+) -> list[Link]:
+    """Links for `targets`, leaving out any that could be wrong. `linked` sources already have one,
+    but may be stored a second time."""
+    if not targets:
+        return []
+    telling = {n: t for n, t in sources.items() if t.numel() >= _FEWEST and not is_constant(t)}
+    claims: dict[Piece, list[Link]] = defaultdict(list)
+    for target, theirs in targets.items():
+        for source, ours in telling.items():
+            if link := next(_matches(source, ours, target, theirs), None):
+                claims[link.target].append(link)
+    # Layers cloned from one prototype hold equal values; then the values settle nothing.
+    links = [claim[0] for claim in claims.values() if len(claim) == 1]
+    links = [link for link in links if _is_covered(link.source.name, links, sources)]
+    done = {*linked, *(link.source.name for link in links)}
+    rest = {name: tensor for name, tensor in sources.items() if name not in done}
+    links += _biases(links, sources, targets, done)
+    done, used = {k.source.name for k in links}, {k.target.name for k in links}
+    return links + _sole_survivors(
+        {name: tensor for name, tensor in rest.items() if name not in done},
+        {name: tensor for name, tensor in targets.items() if name not in used},
+    )
+
+
+def _is_covered(name: str, links: list[Link], sources: Mapping[str, Tensor]) -> bool:
+    pieces = {link.source for link in links if link.source.name == name}
+    return sum(piece.of(sources[name]).numel() for piece in pieces) >= sources[name].numel()
+
+
+def _matches(source: str, ours: Tensor, target: str, theirs: Tensor) -> Iterator[Link]:
+    for transposed in (False, True) if theirs.ndim == 2 else (False,):
+        turned = theirs.mT if transposed else theirs
+        if ours.numel() == theirs.numel():
+            fits = ours.shape == turned.shape or (ours.ndim != turned.ndim and not transposed)
+            if fits and same_values(ours, turned.reshape(ours.shape)):
+                yield Link(Piece(source), Piece(target), transposed)
+        elif ours.numel() < theirs.numel():
+            for dim, start in _places(ours, turned):
+                piece = Piece(target, 1 - dim if transposed else dim, start, ours.shape[dim])
+                yield Link(Piece(source), piece, transposed)
+        elif theirs.numel() >= _FEWEST:
+            for dim, start in _places(turned, ours):
+                yield Link(Piece(source, dim, start, turned.shape[dim]), Piece(target), transposed)
+
+
+def _places(part: Tensor, whole: Tensor) -> Iterator[tuple[int, int]]:
+    """Each (axis, start) at which `part` lies in `whole`."""
+    if part.ndim != whole.ndim:
+        return
+    unequal = [dim for dim in range(part.ndim) if part.shape[dim] != whole.shape[dim]]
+    if len(unequal) != 1:
+        return
+    dim, corner = unequal[0], (0,) * part.ndim
+    edge = whole.movedim(dim, -1)[corner[1:]][: whole.shape[dim] - part.shape[dim] + 1]
+    for start in (edge == part[corner].item()).nonzero().flatten().tolist():
+        if same_values(part, whole.narrow(dim, start, part.shape[dim])):
+            yield dim, start
+
+
+def _biases(
+    links: list[Link],
+    sources: Mapping[str, Tensor],
+    targets: Mapping[str, Tensor],
+    done: Collection[str],
+) -> list[Link]:
+    """A bias of zeros lies where its weight does."""
+    found = []
+    for link in links:
+        source, target = (
+            replace(piece, name=piece.name.removesuffix("weight") + "bias", dim=0)
+            for piece in (link.source, link.target)
+        )
+        if source.name in sources and source.name not in done and target.name in targets:
+            ours, theirs = sources[source.name], targets[target.name]
+            inside = all(
+                t.ndim == 1 and p.start + (p.length or 0) <= len(t)
+                for p, t in ((source, ours), (target, theirs))
+            )
+            if inside and same_values(source.of(ours), target.of(theirs)):
+                found.append(Link(source, target))
+    return found
+
+
+def _sole_survivors(sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> list[Link]:
+    """Equal tensors that have no rival, once nothing else on either side is unaccounted for."""
+    sources = {name: tensor for name, tensor in sources.items() if tensor.requires_grad}
+    targets = {name: tensor for name, tensor in targets.items() if tensor.requires_grad}
+    twins = {s: [t for t in targets if same_values(sources[s], targets[t])] for s in sources}
+    if len(sources) != len(targets) or not all(twins.values()):
+        return []
+    return [
+        Link(Piece(source), Piece(found[0]))
+        for source, found in twins.items()
+        if len(found) == 1 and sum(found == other for other in twins.values()) == 1
+    ]

@@ -1,0 +1,21 @@
+"""The settings of the training check's optimiser, which a side may override."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from parity.core.settings import AnyCase, NonNegative, Settings
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerSettings(Settings):
+    optimizer: Annotated[Literal["adamw", "sgd"], AnyCase] = "adamw"
+    lr: NonNegative = 1e-3
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative | None = Field(
+        default=None, description="Default: torch's, 0.01 for AdamW and 0 for SGD."
+    )
+    momentum: Decay = 0.0
+    implementation: Annotated[Literal["loop", "foreach", "fused"], AnyCase] = "loop"
