@@ -24,9 +24,9 @@ from typing import Any
 import httpx
 import psutil
 import sqlalchemy as sa
-from parity_service.context import open_service
 from parity_service.jobs.lifecycle import case_columns, outcome_columns
 from parity_service.settings import Settings
+from parity_service.startup import open_service
 from parity_service.store.columns import now
 from parity_service.store.tables import cases, documents, jobs
 

@@ -19,13 +19,12 @@ from parity.spec.loading import specs_from_data
 from .access.tokens import tokens_in_use
 from .context import Service
 from .errors import SetupError
-from .forges.settings import ForgeSettings
-from .isolation.local import run_locally
 from .isolation.processes import WarmParent, job_environment
 from .jobs.routing import live_workers
-from .settings import Settings, is_loopback, read_settings
+from .settings import Settings, WebhookSettings, is_loopback, read_settings
 from .store.database import Database, reason
 from .store.tables import jobs
+from .worker.local import run_locally
 from .worker.machine import job_memory, job_threads
 
 # Read by the command line and by the engine.
@@ -59,7 +58,7 @@ def examine(data_dir: Path | None) -> Iterator[Observation]:
     yield from (Observation("note", "settings", message) for message in stray_variables())
     try:
         settings = read_settings(Settings, data_dir=data_dir)
-        read_settings(ForgeSettings)
+        read_settings(WebhookSettings)
     except SetupError as error:
         yield Observation("problem", "settings", str(error))
         return
@@ -74,7 +73,7 @@ def examine(data_dir: Path | None) -> Iterator[Observation]:
 
 def stray_variables() -> list[str]:
     """A message for each `PARITY_*` variable that is no setting."""
-    fields = [*Settings.model_fields, *ForgeSettings.model_fields]
+    fields = [*Settings.model_fields, *WebhookSettings.model_fields]
     known = {f"PARITY_{name.upper()}" for name in fields}.union(_OTHER_VARIABLES)
     return [
         unknown_name("setting", name, known).partition(" Known: ")[0] + " It has no effect."

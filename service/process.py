@@ -25,7 +25,7 @@ class Process:
         self.failure: BaseException | None = None
         self.server = self.worker = None
         if listener:
-            from .api.server import Server
+            from .app import Server
 
             self.server = Server(service)
         if parent:

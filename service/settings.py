@@ -1,31 +1,30 @@
 """The service's settings, each read from a `PARITY_*` variable."""
 
+import base64
 import ipaddress
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError
+from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from .errors import SetupError
 
 
-def _split(value: object) -> object:
-    if isinstance(value, str):
-        return [item.strip() for item in re.split(f"[,{os.pathsep}]", value) if item.strip()]
-    return value
+def _split_on(separators: str) -> BeforeValidator:
+    def split(value: object) -> object:
+        if isinstance(value, str):
+            return [item.strip() for item in re.split(f"[{separators}]", value) if item.strip()]
+        return value
+
+    return BeforeValidator(split)
 
 
-def _split_on_commas(value: object) -> object:
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    return value
-
-
-Names = Annotated[list[str], NoDecode, BeforeValidator(_split_on_commas)]
-Folders = Annotated[list[Path], NoDecode, BeforeValidator(_split)]
+_HOST = re.compile(r"((\*\.)?[a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
+Names = Annotated[list[str], NoDecode, _split_on(",")]
+Folders = Annotated[list[Path], NoDecode, _split_on(f",{os.pathsep}")]
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
 Size = Annotated[ByteSize, Field(gt=0)]
 
@@ -78,6 +77,35 @@ class Settings(Variables):
     def base_url(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return (self.public_url or f"http://{host}:{self.port}").rstrip("/")
+
+
+class WebhookSettings(Variables):
+    """For webhooks in both directions: deliveries from forges, and callbacks."""
+
+    #: For each repository that has no secret of its own.
+    webhook_secret: SecretStr | None = None
+    #: Each is `host`, `host:port` or `*.domain`. With none, there are no callbacks.
+    callback_hosts: Names = []
+    callback_secret: SecretStr | None = None
+    fetch_timeout: Seconds = 300
+
+    @field_validator("callback_hosts")
+    @classmethod
+    def _hosts(cls, hosts: list[str]) -> list[str]:
+        if not all(_HOST.fullmatch(host.lower()) for host in hosts):
+            raise ValueError("write host, host:port or *.domain, with no scheme or path")
+        return [host.lower() for host in hosts]
+
+    @field_validator("callback_secret")
+    @classmethod
+    def _standard_secret(cls, secret: SecretStr | None) -> SecretStr | None:
+        if secret is None:
+            return None
+        # Standard Webhooks asks for 24 to 64 bytes.
+        found = re.fullmatch(r"whsec_([A-Za-z0-9+/]{32,86})={0,2}", secret.get_secret_value())
+        if not found or len(found[1]) % 4 == 1 or len(base64.b64decode(f"{found[1]}==")) > 64:
+            raise ValueError("make one with: echo whsec_$(openssl rand -base64 32)")
+        return secret
 
 
 def is_loopback(host: str) -> bool:

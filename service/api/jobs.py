@@ -11,15 +11,16 @@ from sqlalchemy.exc import SQLAlchemyError
 from parity.report.schema import CaseReport, Report
 from parity.spec.reader import MAX_BYTES
 
-from ..access.guard import CurrentService, Reader, Submitter
 from ..context import Service
 from ..errors import Refused
 from ..jobs import lifecycle, queries
 from ..jobs.needs import Label, Needs, VersionRange
-from ..jobs.records import CaseRow, Job, Progress, State, Tags
 from ..jobs.submission import Submission, submit
-from .problems import documented
-from .requests import StrictQuery, read_body, specs_in
+from ..notify.callbacks import check_callback
+from ..store.records import CaseRow, Job, Progress, State, Tags
+from ..web.guard import CurrentService, Reader, Submitter
+from ..web.problems import documented
+from ..web.requests import StrictQuery, read_body, specs_in
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"], responses=documented(401, 403, 422, 503))
 
@@ -83,8 +84,11 @@ async def submit_job(
     body = await read_body(request, MAX_BYTES, "a spec")
 
     def accept() -> Job:
+        specs = specs_in(body, request.headers.get("content-type", ""))
+        if query.callback is not None:
+            check_callback(query.callback)
         submission = Submission(
-            specs=specs_in(body, request.headers.get("content-type", "")),
+            specs=specs,
             tags=Tags.model_validate(query.model_dump()),
             needs=Needs(labels=sorted(query.label), versions=sorted(query.requires)),
             idempotency_key=idempotency_key,

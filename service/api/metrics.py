@@ -16,9 +16,9 @@ from parity.report.base import Verdict
 
 from ..context import Service
 from ..jobs.queries import JobFilter, count_jobs
-from ..jobs.records import State
 from ..jobs.routing import list_workers, read_needs
 from ..store.columns import now
+from ..store.records import State
 from ..store.tables import jobs, shards
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")

@@ -5,10 +5,10 @@ from fastapi import APIRouter
 from parity.core.errors import SpecError
 from parity.core.registry import MODELS
 
-from ..access.guard import Reader
 from ..catalog import ModelEntry, describe_model, describe_models
 from ..errors import Refused
-from .problems import documented
+from ..web.guard import Reader
+from ..web.problems import documented
 
 router = APIRouter(prefix="/v1/models", tags=["models"], responses=documented(401, 403, 503))
 

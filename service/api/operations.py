@@ -10,12 +10,12 @@ from pydantic import BaseModel
 
 from parity import __version__
 
-from ..access.guard import CurrentService, Reader
 from ..errors import Refused
-from ..jobs.records import WorkerRow
 from ..jobs.routing import list_workers
+from ..store.records import WorkerRow
 from ..store.tables import jobs
-from .problems import documented
+from ..web.guard import CurrentService, Reader
+from ..web.problems import documented
 
 router = APIRouter(tags=["operations"])
 

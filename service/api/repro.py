@@ -11,15 +11,15 @@ from parity.report.base import Verdict
 from parity.spec.cases import expand
 from parity.spec.loading import specs_from_data
 
-from ..access.guard import CurrentService, Submitter
 from ..context import Service
 from ..errors import Refused
 from ..jobs import queries
 from ..jobs.bundles import bundle_of, request_bundle
-from ..jobs.records import Job, State
+from ..store.records import Job, State
 from ..store.uploads import read_upload
-from .problems import documented
-from .requests import StrictQuery
+from ..web.guard import CurrentService, Submitter
+from ..web.problems import documented
+from ..web.requests import StrictQuery
 
 router = APIRouter(tags=["jobs"], responses=documented(401, 403, 404, 409, 422, 429, 503))
 _ZIP = "application/zip"

@@ -7,11 +7,11 @@ from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
-from ..access.guard import CurrentService, Submitter
 from ..errors import Refused
 from ..store.uploads import Upload, store_upload
-from .problems import documented
-from .requests import StrictQuery, body_chunks
+from ..web.guard import CurrentService, Submitter
+from ..web.problems import documented
+from ..web.requests import StrictQuery, body_chunks
 
 router = APIRouter(tags=["uploads"], responses=documented(401, 403, 413, 422, 503, 507))
 _BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}

@@ -10,7 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from ..context import Service
 from ..jobs.queries import get_job
-from ..jobs.records import Job
+from ..store.records import Job
 
 
 class Waiters:

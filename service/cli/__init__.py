@@ -1,13 +1,10 @@
 """The `parity` command.
 
-Each module of this package that has `add_commands(app)` adds its own. They import what they need
-inside their functions: `parity --help` imports them all, and must stay instant.
+Commands import what they need inside their functions, so that `parity --help` stays instant.
 """
 
 import io
-import pkgutil
 import sys
-from importlib import import_module
 from typing import Annotated
 
 import typer
@@ -16,6 +13,7 @@ import parity
 from parity.core.errors import Refusal, SpecError
 
 from ..errors import Refused, SetupError
+from . import models, record, repositories, repro, run, serve, submit, tokens, upkeep
 from .status import Status
 
 
@@ -46,16 +44,13 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for module in pkgutil.iter_modules(__path__, f"{__name__}."):
-        if add_commands := getattr(import_module(module.name), "add_commands", None):
-            add_commands(app)
-    app.registered_commands.sort(key=lambda each: _rank(getattr(each.callback, "__name__", "")))
+    everyday = (run.run, submit.submit, models.models, serve.serve, serve.worker)
+    maintenance = (upkeep.doctor, upkeep.backup, upkeep.restore, upkeep.prune)
+    for command in (*everyday, record.record, repro.repro, *maintenance):
+        app.command()(command)
+    app.add_typer(repositories.repositories, name="repo")
+    app.add_typer(tokens.tokens, name="token")
     return app
-
-
-def _rank(command: str) -> int:
-    first = ("run", "submit", "models", "serve", "worker")
-    return first.index(command) if command in first else len(first)
 
 
 def main() -> None:

@@ -11,10 +11,6 @@ if TYPE_CHECKING:
     from ..catalog import ModelEntry
 
 
-def add_commands(app: typer.Typer) -> None:
-    app.command()(models)
-
-
 def models(
     name: Annotated[str | None, typer.Argument(help="A model to show in full.")] = None,
     as_json: AsJson = False,

@@ -30,8 +30,8 @@ def check_output(output: Path) -> None:
 
 def service_at(data_dir: Path | None, *, create: bool = True) -> "Service":
     """For commands that work on the store directly."""
-    from ..context import open_service
     from ..settings import Settings, read_settings
+    from ..startup import open_service
 
     settings = read_settings(Settings, data_dir=data_dir)
     if not create and settings.database_url is None and not settings.database_file.exists():

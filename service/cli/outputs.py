@@ -47,7 +47,7 @@ class Outputs:
 
     def deliver(self, report: "Report", url: str | None = None) -> NoReturn:
         """Show and write the report, and exit with its status. `url` is the job's page, if any."""
-        from ..forges.ci import write_ci_outputs
+        from .ci import write_ci_outputs
 
         if self.as_json:
             sys.stdout.buffer.write(report.model_dump_json(indent=2).encode() + b"\n")

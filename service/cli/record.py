@@ -8,10 +8,6 @@ import typer
 from .options import SpecFile, check_output
 
 
-def add_commands(app: typer.Typer) -> None:
-    app.command()(record)
-
-
 def record(
     spec: SpecFile,
     output: Annotated[Path, typer.Option("--output", "-o", help="The bundle to write.")] = Path(

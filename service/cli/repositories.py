@@ -24,10 +24,6 @@ class ForgeName(StrEnum):
     GITEA = "gitea"
 
 
-def add_commands(app: typer.Typer) -> None:
-    app.add_typer(repositories, name="repo")
-
-
 @repositories.command()
 def add(
     forge: Annotated[ForgeName, typer.Argument(case_sensitive=False)],
@@ -61,8 +57,8 @@ def add(
     """Register a repository, or replace its registration."""
     from pydantic import SecretStr, ValidationError
 
-    from ..forges.callbacks import check_callback
     from ..forges.repositories import Repository, default_api_url, register
+    from ..notify.callbacks import check_callback
 
     if callback is not None:
         with _as_usage():

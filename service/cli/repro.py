@@ -15,10 +15,6 @@ if TYPE_CHECKING:
     from parity.spec.schema import Spec
 
 
-def add_commands(app: typer.Typer) -> None:
-    app.command()(repro)
-
-
 def repro(
     source: Annotated[
         Path,

@@ -6,8 +6,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import typer
-
 from .options import AsJson, Quiet, SpecFile
 from .outputs import Html, Junit, Markdown, Outputs
 from .progress import ProgressLine
@@ -15,10 +13,6 @@ from .progress import ProgressLine
 if TYPE_CHECKING:
     from parity.report.schema import Report
     from parity.spec.schema import Spec
-
-
-def add_commands(app: typer.Typer) -> None:
-    app.command()(run)
 
 
 def run(
@@ -55,7 +49,7 @@ def run_here(specs: list["Spec"], progress: ProgressLine) -> "Report":
     from ..isolation.processes import WarmParent
 
     with closing(WarmParent(os.environ)) as parent:
-        from ..isolation.local import run_locally  # While the parent imports torch.
+        from ..worker.local import run_locally  # While the parent imports torch.
 
         try:
             return run_locally(parent, specs, progress.show)

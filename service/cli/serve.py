@@ -22,11 +22,6 @@ Folders = Annotated[
 ]
 
 
-def add_commands(app: typer.Typer) -> None:
-    app.command()(serve)
-    app.command()(worker)
-
-
 def serve(
     host: Annotated[str | None, typer.Option(metavar="H", help="[default: 127.0.0.1]")] = None,
     port: Annotated[int | None, typer.Option(metavar="N", help="[default: 8000]")] = None,
@@ -96,8 +91,8 @@ def _run(settings: "Settings", listener: socket.socket | None, with_worker: bool
         environment = job_environment(job_threads(settings), settings.job_variables)
         parent = WarmParent(environment, keep_spare=True)
     try:
-        from ..context import open_service
         from ..process import Process
+        from ..startup import open_service
 
         Process(open_service(settings), listener, parent).run()
     finally:

@@ -24,10 +24,6 @@ if TYPE_CHECKING:
 Tag = Annotated[str | None, typer.Option(help="A tag for the job; found by itself in CI.")]
 
 
-def add_commands(app: typer.Typer) -> None:
-    app.command()(submit)
-
-
 def submit(
     spec: SpecFile,
     server: Annotated[
@@ -70,7 +66,7 @@ def submit(
     from parity.report.schema import Report
 
     from ..client import Client
-    from ..forges.ci import ci_tags
+    from .ci import ci_tags
 
     progress = ProgressLine(quiet)
     client = Client(server, os.environ.get("PARITY_TOKEN"), patience, progress.say)

@@ -12,10 +12,6 @@ tokens = typer.Typer(help="Make, list and revoke API tokens.", no_args_is_help=T
 Name = Annotated[str, typer.Argument(help="Who or what uses it.")]
 
 
-def add_commands(app: typer.Typer) -> None:
-    app.add_typer(tokens, name="token")
-
-
 @tokens.command()
 def create(
     name: Name,

@@ -14,11 +14,6 @@ from .status import Status
 File = Annotated[Path, typer.Argument(metavar="FILE")]
 
 
-def add_commands(app: typer.Typer) -> None:
-    for command in (doctor, backup, restore, prune):
-        app.command()(command)
-
-
 def doctor(data_dir: DataDir = None, as_json: AsJson = False) -> None:
     """Check the settings, the database and the engine."""
     from ..doctor import examine

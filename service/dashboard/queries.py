@@ -12,11 +12,11 @@ from parity.report.base import Part, Verdict
 from parity.report.measurements import Memory, Speed
 from parity.report.schema import Environment
 
-from ..forges.baseline import against_baseline
+from ..jobs.baseline import against_baseline
 from ..jobs.needs import Needs
 from ..jobs.queries import SEARCHED, job_number
-from ..jobs.records import Job, State
 from ..store.database import Database
+from ..store.records import Job, State
 from ..store.tables import cases, documents, jobs
 
 Conditions = list[sa.ColumnElement[bool]]

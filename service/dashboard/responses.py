@@ -19,9 +19,9 @@ from parity.spec.reader import MAX_BYTES
 
 from ..access.scopes import Scope
 from ..access.tokens import Caller
-from ..api.problems import ProblemDetails, as_problem
-from ..api.requests import StrictQuery, read_body
 from ..errors import Refused
+from ..web.problems import ProblemDetails, as_problem
+from ..web.requests import StrictQuery, read_body
 
 # The form of the largest model has about 60.
 _MAX_FIELDS = 500

@@ -8,12 +8,12 @@ from parity.core.errors import shown
 
 from ..context import Service
 from ..errors import Refused
-from ..jobs.records import Job, Record
 from ..jobs.routing import dispatch
+from ..store.records import Job, Record
+from ..store.tables import pull_requests
 from .changes import start
 from .repositories import get_repository
 from .source import Source
-from .tables import pull_requests
 
 _HELD = pull_requests.select().where(pull_requests.c.held_since.is_not(None))
 

@@ -11,16 +11,14 @@ import sqlalchemy as sa
 from ..context import Service
 from ..jobs.lifecycle import cancel_within, lock_job
 from ..jobs.needs import Needs
-from ..jobs.records import Job, State
 from ..jobs.submission import Submission, submit_within
 from ..store.columns import now
-from ..store.tables import jobs
-from .callbacks import subscribe_within
+from ..store.records import Job, State
+from ..store.tables import jobs, pull_requests
 from .protocols.base import Closed
 from .repositories import Repository
 from .source import Source
 from .statuses import announce, announce_held, jobs_of_commit
-from .tables import pull_requests
 
 Outcome = Literal["queued", "duplicate", "held", "deferred", "ignored"]
 
@@ -78,11 +76,10 @@ def start(
         tags=source.tags,
         needs=Needs(labels=sorted(repository.labels)),
         submitter=submitter,
+        callback=repository.callback or None,
     )
     job = submit_within(service, connection, submission)
     announce(connection, repository, job)
-    if repository.callback:
-        subscribe_within(connection, job, repository.callback, source.site)
     return job
 
 

@@ -12,15 +12,14 @@ from parity.core.errors import shown
 
 from ..context import Service
 from ..errors import Refused
-from ..jobs.records import Record
+from ..settings import WebhookSettings
 from ..store.columns import now
-from ..store.tables import jobs
+from ..store.records import Record
+from ..store.tables import deliveries, jobs
 from .changes import Decision, Outcome, cancel_unfinished, close, decide
 from .protocols.base import Change, Closed, Dequeued, Event, Forge, Headers, Ignored, json_text
 from .repositories import Repository, find_repository, own_secrets
-from .settings import ForgeSettings
 from .source import Source
-from .tables import deliveries
 
 _LABEL_LENGTH = 300
 
@@ -38,7 +37,7 @@ class Delivery(Record):
 
 
 def receive(
-    service: Service, settings: ForgeSettings, forge: Forge, headers: Headers, body: bytes
+    service: Service, settings: WebhookSettings, forge: Forge, headers: Headers, body: bytes
 ) -> Delivery:
     """Raises `Refused`, with nothing stored, for a delivery that is not authentic or readable."""
     default = settings.webhook_secret and settings.webhook_secret.get_secret_value()

@@ -11,10 +11,10 @@ from parity.core.errors import shown, unknown_name
 
 from ..errors import Refused, SetupError
 from ..jobs.needs import Label
-from ..jobs.records import Record
+from ..store.records import Record
+from ..store.tables import deliveries, repositories
 from .protocols import FORGES
 from .protocols.base import Forge
-from .tables import deliveries, repositories
 
 _NAME = re.compile(r"(?!\.+/)[\w.-]+(/(?!\.+(/|$))[\w.-]+)+", re.ASCII)
 _OTHER_CLONE_URL = re.compile(r"(ssh://(\w[\w.-]*@)?\w|\w[\w.-]*@\w[\w.-]*:|file:///|/).*")

@@ -1,6 +1,6 @@
 """Where a hook's job comes from. It is stored with the job, and holds no secret."""
 
-from ..jobs.records import Job, Tags
+from ..store.records import Job, Tags
 from .protocols.base import Change
 
 

@@ -8,13 +8,15 @@ import sqlalchemy as sa
 
 from parity.report.base import Verdict
 
+from ..context import Service
+from ..jobs.baseline import against_baseline
 from ..jobs.planning import digest
-from ..jobs.records import Job, State
+from ..notify.outbox import Claimed, Outgoing, enqueue
+from ..notify.sender import Request, send_due
+from ..store.records import Job, State
 from ..store.tables import jobs
-from .baseline import against_baseline
-from .outbox import Outgoing, enqueue
 from .protocols.base import Outcome, Status
-from .repositories import Repository
+from .repositories import Repository, find_repository, get_repository
 from .source import Source
 
 
@@ -54,6 +56,30 @@ def announce(connection: sa.Connection, repository: Repository, job: Job) -> Non
 def announce_held(connection: sa.Connection, repository: Repository, source: Source) -> None:
     text = "This commit is from a fork, and runs once an operator approves it."
     _post(connection, repository, source, "pending", text, None)
+
+
+def queue_final_status(connection: sa.Connection, job: Job) -> None:
+    """For a job that has ended, if it came from a repository that is still registered."""
+    source = Source.of(job)
+    if source and (repository := find_repository(connection, source.repository)):
+        announce(connection, repository, job)
+
+
+def send_statuses(service: Service) -> None:
+    def make_request(message: Claimed) -> Request:
+        with service.database.read() as connection:
+            repository = get_repository(connection, str(message.repository))
+        token = repository.token.get_secret_value()
+        return Request(
+            url=repository.api_url + message.address,
+            headers=repository.protocol.api_headers(token),
+            secret=token,
+            # Not 401, 403 or 404: a new token may cure those.
+            permanent_errors=(400, 410, 422),
+            is_duplicate=repository.protocol.already_holds,
+        )
+
+    send_due(service, "status", make_request)
 
 
 def fitted(text: str, length: int) -> str:

@@ -10,7 +10,24 @@ from parity.spec.paths import LocalPath, local_paths, with_paths
 from parity.spec.reader import MAX_BYTES
 from parity.spec.schema import Spec
 
+from ..context import Service
+from ..settings import WebhookSettings, read_settings
+from ..store.records import Job
 from ..store.uploads import PREFIX
+from .checkout import check_out
+from .repositories import find_repository
+from .source import Source
+
+
+def fetch_specs(service: Service, job: Job, folder: Path) -> list[Spec]:
+    """Put the files of `job.source` in the empty `folder`, and return its specs."""
+    source = Source.model_validate(job.source)
+    with service.database.read() as connection:
+        repository = find_repository(connection, source.repository)
+    if repository is None:
+        raise Refusal(f"{source.repository} is no longer registered.")
+    check_out(repository, source, folder, read_settings(WebhookSettings).fetch_timeout)
+    return read_suite(folder, repository.spec, service.settings.allowed_folders)
 
 
 def read_suite(checkout: Path, name: str, listed: Sequence[Path]) -> list[Spec]:

@@ -10,8 +10,8 @@ from parity.spec.loading import specs_from_data
 
 from ..context import Service
 from ..store.columns import now
+from ..store.records import Job
 from ..store.tables import documents, jobs, uploads
-from .records import Job
 from .routing import read_needs
 from .submission import Submission, submit
 

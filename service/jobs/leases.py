@@ -14,17 +14,15 @@ from parity.spec.schema import Spec
 
 from ..context import Service
 from ..store.columns import now
-from ..store.tables import cases, documents, jobs, logs, shards
+from ..store.records import Job, State
+from ..store.tables import WAITING, cases, documents, jobs, logs, shards
 from . import planning
 from .lifecycle import announce_end, finish, lock_job, store_cases
 from .needs import check_memory
-from .records import Job, State
 from .routing import read_needs
 from .submission import spec_columns
 
 Result = TypeVar("Result")
-#: The columns of a shard that nobody holds and DBOS does not know of.
-WAITING = {"state": "waiting", "pool": None, "workflow_id": None, "worker_id": None, "lease": None}
 
 
 class Displaced(Exception):

@@ -19,8 +19,8 @@ from ..context import Service
 from ..errors import Refused
 from ..logs import about, log
 from ..store.columns import now
+from ..store.records import Job, State
 from ..store.tables import cases, documents, jobs, shards
-from .records import Job, State
 from .routing import dispatch
 
 _ROWS = TypeAdapter(list[TensorRow])
@@ -122,7 +122,7 @@ def _end(service: Service, connection: sa.Connection, job: Job, **columns: Any) 
     update = jobs.update().where(jobs.c.id == job.id).values(finished_at=now(), **columns)
     ended = Job.model_validate(connection.execute(update.returning(jobs)).one())
     for hook in service.finish_hooks if job.parent_id is None else ():
-        hook(service, connection, ended)
+        hook(connection, ended)
     return ended
 
 

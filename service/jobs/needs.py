@@ -12,7 +12,7 @@ from parity.core.errors import SpecError, shown
 from parity.report.summary import size
 from parity.spec.cases import Case
 
-from .records import Offer, Record
+from ..store.records import Offer, Record
 
 # Estimates are rough. Rounding them keeps the kinds of waiting work, which routing scans, few.
 _MEMORY_STEP = 2**28

@@ -11,9 +11,9 @@ from parity.report.base import Verdict
 from parity.report.schema import CaseReport
 
 from ..context import Service
+from ..store.records import Activity, CaseRow, Job, Progress, State, Tags
 from ..store.tables import cases, documents, jobs, logs, shards
 from .lifecycle import no_such_job
-from .records import Activity, CaseRow, Job, Progress, State, Tags
 from .routing import list_workers, read_needs
 
 SEARCHED = ("name", "model", "candidate", "summary", "repository", "branch", "commit", "id")

@@ -16,9 +16,9 @@ from sqlalchemy.exc import SQLAlchemyError
 from ..context import Service
 from ..logs import log
 from ..store.database import DISPATCH_LOCK, reason
+from ..store.records import WorkerRow
 from ..store.tables import jobs, shards, workers
 from .needs import Needs
-from .records import WorkerRow
 
 WORKFLOW = "run_shard"
 # DBOS ties a workflow to a version that by default changes with the source, which would strand

@@ -16,15 +16,14 @@ from parity.spec.schema import Spec
 
 from ..context import Service
 from ..errors import Refused
-from ..forges.callbacks import check_callback, subscribe_within
 from ..logs import about, log
 from ..store.columns import now
-from ..store.tables import documents, jobs
+from ..store.records import Job, State, Tags
+from ..store.tables import callbacks, documents, jobs
 from ..store.uploads import PREFIX, mark_used
 from . import planning
 from .confinement import check_paths
 from .needs import Needs, check_memory
-from .records import Job, State, Tags
 from .routing import dispatch, live_workers
 
 # A worker needs this long at worst to import torch and find its devices.
@@ -42,7 +41,7 @@ class Submission:
     needs: Needs = field(default_factory=Needs)
     idempotency_key: str | None = None
     submitter: str | None = None
-    #: A URL to tell of the job's end.
+    #: A URL to notify when the job ends. The caller runs `check_callback` on it first.
     callback: str | None = None
     #: For a job that makes a reproduction: the id of the job, and the index of the case.
     reproduces: tuple[str, int] | None = None
@@ -78,8 +77,6 @@ def submit_within(service: Service, connection: sa.Connection, submission: Submi
 
 
 def _check(service: Service, submission: Submission) -> tuple[list[Case], list[LocalPath]]:
-    if submission.callback is not None:
-        check_callback(submission.callback)
     if submission.source is not None:
         return expand(submission.specs), []
     settings, one_host = service.settings, service.database.is_sqlite
@@ -137,7 +134,9 @@ def _store(
     parts = planning.split(cases)
     planning.add_shards(connection, job.id, submission.needs, parts if parts else [None])
     if submission.callback is not None:
-        subscribe_within(connection, job, submission.callback, service.settings.base_url)
+        site = submission.source["site"] if submission.source else service.settings.base_url
+        row = {"job_id": job.id, "url": submission.callback, "site": site}
+        connection.execute(callbacks.insert(), row)
     with about(job.id):
         log.info("Accepted %s", job.name)
     return job

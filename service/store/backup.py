@@ -11,10 +11,9 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from ..errors import SetupError
-from ..jobs.leases import WAITING
 from ..settings import Settings
 from .database import Database, reason
-from .tables import jobs, metadata, shards, workers
+from .tables import WAITING, jobs, metadata, shards, workers
 
 # An upload's rows are a megabyte each.
 _ROWS_AT_ONCE = 64

@@ -18,16 +18,16 @@ from parity.report.schema import CaseReport, Environment
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
 
-from ..forges.hooks import prepare
+from ..forges.suite import fetch_specs
 from ..isolation.lanes import updates_in_lanes
 from ..isolation.processes import WarmParent
 from ..isolation.supervisor import Died, Limits, Run, Update, error_at
 from ..jobs.confinement import check_paths, localized
 from ..jobs.leases import Lease
-from ..jobs.records import Offer
 from ..jobs.routing import dispatch, read_needs
 from ..logs import log
 from ..store.database import is_outage, reason
+from ..store.records import Offer
 from ..store.uploads import PREFIX, fetch_upload, store_upload
 
 MAX_STARTS = 3
@@ -102,7 +102,7 @@ class Attempt:
         folders, home = settings.allowed_folders, self.folder / "work"
         home.mkdir(parents=True)
         if lease.job.source is not None:
-            found = persist(lambda: prepare(service, lease.job, home), self.interrupt)
+            found = persist(lambda: fetch_specs(service, lease.job, home), self.interrupt)
             folders = [home, *folders]
             self._aliases[f"{home}/"] = ""
             if lease.specs is None:

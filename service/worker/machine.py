@@ -8,8 +8,8 @@ import psutil
 
 from parity.report.schema import Environment
 
-from ..jobs.records import Offer
 from ..settings import Settings
+from ..store.records import Offer
 
 # The rest is for the worker itself, the warm parent and the system.
 _MEMORY_SHARE = 0.8

@@ -10,13 +10,12 @@ import sqlalchemy as sa
 from dbos import DBOS
 
 from ..context import Service
-from ..jobs.leases import WAITING
 from ..jobs.lifecycle import lock_job
-from ..jobs.records import Offer
 from ..jobs.routing import list_workers
 from ..logs import about, log
 from ..store.columns import now
-from ..store.tables import shards, workers
+from ..store.records import Offer
+from ..store.tables import WAITING, shards, workers
 
 
 class Membership:

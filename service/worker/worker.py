@@ -6,16 +6,15 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from dbos import DBOS, DBOSPortableJSONSerializer
 from sqlalchemy.exc import SQLAlchemyError
 
+from ..background import repeat, start_webhook_tasks
 from ..context import Service
 from ..errors import SetupError
-from ..forges.hooks import background_tasks
 from ..isolation.processes import WarmParent
 from ..isolation.supervisor import Died, find_environment
 from ..jobs.leases import Displaced, Lease, take_lease
@@ -23,7 +22,7 @@ from ..jobs.planning import digest
 from ..jobs.retention import expire
 from ..jobs.routing import WORKFLOW, WORKFLOW_VERSION, dispatch
 from ..logs import about, log
-from ..store.database import reason
+from ..settings import WebhookSettings, read_settings
 from .attempt import MAX_STARTS, Attempt, Interrupted, persist
 from .machine import make_offer
 from .membership import Membership
@@ -69,13 +68,12 @@ class Worker:
         self._launch(membership)
         self._membership = membership
         persist(membership.beat, self.interrupt)
-        beat = self.service.settings.worker_timeout / 6
-        self._repeat(beat, membership.beat)
-        self._repeat(min(beat, 2), membership.reap, lambda: membership.rescue(set(self._active)))
-        self._repeat(min(beat, 1), lambda: dispatch(self.service))
-        self._repeat(_EXPIRY_SECONDS, lambda: expire(self.service))
-        for seconds, task in background_tasks(self.service):
-            self._repeat(seconds, task)
+        beat, stopped = self.service.settings.worker_timeout / 6, self._stopped
+        repeat(beat, stopped, membership.beat)
+        repeat(min(beat, 2), stopped, membership.reap, lambda: membership.rescue(set(self._active)))
+        repeat(min(beat, 1), stopped, lambda: dispatch(self.service))
+        repeat(_EXPIRY_SECONDS, stopped, lambda: expire(self.service))
+        start_webhook_tasks(self.service, read_settings(WebhookSettings), stopped)
         self.parent.rehearse()
         self.ready.set()
         log.info("Worker %s is ready, with %s", self.id, ", ".join(offer.devices))
@@ -156,21 +154,6 @@ class Worker:
         for pause in (0.005, 0.01, 0.02):
             time.sleep(pause)
             self._wake(pool)
-
-    def _repeat(self, seconds: float, *tasks: Callable[[], object]) -> None:
-        def loop() -> None:
-            while not self._stopped.is_set():
-                for task in tasks:
-                    try:
-                        task()
-                    except SQLAlchemyError as error:
-                        log.warning("The database failed: %s", reason(error))
-                    except Exception:
-                        if not self._stopped.is_set():
-                            log.exception("A background task failed")
-                self._stopped.wait(seconds)
-
-        threading.Thread(target=loop, daemon=True).start()
 
     def drain(self) -> None:
         """Take no more work, let what is running finish within the drain timeout, and leave."""

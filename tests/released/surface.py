@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 from fastapi.openapi.utils import get_openapi
-from parity_service.api.app import create_app
+from parity_service.app import create_app
 from parity_service.cli import build_app
-from parity_service.context import open_service
 from parity_service.settings import Settings, Variables
+from parity_service.startup import open_service
 from typer.main import get_command
 
 import parity

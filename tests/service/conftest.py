@@ -1,8 +1,8 @@
 from pathlib import Path
 
 import pytest
-from parity_service.context import open_service
 from parity_service.settings import Settings
+from parity_service.startup import open_service
 
 from tests.programs import require
 from tests.service.harness import CANDIDATES, Server

@@ -4,9 +4,11 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 
 import numpy
@@ -14,22 +16,26 @@ import pytest
 import standardwebhooks
 import yaml
 from parity_service.cli import build_app
-from parity_service.forges.callbacks import signed_headers
-from parity_service.forges.settings import ForgeSettings
+from parity_service.notify.callbacks import signed_headers
 from parity_service.settings import Settings
+from parity_service.settings import WebhookSettings as ForgeSettings
 from typer.main import get_command
 
+from benchmarks.detection import __main__ as detection
 from parity.recording import record
 from parity.spec.loading import load_specs, parse_specs
 from tests.service.forges.stores import CALLBACK_SECRET
-from tests.service.harness import environment, parity
+from tests.service.harness import environment, free_port, parity
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
+GUIDE = ROOT / "docs/guide.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
-#: Commands that are not run here, each with the reason.
+PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+
+#: The reference pages' commands that are not run here, each with the reason.
 NOT_RUN = {
     "parity serve": "never ends",
     "parity worker": "never ends",
@@ -38,8 +44,6 @@ NOT_RUN = {
     "postgresql://": "needs Postgres",
     "parity repro": "test_repro.py runs it",
     "/repro.zip": "test_repro.py runs it",
-    "--html": "dashboard/test_journeys.py runs it",
-    "--markdown": "forges/test_ci.py writes these files",
 }
 #: Specs that are only validated here, because they take minutes or another environment.
 SLOW = re.compile("pretrained:|compile|environment:")
@@ -73,11 +77,10 @@ def shell(command, folder, server):
     """Its output. Whichever service it names, it reaches `server`."""
     named = r"(http://)?(127\.0\.0\.1|localhost):8000|https://parity\.example\.com"
     command = re.sub(named, server.url, command).replace(".venv/bin/", "")
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(
         ["sh", "-c", command],
         cwd=folder,
-        env=environment({"server": server.url, "PATH": path}),
+        env=environment({"server": server.url, "PATH": PATH}),
         input="a-forge-token\n",
         capture_output=True,
         text=True,
@@ -87,8 +90,43 @@ def shell(command, folder, server):
     return done.stdout
 
 
+def test_the_guide_runs_as_written(tmp_path):
+    """Its shell blocks run in order as one script, which starts a service of its own."""
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for text in blocks(GUIDE, "yaml"):
+        file_name = text.splitlines()[0].removeprefix("# ")
+        (tmp_path / file_name).write_text(text)
+    install, *steps = blocks(GUIDE, "sh")
+    assert install.startswith("make install")
+    port, log = free_port(), tmp_path / "output.log"
+    settings = {"port": port, "server": f"http://127.0.0.1:{port}", "PATH": PATH}
+    stop_the_service = "kill $!; wait"
+    with log.open("w") as output:
+        script = subprocess.Popen(
+            ["sh", "-ec", "".join(steps) + stop_the_service],
+            cwd=tmp_path,
+            env=environment(settings),
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        assert script.wait(900) == 0, log.read_text()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(script.pid, signal.SIGKILL)
+    assert len(re.findall("^PASS", log.read_text(), re.M)) >= 4, log.read_text()
+    assert (tmp_path / "junit.xml").exists() and (tmp_path / "report.html").exists()
+
+
+def test_the_guides_kernel_failure_names_its_cause():
+    (example,) = blocks(GUIDE, "python")
+    exec(example, names := {})
+    assert "GELU" in names["report"].diagnosis.cause
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page)], ids=lambda page: page.name
+    "page", [page for page in PAGES if page != GUIDE and commands(page)], ids=lambda page: page.name
 )
 def test_the_commands_run(page, server, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -114,7 +152,7 @@ def test_every_command_is_one_that_parity_takes():
     found = [re.search(r"parity (.*)", c) for p in PAGES for c in commands(p) if "curl " not in c]
     assert len(found) > 15
     for each in found:
-        command, arguments = get_command(build_app()), shlex.split(re.sub(r"\[.*\]", "", each[1]))
+        command, arguments = get_command(build_app()), shlex.split(each[1].removesuffix("&"))
         while hasattr(command, "commands"):
             command = command.commands[arguments.pop(0)]
         command.make_context("parity", arguments)
@@ -134,7 +172,7 @@ def test_the_readmes_failure_reads_as_shown():
 
 def test_the_python_examples_run():
     examples = [example for page in PAGES for example in blocks(page, "python")]
-    assert len(examples) > 3
+    assert len(examples) > 2
     # What a callback's receiver has in hand.
     given = {"secret": CALLBACK_SECRET, "body": "{}", "standardwebhooks": standardwebhooks}
     for example in examples:
@@ -166,6 +204,17 @@ def test_every_setting_is_in_the_manual():
     text = "".join(page.read_text() for page in PAGES)
     names = [f"PARITY_{n.upper()}" for n in (*Settings.model_fields, *ForgeSettings.model_fields)]
     assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in PAGES[1:] if f"(docs/{page.name})" not in README.read_text()
+    ] == []
+
+
+def test_the_detection_benchmark_finds_its_place_in_the_manual():
+    text = detection.PAGE.read_text()
+    assert text.count(detection.START) == text.count(detection.END) == 1
 
 
 @each_page

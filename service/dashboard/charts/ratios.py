@@ -8,7 +8,7 @@ from parity.report.measurements import Training
 from parity.report.summary import plural, tensor_title
 from parity.report.tensors import TensorRow
 
-from ...jobs.records import Job
+from ...store.records import Job
 from ..wording import KINDS, times
 from .plot import Mark, Plot, RatioAxis, Tick, few_ticks, spread, verdict_of, worst_of_bins
 

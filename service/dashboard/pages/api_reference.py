@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from ...access.guard import Credentials, CurrentService, identify
 from ...errors import Refused
+from ...web.guard import Credentials, CurrentService, identify
 from ..examples import EXAMPLES
 from ..responses import page, page_router, public_address
 from ..views.form import curl

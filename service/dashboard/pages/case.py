@@ -6,9 +6,9 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 from pydantic import Field
 
-from ...access.guard import CurrentService, Reader
 from ...errors import Refused
 from ...jobs import queries as stored
+from ...web.guard import CurrentService, Reader
 from ..links import ServedLinks
 from ..responses import PageQuery, page, page_router, root
 from ..views.tensors import Column, leading_tensor, ordered

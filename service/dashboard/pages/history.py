@@ -8,11 +8,11 @@ from pydantic import Field
 
 from parity.core.errors import shown
 
-from ...access.guard import CurrentService, Reader
 from ...errors import Refused
 from ...jobs import queries as stored
-from ...jobs.records import Job
+from ...store.records import Job
 from ...store.tables import jobs
+from ...web.guard import CurrentService, Reader
 from .. import queries
 from ..charts.ratios import trend
 from ..responses import PageQuery, page, page_router, root

@@ -12,15 +12,15 @@ from parity.report.junit import render_junit
 from parity.report.schema import Report
 from parity.spec.loading import specs_from_data
 
-from ...access.guard import CurrentService, Reader, Submitter
 from ...context import Service
 from ...errors import Refused
 from ...forges import approval
-from ...forges.baseline import against_baseline
 from ...jobs import lifecycle
 from ...jobs import queries as stored
-from ...jobs.records import Job, Tags
+from ...jobs.baseline import against_baseline
 from ...jobs.submission import Submission, submit
+from ...store.records import Job, Tags
+from ...web.guard import CurrentService, Reader, Submitter
 from .. import queries
 from ..export import standalone_page
 from ..links import ServedLinks

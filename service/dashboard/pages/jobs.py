@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from fastapi import Query, Request, Response
 from pydantic import Field
 
-from ...access.guard import CurrentService, Reader
 from ...jobs.queries import JobFilter
-from ...jobs.records import Tags
+from ...store.records import Tags
 from ...store.tables import jobs
+from ...web.guard import CurrentService, Reader
 from .. import queries
 from ..examples import EXAMPLES
 from ..responses import PageQuery, page, page_router, public_address

@@ -13,13 +13,13 @@ from parity.core.errors import Problem, SpecError, unknown_name
 from parity.spec.loading import parse_specs, specs_from_data
 from parity.spec.schema import Spec
 
-from ...access.guard import CurrentService, Reader, Submitter
 from ...access.tokens import Caller
 from ...catalog import ModelEntry, describe_models
 from ...context import Service
 from ...errors import Refused
 from ...jobs import queries as stored
 from ...jobs.submission import Submission, submit
+from ...web.guard import CurrentService, Reader, Submitter
 from ..examples import EXAMPLES
 from ..responses import PageQuery, PostedForm, page, page_router, public_address, redirect
 from ..templating import as_yaml

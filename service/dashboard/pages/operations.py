@@ -4,13 +4,14 @@ from typing import Annotated
 
 from fastapi import Path, Request, Response
 
-from ...access.guard import Admin, CurrentService, Reader
 from ...errors import Refused
-from ...forges import approval, deliveries, outbox
+from ...forges import approval, deliveries
 from ...jobs.queries import get_progress
-from ...jobs.records import State
 from ...jobs.routing import list_workers
+from ...notify import outbox
+from ...store.records import State
 from ...store.tables import jobs
+from ...web.guard import Admin, CurrentService, Reader
 from .. import queries
 from ..responses import PostedForm, page, page_router, redirect
 

@@ -4,9 +4,9 @@ import re
 
 from fastapi import Request, Response
 
-from ...access import guard
-from ...access.guard import CurrentService
 from ...access.tokens import tokens_in_use
+from ...web import guard
+from ...web.guard import CurrentService
 from ..responses import PostedForm, page, page_router, redirect
 
 router = page_router()

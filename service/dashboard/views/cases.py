@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from parity.report.base import Verdict, worst
 from parity.report.schema import CaseReport
 
-from ...jobs.records import CaseRow
+from ...store.records import CaseRow
 from ..wording import severity
 
 VERDICTS = (Verdict.FAIL, Verdict.ERROR, Verdict.INCONCLUSIVE, Verdict.PASS)

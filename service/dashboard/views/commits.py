@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...jobs.records import Job
+from ...store.records import Job
 
 _COMMITS, _SPECS = 15, 24
 

@@ -8,7 +8,7 @@ from typing import Any
 from parity.report.base import Verdict
 from parity.report.schema import CaseReport, SideReport
 
-from ...jobs.records import CaseRow
+from ...store.records import CaseRow
 from ..wording import setting
 
 #: How a case can change from one job to another, the most pressing first.

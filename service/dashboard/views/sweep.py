@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from ...jobs.records import CaseRow
+from ...store.records import CaseRow
 from ..wording import setting
 
 Place = tuple[str, ...]

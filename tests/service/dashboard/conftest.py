@@ -1,6 +1,6 @@
 import pytest
-from parity_service.context import open_service
 from parity_service.settings import Settings
+from parity_service.startup import open_service
 from playwright.sync_api import expect, sync_playwright
 
 from tests.programs import require

@@ -5,7 +5,7 @@ import math
 import pytest
 from parity_service.access.scopes import Scope
 from parity_service.access.tokens import create_token, revoke_token
-from parity_service.forges import outbox
+from parity_service.notify import outbox
 from parity_service.store.columns import now
 from playwright.sync_api import expect
 

@@ -1,6 +1,6 @@
 import pytest
-from parity_service.context import open_service
 from parity_service.settings import Settings
+from parity_service.startup import open_service
 
 from tests.service.forges.mocks import MockForge
 from tests.service.forges.projects import SECRET

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from parity_service.forges.deliveries import receive
 from parity_service.forges.repositories import Repository, default_api_url, register
-from parity_service.forges.settings import ForgeSettings
+from parity_service.settings import WebhookSettings
 
 from tests.service.forges.mocks import TOKEN
 
@@ -118,7 +118,7 @@ class Project:
 
     def receive(self, event, payload):
         """Without a server."""
-        body, settings = json.dumps(payload).encode(), ForgeSettings(webhook_secret=SECRET)
+        body, settings = json.dumps(payload).encode(), WebhookSettings(webhook_secret=SECRET)
         headers = {name.lower(): value for name, value in signed(self.forge, event, body).items()}
         return receive(self.service, settings, self.repository.protocol, headers, body)
 

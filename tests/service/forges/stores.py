@@ -1,7 +1,7 @@
 """Reaching a service's store from the test's own process."""
 
-from parity_service.context import open_service
 from parity_service.settings import Settings
+from parity_service.startup import open_service
 
 CALLBACK_SECRET = "whsec_c2l4dGVlbi1ieXRlcy1hbmQtc2l4dGVlbi1tb3JlISE="
 

@@ -1,8 +1,8 @@
 import pytest
-from parity_service.forges.baseline import against_baseline
 from parity_service.forges.changes import start
 from parity_service.forges.source import Source
 from parity_service.jobs import lifecycle
+from parity_service.jobs.baseline import against_baseline
 
 from tests.engine.render.made_reports import case, report
 from tests.service.forges.projects import Project, any_commit

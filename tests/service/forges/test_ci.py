@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 from parity_service.cli import build_app
-from parity_service.forges.ci import ci_tags, write_ci_outputs
+from parity_service.cli.ci import ci_tags, write_ci_outputs
 from typer.main import get_command
 
 from tests.engine.render.made_reports import case, report

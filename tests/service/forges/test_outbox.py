@@ -10,15 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from parity_service.errors import Refused, SetupError
-from parity_service.forges import outbox
-from parity_service.forges.callbacks import check_callback, subscribe_within
 from parity_service.forges.changes import start
-from parity_service.forges.sender import send_due
-from parity_service.forges.settings import ForgeSettings
 from parity_service.forges.source import Source
-from parity_service.forges.statuses import fitted
+from parity_service.forges.statuses import fitted, send_statuses
 from parity_service.jobs import lifecycle
-from parity_service.settings import read_settings
+from parity_service.notify import outbox
+from parity_service.notify.callbacks import check_callback, send_callbacks
+from parity_service.settings import WebhookSettings, read_settings
 from parity_service.store.columns import now
 from standardwebhooks.webhooks import Webhook
 
@@ -28,7 +26,7 @@ from tests.service.forges.stores import CALLBACK_SECRET
 
 
 def allowing(hosts):
-    return ForgeSettings(callback_hosts=hosts, callback_secret=CALLBACK_SECRET)
+    return WebhookSettings(callback_hosts=hosts, callback_secret=CALLBACK_SECRET)
 
 
 @pytest.fixture
@@ -40,8 +38,8 @@ def send(service, monkeypatch):
     def run(after=0, hosts="127.0.0.1"):
         nonlocal clock
         clock += timedelta(seconds=after)
-        for kind in ("status", "callback"):
-            send_due(service, allowing(hosts), kind)
+        send_statuses(service)
+        send_callbacks(service, allowing(hosts))
         with service.database.read() as connection:
             return outbox.list_messages(connection)[::-1]
 
@@ -158,7 +156,7 @@ def test_several_senders_send_each_status_once_and_in_order(service, mock):
     for job in jobs:
         end(service, job)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: send_due(service, ForgeSettings(), "status"), range(4)))
+        list(pool.map(lambda _: send_statuses(service), range(4)))
     assert [team.states(job.commit) for job in jobs] == [["pending", "error"]] * 10
 
 
@@ -181,18 +179,11 @@ def test_gitlab_refusing_a_second_pending_is_no_failure(service, mock, send):
     mock.violations.clear()
 
 
-def subscribe(service, job_id, url):
-    with service.database.write() as connection:
-        job = lifecycle.lock_job(connection, job_id)
-        subscribe_within(connection, job, url, service.settings.base_url)
-
-
 def test_a_callback_is_signed_and_keeps_its_id_when_retried(service, mock, send):
     with Receiver() as receiver:
         url = f"{receiver.url}/inbox/private?key=private"
         job = queue(Project(service, None, mock, callback=url))
         end(service, job)
-        subscribe(service, job.id, url)
         receiver.replies.append((500, {}, "Cannot POST /inbox/private?key=private"))
         send()
         message = send(after=2)[-1]
@@ -205,10 +196,9 @@ def test_a_callback_is_signed_and_keeps_its_id_when_retried(service, mock, send)
     assert "private" not in message.model_dump_json()
 
 
-def test_a_job_that_has_ended_is_told_of_at_once(service, mock, send):
+def test_a_cancelled_job_calls_back_and_a_410_is_not_retried(service, mock, send):
     with Receiver() as receiver:
-        job = lifecycle.cancel(service, queue(Project(service, None, mock)).id)
-        subscribe(service, job.id, receiver.url)
+        lifecycle.cancel(service, queue(Project(service, None, mock, callback=receiver.url)).id)
         receiver.replies.append((410, {}, ""))
         assert send()[-1].state == "failed"
     assert json.loads(receiver.requests[0].body)["type"] == "job.cancelled"
@@ -262,5 +252,5 @@ def test_which_urls_a_list_of_hosts_allows():
 )
 def test_a_bad_setting_is_named_without_its_value(given):
     with pytest.raises(SetupError, match="PARITY_CALLBACK_") as caught:
-        read_settings(ForgeSettings, **given)
+        read_settings(WebhookSettings, **given)
     assert "plain-word" not in str(caught.value)

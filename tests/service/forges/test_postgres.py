@@ -2,12 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from parity_service.context import open_service
-from parity_service.forges import approval, outbox
-from parity_service.forges.sender import send_due
-from parity_service.forges.settings import ForgeSettings
+from parity_service.forges import approval
+from parity_service.forges.statuses import send_statuses
 from parity_service.jobs.queries import JobFilter, list_jobs
+from parity_service.notify import outbox
 from parity_service.settings import Settings
+from parity_service.startup import open_service
 
 from tests.service.forges.projects import Project, any_commit
 
@@ -18,7 +18,7 @@ def test_deliveries_and_senders_at_once(postgres, mock, tmp_path):
     deliveries = [team.request(commit, "update", second=n) for n, commit in enumerate(commits)]
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda delivery: team.receive(*delivery), deliveries * 2))
-        list(pool.map(lambda _: send_due(service, ForgeSettings(), "status"), range(4)))
+        list(pool.map(lambda _: send_statuses(service), range(4)))
     with service.database.read() as connection:
         jobs = list_jobs(connection, JobFilter())
         newest = outbox.list_messages(connection)[0]

@@ -8,9 +8,9 @@ from parity_service.jobs import lifecycle, queries, retention
 from parity_service.jobs.leases import Displaced, take_lease
 from parity_service.jobs.needs import Needs
 from parity_service.jobs.planning import split
-from parity_service.jobs.records import Offer
 from parity_service.jobs.routing import dispatch
 from parity_service.jobs.submission import Submission, submit
+from parity_service.store.records import Offer
 from parity_service.store.tables import shards
 from parity_service.worker.membership import Membership
 

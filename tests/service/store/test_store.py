@@ -10,12 +10,12 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from parity_service.access import tokens
 from parity_service.access.scopes import Scope
-from parity_service.context import open_service
 from parity_service.errors import SetupError
 from parity_service.jobs import lifecycle, queries
 from parity_service.jobs.retention import prune
 from parity_service.jobs.submission import Submission, submit
 from parity_service.settings import Settings
+from parity_service.startup import open_service
 from parity_service.store.backup import back_up, restore
 from parity_service.store.columns import now
 from parity_service.store.tables import cases, jobs, metadata, uploads

@@ -9,12 +9,12 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from parity.core.errors import shown
 
+from ..access import tokens
+from ..access.scopes import Scope
+from ..access.tokens import Caller
 from ..context import Service
 from ..errors import Refused
 from ..settings import is_loopback
-from . import tokens
-from .scopes import Scope
-from .tokens import Caller
 
 SESSION_COOKIE = "parity_session"
 _BEARER = HTTPBearer(auto_error=False, description="A token from `parity token create`.")

@@ -12,9 +12,9 @@ from pydantic import Field
 
 from ..context import Service
 from ..errors import Refused
-from ..jobs.records import Record
 from ..store.columns import now
-from .tables import attempts, messages
+from ..store.records import Record
+from ..store.tables import attempts, messages
 
 Kind = Literal["status", "callback"]
 MessageState = Literal["waiting", "delivered", "failed", "superseded"]

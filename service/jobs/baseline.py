@@ -7,9 +7,8 @@ import sqlalchemy as sa
 
 from parity.report.base import Verdict
 
-from ..jobs.records import Job, Record, State
+from ..store.records import Job, Record, State
 from ..store.tables import cases, jobs
-from .source import Source
 
 
 class Standing(Record):
@@ -53,8 +52,8 @@ def find_baseline(connection: sa.Connection, job: Job) -> Job | None:
     if job.finished_at:
         earlier = earlier.where(jobs.c.finished_at <= job.finished_at)
     choices: list[sa.ColumnElement[bool]]
-    if source := Source.of(job):
-        choices = [(jobs.c.branch == source.base_branch) & jobs.c.source.is_not(None)]
+    if job.source is not None:
+        choices = [(jobs.c.branch == job.source["base_branch"]) & jobs.c.source.is_not(None)]
     else:
         choices = [jobs.c.branch == job.branch, jobs.c.pull_request.is_(None)]
     for choice in choices:

@@ -1,29 +1,26 @@
 """Routes under /v1/hooks: the forges' way in, and the operator's view of what came and went."""
 
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
 
 from fastapi import APIRouter, BackgroundTasks, FastAPI, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
-from sqlalchemy.exc import SQLAlchemyError
 
-from ..access.guard import Admin, CurrentService, Reader
-from ..api.problems import documented
-from ..api.requests import StrictQuery, read_body
+from ..background import start_webhook_tasks
 from ..context import Service
-from ..jobs.records import Job
+from ..forges import approval, deliveries
+from ..forges.protocols import FORGES
+from ..forges.protocols.base import Forge
 from ..jobs.routing import dispatch
-from ..logs import log
-from ..settings import read_settings
-from ..store.database import reason
-from . import approval, deliveries, outbox
-from .hooks import background_tasks
-from .protocols import FORGES
-from .protocols.base import Forge
-from .settings import ForgeSettings
+from ..notify import outbox
+from ..settings import WebhookSettings, read_settings
+from ..store.records import Job
+from ..web.guard import Admin, CurrentService, Reader
+from ..web.problems import documented
+from ..web.requests import StrictQuery, read_body
 
 # Neither GitHub nor GitLab sends more.
 _MAX_BODY_BYTES = 25 * 2**20
@@ -46,16 +43,14 @@ class Approval(StrictQuery):
     commit: str = Field(max_length=64, description="The whole hash.")
 
 
-def mount_forges(app: FastAPI, service: Service) -> None:
-    """Called once, after the API's routes are in place."""
-    settings, tasks = read_settings(ForgeSettings), background_tasks(service)
+def hooks_router(service: Service) -> APIRouter:
+    settings = read_settings(WebhookSettings)
 
     # The API sends too, so that a commit shows as pending while no worker is up.
     @asynccontextmanager
     async def sending(_: FastAPI) -> AsyncIterator[None]:
         stopped = threading.Event()
-        for seconds, task in tasks:
-            threading.Thread(target=_repeat, args=[task, seconds, stopped], daemon=True).start()
+        start_webhook_tasks(service, settings, stopped)
         yield
         stopped.set()
 
@@ -63,10 +58,10 @@ def mount_forges(app: FastAPI, service: Service) -> None:
     for forge in FORGES.values():
         _add_hook(router, service, settings, forge)
     router.include_router(operations)
-    app.include_router(router)
+    return router
 
 
-def _add_hook(router: APIRouter, service: Service, settings: ForgeSettings, forge: Forge) -> None:
+def _add_hook(router: APIRouter, service: Service, settings: WebhookSettings, forge: Forge) -> None:
     @router.post(
         f"/{forge.name}",
         name=f"{forge.name}_hook",
@@ -125,13 +120,3 @@ def approve_commit(
 ) -> Job:
     """Run one commit from a fork. Its code gets the worker's rights, so read it first."""
     return approval.approve(service, query.repository, query.commit, caller.name)
-
-
-def _repeat(task: Callable[[], object], seconds: float, stopped: threading.Event) -> None:
-    while not stopped.wait(seconds):
-        try:
-            task()
-        except SQLAlchemyError as error:
-            log.warning("The database failed: %s", reason(error))
-        except Exception:
-            log.exception("A background task failed")

@@ -10,12 +10,12 @@ from parity.report.schema import CaseReport, Environment, Report
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
 
+from ..isolation.lanes import updates_in_lanes
+from ..isolation.processes import WarmParent
+from ..isolation.supervisor import Died, Limits, Run, Update, find_environment
 from ..jobs.needs import Needs, check_memory
 from ..settings import Settings, read_settings
-from ..worker.machine import job_memory, make_offer
-from .lanes import updates_in_lanes
-from .processes import WarmParent
-from .supervisor import Died, Limits, Run, Update, find_environment
+from .machine import job_memory, make_offer
 
 
 def run_locally(

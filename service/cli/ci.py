@@ -11,7 +11,7 @@ from parity.report.junit import render_junit
 from parity.report.markdown import render_markdown
 from parity.report.schema import Report
 
-from ..jobs.records import Tags
+from ..store.records import Tags
 
 
 def ci_tags(variables: Mapping[str, str] = os.environ) -> Tags:

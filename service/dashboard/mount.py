@@ -9,8 +9,8 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..api.problems import as_problem
 from ..context import Service
+from ..web.problems import as_problem
 from .pages import api_reference, case, history, job, jobs, new_job, operations, session
 from .responses import error_page
 from .templating import STATIC, environment

@@ -1,20 +1,25 @@
-"""Puts the API, the hooks and the dashboard together."""
+"""The web application: the API and the dashboard, put together and served by uvicorn."""
 
+import socket
 from typing import Any
 
+import uvicorn
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from parity import __version__
 from parity.spec.schema import Spec
 
-from ..context import Service
-from ..dashboard.app import mount_dashboard
-from ..forges.routes import mount_forges
-from . import jobs, models, operations, repro, uploads
-from .metrics import TimeRequests, make_registry
-from .problems import ProblemDetails, add_handlers
-from .waiting import Waiters
+from .access.tokens import tokens_in_use
+from .api import jobs, models, operations, repro, uploads
+from .api.hooks import hooks_router
+from .api.metrics import TimeRequests, make_registry
+from .api.waiting import Waiters
+from .context import Service
+from .dashboard.mount import mount_dashboard
+from .errors import SetupError
+from .settings import is_loopback
+from .web.problems import ProblemDetails, add_handlers
 
 
 class _App(FastAPI):
@@ -47,6 +52,25 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(TimeRequests, registry=app.state.metrics)
     for part in (jobs, repro, uploads, models, operations):
         app.include_router(part.router)
-    mount_forges(app, service)
+    app.include_router(hooks_router(service))
     mount_dashboard(app, service)
     return app
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        with service.database.read() as connection:
+            if not is_loopback(service.settings.host) and not tokens_in_use(connection):
+                raise SetupError(
+                    f"Serving on {service.settings.host} would let anyone on the network run jobs. "
+                    "First make a token with `parity token create NAME --scope admin`."
+                )
+        self._app = create_app(service)
+        config = uvicorn.Config(
+            self._app, log_config=None, access_log=False, timeout_graceful_shutdown=5
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._app.state.waiters.close()
+        await super().shutdown(sockets)

@@ -10,20 +10,21 @@ from standardwebhooks.webhooks import Webhook
 
 from parity.core.errors import shown
 
+from ..context import Service
 from ..errors import Refused
-from ..jobs.records import Job
-from ..settings import read_settings
-from .baseline import against_baseline
-from .outbox import Outgoing, enqueue
-from .settings import ForgeSettings
-from .tables import callbacks
+from ..jobs.baseline import against_baseline
+from ..settings import WebhookSettings, read_settings
+from ..store.records import Job
+from ..store.tables import callbacks
+from .outbox import Claimed, Outgoing, enqueue
+from .sender import Request, send_due
 
 _MAX_URL_LENGTH = 2000
 
 
-def check_callback(url: str, settings: ForgeSettings | None = None) -> None:
+def check_callback(url: str, settings: WebhookSettings | None = None) -> None:
     """Raises `Refused` (422) unless the operator allows callbacks to `url`."""
-    settings = settings or read_settings(ForgeSettings)
+    settings = settings or read_settings(WebhookSettings)
     if not settings.callback_hosts or settings.callback_secret is None:
         raise _refusal(
             "Callbacks are off. The operator turns them on with PARITY_CALLBACK_HOSTS and "
@@ -53,18 +54,28 @@ def check_callback(url: str, settings: ForgeSettings | None = None) -> None:
         )
 
 
-def subscribe_within(connection: sa.Connection, job: Job, url: str, site: str) -> None:
-    """Have `url`, which `check_callback` has passed, told once. The job may have ended already."""
-    known = callbacks.select().where(callbacks.c.job_id == job.id, callbacks.c.url == url)
-    if connection.execute(known).first() is None:
-        connection.execute(callbacks.insert(), {"job_id": job.id, "url": url, "site": site})
-        if job.state.final:
-            _post(connection, job, url, site)
-
-
-def notify(connection: sa.Connection, job: Job) -> None:
+def queue_callbacks(connection: sa.Connection, job: Job) -> None:
+    """Put a message in the outbox for each URL that waits for the end of `job`."""
     for row in connection.execute(callbacks.select().where(callbacks.c.job_id == job.id)).all():
-        _post(connection, job, row.url, row.site)
+        enqueue(connection, _message(connection, job, row.url, row.site))
+
+
+def send_callbacks(service: Service, settings: WebhookSettings) -> None:
+    if settings.callback_secret is None:  # Leave them to a process that can sign them.
+        return
+    secret = settings.callback_secret.get_secret_value()
+
+    def make_request(message: Claimed) -> Request:
+        check_callback(message.address, settings)
+        path = httpx.URL(message.address).raw_path.decode()
+        return Request(
+            url=message.address,
+            headers=signed_headers(secret, message.subject, message.body),
+            secret=path if path != "/" else secret,
+            permanent_errors=(410,),
+        )
+
+    send_due(service, "callback", make_request)
 
 
 def signed_headers(secret: str, message_id: str, body: str) -> dict[str, str]:
@@ -77,14 +88,14 @@ def signed_headers(secret: str, message_id: str, body: str) -> dict[str, str]:
     }
 
 
-def _post(connection: sa.Connection, job: Job, url: str, site: str) -> None:
+def _message(connection: sa.Connection, job: Job, url: str, site: str) -> Outgoing:
     data = job.model_dump(mode="json")
     standing = against_baseline(connection, job) if job.verdict else None
     data |= {"url": f"{site}/jobs/{job.id}", "standing": standing and standing.label}
     body = {"type": f"job.{job.state}", "timestamp": data["finished_at"], "data": data}
     parsed = httpx.URL(url)
     origin = f"{parsed.scheme}://{parsed.netloc.decode()}"
-    message = Outgoing(
+    return Outgoing(
         kind="callback",
         job_id=job.id,
         # Many receivers take the rest of their URL for a password.
@@ -94,7 +105,6 @@ def _post(connection: sa.Connection, job: Job, url: str, site: str) -> None:
         address=url,
         body=json.dumps(body),
     )
-    enqueue(connection, message)
 
 
 def _refusal(detail: str) -> Refused:

@@ -2,6 +2,7 @@
 
 import ssl
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -16,11 +17,7 @@ from ..errors import Refused
 from ..logs import log
 from ..settings import is_loopback
 from ..store.columns import now
-from .callbacks import check_callback, signed_headers
 from .outbox import Attempt, Claimed, Kind, Result, claim, record
-from .protocols.base import Forge
-from .repositories import get_repository
-from .settings import ForgeSettings
 
 # The least that Standard Webhooks suggests.
 _TIMEOUT_SECONDS = 15
@@ -29,26 +26,27 @@ _REPLY_LENGTH = 2048
 # so that it does not hold up the messages for other hosts.
 _DEFAULT_PAUSE = 60.0
 _LONGEST_PAUSE = 86_400
-# The same request would get the same answer. A 401, 403 or 404 may end with a new token.
-_HOPELESS = {"status": (400, 410, 422), "callback": (410,)}
 
 
-@dataclass(frozen=True)
-class _Request:
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Where to send one message, and how to read the reply."""
+
     url: str
     headers: dict[str, str]
-    #: To be kept out of the stored reply, which may quote the request.
+    #: Removed from the stored reply, which may quote the request.
     secret: str
-    forge: Forge | None = None
+    #: HTTP statuses after which a retry is pointless.
+    permanent_errors: tuple[int, ...]
+    #: From an error's status and text, whether it only says that the message arrived before.
+    is_duplicate: Callable[[int, str], bool] = lambda status, reply: False
 
 
-def send_due(service: Service, settings: ForgeSettings, kind: Kind) -> None:
-    """Callbacks are left to the processes that have their secret."""
-    if kind == "callback" and settings.callback_secret is None:
-        return
+def send_due(service: Service, kind: Kind, make_request: Callable[[Claimed], Request]) -> None:
+    """`make_request` is called for each try, so that a new token or a changed setting applies."""
     while message := claim(service, kind):
         try:
-            result = _send(message, _request(service, settings, message))
+            result = _send(message, make_request(message))
         except Refused as refusal:
             attempt = Attempt(at=now(), status=None, reply=refusal.detail, seconds=0)
             result = Result(attempt, "failed")
@@ -74,22 +72,7 @@ def pause_asked(status: int, headers: httpx.Headers, reply: str) -> float:
     return min(max([0.0, *waits]), _LONGEST_PAUSE)
 
 
-def _request(service: Service, settings: ForgeSettings, message: Claimed) -> _Request:
-    """From the settings as they are now, so that a new token or a withdrawn host takes effect."""
-    if message.repository is None:
-        check_callback(message.address, settings)
-        assert settings.callback_secret is not None
-        secret = settings.callback_secret.get_secret_value()
-        headers = signed_headers(secret, message.subject, message.body)
-        path = httpx.URL(message.address).raw_path.decode()
-        return _Request(message.address, headers, path if path != "/" else secret)
-    with service.database.read() as connection:
-        repository = get_repository(connection, message.repository)
-    token, forge = repository.token.get_secret_value(), repository.protocol
-    return _Request(repository.api_url + message.address, forge.api_headers(token), token, forge)
-
-
-def _send(message: Claimed, request: _Request) -> Result:
+def _send(message: Claimed, request: Request) -> Result:
     at, started = now(), time.monotonic()
 
     def attempt(status: int | None, reply: str) -> Attempt:
@@ -102,15 +85,15 @@ def _send(message: Claimed, request: _Request) -> Result:
         pause = _DEFAULT_PAUSE if isinstance(error, httpx.TimeoutException) else 0.0
         return Result(attempt(None, f"{type(error).__name__}: {error}"), "waiting", pause)
     pause = pause_asked(status, headers, reply)
-    if 200 <= status < 300 or (request.forge and request.forge.already_holds(status, reply)):
+    if 200 <= status < 300 or request.is_duplicate(status, reply):
         return Result(attempt(status, reply), "delivered", pause)
     if 300 <= status < 400:
         reply = "Redirects are not followed. Give the final address."
-    hopeless = status in _HOPELESS[message.kind]
-    return Result(attempt(status, reply), "failed" if hopeless else "waiting", pause)
+    permanent = status in request.permanent_errors
+    return Result(attempt(status, reply), "failed" if permanent else "waiting", pause)
 
 
-def _post(request: _Request, body: str) -> tuple[int, httpx.Headers, str]:
+def _post(request: Request, body: str) -> tuple[int, httpx.Headers, str]:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     headers = {
         "Content-Type": "application/json",

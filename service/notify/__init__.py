@@ -1,0 +1,1 @@
+"""Outgoing messages: the outbox, the sender that empties it, and callbacks."""
