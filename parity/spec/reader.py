@@ -1,6 +1,5 @@
-"""From bytes as people save them to plain data. The one place that reads a spec's text."""
+"""Parses a spec's bytes or text into plain data, within limits on size, nesting and aliases."""
 
-import codecs
 import json
 import re
 from collections.abc import Mapping
@@ -15,28 +14,27 @@ MAX_BYTES = 2 * 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Reads numbers as YAML 1.2 does (`1e-5` is one, `010` is ten), and dates as text."""
+    """Reads `1e-5` as a number, `010` as ten and dates as text, and refuses duplicate keys.
+
+    ruamel.yaml cannot replace this. Its C parser rejects `{python: file.py:function}`, its Python
+    parser rejects a tab after a key and is 10 times slower, and both read `off` as text.
+    """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
                 if key.value in seen:
-                    raise _twice(key.value, f" (line {key.start_mark.line + 1})")
+                    raise _duplicate_key(key.value, f" (line {key.start_mark.line + 1})")
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
+# Keep YAML 1.1's booleans (`yes`, `off`), nulls and merge keys, and replace its numbers.
 _Loader.yaml_implicit_resolvers = {
     first: [r for r in resolvers if r[0].removeprefix(_TAG) in ("bool", "null", "merge")]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
@@ -62,30 +60,27 @@ def read_documents(content: bytes | str) -> list[Any]:
             "", f"The spec is {len(content):,} bytes; the limit is {MAX_BYTES:,}. Split it."
         )
     text = (content if isinstance(content, str) else _decode(content)).lstrip("\ufeff")
-    documents = [document for document in _parse(_unpasted(text)) if document is not None]
+    documents = [document for document in _parse(_clean_pasted(text)) if document is not None]
     check_size(documents)
     specs = [s for each in documents for s in (each if isinstance(each, list) else [each])]
     if not specs:
-        raise SpecError.at("", "The spec is empty. The least it needs is `model: bert-attention`.")
+        raise SpecError.at("", "The spec is empty. Name a model: `model: bert-attention`.")
     return specs
 
 
 def _decode(content: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
     try:
-        return content.decode(encoding)
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         # Any 8-bit encoding could be meant, and a wrong guess would change `inputs.text`.
         raise SpecError.at(
-            "", f"Line {line} is not valid {encoding.upper()}. Save the file as UTF-8."
+            "", f"Line {line} is not valid {error.encoding.upper()}. Save the file as UTF-8."
         ) from None
 
 
-def _unpasted(text: str) -> str:
-    """Without what copying from a web page adds: a code fence, and no-break spaces in the
+def _clean_pasted(text: str) -> str:
+    """Remove what copying from a web page adds: a code fence, and no-break spaces in the
     indentation or after a line's key. Line numbers stay as they were."""
     if text.lstrip().startswith("```"):
         text = re.sub(r"(?m)^[ \t]*```\w*[ \t]*(?=\r?$)", "", text)
@@ -96,7 +91,7 @@ def _unpasted(text: str) -> str:
 def _parse(text: str) -> list[Any]:
     if text.lstrip().startswith(("{", "[", "//", "/*")):
         try:
-            return [json.loads(_without_comments(text), object_pairs_hook=_unique)]
+            return [json.loads(_without_comments(text), object_pairs_hook=_unique_keys)]
         except SpecError:
             raise
         except RecursionError:
@@ -104,25 +99,25 @@ def _parse(text: str) -> list[Any]:
         except ValueError:
             text = _without_comments(text).replace("\t", " ")  # It may be YAML's flow style.
     try:
-        _check_events(text)
+        _check_expanded_size(text)
         return list(yaml.load_all(text, _Loader))
     except SpecError:
         raise
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
-        # PyYAML lets the last three out of a tag that does not fit its value, as in `!!bool x`.
+        # PyYAML raises the last three for a tag that does not fit its value, as in `!!bool x`.
         raise SpecError.at("", f"This is not JSON or YAML: {shown(str(error))}.") from None
 
 
 def _without_comments(text: str) -> str:
-    """JSON as editors let people write it, with `//` and `/* */` comments."""
+    """Remove the `//` and `/* */` comments that editors allow in JSON. Keeps line numbers."""
     token = r'"(?:[^"\\\n]|\\.)*+"?|(?<![^\s,{}\[\]])(//[^\n]*|/\*.*?(?:\*/|\Z))'
     return re.sub(token, lambda m: "\n" * m[1].count("\n") if m[1] else m[0], text, flags=re.S)
 
 
-def _check_events(text: str) -> None:
-    """Measure the document as its aliases would expand it, before anything is built."""
+def _check_expanded_size(text: str) -> None:
+    """Apply the limits before anything is built, counting each alias at its expanded size."""
     sizes: dict[str, int] = {}
     opened: list[tuple[str | None, int]] = []
     total = 0
@@ -158,16 +153,16 @@ def check_size(document: object) -> None:
     raise _too_many()
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
-            raise _twice(key)
+            raise _duplicate_key(key)
         mapping[key] = value
     return mapping
 
 
-def _twice(key: str, where: str = "") -> SpecError:
+def _duplicate_key(key: str, where: str = "") -> SpecError:
     return SpecError.at("", f"The key {shown(key)} is given twice{where}. Keep one.")
 
 

@@ -10,6 +10,7 @@ from parity.report.assembly import resolved
 from parity.spec.cases import expand
 from parity.spec.loading import load_specs, parse_specs, specs_from_data
 from parity.spec.paths import local_paths
+from parity.spec.reader import read_documents
 
 CLEAN = """\
 name: café
@@ -39,8 +40,9 @@ def meaning(content):
     "content",
     [
         *(
-            CLEAN.encode(name)
-            for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")
+            (mark + CLEAN).encode(name)
+            for name in ("utf-8", "utf-16-be", "utf-16-le", "utf-32-be", "utf-32-le")
+            for mark in ("", "\ufeff")
         ),
         CLEAN.replace("\n", "\r\n"),
         "# ours\n---\n" + CLEAN.replace("float16", "float16  # small") + "...\n",
@@ -50,6 +52,7 @@ def meaning(content):
         CLEAN.replace("dtype", "DType").replace("[forward, backward]", "Forward, backward"),
         f"```yaml\n{CLEAN}```\n",
         CLEAN.replace("model: ", "model:\xa0"),
+        CLEAN.replace("dtype: float16", "dtype:\tfloat16\t# small"),
         AS_JSON,
         f"[{AS_JSON}]",
         "// ours\n" + AS_JSON.replace("{", "{ /* all */ // of it\n", 1),
@@ -58,6 +61,32 @@ def meaning(content):
 )
 def test_a_spec_as_people_save_it_reads_like_a_clean_one(content):
     assert meaning(content) == meaning(CLEAN)
+
+
+@pytest.mark.parametrize("header", ["", "%YAML 1.1\n---\n"])
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        *{"yes": True, "On": True, "no": False, "OFF": False}.items(),
+        *{"010": 10, "1_000": 1000, "1e-5": 1e-5, ".5": 0.5, "1.": 1.0, ".5e3": 500.0}.items(),
+        *((text, text) for text in ("y", "n", "0x10", "0o7", "1:30", "1_0.5", "2024-01-02", "=")),
+        *((text, text) for text in ("port.py:build", "cuda:0")),
+    ],
+)
+def test_a_scalar_means_the_same_in_block_and_flow_style(header, written, value):
+    """YAML versions and parsers disagree on each of these, and saved specs rely on them."""
+    (data,) = read_documents(f"{header}block: {written}\nflow: [{written}]")
+    assert repr(data) == repr({"block": value, "flow": [value]})
+
+
+def test_off_and_no_are_booleans_in_probes_and_in_a_matrix():
+    (spec,) = parse_specs("model: sdpa\nprobes: off\nmatrix: {inputs.causal: [yes, no]}")
+    assert (spec.probes, spec.matrix) == ("none", {"inputs.causal": [True, False]})
+
+
+def test_a_spec_may_merge_several_anchors_and_override_their_keys():
+    text = "- &a {seed: 1}\n- &b {name: b, mode: eval}\n- {<<: [*a, *b], name: c}"
+    assert read_documents(text)[2] == {"seed": 1, "name": "c", "mode": "eval"}
 
 
 def test_a_pasted_config_json_is_a_spec():
@@ -98,6 +127,8 @@ def test_a_pasted_config_json_is_a_spec():
         ("[{model: sdpa}, {model: sdpa, seed: x}]", "[1].seed", "Got 'x'"),
         ("model: sdpa\nmodel: sdpa", "", "given twice (line 2)"),
         ("model: sdpa\ninputs:\n\tbatch: 1", "", "spaces, not tabs"),
+        ("- &a {model: sdpa}\n- {<<: *a, seed: 1, seed: 2}", "", "'seed' is given twice"),
+        (b"\xef\xbb\xbfmodel: sdpa\n\xe9: 1", "", "Line 2 is not valid UTF-8."),
         ("# nothing", "", "empty"),
         ("name: café".encode("cp1252"), "", "Save the file as UTF-8"),
     ],
@@ -122,11 +153,13 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
     [
         LAUGHS,
         "[" * 100_000,
+        "- " * 100_000,
+        "a:\n" + "- x\n" * 500_000,
         "a: &a [*a]",
         "#" * 3_000_000,
         json.dumps({"model": "sdpa", "matrix": {f"config.{n}": [1, 2, 3] for n in range(60)}}),
     ],
-    ids=["aliases", "nesting", "recursion", "bytes", "cases"],
+    ids=["aliases", "JSON nesting", "YAML nesting", "values", "recursion", "bytes", "cases"],
 )
 def test_a_spec_past_a_limit_is_refused_by_its_name(text):
     with pytest.raises(parity.SpecError, match="limit"):
