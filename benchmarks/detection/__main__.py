@@ -15,7 +15,7 @@ from benchmarks.detection.entries import DTYPES
 from benchmarks.detection.results import PEERS, Task
 
 TUNING_SEEDS, REPORTED_SEEDS = (0, 1), (100, 101, 102, 103, 104)
-PAGE = Path(__file__).parents[2] / "docs" / "benchmark.md"
+PAGE = Path(__file__).parents[2] / "docs" / "measurements.md"
 START, END = "<!-- detection:start -->", "<!-- detection:end -->"
 
 
@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--results", type=Path, help="the file to resume; default: under build/detection/")
     add("--explain", action="store_true", help="print parity's summary of each wrong verdict")
     add("--list", action="store_true", help="print the chosen entries and stop")
-    add("--update-docs", action="store_true", help="write the tables to docs/benchmark.md")
+    add("--update-docs", action="store_true", help="write the tables to docs/measurements.md")
     return parser
 
 

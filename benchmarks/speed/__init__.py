@@ -1,1 +1,1 @@
-"""parity beside the script that a user would write instead. See docs/speed.md."""
+"""parity beside the script that a user would write instead. See docs/measurements.md."""

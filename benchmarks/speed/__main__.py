@@ -1,4 +1,4 @@
-"""`python -m benchmarks.speed [NAME ...]` prints the table of docs/speed.md."""
+"""`python -m benchmarks.speed [NAME ...]` prints the speed table of docs/measurements.md."""
 
 import argparse
 import multiprocessing

@@ -17,8 +17,7 @@ import standardwebhooks
 import yaml
 from parity_service.cli import build_app
 from parity_service.notify.callbacks import signed_headers
-from parity_service.settings import Settings
-from parity_service.settings import WebhookSettings as ForgeSettings
+from parity_service.settings import Settings, WebhookSettings
 from typer.main import get_command
 
 from benchmarks.detection import __main__ as detection
@@ -202,7 +201,7 @@ def test_the_example_specs_are_valid():
 
 def test_every_setting_is_in_the_manual():
     text = "".join(page.read_text() for page in PAGES)
-    names = [f"PARITY_{n.upper()}" for n in (*Settings.model_fields, *ForgeSettings.model_fields)]
+    names = [f"PARITY_{n.upper()}" for n in (*Settings.model_fields, *WebhookSettings.model_fields)]
     assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
 
 
