@@ -2,16 +2,25 @@
 
 import time
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import httpx
+import tenacity
 
 from parity.core.errors import Refusal, shown
 
 from .errors import SetupError
 
-_PASSING = (429, 502, 503, 504)
+_RETRIED_STATUSES = (429, 502, 503, 504)
+_BACKOFF = tenacity.wait_exponential(multiplier=0.25, max=4)
+
+
+class _Unavailable(Exception):
+    def __init__(self, reason: str, retry_after: str = "") -> None:
+        super().__init__(reason)
+        self.seconds = int(retry_after) if retry_after.isdecimal() else None
 
 
 class Client:
@@ -54,23 +63,35 @@ class Client:
         return str(self._ask(send)["path"])
 
     def _ask(self, send: Callable[[], httpx.Response]) -> dict[str, Any]:
-        deadline, pause = None, 0.25
-        while True:
-            try:
-                response = send()
-                if response.status_code not in _PASSING:
-                    return self._read(response)
-                trouble, asked = _detail(response), response.headers.get("Retry-After", "")
-            except httpx.TransportError as error:
-                trouble, asked = str(error) or type(error).__name__, ""
-            deadline = deadline or time.monotonic() + self._patience
-            if (left := deadline - time.monotonic()) <= 0:
-                raise Refusal(f"Gave up on {self.url}: {trouble}")
-            self._notify(f"Waiting for {self.url}: {trouble}")
-            time.sleep(min(int(asked) if asked.isdecimal() else pause, left))
-            pause = min(pause * 2, 4)
+        # Counted from the first failure, because a request may itself be long, as an upload is.
+        deadline = cache(lambda: time.monotonic() + self._patience)
 
-    def _read(self, response: httpx.Response) -> dict[str, Any]:
+        def wait(state: Any) -> float:
+            asked: int | None = state.outcome.exception().seconds
+            return min(_BACKOFF(state) if asked is None else asked, deadline() - time.monotonic())
+
+        def report(state: Any) -> None:
+            self._notify(f"Waiting for {self.url}: {state.outcome.exception()}")
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Unavailable),
+            wait=wait,
+            stop=lambda _: time.monotonic() >= deadline(),
+            before_sleep=report,
+            reraise=True,
+        )
+        try:
+            return retrying(self._ask_once, send)
+        except _Unavailable as error:
+            raise Refusal(f"Gave up on {self.url}: {error}") from None
+
+    def _ask_once(self, send: Callable[[], httpx.Response]) -> dict[str, Any]:
+        try:
+            response = send()
+        except httpx.TransportError as error:
+            raise _Unavailable(str(error) or type(error).__name__) from None
+        if response.status_code in _RETRIED_STATUSES:
+            raise _Unavailable(_detail(response), response.headers.get("Retry-After", ""))
         if response.is_client_error:
             raise SetupError(_detail(response))
         try:

@@ -20,17 +20,12 @@ from ..settings import WebhookSettings, read_settings
 from ..store.records import Job
 from ..web.guard import Admin, CurrentService, Reader
 from ..web.problems import documented
-from ..web.requests import StrictQuery, read_body
+from ..web.requests import Page, StrictQuery, read_body
 
 # Neither GitHub nor GitLab sends more.
 _MAX_BODY_BYTES = 25 * 2**20
 
 operations = APIRouter(responses=documented(401, 403, 422, 503))
-
-
-class Page(StrictQuery):
-    limit: int = Field(default=50, ge=1, le=500)
-    before: int | None = Field(default=None, ge=0, lt=2**53, description="The last id seen.")
 
 
 class MessageQuery(Page):

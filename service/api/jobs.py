@@ -20,7 +20,7 @@ from ..notify.callbacks import check_callback
 from ..store.records import CaseRow, Job, Progress, State, Tags
 from ..web.guard import CurrentService, Reader, Submitter
 from ..web.problems import documented
-from ..web.requests import StrictQuery, read_body, specs_in
+from ..web.requests import Cursor, Page, StrictQuery, read_body, specs_in
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"], responses=documented(401, 403, 422, 503))
 
@@ -47,9 +47,8 @@ class SubmitQuery(WaitQuery, Tags):
     )
 
 
-class ListQuery(StrictQuery, queries.JobFilter):
-    limit: int = Field(default=50, ge=1, le=500)
-    before: int | None = Field(default=None, ge=0, lt=2**53, description="A page's `next`.")
+class ListQuery(Page, queries.JobFilter):
+    before: Cursor = Field(default=None, description="A page's `next`.")
 
 
 _SPEC = {"$ref": "#/components/schemas/Spec"}
@@ -108,7 +107,7 @@ async def submit_job(
 def list_jobs(service: CurrentService, _: Reader, query: Annotated[ListQuery, Query()]) -> JobPage:
     """Newest first, without their reports."""
     with service.database.read() as connection:
-        found = queries.list_jobs(connection, query, limit=query.limit + 1, before=query.before)
+        found = queries.list_jobs(connection, query.conditions(), query.limit + 1, query.before)
     page = found[: query.limit]
     return JobPage(jobs=page, next=page[-1].number if len(found) > len(page) else None)
 
@@ -122,20 +121,15 @@ async def get_job(
     query: Annotated[WaitQuery, Query()],
 ) -> Response:
     """The job, with its progress or its report."""
-
-    def find() -> Job:
-        with service.database.read() as connection:
-            return queries.get_job(connection, id)
-
-    job = await request.app.state.waiters.wait(await run_in_threadpool(find), query.wait)
+    job = await run_in_threadpool(queries.read_job, service, id)
+    job = await request.app.state.waiters.wait(job, query.wait)
     return await run_in_threadpool(_detail, service, job)
 
 
 @router.post("/{id}/cancel", response_model=JobDetail, responses=documented(404))
 def cancel_job(service: CurrentService, caller: Submitter, id: str) -> Response:
     """Answers with the job afterwards. One that had already ended stays as it was."""
-    summary = f"Cancelled by {caller.name}." if caller.name else "Cancelled."
-    return _detail(service, lifecycle.cancel(service, id, summary))
+    return _detail(service, lifecycle.cancel(service, id, caller.name))
 
 
 @router.get("/{id}/cases", responses=documented(404))

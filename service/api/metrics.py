@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from parity.report.base import Verdict
 
 from ..context import Service
-from ..jobs.queries import JobFilter, count_jobs
+from ..jobs.queries import count_jobs
 from ..jobs.routing import list_workers, read_needs
 from ..store.columns import now
 from ..store.records import State
@@ -38,7 +38,7 @@ class _Cluster(Collector):
         yield GaugeMetricFamily("parity_database_up", "Whether it answered.", int(bool(found)))
 
     def _jobs(self, connection: sa.Connection) -> Iterator[Metric]:
-        counts = count_jobs(connection, JobFilter())
+        counts = count_jobs(connection)
         statuses = [*(state for state in State if state != State.DONE), *Verdict]
         yield _labelled("parity_jobs", "Stored jobs.", "status", {s: counts[s] for s in statuses})
         first = sa.select(jobs.c.created_at).where(jobs.c.state == State.QUEUED)

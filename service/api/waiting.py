@@ -9,7 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from sqlalchemy.exc import SQLAlchemyError
 
 from ..context import Service
-from ..jobs.queries import get_job
+from ..jobs.queries import read_job
 from ..store.records import Job
 
 
@@ -48,11 +48,7 @@ class Waiters:
                     await asyncio.wait_for(ended.wait(), pause)
                 ended.clear()
                 with suppress(SQLAlchemyError):  # The job is accepted; an outage only delays it.
-                    job = await run_in_threadpool(self._read, job.id)
+                    job = await run_in_threadpool(read_job, self._service, job.id)
         finally:
             del self._waiting[wake]
         return job
-
-    def _read(self, job_id: str) -> Job:
-        with self._service.database.read() as connection:
-            return get_job(connection, job_id)

@@ -5,6 +5,7 @@ Commands import what they need inside their functions, so that `parity --help` s
 
 import io
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -66,8 +67,6 @@ def main() -> None:
         _fail(Status.ERROR, str(error))
     except Exception:
         # Python's own status for this is 1, which would read as a verdict.
-        import traceback
-
         traceback.print_exc()
         sys.exit(Status.ERROR)
 

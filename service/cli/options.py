@@ -16,6 +16,9 @@ SpecFile = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, and nothing else, to stdout.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+RequiredLabels = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A label that the worker must have.")
+]
 DataDir = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Where the embedded database is.  [default: .parity]"),

@@ -1,57 +1,53 @@
-"""Progress on stderr: one line redrawn on a terminal, and a line for each result elsewhere."""
+"""Progress on stderr: a line for each result and, on a terminal, one that is redrawn."""
 
-import shutil
 import sys
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ..isolation.supervisor import Update
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from parity.report.progress import Stage
+from parity.report.schema import CaseReport
+
+from ..isolation.supervisor import Update
 
 
 class ProgressLine:
     def __init__(self, quiet: bool) -> None:
-        self._quiet = quiet
-        self._terminal = sys.stderr.isatty()
-        self._shown = ""
-        self._said = ""
+        # Explicit, or FORCE_COLOR would make Rich redraw the line in a CI log.
+        self.is_terminal = sys.stderr.isatty()
+        self._console = Console(stderr=True, force_terminal=self.is_terminal, quiet=quiet)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._last_said = ""
 
-    def show(self, update: "Update", done: int, total: int) -> None:
-        """An update from a job on this machine. What the job prints is passed on even if quiet."""
-        from parity.report.progress import Stage
-        from parity.report.schema import CaseReport
-
+    def show(self, update: Update, done: int, total: int) -> None:
+        """Show an update from a local job. What the job prints is passed on even if quiet."""
         if isinstance(update, bytes) and update:
-            self.clear()
+            self.close()
             sys.stderr.buffer.write(update)
             sys.stderr.buffer.flush()
         elif isinstance(update, Stage):
-            doing = activity(update.side, update.stage, update.probe)
-            self.status(f"[{done + 1}/{total}] {doing}")
-        elif isinstance(update, CaseReport) and (total > 1 or not self._terminal):
+            self.status(f"[{done + 1}/{total}] {activity(update.side, update.stage, update.probe)}")
+        elif isinstance(update, CaseReport) and (total > 1 or not self.is_terminal):
             self.say(f"[{done}/{total}] {update.verdict:<5} {update.name}")
-        elif not self._shown and not done:
+        elif not self._live.is_started and not done:
             self.status("Starting the engine")
 
     def status(self, text: str) -> None:
-        """Something that the next call replaces."""
-        if self._terminal and not self._quiet and text != self._shown:
-            self._shown = text
-            self._write(f"\r\x1b[K{_printable(text)[: shutil.get_terminal_size().columns - 1]}")
+        """Replace the redrawn line."""
+        if self.is_terminal:
+            self._live.start()
+            self._live.update(Text(_printable(text), no_wrap=True, overflow="crop"), refresh=True)
 
     def say(self, text: str) -> None:
-        """Something that stays. It is not repeated."""
-        if not self._quiet and text != self._said:
-            self._said = text
-            self.clear()
-            self._write(f"{_printable(text)}\n")
+        """Print a line that stays, unless it repeats the one before."""
+        if text != self._last_said:
+            self._last_said = text
+            self._console.out(_printable(text), highlight=False)
 
-    def clear(self) -> None:
-        if self._shown:
-            self._shown = ""
-            self._write("\r\x1b[K")
-
-    def _write(self, text: str) -> None:
-        print(text, end="", file=sys.stderr, flush=True)
+    def close(self) -> None:
+        """Remove the redrawn line. A later `status` brings it back."""
+        self._live.stop()
 
 
 def activity(side: str | None, stage: str, probe: str | None) -> str:

@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
+from parity.core.errors import SpecError
+
 from .options import SpecFile, check_output
+from .run import read_specs
 
 
 def record(
@@ -15,11 +18,8 @@ def record(
     ),
 ) -> None:
     """Record a spec's reference, to compare against elsewhere."""
-    from parity.core.errors import SpecError
     from parity.report.summary import plural, size
     from parity.spec.paths import anchored
-
-    from .run import read_specs
 
     specs, folder = read_specs(spec)
     if len(specs) > 1:

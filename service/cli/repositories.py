@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ..errors import Refused, SetupError
-from .options import DataDir, service_at
+from .options import DataDir, RequiredLabels, service_at
 
 repositories = typer.Typer(
     help="Register repositories to test, and approve forks.", no_args_is_help=True
@@ -46,9 +46,7 @@ def add(
     ] = None,
     spec: Annotated[str, typer.Option(metavar="PATH", help="The file to run.")] = "parity.yaml",
     context: Annotated[str, typer.Option(metavar="NAME", help="The status's name.")] = "parity",
-    label: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A label that the worker must have.")
-    ] = None,
+    label: RequiredLabels = None,
     callback: Annotated[
         str | None, typer.Option(metavar="URL", help="Told whenever one of its jobs ends.")
     ] = None,

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from parity.core.errors import Refusal, SpecError
+
 from .options import check_output
+from .run import read_specs, run_here
 
 if TYPE_CHECKING:
     from parity.report.schema import Report
@@ -50,11 +53,10 @@ def repro(
 def _read(source: Path) -> tuple[list["Spec"], Path, "Report | None"]:
     from pydantic import ValidationError
 
-    from parity.core.errors import SpecError
+    from parity.core.registry import MODELS
+    from parity.core.settings import canonical
     from parity.report.schema import Report
     from parity.spec.loading import specs_from_data
-
-    from .run import read_specs
 
     if (document := _report_in(source)) is None:
         return *read_specs(source), None
@@ -63,10 +65,13 @@ def _read(source: Path) -> tuple[list["Spec"], Path, "Report | None"]:
     except ValidationError:
         raise SpecError.at("", f"{source} is not a whole report. Give the spec instead.") from None
     documents = report.spec if isinstance(report.spec, list) else [report.spec]
-    if any(each.get("model") == "compare" for each in documents):
-        raise SpecError.at(
-            "", "A report of `parity.compare` does not hold its modules. Write the case as a spec."
-        )
+    for model in (each.get("model") for each in documents):
+        if isinstance(model, str) and canonical(model) not in MODELS:
+            raise SpecError.at(
+                "",
+                f"The report's model {model!r} is not installed. If the report is from "
+                "`parity.compare`, it does not hold its modules: write the case as a spec.",
+            )
     return specs_from_data(documents), source.absolute().parent, report
 
 
@@ -81,18 +86,14 @@ def _report_in(source: Path) -> Any:
 
 
 def _choose(specs: list["Spec"], index: int | None, report: "Report | None") -> "Spec":
-    from parity.core.errors import Refusal, SpecError
     from parity.spec.cases import expand
-
-    from .progress import ProgressLine
-    from .run import run_here
 
     cases = expand(specs)
     if index is not None and index >= len(cases):
         raise SpecError.at("--case", f"Got {index}; the cases are 0 to {len(cases) - 1}.")
     if index is None and (report or len(cases) > 1):
         quick = [spec.model_copy(update={"diagnose": False}) for spec in specs]
-        report = report or run_here(quick, ProgressLine(False))
+        report = report or run_here(quick, quiet=False)
         index = next((each.index for each in report.cases if each.verdict == "fail"), None)
         if index is None:
             raise Refusal(f"There is nothing to reproduce: no case fails. {report.summary}")

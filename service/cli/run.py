@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from .options import AsJson, Quiet, SpecFile
 from .outputs import Html, Junit, Markdown, Outputs
-from .progress import ProgressLine
 
 if TYPE_CHECKING:
     from parity.report.schema import Report
@@ -30,7 +29,7 @@ def run(
     specs = [anchored(each, folder) for each in specs]
     outputs = Outputs(as_json=as_json, html=html, junit=junit, markdown=markdown)
     outputs.check()
-    outputs.deliver(run_here(specs, ProgressLine(quiet)))
+    outputs.deliver(run_here(specs, quiet))
 
 
 def read_specs(path: Path) -> tuple[list["Spec"], Path]:
@@ -43,15 +42,15 @@ def read_specs(path: Path) -> tuple[list["Spec"], Path]:
     return parse_specs(read_file(path)), path.absolute().parent
 
 
-def run_here(specs: list["Spec"], progress: ProgressLine) -> "Report":
+def run_here(specs: list["Spec"], quiet: bool) -> "Report":
     """In a process of its own, as on a worker: users' code can then neither write to our stdout
     nor choose our exit status, and a crash is a report."""
     from ..isolation.processes import WarmParent
 
     with closing(WarmParent(os.environ)) as parent:
-        from ..worker.local import run_locally  # While the parent imports torch.
+        # Imported only now, while the parent imports torch.
+        from ..worker.local import run_locally
+        from .progress import ProgressLine
 
-        try:
+        with closing(ProgressLine(quiet)) as progress:
             return run_locally(parent, specs, progress.show)
-        finally:
-            progress.clear()

@@ -2,7 +2,7 @@
 
 import json
 import os
-import sys
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,15 +11,15 @@ import typer
 from parity.core.errors import Refusal
 
 from ..errors import SetupError
-from .options import AsJson, Quiet, SpecFile
+from .options import AsJson, Quiet, RequiredLabels, SpecFile
 from .outputs import Html, Junit, Markdown, Outputs
-from .progress import ProgressLine, activity
 from .run import read_specs
 
 if TYPE_CHECKING:
     from parity.spec.schema import Spec
 
     from ..client import Client
+    from .progress import ProgressLine
 
 Tag = Annotated[str | None, typer.Option(help="A tag for the job; found by itself in CI.")]
 
@@ -36,9 +36,7 @@ def submit(
     html: Html = None,
     junit: Junit = None,
     markdown: Markdown = None,
-    label: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A label that the worker must have.")
-    ] = None,
+    label: RequiredLabels = None,
     requires: Annotated[
         list[str] | None, typer.Option(metavar="RANGE", help="Of the worker: 'torch>=2.13'.")
     ] = None,
@@ -67,6 +65,7 @@ def submit(
 
     from ..client import Client
     from .ci import ci_tags
+    from .progress import ProgressLine
 
     progress = ProgressLine(quiet)
     client = Client(server, os.environ.get("PARITY_TOKEN"), patience, progress.say)
@@ -80,7 +79,8 @@ def submit(
     if not wait:
         print(json.dumps(job, indent=2) if as_json else job["id"])
         return
-    job = _follow(client, job, progress)
+    with closing(progress):
+        job = _follow(client, job, progress)
     if job["state"] != "done":
         raise Refusal(f"The job has no report. {job['summary']}")
     outputs.deliver(Report.model_validate(job["report"]), url)
@@ -101,7 +101,9 @@ def _for_server(spec: "Spec", folder: Path, client: "Client") -> "Spec":
     return with_paths(spec, paths) if paths else spec
 
 
-def _follow(client: "Client", job: dict[str, Any], progress: ProgressLine) -> dict[str, Any]:
+def _follow(client: "Client", job: dict[str, Any], progress: "ProgressLine") -> dict[str, Any]:
+    from .progress import activity
+
     while job["state"] in ("queued", "running"):
         now, done = job["progress"] or {}, f"[{job['cases_done']}/{job['cases_total']}]"
         if now.get("blocked"):
@@ -109,10 +111,9 @@ def _follow(client: "Client", job: dict[str, Any], progress: ProgressLine) -> di
         elif running := now.get("running"):
             first = running[0]
             progress.status(f"{done} {activity(first['side'], first['stage'], first['probe'])}")
-            if job["cases_done"] and not sys.stderr.isatty():
+            if job["cases_done"] and not progress.is_terminal:
                 progress.say(f"{done} cases done")
         else:
             progress.status(f"{done} queued, behind {now.get('position') or 0}")
-        job = client.job(job["id"], wait=1 if sys.stderr.isatty() else 5)
-    progress.clear()
+        job = client.job(job["id"], wait=1 if progress.is_terminal else 5)
     return job

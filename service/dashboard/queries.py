@@ -1,6 +1,5 @@
 """What only the dashboard asks of the store."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,17 +12,14 @@ from parity.report.measurements import Memory, Speed
 from parity.report.schema import Environment
 
 from ..jobs.baseline import against_baseline
-from ..jobs.needs import Needs
-from ..jobs.queries import SEARCHED, job_number
+from ..jobs.queries import SEARCHED, job_number, list_jobs
 from ..store.database import Database
-from ..store.records import Job, State
+from ..store.records import Job
 from ..store.tables import cases, documents, jobs
 
 Conditions = list[sa.ColumnElement[bool]]
 # Below every database's limit on the values in one statement.
 _FEW_MATCHES = 900
-#: Leaves out the jobs that only make a reproduction of another.
-_LISTED = jobs.c.parent_id.is_(None)
 
 
 class Measurements(Part, extra="ignore"):
@@ -50,21 +46,7 @@ class Novelty:
 
 
 def _first(connection: sa.Connection, where: Conditions, newest: bool = True) -> Job | None:
-    return next(iter(select_jobs(connection, where, 1, newest=newest)), None)
-
-
-def select_jobs(
-    connection: sa.Connection, where: Conditions, limit: int, *, newest: bool = True
-) -> list[Job]:
-    order = jobs.c.number.desc() if newest else jobs.c.number
-    rows = connection.execute(jobs.select().where(_LISTED, *where).order_by(order).limit(limit))
-    return [Job.model_validate(row) for row in rows]
-
-
-def count_by_status(connection: sa.Connection, where: Conditions) -> Counter[str]:
-    keys = (jobs.c.state, jobs.c.verdict)
-    query = sa.select(*keys, sa.func.count()).where(_LISTED, *where).group_by(*keys)
-    return Counter({verdict or state: n for state, verdict, n in connection.execute(query)})
+    return next(iter(list_jobs(connection, where, 1, newest_first=newest)), None)
 
 
 def with_status(status: str | None) -> Conditions:
@@ -106,11 +88,6 @@ def measurements(
     return {index: Measurements.model_validate_json(outline) for index, outline in rows}
 
 
-def needs_of(connection: sa.Connection, job_id: str) -> Needs:
-    query = sa.select(documents.c.needs).where(documents.c.job_id == job_id)
-    return Needs.model_validate_json(connection.execute(query).scalar_one())
-
-
 def setup_of(connection: sa.Connection, job_id: str) -> tuple[object, Environment]:
     """The resolved spec and the environment, as far as they are known yet."""
     query = sa.select(documents.c.resolved, documents.c.environment)
@@ -124,8 +101,7 @@ def latest_of_each_spec(
     """The newest job of each history, if that job meets `where`."""
     each = jobs.alias("each")
     newest = sa.select(sa.func.max(each.c.number)).group_by(each.c.history_key)
-    paged = [] if before is None else [jobs.c.number < before]
-    return select_jobs(connection, [*where, *paged, jobs.c.number.in_(newest)], limit)
+    return list_jobs(connection, [*where, jobs.c.number.in_(newest)], limit, before)
 
 
 def novelties(database: Database, listed: Iterable[Job]) -> dict[str, Novelty | None]:
@@ -161,8 +137,3 @@ def latest_break(connection: sa.Connection, where: Conditions) -> Break | None:
         first_fail=_first(connection, [*failed, *since], newest=False) or last_fail,
         fixed_by=_first(connection, [*passed, jobs.c.number > last_fail.number], newest=False),
     )
-
-
-def active_jobs(connection: sa.Connection, state: State, limit: int) -> list[Job]:
-    """Oldest first, which is roughly the order of service."""
-    return select_jobs(connection, [jobs.c.state == state], limit, newest=False)

@@ -9,13 +9,20 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import tenacity
+
 from parity.core.errors import Refusal
 
 from .repositories import Repository
 from .source import Source
 
 # A forge may announce a pull request a moment before its ref can be fetched.
-_PAUSES = (0, 0.5, 2)
+_RETRY_FETCH = tenacity.Retrying(
+    retry=tenacity.retry_if_result(bool),
+    wait=tenacity.wait_exponential(multiplier=0.5, exp_base=4),
+    stop=tenacity.stop_after_attempt(3),
+    retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+)
 # Enough to reach a commit that a few quick pushes have buried.
 _FALLBACK_DEPTH = 200
 _KEPT_GIT_VARIABLES = ("GIT_SSL_", "GIT_SSH", "GIT_EXEC_PATH", "GIT_CONFIG_GLOBAL")
@@ -97,16 +104,13 @@ def check_out(repository: Repository, source: Source, folder: Path, seconds: flo
         git = _Git(repository, Path(store), seconds)
         hashing = "sha1" if len(source.commit) == 40 else "sha256"
         git.run("init", "--quiet", "--bare", "--template=", f"--object-format={hashing}")
-        for pause in _PAUSES:
-            time.sleep(pause)
-            if (error := _fetch(git, repository.clone_url, source)) is None:
-                break
-        else:
+        if error := _RETRY_FETCH(_fetch, git, repository.clone_url, source):
             raise Refusal(f"Cannot fetch {source.commit[:7]}: {error}")
         git.run("-C", str(folder), "--work-tree=.", "read-tree", "--reset", "-u", source.commit)
 
 
 def _fetch(git: _Git, url: str, source: Source) -> str | None:
+    """Returns git's error, or None on success."""
     fetch = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules")
     error = git.error_of(*fetch, "--depth=1", "--", url, source.commit)
     # Some servers hand out only what a ref points at.

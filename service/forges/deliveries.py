@@ -47,7 +47,7 @@ def receive(
     text = json_text(body)
     payload = _parse(text)
     event = headers.get(forge.event_header) or headers.get("x-github-event", "")
-    name = found if isinstance(found := forge.repository_name(payload), str) else None
+    name = forge.repository_name(payload)
     columns: dict[str, Any] = {
         "forge": forge.name,
         "event": event[:_LABEL_LENGTH],

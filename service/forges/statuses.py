@@ -11,6 +11,7 @@ from parity.report.base import Verdict
 from ..context import Service
 from ..jobs.baseline import against_baseline
 from ..jobs.planning import digest
+from ..jobs.queries import list_jobs
 from ..notify.outbox import Claimed, Outgoing, enqueue
 from ..notify.sender import Request, send_due
 from ..store.records import Job, State
@@ -22,14 +23,9 @@ from .source import Source
 
 def jobs_of_commit(connection: sa.Connection, repository: Repository, commit: str) -> list[Job]:
     """Those that hooks made and that were not cancelled, newest first."""
-    query = jobs.select().where(
-        jobs.c.commit == commit,
-        jobs.c.repository == repository.name,
-        jobs.c.source.is_not(None),
-        jobs.c.state != State.CANCELLED,
-    )
-    rows = connection.execute(query.order_by(jobs.c.number.desc()))
-    return [Job.model_validate(row) for row in rows]
+    from_hook = [jobs.c.repository == repository.name, jobs.c.source.is_not(None)]
+    wanted = [jobs.c.commit == commit, jobs.c.state != State.CANCELLED]
+    return list_jobs(connection, from_hook + wanted)
 
 
 def announce(connection: sa.Connection, repository: Repository, job: Job) -> None:

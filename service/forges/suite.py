@@ -11,6 +11,7 @@ from parity.spec.reader import MAX_BYTES
 from parity.spec.schema import Spec
 
 from ..context import Service
+from ..jobs.confinement import is_interpreter
 from ..settings import WebhookSettings, read_settings
 from ..store.records import Job
 from ..store.uploads import PREFIX
@@ -71,8 +72,7 @@ def _check(
     real = Path(os.path.realpath(path))
     # An environment's Python is a link out of it, which only the operator may have put there.
     operators = not path.is_relative_to(checkout) and _within(path.parent, allowed[1:])
-    interpreter = local.is_code and path.name.startswith("python") and path.suffix != ".py"
-    if not (_within(path, allowed) or (operators and interpreter)):
+    if not (_within(path, allowed) or (operators and is_interpreter(local, path))):
         raise refuse("leads out of the repository, and is not in PARITY_ALLOWED_FOLDERS.")
     if not os.path.exists(path):  # noqa: PTH110 (never raises)
         raise refuse("is not in this commit." if path.is_relative_to(checkout) else "is missing.")

@@ -1,14 +1,14 @@
 """New or known: a job's failures beside those of the branch that it would be merged into."""
 
-from collections import Counter
-from typing import Literal
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
 from parity.report.base import Verdict
 
-from ..store.records import Job, Record, State
+from ..store.records import Job, Record, State, by_name
 from ..store.tables import cases, jobs
+from .queries import select_job
 
 
 class Standing(Record):
@@ -31,48 +31,38 @@ def against_baseline(connection: sa.Connection, job: Job) -> Standing | None:
     new: list[int] = []
     known: list[int] = []
     fixed = []
-    for key, (index, verdict, module) in _results(connection, job).items():
-        _, earlier, earlier_module = before.get(key, (None, Verdict.PASS, None))
+    for key, (index, verdict, module, name) in _results(connection, job).items():
+        _, earlier, earlier_module, _ = before.get(key, (None, Verdict.PASS, None, None))
         if verdict != Verdict.PASS:
             (known if (verdict, module) == (earlier, earlier_module) else new).append(index)
         elif earlier != Verdict.PASS:
-            fixed.append(key[0])
+            fixed.append(name)
     return Standing(baseline=baseline, new=new, known=known, fixed=fixed)
 
 
 def find_baseline(connection: sa.Connection, job: Job) -> Job | None:
     """For a hook's job, the latest run on its base branch. For any other, the run before it of the
     same spec, on its own branch if there is one. It is settled once the job has ended."""
-    earlier = jobs.select().where(
+    earlier = [
         jobs.c.history_key == job.history_key,
         jobs.c.number < job.number,
         jobs.c.state == State.DONE,
         jobs.c.cases_done > 0,
-    )
+    ]
     if job.finished_at:
-        earlier = earlier.where(jobs.c.finished_at <= job.finished_at)
+        earlier.append(jobs.c.finished_at <= job.finished_at)
     choices: list[sa.ColumnElement[bool]]
     if job.source is not None:
         choices = [(jobs.c.branch == job.source["base_branch"]) & jobs.c.source.is_not(None)]
     else:
         choices = [jobs.c.branch == job.branch, jobs.c.pull_request.is_(None)]
     for choice in choices:
-        latest = earlier.where(choice).order_by(jobs.c.number.desc()).limit(1)
-        if row := connection.execute(latest).first():
-            return Job.model_validate(row)
+        if baseline := select_job(connection, *earlier, choice):
+            return baseline
     return None
 
 
-def _results(
-    connection: sa.Connection, job: Job
-) -> dict[tuple[str, int], tuple[int, str, str | None]]:
-    """By name, and by place among the cases of that name."""
-    columns = sa.select(cases.c.name, cases.c.index, cases.c.verdict, cases.c.module)
-    seen: Counter[str] = Counter()
-    results = {}
-    for name, index, verdict, module in connection.execute(
-        columns.where(cases.c.job_id == job.id).order_by(cases.c.index)
-    ):
-        seen[name] += 1
-        results[name, seen[name]] = index, verdict, module
-    return results
+def _results(connection: sa.Connection, job: Job) -> dict[tuple[str, int], Any]:
+    query = sa.select(cases.c.index, cases.c.verdict, cases.c.module, cases.c.name)
+    query = query.where(cases.c.job_id == job.id).order_by(cases.c.index)
+    return by_name(connection.execute(query))

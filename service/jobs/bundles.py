@@ -12,7 +12,7 @@ from ..context import Service
 from ..store.columns import now
 from ..store.records import Job
 from ..store.tables import documents, jobs, uploads
-from .routing import read_needs
+from .queries import get_needs, select_job
 from .submission import Submission, submit
 
 # Long enough for whoever asked to read why it failed; after that, asking tries again.
@@ -27,12 +27,12 @@ def request_bundle(service: Service, job: Job, spec: dict[str, Any], index: int)
             if not stale or bundle_of(connection, earlier):
                 return earlier
             connection.execute(jobs.delete().where(jobs.c.id == earlier.id))
-        needs = connection.scalar(sa.select(documents.c.needs).where(documents.c.job_id == job.id))
+        needs = get_needs(connection, job.id)
     submission = Submission(
         specs=specs_from_data([spec]),
         source=job.source,
         name=f"Reproduction of {job.name}",
-        needs=read_needs(needs or "{}"),
+        needs=needs,
         reproduces=(job.id, index),
     )
     try:
@@ -52,6 +52,4 @@ def bundle_of(connection: sa.Connection, maker: Job) -> str | None:
 
 
 def _maker(connection: sa.Connection, job: Job, index: int) -> Job | None:
-    mine = jobs.select().where(jobs.c.parent_id == job.id, jobs.c.parent_case == index)
-    row = connection.execute(mine).first()
-    return None if row is None else Job.model_validate(row)
+    return select_job(connection, jobs.c.parent_id == job.id, jobs.c.parent_case == index)

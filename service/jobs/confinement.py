@@ -51,12 +51,15 @@ def _start(folders: Sequence[Path]) -> Path:
     return folders[0].expanduser().absolute() if folders else Path(os.devnull)
 
 
+def is_interpreter(local: LocalPath, path: Path) -> bool:
+    return local.is_code and path.name.startswith("python") and path.suffix != ".py"
+
+
 def _inside(local: LocalPath, start: Path, folders: Sequence[Path]) -> bool:
     try:
         path = local.under(start)
-        # A virtual environment's Python is a link out of it, so only its folder can be judged.
-        interpreter = local.is_code and path.name.startswith("python") and path.suffix != ".py"
-        real = Path(os.path.realpath(path.parent if interpreter else path))
+        # A virtual environment's Python is a link that leads out of it, so check its folder.
+        real = Path(os.path.realpath(path.parent if is_interpreter(local, path) else path))
     except (OSError, ValueError):
         return False
     return any(real.is_relative_to(folder.expanduser().resolve()) for folder in folders)

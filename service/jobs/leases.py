@@ -1,9 +1,10 @@
 """A worker's hold on a shard, through which all of its writes go."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -18,11 +19,12 @@ from ..store.records import Job, State
 from ..store.tables import WAITING, cases, documents, jobs, logs, shards
 from . import planning
 from .lifecycle import announce_end, finish, lock_job, store_cases
-from .needs import check_memory
+from .needs import Needs, check_memory
 from .routing import read_needs
 from .submission import spec_columns
 
-Result = TypeVar("Result")
+#: Stands in a log for what was cut from its start.
+LOG_CUT_NOTE = "[Earlier output is left out: the limit is {limit:,} bytes.]\n"
 
 
 class Displaced(Exception):
@@ -58,41 +60,39 @@ class Lease:
     ) -> None:
         """Store what has happened since the call before. `last` also closes the shard, and with
         the job's last shard the job."""
-
-        def write(connection: sa.Connection, job: Job) -> Job | None:
+        with self._transaction() as (connection, job):
             if reports:
                 store_cases(connection, job.id, self._placed(connection, environment, reports))
             if log:
                 self._append_log(connection, log)
+            if stage and not last:
+                connection.execute(shards.update().where(self._mine).values(stage=asdict(stage)))
             if not last:
-                if stage:
-                    connection.execute(
-                        shards.update().where(self._mine).values(stage=asdict(stage))
-                    )
-                return None
+                return
             connection.execute(shards.delete().where(self._mine))
             if connection.scalar(sa.select(shards.c.id).where(shards.c.job_id == job.id).limit(1)):
-                return None
-            return finish(self.service, connection, job)
-
-        if ended := self._write(write):
-            announce_end(self.service, ended)
+                return
+            ended = finish(self.service, connection, job)
+        announce_end(self.service, ended)
 
     def fail_job(self, summary: str) -> None:
         """End a job that has no cases to put the error on."""
-        ended = self._write(lambda connection, job: finish(self.service, connection, job, summary))
+        with self._transaction() as (connection, job):
+            ended = finish(self.service, connection, job, summary)
         announce_end(self.service, ended)
 
     def keep_bundle(self, upload_id: str) -> None:
-        keep = documents.update().where(documents.c.job_id == self.job.id).values(bundle=upload_id)
-        self._write(lambda connection, _: connection.execute(keep))
+        with self._transaction() as (connection, job):
+            document = documents.c.job_id == job.id
+            connection.execute(documents.update().where(document).values(bundle=upload_id))
 
     def release(self) -> None:
-        """Give the shard back unharmed: this start does not count against it."""
+        """Give the shard back. This start does not count towards its limit of starts."""
         back = shards.update().where(self._mine).values(**WAITING, starts=shards.c.starts - 1)
-        self._write(lambda connection, _: connection.execute(back))
+        with self._transaction() as (connection, _):
+            connection.execute(back)
 
-    def plan(self, specs: Sequence[Spec]) -> str:
+    def plan(self, specs: Sequence[Spec]) -> Needs:
         """Store the specs that preparation found and cut the job up. This shard becomes the first
         part; returns what that needs."""
         expanded = expand(specs)
@@ -101,8 +101,7 @@ class Lease:
         first, *rest = planning.split(expanded)
         described = planning.describe_job(specs, expanded)
         described["name"] = self.job.name or described["name"]
-
-        def write(connection: sa.Connection, job: Job) -> str:
+        with self._transaction() as (connection, job):
             document = documents.c.job_id == job.id
             stored = connection.execute(documents.select().where(document)).one()
             needs = read_needs(stored.needs)
@@ -112,12 +111,9 @@ class Lease:
                 connection.execute(jobs.update().where(jobs.c.id == job.id).values(described))
                 connection.execute(shards.update().where(self._mine).values(columns))
                 planning.add_shards(connection, job.id, needs, rest)
-            return str(columns["needs"])
-
-        needs = self._write(write)
         self.specs = [spec.to_data() for spec in specs]
         self.remaining = [case.index for case in first]
-        return needs
+        return read_needs(columns["needs"])
 
     @property
     def _mine(self) -> sa.ColumnElement[bool]:
@@ -127,12 +123,14 @@ class Lease:
         if connection.scalar(sa.select(shards.c.id).where(self._mine)) is None:
             raise Displaced
 
-    def _write(self, write: Callable[[sa.Connection, Job], Result]) -> Result:
+    @contextmanager
+    def _transaction(self) -> Iterator[tuple[sa.Connection, Job]]:
+        """Locks the job, and raises `Displaced` unless the shard is still this worker's."""
         with self.service.database.write() as connection:
             if (job := lock_job(connection, self.job.id)) is None:
                 raise Displaced
             self._check(connection)
-            return write(connection, job)
+            yield connection, job
 
     def _placed(
         self, connection: sa.Connection, here: Environment | None, reports: Sequence[CaseReport]
@@ -164,10 +162,8 @@ class Lease:
                 dropped.append(chunk.id)
         if dropped:
             connection.execute(logs.delete().where(logs.c.id.in_(dropped[1:])))
-            note = f"[Earlier output is left out: the limit is {limit:,} bytes.]\n"
-            connection.execute(
-                logs.update().where(logs.c.id == dropped[0]).values(text=note, size=0)
-            )
+            note = {"text": LOG_CUT_NOTE.format(limit=limit), "size": 0}
+            connection.execute(logs.update().where(logs.c.id == dropped[0]).values(note))
 
 
 def _ran_in(case: CaseReport, environment: Environment) -> CaseReport:

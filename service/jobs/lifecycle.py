@@ -9,34 +9,29 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from parity.core.errors import shown
 from parity.report.assembly import assemble
 from parity.report.base import Verdict
 from parity.report.schema import CaseReport, Environment, Report
 from parity.report.tensors import TensorRow
 
 from ..context import Service
-from ..errors import Refused
 from ..logs import about, log
 from ..store.columns import now
 from ..store.records import Job, State
 from ..store.tables import cases, documents, jobs, shards
+from .queries import no_such_job, select_job
 from .routing import dispatch
 
 _ROWS = TypeAdapter(list[TensorRow])
 
 
-def no_such_job(job_id: str) -> Refused:
-    return Refused(404, "no-such-job", f"There is no job {shown(job_id)}. It may have expired.")
-
-
 def lock_job(connection: sa.Connection, job_id: str) -> Job | None:
-    row = connection.execute(jobs.select().where(jobs.c.id == job_id).with_for_update()).first()
-    return None if row is None else Job.model_validate(row)
+    return select_job(connection, jobs.c.id == job_id, lock=True)
 
 
-def cancel(service: Service, job_id: str, summary: str = "Cancelled.") -> Job:
-    """The job afterwards. One that has already ended stays as it is."""
+def cancel(service: Service, job_id: str, caller: str | None = None) -> Job:
+    """Returns the job afterwards. A job that has already ended is left unchanged."""
+    summary = f"Cancelled by {caller}." if caller else "Cancelled."
     with service.database.write() as connection:
         job = cancel_within(service, connection, job_id, summary)
     announce_end(service, job)

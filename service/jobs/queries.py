@@ -2,20 +2,26 @@
 
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
 from pydantic import Field
 
+from parity.core.errors import shown
 from parity.report.base import Verdict
 from parity.report.schema import CaseReport
 
 from ..context import Service
+from ..errors import Refused
 from ..store.records import Activity, CaseRow, Job, Progress, State, Tags
 from ..store.tables import cases, documents, jobs, logs, shards
-from .lifecycle import no_such_job
-from .routing import list_workers, read_needs
+from .needs import Needs
+from .routing import live_workers, read_needs
 
+Condition = sa.ColumnElement[bool]
+#: Leaves out the jobs that only make another job's reproduction.
+_LISTED = jobs.c.parent_id.is_(None)
 SEARCHED = ("name", "model", "candidate", "summary", "repository", "branch", "commit", "id")
 
 
@@ -28,21 +34,37 @@ class JobFilter(Tags):
         default=None, max_length=200, description="Text in the name, summary, tags or id."
     )
 
-    def conditions(self) -> list[sa.ColumnElement[bool]]:
+    def conditions(self) -> list[Condition]:
         wanted = self.model_dump(include=set(JobFilter.model_fields), exclude_none=True)
         text = wanted.pop("search", "").strip()
         found = [jobs.c[key] == value for key, value in wanted.items()]
-        found.append(jobs.c.parent_id.is_(None))
         if text:
             found.append(sa.or_(*(jobs.c[k].icontains(text, autoescape=True) for k in SEARCHED)))
         return found
 
 
+def no_such_job(job_id: str) -> Refused:
+    return Refused(404, "no-such-job", f"There is no job {shown(job_id)}. It may have expired.")
+
+
+def select_job(connection: sa.Connection, *where: Condition, lock: bool = False) -> Job | None:
+    """The newest job that matches, listed or not."""
+    query = jobs.select().where(*where).order_by(jobs.c.number.desc()).limit(1)
+    row = connection.execute(query.with_for_update() if lock else query).first()
+    return None if row is None else Job.model_validate(row)
+
+
 def get_job(connection: sa.Connection, job_id: str) -> Job:
     """Raises `Refused` (404) if there is none."""
-    if (row := connection.execute(jobs.select().where(jobs.c.id == job_id)).first()) is None:
+    if (job := select_job(connection, jobs.c.id == job_id)) is None:
         raise no_such_job(job_id)
-    return Job.model_validate(row)
+    return job
+
+
+def read_job(service: Service, job_id: str) -> Job:
+    """`get_job` on a connection of its own."""
+    with service.database.read() as connection:
+        return get_job(connection, job_id)
 
 
 def find_job(connection: sa.Connection, key: str) -> Job:
@@ -50,10 +72,9 @@ def find_job(connection: sa.Connection, key: str) -> Job:
     wanted = jobs.c.id == key
     if (number := job_number(key.strip().removeprefix("#"))) is not None:
         wanted |= jobs.c.number == number
-    listed = jobs.select().where(jobs.c.parent_id.is_(None), wanted)
-    if (row := connection.execute(listed).first()) is None:
+    if (job := select_job(connection, _LISTED, wanted)) is None:
         raise no_such_job(key)
-    return Job.model_validate(row)
+    return job
 
 
 def job_number(text: str) -> int | None:
@@ -62,19 +83,25 @@ def job_number(text: str) -> int | None:
 
 
 def list_jobs(
-    connection: sa.Connection, wanted: JobFilter, *, limit: int = 50, before: int | None = None
+    connection: sa.Connection,
+    where: Sequence[Condition],
+    limit: int | None = None,
+    before: int | None = None,
+    *,
+    newest_first: bool = True,
 ) -> list[Job]:
-    """Newest first; `before` is the `number` of the last job on the page before."""
-    query = jobs.select().where(*wanted.conditions()).order_by(jobs.c.number.desc()).limit(limit)
+    """`before` is the `number` of the last job on the previous page."""
+    order = jobs.c.number.desc() if newest_first else jobs.c.number
+    query = jobs.select().where(_LISTED, *where).order_by(order).limit(limit)
     if before is not None:
         query = query.where(jobs.c.number < before)
     return [Job.model_validate(row) for row in connection.execute(query)]
 
 
-def count_jobs(connection: sa.Connection, wanted: JobFilter) -> Counter[str]:
+def count_jobs(connection: sa.Connection, where: Sequence[Condition] = ()) -> Counter[str]:
     """By verdict for jobs that are done, and by state for the rest."""
     keys = (jobs.c.state, jobs.c.verdict)
-    query = sa.select(*keys, sa.func.count()).where(*wanted.conditions()).group_by(*keys)
+    query = sa.select(*keys, sa.func.count()).where(_LISTED, *where).group_by(*keys)
     return Counter({verdict or state: n for state, verdict, n in connection.execute(query)})
 
 
@@ -83,6 +110,11 @@ def get_specs(connection: sa.Connection, job_id: str) -> list[dict[str, Any]] | 
     query = sa.select(documents.c.specs).where(documents.c.job_id == job_id)
     specs: list[dict[str, Any]] | None = connection.scalar(query)
     return specs
+
+
+def get_needs(connection: sa.Connection, job_id: str) -> Needs:
+    query = sa.select(documents.c.needs).where(documents.c.job_id == job_id)
+    return read_needs(connection.scalar(query) or "{}")
 
 
 def list_cases(connection: sa.Connection, job_id: str) -> list[CaseRow]:
@@ -99,7 +131,8 @@ def get_case(connection: sa.Connection, job_id: str, index: int) -> CaseReport |
 
 def report_json(connection: sa.Connection, job_id: str) -> bytes | None:
     """The whole report, joined from its stored pieces without parsing them."""
-    if (head := _head_text(connection, job_id)) is None:
+    head = connection.scalar(sa.select(documents.c.head).where(documents.c.job_id == job_id))
+    if head is None:
         return None
     return with_member(head.encode(), "cases", b"[%s]" % b",".join(_case_texts(connection, job_id)))
 
@@ -122,7 +155,7 @@ def get_progress(service: Service, connection: sa.Connection, job: Job) -> Progr
     rows = connection.execute(sa.select(*columns).where(shards.c.job_id == job.id)).all()
     blocked = position = None
     if kinds := {row.needs for row in rows if row.state != "running"}:
-        offers = [w.offer for w in list_workers(service, connection) if w.live and not w.draining]
+        offers = [worker.offer for worker in live_workers(service, connection)]
         blocked = next(filter(None, (read_needs(kind).obstacle(offers) for kind in kinds)), None)
     if service.worker_ready and not service.worker_ready.is_set():
         blocked = None
@@ -133,15 +166,7 @@ def get_progress(service: Service, connection: sa.Connection, job: Job) -> Progr
     return Progress(position=position, blocked=blocked, running=running)
 
 
-def _head_text(connection: sa.Connection, job_id: str) -> str | None:
-    query = sa.select(documents.c.head).where(documents.c.job_id == job_id)
-    head: str | None = connection.scalar(query)
-    return head
-
-
-def _case_texts(
-    connection: sa.Connection, job_id: str, *conditions: sa.ColumnElement[bool]
-) -> list[bytes]:
+def _case_texts(connection: sa.Connection, job_id: str, *conditions: Condition) -> list[bytes]:
     query = sa.select(cases.c.outline, cases.c.tensors).where(cases.c.job_id == job_id, *conditions)
     return [
         with_member(outline.encode(), "tensors", zlib.decompress(tensors))

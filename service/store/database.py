@@ -1,7 +1,6 @@
 """One way to read and write, on SQLite and on Postgres."""
 
 import sqlite3
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
+import tenacity
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from ..errors import SetupError
@@ -144,17 +144,18 @@ def _sqlite(url: sa.URL) -> sa.Engine:
     return engine
 
 
+# The switch does not wait for a lock, so it can fail when two processes create the file at once.
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(
+        lambda error: getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+    ),
+    wait=tenacity.wait_fixed(0.1),
+    stop=tenacity.stop_after_attempt(50),
+    reraise=True,
+)
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
-    """Readers then never wait for a writer. The switch itself does not wait for a lock, so it is
-    tried again for when two processes make the file at once."""
-    for retries_left in reversed(range(50)):
-        try:
-            connection.execute("PRAGMA journal_mode=WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not retries_left:
-                raise
-            time.sleep(0.1)
+    """In this mode, readers never wait for a writer."""
+    connection.execute("PRAGMA journal_mode=WAL")
 
 
 def _postgres(url: sa.URL, settings: Settings) -> sa.Engine:

@@ -1,5 +1,7 @@
 """Jobs and workers, as they are read back."""
 
+from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -72,6 +74,16 @@ class CaseRow(Record):
     module: str | None
     parameters: dict[str, Any]
     seconds: float
+
+
+def by_name(rows: Iterable[Any]) -> dict[tuple[str, int], Any]:
+    """Key a job's cases for matching with another's: by name, and by count where names repeat."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for row in rows:
+        seen[row.name] += 1
+        named[row.name, seen[row.name]] = row
+    return named
 
 
 class Activity(Record):

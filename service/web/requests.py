@@ -3,16 +3,19 @@
 import json
 import re
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import Request
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from parity.core.errors import SpecError, unknown_name
 from parity.spec.loading import parse_specs
 from parity.spec.schema import Spec
 
 from ..errors import Refused
+
+#: A row's number or id, from which a page of a list goes on.
+Cursor = Annotated[int | None, Field(ge=0, lt=2**53)]
 
 
 class StrictQuery(BaseModel):
@@ -25,6 +28,11 @@ class StrictQuery(BaseModel):
             if key not in cls.model_fields:
                 raise ValueError(unknown_name("query parameter", key, cls.model_fields))
         return value
+
+
+class Page(StrictQuery):
+    limit: int = Field(default=50, ge=1, le=500)
+    before: Cursor = Field(default=None, description="The last id seen.")
 
 
 async def body_chunks(request: Request, limit: int, what: str) -> AsyncIterator[bytes]:

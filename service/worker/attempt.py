@@ -7,8 +7,9 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import tenacity
 from sqlalchemy.exc import SQLAlchemyError
 
 from parity.core.errors import Refusal, SpecError, describe
@@ -23,8 +24,8 @@ from ..isolation.lanes import updates_in_lanes
 from ..isolation.processes import WarmParent
 from ..isolation.supervisor import Died, Limits, Run, Update, error_at
 from ..jobs.confinement import check_paths, localized
-from ..jobs.leases import Lease
-from ..jobs.routing import dispatch, read_needs
+from ..jobs.leases import LOG_CUT_NOTE, Lease
+from ..jobs.routing import dispatch
 from ..logs import log
 from ..store.database import is_outage, reason
 from ..store.records import Offer
@@ -41,18 +42,18 @@ class Interrupted(Exception):
 
 
 def persist(call: Callable[[], Result], interrupt: threading.Event) -> Result:
-    """Wait out a database that is away or full."""
-    pause = 0.1
-    while True:
-        try:
-            return call()
-        except SQLAlchemyError as error:
-            if not is_outage(error):
-                raise
-            log.warning("The database failed, and will be tried again: %s", reason(error))
-        if interrupt.wait(pause):
+    """Retry `call` while the database is down or full. Raises `Interrupted` on `interrupt`."""
+
+    def sleep(seconds: float) -> None:
+        if interrupt.wait(seconds):
             raise Interrupted
-        pause = min(pause * 2, 2)
+
+    def warn(state: Any) -> None:
+        cause = reason(state.outcome.exception())
+        log.warning("The database failed, and will be tried again: %s", cause)
+
+    outage, backoff = tenacity.retry_if_exception(is_outage), tenacity.wait_exponential(0.1, max=2)
+    return tenacity.Retrying(sleep, retry=outage, wait=backoff, before_sleep=warn)(call)
 
 
 @dataclass
@@ -108,7 +109,7 @@ class Attempt:
             if lease.specs is None:
                 check_paths(found, folders, exist=True)
                 needs = persist(lambda: lease.plan(found), self.interrupt)
-                if read_needs(needs).unmet(self.offer):
+                if needs.unmet(self.offer):
                     persist(lease.release, self.interrupt)
                     return None
                 dispatch(service)
@@ -217,5 +218,5 @@ def _as_written(case: CaseReport, aliases: dict[str, str]) -> CaseReport:
 def _tail(text: str, limit: int) -> str:
     if len(text) * 4 <= limit or len(encoded := text.encode()) <= limit:
         return text
-    note = f"[Earlier output is left out: the limit is {limit:,} bytes.]\n"
+    note = LOG_CUT_NOTE.format(limit=limit)
     return note + encoded[-max(limit - len(note), 1) :].decode(errors="ignore")

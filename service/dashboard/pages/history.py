@@ -13,12 +13,13 @@ from ...jobs import queries as stored
 from ...store.records import Job
 from ...store.tables import jobs
 from ...web.guard import CurrentService, Reader
+from ...web.requests import Cursor
 from .. import queries
 from ..charts.ratios import trend
 from ..responses import PageQuery, page, page_router, root
 from ..views.commits import commit_grid
 from ..views.differences import CHANGES, case_changes, differences
-from .jobs import Cursor, Search
+from .jobs import Search
 
 router = page_router()
 _SPECS, _STRIP, _RUNS, _CHANGES = 25, 20, 50, 200
@@ -58,7 +59,7 @@ def overview(
             job.id: queries.recent_runs(connection, job.history_key, _STRIP)
             for job in latest[:_SPECS]
         }
-        tagged = queries.select_jobs(connection, [*where, jobs.c.commit.is_not(None)], _GRID_JOBS)
+        tagged = stored.list_jobs(connection, [*where, jobs.c.commit.is_not(None)], _GRID_JOBS)
     return page(
         request,
         caller,
@@ -81,11 +82,10 @@ def one_spec(
 ) -> Response:
     whole = [jobs.c.history_key == key]
     where = whole if query.branch is None else [*whole, jobs.c.branch == query.branch]
-    paged = [] if query.before is None else [jobs.c.number < query.before]
     with service.database.read() as connection:
-        if not (recent := queries.select_jobs(connection, whole, 4 * _RUNS)):
+        if not (recent := stored.list_jobs(connection, whole, 4 * _RUNS)):
             raise Refused(404, "no-such-history", f"No job has the history key {shown(key)}.")
-        found = queries.select_jobs(connection, where + paged, _RUNS + 1)
+        found = stored.list_jobs(connection, where, _RUNS + 1, query.before)
         runs = found[:_RUNS]
         # A pull request's failure does not break the branch, and its pass does not mend it.
         mixed = query.branch is None and len({job.pull_request is None for job in recent}) == 2

@@ -107,15 +107,14 @@ def log_page(request: Request, service: CurrentService, caller: Reader, id: str)
 
 @router.post("/jobs/{id}/cancel")
 def cancel(request: Request, service: CurrentService, caller: Submitter, id: str) -> Response:
-    summary = f"Cancelled by {caller.name}." if caller.name else "Cancelled."
-    return redirect(request, f"/jobs/{lifecycle.cancel(service, id, summary).id}")
+    return redirect(request, f"/jobs/{lifecycle.cancel(service, id, caller.name).id}")
 
 
 @router.post("/jobs/{id}/again")
 def run_again(request: Request, service: CurrentService, caller: Submitter, id: str) -> Response:
     with service.database.read() as connection:
         job = stored.get_job(connection, id)
-        specs, needs = stored.get_specs(connection, id), queries.needs_of(connection, id)
+        specs, needs = stored.get_specs(connection, id), stored.get_needs(connection, id)
     if job.source is not None:
         again = approval.rerun(service, job, submitter=caller.name)
     else:
@@ -143,10 +142,8 @@ def download(
     if content is None:
         raise Refused(409, "no-report", f"Job #{job.number} is {job.state}, and has no report.")
     if suffix != "json":
-        report, url = (
-            Report.model_validate_json(content),
-            f"{public_address(request)}/jobs/{job.id}",
-        )
+        report = Report.model_validate_json(content)
+        url = f"{public_address(request)}/jobs/{job.id}"
         text = standalone_page(report) if suffix == "html" else render_junit(report, url=url)
         content = text.encode()
     headers = {"Content-Disposition": f'attachment; filename="parity-{job.number}.{suffix}"'}

@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 from fastapi import Query, Request, Response
 from pydantic import Field
 
-from ...jobs.queries import JobFilter
+from ...jobs.queries import JobFilter, count_jobs, list_jobs
 from ...store.records import Tags
 from ...store.tables import jobs
 from ...web.guard import CurrentService, Reader
+from ...web.requests import Cursor
 from .. import queries
 from ..examples import EXAMPLES
 from ..responses import PageQuery, page, page_router, public_address
@@ -17,7 +18,6 @@ from ..views.form import curl
 router = page_router()
 PAGE = 50
 Status = Literal["fail", "error", "inconclusive", "pass", "running", "queued", "cancelled"]
-Cursor = Annotated[int | None, Field(ge=0, lt=2**53)]
 Search = Annotated[str | None, Field(max_length=200)]
 
 
@@ -45,14 +45,12 @@ def jobs_page(
         where = JobFilter.model_validate(query.exact).conditions()
         if words := queries.matching(connection, query.q):
             where = queries.narrowed(connection, where + words)
-        counts = queries.count_by_status(connection, where)
+        counts = count_jobs(connection, where)
         where += queries.with_status(query.status)
         if query.after is not None:
             where.append(jobs.c.number > query.after)
-        if query.before is not None:
-            where.append(jobs.c.number < query.before)
         forwards = query.after is None
-        found = queries.select_jobs(connection, where, PAGE + 1, newest=forwards)
+        found = list_jobs(connection, where, PAGE + 1, query.before, newest_first=forwards)
         shown = found[:PAGE] if forwards else found[:PAGE][::-1]
     more = len(found) > PAGE
     return page(

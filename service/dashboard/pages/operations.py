@@ -6,13 +6,12 @@ from fastapi import Path, Request, Response
 
 from ...errors import Refused
 from ...forges import approval, deliveries
-from ...jobs.queries import get_progress
+from ...jobs.queries import count_jobs, get_progress, list_jobs
 from ...jobs.routing import list_workers
 from ...notify import outbox
 from ...store.records import State
 from ...store.tables import jobs
 from ...web.guard import Admin, CurrentService, Reader
-from .. import queries
 from ..responses import PostedForm, page, page_router, redirect
 
 router = page_router()
@@ -23,16 +22,18 @@ RowId = Annotated[int, Path(ge=0, lt=2**53)]
 @router.get("/ops")
 def operations_page(request: Request, service: CurrentService, caller: Reader) -> Response:
     with service.database.read() as connection:
+        states = (State.RUNNING, State.QUEUED)
+        # Oldest first, which is roughly the order in which they run.
         active = [
-            *queries.active_jobs(connection, State.RUNNING, _ROWS),
-            *queries.active_jobs(connection, State.QUEUED, _ROWS),
+            job
+            for state in states
+            for job in list_jobs(connection, [jobs.c.state == state], _ROWS, newest_first=False)
         ]
-        unfinished = jobs.c.state.in_((State.QUEUED, State.RUNNING))
         return page(
             request,
             caller,
             "operations.html",
-            counts=queries.count_by_status(connection, [unfinished]),
+            counts=count_jobs(connection, [jobs.c.state.in_(states)]),
             queue=[(job, get_progress(service, connection, job)) for job in active],
             workers=list_workers(service, connection),
             queue_limit=service.settings.max_queued_jobs,

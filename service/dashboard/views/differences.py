@@ -1,6 +1,5 @@
 """What differs between two sides, two environments, two specs, or two jobs' cases."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from parity.report.base import Verdict
 from parity.report.schema import CaseReport, SideReport
 
-from ...store.records import CaseRow
+from ...store.records import CaseRow, by_name
 from ..wording import setting
 
 #: How a case can change from one job to another, the most pressing first.
@@ -59,21 +58,12 @@ def between_sides(case: CaseReport) -> Differences:
 
 
 def case_changes(before: Sequence[CaseRow], after: Sequence[CaseRow]) -> list[Change]:
-    old, new = _by_name(before), _by_name(after)
+    old, new = by_name(before), by_name(after)
     if len(before) == len(after) == 1:
         old = dict.fromkeys(new, before[0])
     pairs = ((old.get(key), new.get(key)) for key in new | old)
     changes = [Change(_kind(*pair), *pair) for pair in pairs]
     return sorted(changes, key=lambda change: CHANGES.index(change.kind))
-
-
-def _by_name(rows: Sequence[CaseRow]) -> dict[tuple[str, int], CaseRow]:
-    seen: Counter[str] = Counter()
-    named = {}
-    for row in rows:
-        seen[row.name] += 1
-        named[row.name, seen[row.name]] = row
-    return named
 
 
 def _kind(before: CaseRow | None, after: CaseRow | None) -> str:

@@ -82,6 +82,8 @@ class Forge(ABC):
     #: The headers with the event's name and the delivery's id.
     event_header: str
     id_header: str
+    #: The two keys that lead from a payload to its repository's name.
+    name_keys: tuple[str, str]
     #: Who git says it is, with the token as its password.
     git_user: str
     description_length: int
@@ -91,9 +93,6 @@ class Forge(ABC):
     @abstractmethod
     def verifies(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
         """Those of `secrets` that the delivery was sent with."""
-
-    @abstractmethod
-    def repository_name(self, payload: dict[str, Any]) -> object: ...
 
     @abstractmethod
     def read(self, event: str, payload: dict[str, Any]) -> Event:
@@ -108,6 +107,11 @@ class Forge(ABC):
 
     @abstractmethod
     def status_body(self, status: Status) -> dict[str, str]: ...
+
+    def repository_name(self, payload: dict[str, Any]) -> str | None:
+        outer, inner = self.name_keys
+        name = part.get(inner) if isinstance(part := payload.get(outer), dict) else None
+        return name if isinstance(name, str) else None
 
     def api_headers(self, token: str) -> dict[str, str]:
         return {"Authorization": f"Bearer {token}"}

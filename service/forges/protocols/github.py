@@ -96,16 +96,13 @@ class _MergeGroup(Fields):
 class GitHub(Forge):
     name, title = "github", "GitHub"
     event_header, id_header = "x-github-event", "x-github-delivery"
+    name_keys = "repository", "full_name"
     git_user = "x-access-token"
     description_length = 140
 
     def verifies(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
         method, _, signature = headers.get("x-hub-signature-256", "").partition("=")
         return signers(signature, body, secrets) if method == "sha256" else set()
-
-    def repository_name(self, payload: dict[str, Any]) -> object:
-        repository = payload.get("repository")
-        return repository.get("full_name") if isinstance(repository, dict) else None
 
     def read(self, event: str, payload: dict[str, Any]) -> Event:
         if event == "push":

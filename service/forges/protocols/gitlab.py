@@ -4,11 +4,7 @@ from typing import Annotated, Any
 from urllib.parse import quote
 
 from pydantic import AwareDatetime, BeforeValidator
-from standardwebhooks.webhooks import (
-    EmptyWebhookSecretError,
-    Webhook,
-    WebhookVerificationError,
-)
+from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook, WebhookVerificationError
 
 from parity.core.errors import shown
 
@@ -75,16 +71,13 @@ class _MergeRequest(Fields):
 class GitLab(Forge):
     name, title = "gitlab", "GitLab"
     event_header, id_header = "x-gitlab-event", "idempotency-key"
+    name_keys = "project", "path_with_namespace"
     git_user = "oauth2"
     description_length = _FIELD_LENGTH
     status_per_ref = True
 
     def verifies(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
         return {secret for secret in secrets if _sent_with(secret, headers, body)}
-
-    def repository_name(self, payload: dict[str, Any]) -> object:
-        project = payload.get("project")
-        return project.get("path_with_namespace") if isinstance(project, dict) else None
 
     def read(self, event: str, payload: dict[str, Any]) -> Event:
         kind = payload.get("object_kind", event)

@@ -3,7 +3,7 @@
 import math
 
 from parity_service.dashboard import queries
-from parity_service.jobs.queries import find_job
+from parity_service.jobs.queries import count_jobs, find_job, list_jobs
 
 from tests.service.dashboard import reports
 
@@ -16,7 +16,7 @@ def test_search_counts_and_history(store):
     other = run("kernel 500", 2)
     with store.database.read() as connection:
         where = queries.narrowed(connection, queries.matching(connection, "kERNEL 0%"))
-        assert queries.count_by_status(connection, where) == {"pass": 3, "fail": 2}
+        assert count_jobs(connection, where) == {"pass": 3, "fail": 2}
         broken = queries.latest_break(connection, where)
         found = [job.id for job in (broken.last_pass, broken.first_fail, broken.fixed_by)]
         assert found == [ids[1], ids[2], ids[4]]
@@ -25,6 +25,6 @@ def test_search_counts_and_history(store):
         strip = queries.recent_runs(connection, latest[1].history_key, 3)
         assert [each.status for each in strip] == ["fail", "fail", "pass"]
         assert find_job(connection, f"#{latest[0].number}").id == other
-        listed = queries.select_jobs(connection, where, 10)
+        listed = list_jobs(connection, where, 10)
     labels = {key: each.label for key, each in queries.novelties(store.database, listed).items()}
     assert labels == {ids[2]: "new", ids[3]: "known"}

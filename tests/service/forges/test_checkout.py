@@ -17,7 +17,7 @@ from tests.service.forges.projects import SUITE, Project, any_commit
 
 @pytest.fixture
 def fetch(tmp_path, monkeypatch):
-    monkeypatch.setattr("parity_service.forges.checkout._PAUSES", (0, 0))
+    monkeypatch.setattr("parity_service.forges.checkout._RETRY_FETCH.sleep", lambda _: None)
 
     def run(team, commit, seconds=120):
         folder = tmp_path / "checkout"
@@ -59,11 +59,11 @@ def test_a_fetch_that_fails_says_why(service, mock, fetch):
         fetch(team, any_commit())
     with pytest.raises(Refusal, match="refused the token"):
         fetch(locked_out, commit)
-    mock.replies.extend([(500, {"Content-Type": "text/plain"}, f"I saw {TOKEN}")] * 2)
+    mock.replies.extend([(500, {"Content-Type": "text/plain"}, f"I saw {TOKEN}")] * 3)
     with pytest.raises(Refusal, match=r"I saw \*\*\*"):
         fetch(team, commit)
     with Receiver() as elsewhere, pytest.raises(Refusal, match="302"):
-        mock.replies.extend([(302, {"Location": f"{elsewhere.url}/info/refs"}, "")] * 2)
+        mock.replies.extend([(302, {"Location": f"{elsewhere.url}/info/refs"}, "")] * 3)
         fetch(team, commit)
     assert elsewhere.requests == []
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from parity_service.forges import approval
 from parity_service.forges.statuses import send_statuses
-from parity_service.jobs.queries import JobFilter, list_jobs
+from parity_service.jobs.queries import list_jobs
 from parity_service.notify import outbox
 from parity_service.settings import Settings
 from parity_service.startup import open_service
@@ -20,7 +20,7 @@ def test_deliveries_and_senders_at_once(postgres, mock, tmp_path):
         list(pool.map(lambda delivery: team.receive(*delivery), deliveries * 2))
         list(pool.map(lambda _: send_statuses(service), range(4)))
     with service.database.read() as connection:
-        jobs = list_jobs(connection, JobFilter())
+        jobs = list_jobs(connection, [])
         newest = outbox.list_messages(connection)[0]
     assert [job.commit for job in jobs if job.state == "queued"] == commits[-1:]
     for job in jobs:

@@ -88,7 +88,7 @@ def test_a_job_goes_to_the_device_it_names_and_its_report_says_where_each_case_r
 
 def test_a_job_ends_once_and_a_lost_lease_writes_nothing(service):
     ended = []
-    service.finish_hooks.append(lambda _, __, job: ended.append((job.id, job.state)))
+    service.finish_hooks.append(lambda _, job: ended.append((job.id, job.state)))
     announce(service, "cpu", CPU)
     finished, cancelled = post(service), post(service)
     first = take(service, "cpu")

@@ -123,7 +123,7 @@ def test_retention_removes_only_what_is_old_and_finished(store):
     lifecycle.cancel(store, waiting)
     assert prune(store, days=7) == (0, 1)
     with store.database.read() as connection:
-        assert [j.id for j in queries.list_jobs(connection, queries.JobFilter())] == [
+        assert [j.id for j in queries.list_jobs(connection, [])] == [
             waiting,
             recent,
         ]
