@@ -1,4 +1,4 @@
-"""What can go wrong other than a mismatch, which is a result and never an exception."""
+"""The exceptions. A mismatch between reference and candidate is a result, never an exception."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -31,18 +31,18 @@ class SpecError(ValueError):
         return cls(Problem(field, message))
 
     def within(self, prefix: str) -> "SpecError":
-        """The same problems, seen from an enclosing field."""
+        """The same problems, with `prefix` in front of each field's path."""
         return SpecError(
             *(Problem(".".join(filter(None, (prefix, p.field))), p.message) for p in self.problems)
         )
 
 
 class Refusal(Exception):
-    """A side cannot do what was asked. The message is complete, and is shown with no traceback."""
+    """The reference or candidate does not support the request. Shown without a traceback."""
 
 
 class SideError(Exception):
-    """One side raised while it was built or run. The cause is chained."""
+    """The reference or candidate (`side`) raised `cause` while it was being built or run."""
 
     def __init__(self, side: str, stage: str, cause: BaseException) -> None:
         super().__init__(describe(cause))
@@ -52,7 +52,7 @@ class SideError(Exception):
 
 
 def describe(error: BaseException) -> str:
-    """An exception as one bounded line."""
+    """An exception as one line, with its message cut to 1,000 characters."""
     text = " ".join(str(error).split())[:1000]
     if isinstance(error, Refusal | SpecError | SideError):
         return text
@@ -71,7 +71,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     message = f"No {kind} named {shown(name)}."
     lowered = {choice.lower(): choice for choice in choices}
     typed = str(name)[:80].lower()
-    # Swapped letters are the commonest slip, and difflib takes `modle` for `mode`.
+    # Try swapped letters first: they are the commonest typo, and difflib matches `modle` to `mode`.
     swapped = [choice for choice in lowered if sorted(choice) == sorted(typed)]
     if nearest := swapped or get_close_matches(typed, lowered, n=1):
         message += f" Did you mean {lowered[nearest[0]]!r}?"

@@ -1,4 +1,4 @@
-"""The base of every block of settings, and the forgiving field types that they share."""
+"""The base class of all settings in a spec, and field types that accept common spellings."""
 
 import math
 import re
@@ -63,7 +63,7 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), NotAFlag]
 Probability = Annotated[float, Field(ge=0, le=1), NotAFlag]
 Padding = Annotated[Literal["none", "right", "left", "holes"], AnyCase]
 
-#: Marks of options that name something on the local disk: `Field(json_schema_extra=FILE)`.
+#: Marks a field as a path to local data or code: `Field(json_schema_extra=FILE)`.
 FILE: dict[str, Any] = {"local": "file"}
 CODE: dict[str, Any] = {"local": "code"}
 
@@ -103,7 +103,7 @@ class Settings(BaseModel):
 
 
 class NoSettings(Settings):
-    """For a part that has nothing to set."""
+    """For a model, implementation or check that has no settings."""
 
 
 Block = TypeVar("Block", bound=BaseModel)

@@ -1,5 +1,7 @@
 """What the optimised attention implementations share."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,16 +17,26 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def split_heads(packed: Tensor, parts: int, heads: int) -> list[Tensor]:
+    """Split (B, T, parts * H * D) into `parts` tensors of (B, H, T, D), such as Q, K and V."""
+    return [part.transpose(1, 2) for part in packed.unflatten(-1, (parts, heads, -1)).unbind(2)]
+
+
+def output_only(returned: Any) -> dict[str, Any]:
+    """Compare the output and not the attention weights, which fused kernels do not return."""
+    return {"output": returned[0] if isinstance(returned, tuple | list) else returned}
+
+
 def attend(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *, scale: float, dropout: float
 ) -> Tensor:
     """dropout(softmax(scale * query @ key^T + bias)) @ value, with the heads merged.
 
-    From (B, H, T, D) and (B, H, S, D) to (B, T, H * D). Heads go a few at a time, so that of the
-    score-sized tensors only the weights, which the backward pass needs, ever exist in full.
+    From (B, H, T, D) and (B, H, S, D) to (B, T, H * D). It computes a few heads at a time, so the
+    only full (B, H, T, S) tensor kept is the softmax's result, which the backward pass needs.
     """
     batch, heads, queries, _ = query.shape
-    # Dropout draws for all heads at once, to give the mask that the plain formula gives.
+    # With dropout, take all heads at once, so that its random mask matches the reference's.
     count = heads if dropout else max(1, SCORES_AT_ONCE // (batch * queries * key.shape[2]))
     groups = [each.split(count, dim=1) for each in (query * scale, key, value)]
     biases = None if bias is None else bias.expand(batch, heads, queries, -1).split(count, dim=1)

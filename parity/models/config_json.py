@@ -32,10 +32,10 @@ def _key(name: object) -> str:
 
 
 class TransformersConfig(Settings):
-    """The keys of one model type that change the computation. Others that it may hold are dropped
-    and reported, and any key beyond those is refused."""
+    """Its fields are the config keys that change the computation. Known keys with no effect are
+    dropped and listed in the report. Any other key is an error."""
 
-    #: The type's own keys that make no difference to this family, with spaces between them.
+    #: The model type's keys that have no effect in this family, separated by spaces.
     INERT: ClassVar[str] = ""
     #: Keys that may only have the value given here, or be empty.
     FIXED: ClassVar[Mapping[str, Any]] = {}
@@ -70,7 +70,7 @@ class TransformersConfig(Settings):
         return kept
 
     def check(self) -> None:
-        """Raise `SpecError` for a rule across keys."""
+        """Raise `SpecError` if the keys contradict each other."""
 
 
 def _lines(value: object) -> object:
@@ -84,7 +84,7 @@ Texts = Annotated[
 
 
 class TextInputs(Settings):
-    """A batch of sequences, drawn or from text."""
+    """A batch of sequences, random or tokenized from text."""
 
     batch: Count = 2
     seq_len: Count = Field(default=16, description="With `text`, the length to cut or pad it to.")

@@ -21,7 +21,7 @@ _INDEX = "model.safetensors.index.json"
 
 
 class Checkpoint:
-    """What a spec's `pretrained` names. Every failure is a `SpecError` at that field."""
+    """The checkpoint that a spec's `pretrained` names. Failures raise `SpecError` at that field."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -38,7 +38,7 @@ class Checkpoint:
         """A transformers model of `config`, in float32, with every weight from the checkpoint."""
         folder = self._folder_of_weights()
         try:
-            with _quiet():
+            with quiet(hide_progress=True):
                 model, found = model_class.from_pretrained(
                     folder,
                     config=config,
@@ -74,7 +74,7 @@ class Checkpoint:
         from transformers import AutoTokenizer
 
         try:
-            with _quiet():
+            with quiet(hide_progress=True):
                 tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
         except Exception as error:
             raise self._error(f"has no tokenizer that loads ({describe(error)}).") from error
@@ -101,7 +101,7 @@ class Checkpoint:
         for shard in sorted({str(s) for s in self._json(index).get("weight_map", {}).values()}):
             beside = Path(shard).name == shard and shard.endswith(".safetensors")
             if not beside or self._file(shard) is None:
-                raise self._error(f"lists {shown(shard)}, which is no safetensors file in it.")
+                raise self._error(f"lists {shown(shard)}, which is not a safetensors file in it.")
         return index.parent
 
     def _file(self, name: str) -> Path | None:
@@ -122,7 +122,7 @@ class Checkpoint:
             if absent and name != "config.json":
                 return None
             raise self._error(
-                "is not a folder here, and the hub did not give it. Check the name, the network "
+                "is not a folder here, and the hub download failed. Check the name, the network "
                 f"and, for a private model, HF_TOKEN ({describe(error)[:200]})."
             ) from error
 
@@ -145,7 +145,7 @@ Config = TypeVar("Config", bound=TransformersConfig)
 def side_config(
     block: type[Config], case: Case, checkpoint: Checkpoint | None, overrides: Mapping[str, Any]
 ) -> Config:
-    """One side's config: its overrides over the spec's keys, over those of the checkpoint."""
+    """One side's config. Its overrides win over the spec's keys, which win over the checkpoint."""
     config: Config = resolve_config(case.family, case.spec, overrides, "config")
     if checkpoint is None:
         return config
@@ -167,20 +167,22 @@ def side_config(
 
 
 def notes_on_config(block: type[TransformersConfig], case: Case) -> list[str]:
-    """For the report: the keys in the spec that this family drops."""
-    given = {**case.spec.config, **case.reference.spec.config, **case.candidate.spec.config}
-    inert = block.without_effect(given)
+    """A note for the report that lists the spec's config keys that this family ignores."""
+    keys = {**case.spec.config, **case.reference.spec.config, **case.candidate.spec.config}
+    inert = block.without_effect(keys)
     return [f"Config keys with no effect on {case.family.name}: {', '.join(inert)}."] * bool(inert)
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Without transformers' progress bars and load report, whose findings we raise ourselves."""
+def quiet(*, hide_progress: bool = False) -> Iterator[None]:
+    """Silence transformers' warnings. Its advice on generation does not apply here, and
+    `Checkpoint.load` raises for the problems that its load report would list."""
     from transformers.utils import logging
 
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity, bars = logging.get_verbosity(), hide_progress and logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    if hide_progress:
+        logging.disable_progress_bar()
     try:
         yield
     finally:

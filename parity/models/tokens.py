@@ -1,4 +1,4 @@
-"""Drawing padding and tokens. A `real` mask is (batch, length), and false at padding."""
+"""Random tokens, padding and labels. A `real` mask is (batch, length), and False at padding."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,17 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parity.comparison.model import Model
 from parity.core.errors import SpecError
 from parity.models.config_json import TextInputs
 from parity.models.pretrained import Checkpoint
+from parity.spec.cases import Case
 
 IGNORED_LABEL = -100
 
 
 def draw_real(batch: int, length: int, padding: str) -> Tensor:
-    """Rows keep at least one position, and lose at least one if they have two. The first of
-    several rows stays whole, as the longest of a real batch does. Holes spare position 0, so that
-    a causal query always has a key."""
+    """A random `real` mask. Each row has at least one token and, if there is room, one pad. The
+    first of several rows has no padding, like the longest row of a real batch. `holes` never pads
+    position 0, so that a causal query always has a key."""
     if padding == "none" or length == 1:
         return torch.ones(batch, length, dtype=torch.bool)
     if padding == "holes":
@@ -24,13 +26,13 @@ def draw_real(batch: int, length: int, padding: str) -> Tensor:
         real[:, 0] = True
         real[torch.arange(batch), torch.randint(1, length, (batch,))] = False
     else:
-        real = _runs(torch.randint(length // 2, length, (batch,)), length, padding)
+        real = _mask_from_lengths(torch.randint(length // 2, length, (batch,)), length, padding)
     if batch > 1:
         real[0] = True
     return real
 
 
-def _runs(counts: Tensor, length: int, padding: str) -> Tensor:
+def _mask_from_lengths(counts: Tensor, length: int, padding: str) -> Tensor:
     real = torch.arange(length) < counts[:, None]
     return real.flip(1) if padding == "left" else real
 
@@ -46,6 +48,13 @@ def next_token_labels(ids: Tensor, real: Tensor) -> Tensor:
     counted = real.clone()
     counted[:, 1:] &= real[:, :-1]
     return ids.masked_fill(~counted, IGNORED_LABEL)
+
+
+def ignore_prompts(labels: Tensor) -> None:
+    """In place, ignore a prefix of a different length in each row, as fine-tuning does prompts."""
+    batch, length = labels.shape
+    prompts = (torch.arange(batch) + 0.5) * length / batch
+    labels[torch.arange(length) < prompts.long()[:, None]] = IGNORED_LABEL
 
 
 def draw_tokens(
@@ -68,7 +77,7 @@ def draw_tokens(
         raise SpecError.at(
             "inputs.text", f"The tokenizer gave id {largest}, but vocab_size is {vocabulary}."
         )
-    real = _runs(torch.tensor([len(row) for row in rows]), length, inputs.padding)
+    real = _mask_from_lengths(torch.tensor([len(row) for row in rows]), length, inputs.padding)
     if inputs.padding == "none" and "padding" in inputs.model_fields_set and not real.all():
         raise SpecError.at(
             "inputs.padding", f"The texts do not all fill {length} tokens. Pad them left or right."
@@ -90,13 +99,19 @@ def _encode(inputs: TextInputs, checkpoint: Checkpoint | None) -> list[list[int]
     return rows * inputs.batch if len(rows) == 1 and "batch" in inputs.model_fields_set else rows
 
 
-def without_text(
-    inputs: TextInputs, checkpoint: Checkpoint | None, changes: Mapping[str, Any]
-) -> Mapping[str, Any]:
-    """A probe's `changes`, made to swap text for drawn tokens if they concern its shape: text has
-    a length of its own, and one text alone has no padding."""
-    if not inputs.text or not changes.keys() & {"batch", "seq_len", "padding"}:
-        return changes
-    rows = _encode(inputs, checkpoint)
-    length = inputs.seq_len if "seq_len" in inputs.model_fields_set else max(map(len, rows))
-    return {"text": None, "batch": len(rows), "seq_len": length, **changes}
+class TextModel(Model):
+    """A model that can load a `pretrained` checkpoint and tokenize `inputs.text` with it."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        self.checkpoint = Checkpoint(case.spec.pretrained) if case.spec.pretrained else None
+
+    def vary(self, changes: Mapping[str, Any]) -> Any:
+        """A probe that changes the shape gets random tokens instead of the text, because a text
+        has a fixed length and a single text has no padding."""
+        inputs: TextInputs = self.case.inputs
+        if inputs.text and changes.keys() & {"batch", "seq_len", "padding"}:
+            rows = _encode(inputs, self.checkpoint)
+            length = inputs.seq_len if "seq_len" in inputs.model_fields_set else max(map(len, rows))
+            changes = {"text": None, "batch": len(rows), "seq_len": length, **changes}
+        return super().vary(changes)

@@ -7,10 +7,10 @@ from xml.etree import ElementTree as Xml
 
 from parity.report.base import Verdict
 from parity.report.schema import CaseReport, Report
-from parity.report.terminal import render_text
+from parity.report.terminal import render_case
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
-# An inconclusive case is an error, since every reader shows a skipped one as harmless.
+# Report an inconclusive case as an error, because CI tools show a skipped test as harmless.
 _PROBLEMS = {Verdict.FAIL: "failure", Verdict.ERROR: "error", Verdict.INCONCLUSIVE: "error"}
 # GitLab reads files of up to 30 MB, which a sweep of thousands of failures must stay under.
 _DETAILED_CASES, _DETAIL_LENGTH, _MESSAGE_LENGTH = 200, 20_000, 1000
@@ -42,7 +42,7 @@ def render_junit(
 
 
 def _test_cases(report: Report, url: str | None) -> Iterator[Xml.Element]:
-    link, problems = f"\n\n{url}" if url else "", 0
+    problems = 0
     for case, name in zip(report.cases, _distinct_names(report.cases), strict=True):
         test = Xml.Element(
             "testcase", classname=f"parity.{case.model}", name=name, time=f"{case.seconds:.3f}"
@@ -51,25 +51,21 @@ def _test_cases(report: Report, url: str | None) -> Iterator[Xml.Element]:
             Xml.SubElement(test, "system-out").text = case.summary[:_MESSAGE_LENGTH]
         else:
             problems += 1
-            detail = _detail(case) if problems <= _DETAILED_CASES else ""
-            _add_problem(test, case.verdict, case.summary, detail + link)
+            detail = render_case(case)[:_DETAIL_LENGTH] if problems <= _DETAILED_CASES else None
+            _add_problem(test, case.verdict, case.summary, detail, url)
         yield test
     # A job that broke off, or never had a case, must not read as a list of passes.
     if report.verdict not in (Verdict.PASS, *(case.verdict for case in report.cases)):
         test = Xml.Element("testcase", classname="parity", name="the whole job", time="0.000")
-        _add_problem(test, report.verdict, report.summary, link)
+        _add_problem(test, report.verdict, report.summary, url)
         yield test
 
 
-def _add_problem(test: Xml.Element, verdict: Verdict, summary: str, detail: str) -> None:
+def _add_problem(test: Xml.Element, verdict: Verdict, summary: str, *details: str | None) -> None:
     message = summary[:_MESSAGE_LENGTH]
-    # GitLab shows only the text, so that repeats the message.
-    Xml.SubElement(test, _PROBLEMS[verdict], message=message, type=verdict).text = message + detail
-
-
-def _detail(case: CaseReport) -> str:
-    alone = Report(verdict=case.verdict, summary=case.summary, spec={}, cases=[case])
-    return f"\n\n{render_text(alone)[:_DETAIL_LENGTH]}"
+    # GitLab shows only the element's text, so repeat the message there.
+    text = "\n\n".join([message, *filter(None, details)])
+    Xml.SubElement(test, _PROBLEMS[verdict], message=message, type=verdict).text = text
 
 
 def _distinct_names(cases: Sequence[CaseReport]) -> Iterator[str]:

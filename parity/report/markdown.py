@@ -8,7 +8,7 @@ from urllib.parse import quote
 from parity.report.base import Verdict
 from parity.report.schema import CaseReport, Report
 from parity.report.summary import plural, times
-from parity.report.terminal import render_text
+from parity.report.terminal import render_case
 
 _MARKS = {
     Verdict.FAIL: "❌",
@@ -76,9 +76,8 @@ def _table(cases: Sequence[CaseReport]) -> str:
 
 
 def _detail(case: CaseReport) -> str:
-    alone = Report(verdict=case.verdict, summary=case.summary, spec={}, cases=[case])
-    text = _printable(render_text(alone)[:_DETAIL_LENGTH])
-    # Only a run of backticks as long as the fence can close it.
+    text = _printable(render_case(case)[:_DETAIL_LENGTH])
+    # Make the fence longer than any run of backticks inside, so that the text cannot close it.
     text = re.sub("`{8,}", "`" * 7, text)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"
@@ -89,7 +88,7 @@ def _folded(title: str, body: str) -> str:
 
 
 def _text(text: str, length: int = _CELL_LENGTH) -> str:
-    """Users' words on one line, with nothing in them that could be taken for markup."""
+    """A user's text on one line, cut to `length`, with Markdown and HTML escaped."""
     line = _printable(" ".join(text.split()))
     return _MARKUP.sub(r"\\\g<0>", line if len(line) <= length else f"{line[: length - 1]}…")
 

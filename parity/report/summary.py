@@ -1,4 +1,4 @@
-"""The one sentence that stands for a case, and for a job."""
+"""The one-sentence summaries of a case and of a job."""
 
 import math
 from collections import Counter
@@ -29,7 +29,7 @@ def times(ratio: float) -> str:
 
 
 def size(count: int) -> str:
-    """A number of bytes."""
+    """A number of bytes as text, such as `1.5 MiB`."""
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
@@ -80,11 +80,8 @@ def agreement(case: CaseReport) -> str:
 def compared(case: CaseReport) -> str:
     coverage = case.coverage
     if coverage.unchecked and not any(row.kind.endswith("_grad") for row in case.tensors):
-        return (
-            f"{plural(coverage.compared, 'output')} (gradients unchecked)"
-            if "backward" in case.checks
-            else plural(coverage.compared, "output")
-        )
+        outputs = plural(coverage.compared, "output")
+        return f"{outputs} (gradients unchecked)" if "backward" in case.checks else outputs
     return f"{coverage.compared} of {plural(coverage.total, 'tensor')}"
 
 
@@ -93,7 +90,7 @@ def case_summary(case: CaseReport) -> str:
         return error_summary(case.error)
     candidate, reference = case.candidate.name, case.reference.name
     if case.verdict == Verdict.PASS:
-        return f"{agreement(case)}{_worth(case)}."
+        return f"{agreement(case)}{_pass_details(case)}."
     if case.verdict != Verdict.FAIL:
         return f"No verdict on {candidate}: {_reason(case)}."
     lead = f"{candidate} differs from {reference}"
@@ -104,15 +101,17 @@ def case_summary(case: CaseReport) -> str:
     return f"{lead}: {_reason(case)}."
 
 
-def _worth(case: CaseReport) -> str:
-    coverage = case.coverage
-    text = ""
-    if coverage.total:
-        text = f" on {compared(case)}"
+def what_passed(case: CaseReport) -> str:
+    text = f" on {compared(case)}" if case.coverage.total else ""
     if passed := sum(probe.status == "pass" for probe in case.probes):
         text += f" and {plural(passed, 'probe')}"
-    if coverage.margin is not None:
-        text += f", at most {times(coverage.margin)} of the limit"
+    return text
+
+
+def _pass_details(case: CaseReport) -> str:
+    text = what_passed(case)
+    if case.coverage.margin is not None:
+        text += f", at most {times(case.coverage.margin)} of the limit"
     if refused := [probe.name for probe in case.probes if probe.status == "refused"]:
         text += f"; it raised on the probe {', '.join(refused)}"
     for finding in case.findings:

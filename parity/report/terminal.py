@@ -9,8 +9,8 @@ from typing import TextIO
 
 from parity.report.base import Verdict
 from parity.report.diagnosis import Diagnosis
-from parity.report.schema import CaseReport, Report, SideReport
-from parity.report.summary import agreement, compared, plural, times
+from parity.report.schema import CaseReport, Report
+from parity.report.summary import agreement, plural, times, what_passed
 from parity.report.tensors import TensorRow
 
 _WIDTH, _TABLE_ROWS, _FINDINGS = 80, 3, 8
@@ -27,9 +27,14 @@ def render_text(report: Report) -> str:
         if len(report.cases) > 1:
             lines += ["", *_findings(report, shown)]
     else:
-        lines += _worth(report)
-    # Names and messages come from users, and must not drive the terminal.
+        lines += _pass_details(report)
+    # Names and messages come from users, so replace control characters such as escape codes.
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))
+
+
+def render_case(case: CaseReport) -> str:
+    """The text that a job of only this case would print."""
+    return render_text(Report(verdict=case.verdict, summary=case.summary, spec={}, cases=[case]))
 
 
 def print_report(report: Report, file: TextIO | None = None) -> None:
@@ -63,14 +68,12 @@ def _headline(report: Report) -> Iterator[str]:
     if len(report.cases) != 1:
         yield from _wrapped(lead, report.summary, 6)
     elif (case := report.cases[0]).verdict == Verdict.PASS and case.coverage.total:
-        passed = sum(probe.status == "pass" for probe in case.probes)
-        probes = f" and {plural(passed, 'probe')}" if passed else ""
-        yield from _wrapped(lead, f"{case.name}: {agreement(case)} on {compared(case)}{probes}", 6)
+        yield from _wrapped(lead, f"{case.name}: {agreement(case)}{what_passed(case)}", 6)
     else:
         yield from _wrapped(lead, f"{case.name}: {case.summary}", 6)
 
 
-def _worth(report: Report) -> Iterator[str]:
+def _pass_details(report: Report) -> Iterator[str]:
     measured = [case for case in report.cases if case.coverage.margin is not None]
     if measured:
         coverage = max(measured, key=lambda case: case.coverage.margin or 0).coverage
@@ -96,12 +99,11 @@ def _worth(report: Report) -> Iterator[str]:
 
 
 def _sides(case: CaseReport) -> list[str]:
-    def side(report: SideReport) -> str:
-        return " ".join(filter(None, (report.name, report.dtype, report.device)))
-
-    return _wrapped(
-        " " * 6, f"reference  {side(case.reference)}      candidate  {side(case.candidate)}"
+    reference, candidate = (
+        " ".join(filter(None, (side.name, side.dtype, side.device)))
+        for side in (case.reference, case.candidate)
     )
+    return _wrapped(" " * 6, f"reference  {reference}      candidate  {candidate}")
 
 
 def _table(case: CaseReport) -> Iterator[str]:
@@ -121,18 +123,19 @@ def _table(case: CaseReport) -> Iterator[str]:
 def _worst_element(row: TensorRow) -> list[str]:
     if row.worst is None:
         return []
-    ours, theirs = row.worst.reference, row.worst.candidate
-    digits = next((n for n in range(4, 17) if f"{ours:.{n}g}" != f"{theirs:.{n}g}"), 4) + 1
-    values = f"reference {ours:.{digits}g}   candidate {theirs:.{digits}g}"
+    reference, candidate = row.worst.reference, row.worst.candidate
+    digits = next((n for n in range(4, 17) if f"{reference:.{n}g}" != f"{candidate:.{n}g}"), 4) + 1
+    values = f"reference {reference:.{digits}g}   candidate {candidate:.{digits}g}"
     return _field("Worst element", f"{row.name}{row.worst.index}   {values}")
 
 
 def _setup_difference(case: CaseReport) -> str:
-    ours, theirs = case.reference.settings, case.candidate.settings
+    reference, candidate = case.reference.settings, case.candidate.settings
     return "; ".join(
-        f"{key.partition('.')[2] or key} {ours.get(key, 'unset')} -> {theirs.get(key, 'unset')}"
-        for key in {**ours, **theirs}
-        if ours.get(key) != theirs.get(key) and not key.startswith("options.")
+        f"{key.partition('.')[2] or key} "
+        f"{reference.get(key, 'unset')} -> {candidate.get(key, 'unset')}"
+        for key in {**reference, **candidate}
+        if reference.get(key) != candidate.get(key) and not key.startswith("options.")
     )
 
 

@@ -1,1 +1,1 @@
-"""From what a user wrote to validated specs, and from those to cases. Needs no torch."""
+"""Reads and validates specs, and expands them into cases. Does not import torch."""

@@ -1,4 +1,4 @@
-"""From specs to the cases that they stand for, with every name and setting checked."""
+"""Expands specs into cases, and checks every name and setting in them."""
 
 import copy
 import itertools
@@ -18,7 +18,7 @@ from parity.spec.resolve import (
     resolve_probes,
     resolve_side,
 )
-from parity.spec.schema import Side, Spec
+from parity.spec.schema import Side, Spec, check_entries
 
 # The largest sweep that we know of in use has 144 cases; a report of this many is about 100 MB.
 MAX_CASES = 5000
@@ -34,7 +34,7 @@ class Case:
     group: int
     #: The spec of this case alone: no matrix, one candidate.
     spec: Spec
-    #: What sets it apart from the job's other cases.
+    #: The matrix values and candidate that distinguish it from the job's other cases.
     parameters: Mapping[str, Any]
     family: Family
     #: Instances of the family's `config` and `inputs` settings.
@@ -54,7 +54,7 @@ class Case:
 
     @property
     def devices(self) -> tuple[str, str]:
-        """The reference's and the candidate's, as named; either may be `auto`."""
+        """The reference's and the candidate's device, as the spec names them. May be `auto`."""
         default = self.spec.device
         return self.reference.spec.device or default, self.candidate.spec.device or default
 
@@ -79,7 +79,7 @@ def expand(specs: Sequence[Spec], only: Collection[int] | None = None) -> list[C
     wanted = None if only is None else frozenset(only)
     for number, spec in enumerate(specs):
         try:
-            for index, single, parameters in _singles(spec, indices, wanted):
+            for index, single, parameters in _combinations(spec, indices, wanted):
                 if len(specs) > 1 and not spec.name:
                     parameters = {"spec": number + 1, **parameters}
                 cases.append(_resolve(single, index, groups, parameters))
@@ -93,7 +93,7 @@ def expand(specs: Sequence[Spec], only: Collection[int] | None = None) -> list[C
 def changed(spec: Spec, changes: Mapping[str, Any]) -> Spec:
     """`spec` without its matrix, and with values set at dotted keys."""
     data = spec.model_dump(mode="json", exclude_unset=True, exclude={"matrix"})
-    # Whole values first, so that `candidate` does not undo `candidate.block`.
+    # Set shorter paths first, so that `candidate` does not overwrite `candidate.block`.
     for key in sorted(changes, key=lambda key: key.count(".")):
         head, *rest = key.split(".")
         field = canonical(head).replace("-", "_")
@@ -115,18 +115,16 @@ def _set(holder: Any, path: list[str], value: Any, field: str) -> Any:
             return [_set(side, path, value, field) for side in holder]
         holder = Side.prepare(holder)
     elif field == "checks" and isinstance(holder, list):
-        entries: Iterator[dict[str, Any]] = (
-            {item: {}} if isinstance(item, str) else item for item in holder
-        )
-        holder = {name: settings for entry in entries for name, settings in entry.items()}
+        holder = dict(check_entries(holder))
     holder = holder if isinstance(holder, dict) else {}
     return {**holder, path[0]: _set(holder.get(path[0]), path[1:], value, "")}
 
 
-def _singles(
+def _combinations(
     spec: Spec, indices: Iterator[int], wanted: frozenset[int] | None
 ) -> Iterator[tuple[int, Spec, dict[str, Any]]]:
-    """What is not wanted is only counted, or each shard of a sweep would pay for all of it."""
+    """Yield each wanted case's index, spec and parameters. Other cases are counted but not built,
+    so that a worker with a few cases of a large sweep does not pay for all of them."""
     varies = any(canonical(key) == "candidate" for key in spec.matrix)
     for values in itertools.product(*spec.matrix.values()):
         parameters = dict(zip(spec.matrix, values, strict=True))
@@ -143,8 +141,8 @@ def _singles(
             if len(labels) == 1 and "candidate" not in parameters:
                 yield index, single, parameters
             else:
-                twin = f" #{number + 1}" if labels.count(side.label) > 1 else ""
-                yield index, single, {**parameters, "candidate": side.label + twin}
+                suffix = f" #{number + 1}" if labels.count(side.label) > 1 else ""
+                yield index, single, {**parameters, "candidate": side.label + suffix}
 
 
 def _resolve(spec: Spec, index: int, groups: dict[str, int], parameters: Mapping[str, Any]) -> Case:

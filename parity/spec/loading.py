@@ -1,4 +1,4 @@
-"""The ways in: a file, a text or data, each to validated specs."""
+"""Loads validated specs from a file, a text or Python data."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,7 @@
 """Everything in a spec that names code or a file on the local disk.
 
-Cases are searched, not the spec's text, so that a matrix cannot slip a path past a caller that
-restricts them.
+We search the expanded cases, not the spec's text, so that a caller that restricts paths also sees
+those that a matrix sets.
 """
 
 import os
@@ -41,8 +41,8 @@ class LocalPath:
 def local_paths(
     specs: Sequence[Spec], folder: Path, only: Collection[int] | None = None
 ) -> list[LocalPath]:
-    """What the specs would read or run. `pretrained` counts unless it can only be a hub name:
-    it has that form, and nothing of that name is in `folder`."""
+    """The paths that the specs would read or run. `pretrained` counts as a path, unless it looks
+    like a hub name and nothing in `folder` has that name."""
     cases = expand(specs, only)
     return list(dict.fromkeys(path for case in cases for path in _paths(case, folder)))
 
@@ -62,7 +62,7 @@ def anchored(spec: Spec, folder: Path) -> Spec:
 
 
 def with_paths(spec: Spec, paths: dict[tuple[str, str], str]) -> Spec:
-    """`spec` with new paths, given by (the last part of the field's name, the path as written)."""
+    """`spec` with paths replaced. A key is (last part of the field's name, path as written)."""
 
     def rewrite(value: Any, key: str) -> Any:
         if isinstance(value, dict):
@@ -86,20 +86,20 @@ def _paths(case: Case, folder: Path) -> Iterator[LocalPath]:
         not _HUB_NAME.fullmatch(spec.pretrained) or os.path.lexists(folder / spec.pretrained)
     ):
         yield LocalPath("pretrained", spec.pretrained, False)
-    yield from _marked(case.inputs, "inputs")
+    yield from _marked_paths(case.inputs, "inputs")
     for role, side in (("reference", case.reference), ("candidate", case.candidate)):
         if side.spec.python:
             yield LocalPath(f"{role}.python", side.spec.python, True)
-        yield from _marked(side.options, role)
-    yield from _marked(spec, "")
+        yield from _marked_paths(side.options, role)
+    yield from _marked_paths(spec, "")
 
 
-def _marked(block: BaseModel, prefix: str) -> Iterator[LocalPath]:
-    """The fields that carry `FILE` or `CODE`, at any depth."""
+def _marked_paths(block: BaseModel, prefix: str) -> Iterator[LocalPath]:
+    """The paths in the fields marked `FILE` or `CODE`, at any depth."""
     for name, info in type(block).model_fields.items():
         value, extra = getattr(block, name), info.json_schema_extra
         field = f"{prefix}.{name}" if prefix else name
         if isinstance(value, BaseModel):
-            yield from _marked(value, field)
+            yield from _marked_paths(value, field)
         elif value is not None and isinstance(extra, dict) and "local" in extra:
             yield LocalPath(field, str(value), extra["local"] == "code")

@@ -10,7 +10,7 @@ from parity.core.errors import Problem, SpecError, unknown_name
 from parity.core.registry import CANDIDATES, CHECKS, MODELS, PROBES, load
 from parity.core.settings import canonical, validate
 from parity.spec.optimizer import OptimizerSettings
-from parity.spec.schema import Side, Spec
+from parity.spec.schema import Side, Spec, check_entries
 from parity.spec.tolerance import Budget
 
 # These two are chosen by the key `python`, and have no name in a registry.
@@ -48,7 +48,7 @@ def resolve_family(spec: Spec) -> Family:
 
 def resolve_config(family: Family, spec: Spec, overrides: Mapping[str, Any], field: str) -> Any:
     """The config under one side's overrides. With `pretrained`, the keys that are not set come
-    from the checkpoint, so rules across keys (in `check`) wait until that is loaded."""
+    from the checkpoint, so `check`, which compares keys, waits until that is loaded."""
     replaced = {canonical(key) for key in overrides}
     kept = {key: value for key, value in spec.config.items() if canonical(key) not in replaced}
     config = validate(family.config, {**kept, **overrides}, field)
@@ -86,10 +86,9 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
         implementation = known[canonical(name)]
     if side.bundle and role != "reference":
         raise SpecError.at(f"{role}.bundle", "A bundle records a reference. Move it there.")
-    if side.bundle and (others := sorted(side.model_fields_set - {"bundle"})):
-        stated = [key for key in others if getattr(side, key)]
-        if stated:
-            raise SpecError.at(f"{role}.{stated[0]}", "The bundle has settled this. Remove it.")
+    for key in sorted(side.model_fields_set - {"bundle"}):
+        if side.bundle and getattr(side, key):
+            raise SpecError.at(f"{role}.{key}", "The bundle already fixes this. Remove it.")
     if side.bundle and (spec.data.inputs or spec.data.upstream):
         raise SpecError.at("data", "The bundle has its own inputs. Remove this, or record again.")
     if side.config:
@@ -107,21 +106,19 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
 
 
 def _options(implementation: Implementation, side: Side, role: str) -> Any:
-    # An option may stand inline, so a misspelt key could be either kind.
-    own = implementation.options
-    if own.model_config.get("extra") != "allow":
-        allowed = {canonical(name) for name in own.model_fields}
+    # Options may be written next to the side's keys, so suggest both kinds for a misspelt key.
+    schema = implementation.options
+    if schema.model_config.get("extra") != "allow":
+        allowed = {canonical(name) for name in schema.model_fields}
         for key in side.options:
             if canonical(key) not in allowed:
-                message = unknown_name("key", key, [*own.model_fields, *Side.model_fields])
+                message = unknown_name("key", key, [*schema.model_fields, *Side.model_fields])
                 raise SpecError.at(f"{role}.{key}", message)
-    return validate(own, {"target": side.python} if side.python else side.options, role)
+    return validate(schema, {"target": side.python} if side.python else side.options, role)
 
 
-_AT_A_DISTANCE = ("forward", "backward")
-
-
-def _elsewhere(sides: Sequence[ResolvedSide]) -> str | None:
+def _remote_side(sides: Sequence[ResolvedSide]) -> str | None:
+    """For an error message: why one side is not in this process. None if both are."""
     if any(side.spec.bundle for side in sides):
         return "a bundle"
     return "in another environment" if any(side.spec.environment for side in sides) else None
@@ -132,25 +129,25 @@ def resolve_checks(
 ) -> dict[str, Any]:
     forward_only = [side.label for side in sides if not side.implementation.backward]
     checks: dict[str, Any] = {}
-    for item in spec.checks or [name for name in ("forward", "backward") if name in supported]:
-        for name, settings in ({item: {}} if isinstance(item, str) else item).items():
-            check = CHECKS.find(name, "checks")
-            if check.name not in supported and check.run.startswith("parity.checks."):
-                raise SpecError.at(
-                    "checks",
-                    f"{spec.model_name} has no {check.name} check. It has: {', '.join(supported)}.",
-                )
-            if check.name not in _AT_A_DISTANCE and (away := _elsewhere(sides)):
-                raise SpecError.at(
-                    "checks", f"{check.name} needs both sides in one process, and one is {away}."
-                )
-            if check.needs_backward and forward_only and spec.checks:
-                raise SpecError.at(
-                    "checks",
-                    f"{check.name} needs gradients, and {forward_only[0]} has no backward pass. "
-                    f"Take {check.name} out of the list.",
-                )
-            checks[check.name] = validate(check.settings, settings, f"checks.{check.name}")
+    defaults = [name for name in ("forward", "backward") if name in supported]
+    for name, settings in check_entries(spec.checks or defaults):
+        check = CHECKS.find(name, "checks")
+        if check.name not in supported and check.run.startswith("parity.checks."):
+            raise SpecError.at(
+                "checks",
+                f"{spec.model_name} has no {check.name} check. It has: {', '.join(supported)}.",
+            )
+        if check.name not in ("forward", "backward") and (remote := _remote_side(sides)):
+            raise SpecError.at(
+                "checks", f"{check.name} needs both sides in one process, and one is {remote}."
+            )
+        if check.needs_backward and forward_only and spec.checks:
+            raise SpecError.at(
+                "checks",
+                f"{check.name} needs gradients, and {forward_only[0]} has no backward pass. "
+                f"Take {check.name} out of the list.",
+            )
+        checks[check.name] = validate(check.settings, settings, f"checks.{check.name}")
     if "training" not in checks:
         unused = [
             Problem(f"{role}.optimizer", "Only the training check uses it. Add that to checks.")

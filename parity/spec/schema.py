@@ -1,6 +1,6 @@
 """The shape of a spec. What its names and settings mean is checked in `resolve`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
@@ -94,7 +94,7 @@ class Side(Settings):
     )
     config: FreeForm = Field(default={}, description="Overrides of the config for this side.")
     options: FreeForm = Field(
-        default={}, description="The implementation's own options, which may also stand inline."
+        default={}, description="The implementation's options. They may also go next to `name`."
     )
     device: Device | None = None
     environment: Text | None = Field(
@@ -120,11 +120,11 @@ class Side(Settings):
             return {"python": value} if ".py:" in value else {"name": value}
         if not isinstance(value, Mapping):
             return value
-        own = {k: v for k, v in value.items() if canonical(str(k)) in cls.model_fields}
-        inline = {k: v for k, v in value.items() if k not in own}
-        if inline and isinstance(options := own.get("options") or {}, Mapping):
-            own["options"] = {**inline, **options}
-        return own
+        fields = {k: v for k, v in value.items() if canonical(str(k)) in cls.model_fields}
+        inline = {k: v for k, v in value.items() if k not in fields}
+        if inline and isinstance(options := fields.get("options") or {}, Mapping):
+            fields["options"] = {**inline, **options}
+        return fields
 
     @property
     def label(self) -> str:
@@ -140,21 +140,28 @@ def _names(value: object) -> object:
     return value
 
 
+def check_entries(checks: Iterable[str | dict[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """The name and settings of each entry of `checks`."""
+    for entry in checks:
+        yield from ({entry: {}} if isinstance(entry, str) else entry).items()
+
+
 class Spec(Settings):
     """What to compare, on what, and how strictly. Only `model` is required."""
 
     schema_version: Literal[1] = 1
     name: Text | None = Field(default=None, description="A label; history is kept under it.")
     model: str | PythonModel
-    config: FreeForm = Field(default={}, description="The model's own key names.")
+    config: FreeForm = Field(default={}, description="The model's config, under its usual keys.")
     pretrained: Text | None = Field(
-        default=None, description="A hub name or a folder; otherwise weights are seeded."
+        default=None, description="A hub name or a folder. Default: random weights from `seed`."
     )
     size: Annotated[Literal["full", "tiny"], AnyCase] = Field(
-        default="full", description="`tiny` shrinks an architecture and keeps its features live."
+        default="full",
+        description="`tiny` shrinks an architecture but still uses all its features.",
     )
     inputs: FreeForm = {}
-    data: Data = Field(default=Data(), description="Your own tensors, in the place of drawn ones.")
+    data: Data = Field(default=Data(), description="Your own tensors, instead of random ones.")
     reference: Side = Field(default=Side(), description="Default: the plain implementation.")
     candidate: Side | list[Side] = Side()
     dtype: Dtype = "float32"

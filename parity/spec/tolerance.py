@@ -1,4 +1,4 @@
-"""The two ways to take the decision away from `tolerance: auto`."""
+"""The alternatives to `tolerance: auto`: a fixed tolerance, or a budget for a lossy candidate."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -18,7 +18,7 @@ class Closeness(Settings):
 
 
 class Tolerance(Settings):
-    """A fixed tolerance, which decides alone as `torch.testing.assert_close` would."""
+    """A fixed tolerance. It alone gives the verdict, as `torch.testing.assert_close` would."""
 
     rtol: NonNegative | None = None
     atol: NonNegative | None = None
@@ -40,9 +40,9 @@ class Tolerance(Settings):
     @model_validator(mode="after")
     def _both_or_neither(self) -> Self:
         if (self.rtol is None) != (self.atol is None):
-            given, absent = ("rtol", "atol") if self.atol is None else ("atol", "rtol")
+            present, absent = ("rtol", "atol") if self.atol is None else ("atol", "rtol")
             raise ValueError(
-                f"{given} is set and {absent} is not, and a default for it could hide a failure. "
+                f"{present} is set and {absent} is not, and a default for it could hide a failure. "
                 f"Set {absent} too; 0 is allowed."
             )
         if self.rtol is None and not self.tensors:
@@ -64,13 +64,13 @@ class Budget(Settings):
     """How much a candidate that is lossy on purpose may lose."""
 
     min_snr_db: float | None = Field(
-        default=None, allow_inf_nan=False, description="Least signal to noise of each tensor."
+        default=None, allow_inf_nan=False, description="Minimum signal-to-noise ratio per tensor."
     )
     max_kl: NonNegative | None = Field(
-        default=None, description="Most mean KL divergence per token of the logits, in nats."
+        default=None, description="Maximum mean KL divergence per token of the logits, in nats."
     )
     min_top1: Probability | None = Field(
-        default=None, description="Least share of positions whose top token agrees."
+        default=None, description="Minimum share of positions whose top token agrees."
     )
 
     @model_validator(mode="after")
@@ -81,7 +81,7 @@ class Budget(Settings):
 
 
 def read_tolerance(value: object) -> object:
-    """Choose among the forms here, so that an error speaks of the one that was meant."""
+    """Pick the form before validating, so that errors are only about the form the user meant."""
     if isinstance(value, Tolerance | Budget):
         return value
     if value is None or (isinstance(value, str) and canonical(value) == "auto"):

@@ -1,11 +1,11 @@
-"""BERT's self-attention with one product for queries, keys and values, as in Graphcore's port."""
+"""BERT's self-attention with one matmul for queries, keys and values, as in Graphcore's port."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from parity.models.attention import attend
+from parity.models.attention import attend, split_heads
 from parity.runners.torch.context import Context
 from parity.runners.torch.weights.links import joined
 
@@ -42,9 +42,7 @@ class FusedSelfAttention(nn.Module):
     def forward(
         self, hidden_states: Tensor, attention_mask: Tensor | None = None, **unused: Any
     ) -> tuple[Tensor, None]:
-        # The columns are all of Q, then K, then V, with a run for each head inside them.
-        packed = self.qkv(hidden_states).unflatten(-1, (3, self.heads, -1))
-        query, key, value = (part.transpose(1, 2) for part in packed.unbind(2))
+        query, key, value = split_heads(self.qkv(hidden_states), 3, self.heads)
         scale, dropout = query.shape[-1] ** -0.5, self.dropout if self.training else 0.0
         return attend(query, key, value, attention_mask, scale=scale, dropout=dropout), None
 

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from transformers.models.bert.configuration_bert import BertConfig
 from transformers.models.bert.modeling_bert import BertAttention, BertModel
 
-from parity.comparison.model import Model
 from parity.core.errors import SpecError
+from parity.models.attention import output_only
 from parity.models.bert_attention.settings import Config, Inputs
-from parity.models.pretrained import Checkpoint, notes_on_config, side_config
-from parity.models.tokens import additive, draw_real, draw_tokens, without_text
+from parity.models.pretrained import notes_on_config, side_config
+from parity.models.tokens import TextModel, additive, draw_real, draw_tokens
 from parity.runners.example import Example
 from parity.spec.cases import Case
 
 _AXES = ("batch", "position", "feature")
-# What the layers below the block need from a checkpoint's config, beside the block's own keys.
+# Config keys that the embeddings and earlier layers need, in addition to those of the block.
 _ENCODER_KEYS = (
     "vocab_size",
     "intermediate_size",
@@ -28,17 +28,16 @@ _ENCODER_KEYS = (
 )
 
 
-class BertAttentionModel(Model):
+class BertAttentionModel(TextModel):
     def __init__(self, case: Case) -> None:
         super().__init__(case)
-        self.checkpoint = Checkpoint(case.spec.pretrained) if case.spec.pretrained else None
         self.notes += notes_on_config(Config, case)
 
     def module(self, overrides: Mapping[str, Any]) -> nn.Module:
         config = side_config(Config, self.case, self.checkpoint, overrides)
         if config.layer != self._config.layer or (config.layer and not self.checkpoint):
             raise SpecError.at(
-                "config.layer", "It picks one layer of a pretrained model, for both sides."
+                "config.layer", "It needs `pretrained`, and must be the same for both sides."
             )
         module = BertAttention(_transformers_config(config))
         if self.checkpoint and config.hidden_size == self._config.hidden_size:
@@ -57,13 +56,10 @@ class BertAttentionModel(Model):
             kwargs={"attention_mask": _mask(inputs, real)},
             names=("hidden_states",),
             data=("hidden_states",),
-            select=_select,
+            select=output_only,
             real={} if real.all() else dict.fromkeys(names, real[..., None]),
             axes=dict.fromkeys(names, _AXES),
         )
-
-    def vary(self, changes: Mapping[str, Any]) -> Any:
-        return super().vary(without_text(self.case.inputs, self.checkpoint, changes))
 
     def variations(self) -> Mapping[str, Mapping[str, Any]]:
         return {
@@ -88,7 +84,7 @@ class BertAttentionModel(Model):
 
     @torch.no_grad()
     def _embedded(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """The hidden states that reach the block inside its own model, and their padding."""
+        """The hidden states that the pretrained model feeds this block, and their `real` mask."""
         config = self._encoder.config if self.checkpoint else BertConfig()
         ids, real = draw_tokens(
             inputs,
@@ -117,8 +113,3 @@ def _mask(inputs: Inputs, real: Tensor) -> Tensor | None:
         batch, length = real.shape
         return torch.where(visible, torch.randn(batch, 1, length, length), mask)
     return mask
-
-
-def _select(returned: Any) -> dict[str, Any]:
-    """The attention weights are left out, since fused kernels have none to return."""
-    return {"output": returned[0] if isinstance(returned, tuple | list) else returned}

@@ -48,7 +48,7 @@ class Inputs(TextInputs):
         "finite value to it for each query and key.",
     )
     mask_value: float | None = Field(
-        default=None, lt=0, description="What hidden keys get. Default: the dtype's minimum."
+        default=None, lt=0, description="Added to masked scores. Default: the dtype's minimum."
     )
 
 

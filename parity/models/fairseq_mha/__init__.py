@@ -32,7 +32,7 @@ ENTRIES = (
             ),
             Implementation(
                 name="fairseq-manual",
-                summary="The real class of fairseq 0.12.2, held to its own arithmetic.",
+                summary="The real class of fairseq 0.12.2, forced not to delegate to torch.",
                 build=f"{__name__}.real:manual",
             ),
         ),

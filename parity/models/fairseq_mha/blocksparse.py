@@ -24,7 +24,7 @@ class BlockSparseAttention(FusedAttention):
         runs = [(row, sum(1 for _ in run)) for row, run in groupby(rows)]
         lengths = [length for _, length in runs]
 
-        # Split once: each slice of a tensor would cost a full-size gradient going back.
+        # Split once instead of slicing: each slice allocates a full-size gradient in backward.
         key_blocks, value_blocks = keys.split(size, dim=2), values.split(size, dim=2)
         masks = (
             None if mask is None else mask.expand(*mask.shape[:-2], count, -1).split(lengths, -2)

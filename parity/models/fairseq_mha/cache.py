@@ -34,7 +34,7 @@ class CachedAttention(nn.Module):
         return incremental_state
 
     def _entry(self, state: IncrementalState | None) -> dict[str, Any]:
-        """This module's own entry, which a copy of it does not share; a scratch one for None."""
+        """This module's cache entry, not shared with its copies. A temporary one if no `state`."""
         return {} if state is None else state.setdefault(f"{id(self)}.attn_state", {})
 
     @staticmethod

@@ -13,14 +13,14 @@ from parity.runners.example import Example
 
 
 def causal_mask(query: Tensor, first: int = 0) -> Tensor:
-    """Additive, for queries that follow `first` cached keys: the form that every route reads."""
+    """For queries after `first` cached keys. It is additive, which every implementation accepts."""
     return query.new_full((len(query), first + len(query)), -math.inf).triu(first + 1)
 
 
 def decode(
     module: Callable[..., Any], example: Example, steps: list[int], *, static: bool, reorder: str
 ) -> Tensor:
-    """The steps' outputs, joined. Between steps the batch's rows move, and the cache with them."""
+    """The steps' outputs, joined. Batch rows and the cache are reordered between steps."""
     query, padding = example.args[0], example.kwargs["key_padding_mask"]
     move = getattr(module, "reorder_incremental_state", None)
     if reorder == "auto":
@@ -37,7 +37,7 @@ def decode(
             move(state, torch.tensor([before.index(row) for row in rows], device=query.device))
         span = slice(None) if static else slice(start, end)
         queries = query[start:end, rows]
-        # Cached static keys must not be needed again.
+        # Pass static keys only in the first step, so that later steps must use the cache.
         key, value = (None if static and step else each[span, rows] for each in example.args[1:])
         hidden = None if padding is None else padding[rows, span]
         returned = module(

@@ -1,6 +1,6 @@
 """What fairseq's xformers route does: convert and merge the masks, then call one fused kernel.
 
-Projections that read the same input are one product, and pruned heads are really gone.
+Projections of the same input share one matmul, and pruned heads are removed, not zeroed.
 """
 
 import math
@@ -96,7 +96,7 @@ class FusedAttention(CachedAttention):
     def _kernel(
         self, queries: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor | None
     ) -> Tensor:
-        """Attention over runs of keys, followed by the extra ones, which nothing hides."""
+        """Attend to these blocks of keys and to the bias and zero keys, which are never masked."""
         extra = 0
         one_key = (*queries.shape[:2], 1, self.head_dim)
         if self.config.add_bias_kv:

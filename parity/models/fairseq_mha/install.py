@@ -17,7 +17,7 @@ COMMAND = "python -m parity.models.fairseq_mha.install"
 FOLDER = Path(sys.prefix, "share", "parity", "fairseq-0.12.2")
 #: The modules, each after those that it imports, with the SHA-256 of its file.
 MODULES = {
-    "fairseq.utils": ("43f3ad422fe10996e66c0bb80d8269b9cab0c810f10256143fd8d4979fff663b"),
+    "fairseq.utils": "43f3ad422fe10996e66c0bb80d8269b9cab0c810f10256143fd8d4979fff663b",
     "fairseq.incremental_decoding_utils": (
         "c4b4392a4ccf218ee0efa9f2f9c878606c6459f6b489235eaf47367231890de3"
     ),

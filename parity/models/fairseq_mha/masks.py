@@ -1,4 +1,4 @@
-"""fairseq's masks, in which a set flag hides a key, and block layouts."""
+"""fairseq's masks, in which True hides a key, and block layouts."""
 
 import math
 
@@ -10,7 +10,7 @@ from parity.models.fairseq_mha.settings import Config
 
 
 def convert_mask(mask: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """An attention mask for a fused kernel: additive, or flags in which a set one *keeps* a key.
+    """An attention mask for a fused kernel: additive, or flags in which True *keeps* a key.
 
     fairseq's `_mask_for_xformers` does the same, but takes only float32 and float16 as additive.
     As flags, any negative bias hides its key.

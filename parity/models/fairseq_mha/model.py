@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from parity.comparison.model import Model
 from parity.core.errors import Refusal, SpecError
+from parity.models.attention import output_only
 from parity.models.fairseq_mha import decoding
 from parity.models.fairseq_mha.masks import block_layout
 from parity.models.fairseq_mha.plain import MultiheadAttention
@@ -69,7 +70,7 @@ class FairseqAttentionModel(Model):
             kwargs=kwargs,
             names=_NAMES,
             data=_NAMES,
-            select=_with_weights if kwargs["need_weights"] else _select,
+            select=_with_weights if kwargs["need_weights"] else output_only,
             axes={
                 **dict.fromkeys((*_NAMES, "output"), ("position", "batch", "feature")),
                 "weights": (*heads, "batch", "position", "feature"),
@@ -78,8 +79,8 @@ class FairseqAttentionModel(Model):
         return self._with_padding(example, causal=inputs.causal)
 
     def vary(self, changes: Mapping[str, Any]) -> Any:
-        given: Inputs = self.case.inputs
-        if changes.get("padding", "none") != "none" and given.key_padding_mask == "none":
+        unmasked = self.case.inputs.key_padding_mask == "none"
+        if unmasked and changes.get("padding", "none") != "none":
             changes = {"key_padding_mask": "auto", **changes}
         if changes.get("padding") == "left":
             # Under a causal mask left pads have no key, and fairseq defines that as NaN.
@@ -112,24 +113,24 @@ class FairseqAttentionModel(Model):
     def decoding(self, example: Example) -> Example:
         mask = None if self.static else decoding.causal_mask(example.args[0])
         padding = example.kwargs["key_padding_mask"]
-        if padding is not None:  # The one dtype that the full pass reads rightly on every route.
+        if padding is not None:  # Boolean is the only dtype that every implementation reads right.
             padding = padding != 0
         kwargs = {"key_padding_mask": padding, "need_weights": False, "attn_mask": mask}
-        full = replace(example, kwargs=kwargs, select=_select)
+        full = replace(example, kwargs=kwargs, select=output_only)
         return self._with_padding(full, causal=not self.static)
 
     def decode(self, module: Callable[..., Any], example: Example, steps: list[int]) -> Any:
         reorder = self.case.inputs.reorder
-        example = replace(example, select=_select)
+        example = replace(example, select=output_only)
         output = decoding.decode(module, example, steps, static=self.static, reorder=reorder)
-        # Left pads have no key here, and the NaN that fairseq defines for them is no fault.
+        # Zero the left pads: they see no key, so fairseq returns NaN for them by design.
         real = self.decoding(example).real.get("output")
         return {"output": output if real is None else output.where(real.to(output.device), 0)}
 
     def _check(self, inputs: Inputs) -> None:
         if self.config.self_attention and inputs.keys != inputs.seq_len:
             raise SpecError.at(
-                "inputs.key_len", "Under self_attention it is seq_len. Leave it out."
+                "inputs.key_len", "With self_attention it must equal seq_len. Leave it out."
             )
         try:
             block_layout(self.config, inputs.seq_len, inputs.keys)
@@ -137,7 +138,7 @@ class FairseqAttentionModel(Model):
             raise SpecError.at("config.layout", str(refusal)) from None
 
     def _with_padding(self, example: Example, *, causal: bool) -> Example:
-        """With `real` filled in. A query is padding if it is a padded key, or sees only those."""
+        """Fill in `real`. A query is padding if it is also a padded key, or sees only pads."""
         padding = example.kwargs["key_padding_mask"]
         if padding is None or not padding.any():
             return replace(example, real={})
@@ -164,7 +165,7 @@ def _attn_mask(inputs: Inputs, real_keys: Tensor) -> Tensor | None:
         visible = visible.tril()
     elif inputs.attn_mask != "bias":
         visible = (torch.rand(visible.shape) < 0.5).fill_diagonal_(True)
-        # A query that padding would leave with nothing gets a key that every row has.
+        # If a query would see only padding, let it see a key that is real in every row.
         stranded = (visible.float() @ real_keys.float().T == 0).any(1)
         visible[stranded, int(real_keys.all(0).int().argmax())] = True
     if inputs.attn_mask in ("bool", "uint8"):
@@ -173,10 +174,6 @@ def _attn_mask(inputs: Inputs, real_keys: Tensor) -> Tensor | None:
     return mask + torch.randn(mask.shape) if inputs.attn_mask == "bias" else mask
 
 
-def _select(returned: Any) -> dict[str, Any]:
-    return {"output": returned[0] if isinstance(returned, tuple | list) else returned}
-
-
 def _with_weights(returned: Any) -> dict[str, Any]:
     weights = returned[1] if isinstance(returned, tuple | list) else None
-    return _select(returned) | ({} if weights is None else {"weights": weights})
+    return output_only(returned) | ({} if weights is None else {"weights": weights})

@@ -1,6 +1,6 @@
 """The reference: fairseq's attention step by step, with its parameter names and initialisation.
 
-Where fairseq's two routes disagree, this takes the reading that their documentation gives: a
+fairseq either delegates to torch or computes by hand. Where the two disagree, we follow its docs: a
 boolean or uint8 `attn_mask` hides, a float one is added, and any non-zero `key_padding_mask` hides.
 Shapes: T queries, S keys, B rows, H heads of width D.
 """

@@ -15,14 +15,14 @@ from parity.models.fairseq_mha.plain import MultiheadAttention
 from parity.models.fairseq_mha.pruning import gathered, kept_ranges
 from parity.runners.torch.context import Context
 
-_OUR_KEYS = {"keep_heads", "layout", "block_size"}
+_KEYS_NOT_IN_FAIRSEQ = {"keep_heads", "layout", "block_size"}
 
 
 @cache
 def load_fairseq() -> Any:
     """`fairseq.modules.multihead_attention`, with `sys.modules` left as it was found.
 
-    The two packages above it stand in empty, since their `__init__` files fail on Python 3.11.
+    Its two parent packages are empty stubs, because their `__init__` files fail on Python 3.11.
     """
     if not install.is_intact(install.FOLDER):
         raise Refusal(f"fairseq 0.12.2 is not installed, or was changed. Run: {install.COMMAND}")
@@ -54,7 +54,7 @@ def _real(plain: MultiheadAttention, *, by_hand: bool) -> nn.Module:
         raise Refusal("fairseq 0.12.2 fails on bias: false when it prunes or delegates to torch.")
 
     with torch.random.fork_rng(devices=[]):
-        real = load_fairseq().MultiheadAttention(**config.model_dump(exclude=_OUR_KEYS))
+        real = load_fairseq().MultiheadAttention(**config.model_dump(exclude=_KEYS_NOT_IN_FAIRSEQ))
     real.to(like.dtype).load_state_dict(plain.state_dict())
     if config.keep_heads:
         ranges = kept_ranges(plain)

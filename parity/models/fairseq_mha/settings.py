@@ -68,7 +68,7 @@ class Config(Settings):
         if (self.keep_heads or 0) > self.num_heads:
             raise SpecError.at("keep_heads", f"Got {self.keep_heads} of {self.num_heads} heads.")
         if self.self_attention and self.encoder_decoder_attention:
-            raise SpecError.at("self_attention", "It excludes encoder_decoder_attention. Set one.")
+            raise SpecError.at("self_attention", "Set this or encoder_decoder_attention, not both.")
         if self.self_attention and {self.key_width, self.value_width} != {self.embed_dim}:
             raise SpecError.at("self_attention", "Keys are the queries. Leave kdim and vdim out.")
         if self.encoder_decoder_attention and self.key_width != self.value_width:
@@ -88,11 +88,11 @@ class Inputs(Settings):
     )
     attn_mask: Annotated[Literal["none", "float", "bool", "uint8", "bias"], AnyCase] = Field(
         default="none",
-        description="Coin flips of this dtype, or a finite `bias`. A float one holds 0 and -inf.",
+        description="A random mask of this dtype (`float` holds 0 and -inf), or a finite `bias`.",
     )
-    causal: bool = Field(default=False, description="attn_mask hides later keys instead.")
+    causal: bool = Field(default=False, description="Make attn_mask causal instead of random.")
     need_weights: bool = Field(default=False, description="Compare the attention weights too.")
-    need_head_weights: bool = Field(default=False, description="The same, for each head.")
+    need_head_weights: bool = Field(default=False, description="Compare each head's weights too.")
     static_kv: bool | None = Field(
         default=None,
         description="Decode against keys cached once. Default: with encoder_decoder_attention.",

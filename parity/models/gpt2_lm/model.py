@@ -13,14 +13,19 @@ from transformers.cache_utils import DynamicCache
 from transformers.models.gpt2.configuration_gpt2 import GPT2Config
 from transformers.models.gpt2.modeling_gpt2 import GPT2Attention, GPT2LMHeadModel
 
-from parity.comparison.model import Model
 from parity.models.gpt2_lm.settings import Config, Inputs
-from parity.models.pretrained import Checkpoint, notes_on_config, side_config
-from parity.models.tokens import IGNORED_LABEL, draw_tokens, next_token_labels, without_text
+from parity.models.pretrained import notes_on_config, side_config
+from parity.models.tokens import (
+    IGNORED_LABEL,
+    TextModel,
+    draw_tokens,
+    ignore_prompts,
+    next_token_labels,
+)
 from parity.runners.example import Example
 from parity.spec.cases import Case
 
-# Renamed within transformers 5, whose models swallow the wrong name and decode with no cache.
+# This argument was renamed within transformers 5. A model silently ignores the wrong name.
 CACHE = (
     "cache" if "cache" in inspect.signature(GPT2Attention.forward).parameters else "past_key_values"
 )
@@ -28,10 +33,9 @@ CACHE = (
 _ENCODER_LENGTH = 11
 
 
-class GPT2LanguageModel(Model):
+class GPT2LanguageModel(TextModel):
     def __init__(self, case: Case) -> None:
         super().__init__(case)
-        self.checkpoint = Checkpoint(case.spec.pretrained) if case.spec.pretrained else None
         self.notes += notes_on_config(Config, case)
 
     def module(self, overrides: Mapping[str, Any]) -> nn.Module:
@@ -45,14 +49,14 @@ class GPT2LanguageModel(Model):
             if self.checkpoint
             else GPT2LMHeadModel(config)
         )
-        # The loss that it would pick anyway, after a warning that it cannot tell from its name.
+        # transformers falls back to this loss anyway, but warns unless it is set.
         module.loss_type = "ForCausalLM"
         assert isinstance(module, nn.Module)
         return module
 
     def cast(self, module: nn.Module, dtype: torch.dtype) -> nn.Module:
         if dtype == torch.float64:
-            # The same formula with float32 scores, which transformers refuses to run in float64.
+            # This option only computes the scores in float32, and transformers rejects float64.
             for part in module.modules():
                 if isinstance(part, GPT2Attention):
                     part.reorder_and_upcast_attn = False
@@ -85,9 +89,6 @@ class GPT2LanguageModel(Model):
             },
         )
 
-    def vary(self, changes: Mapping[str, Any]) -> Any:
-        return super().vary(without_text(self.case.inputs, self.checkpoint, changes))
-
     def variations(self) -> Mapping[str, Mapping[str, Any]]:
         rows = {} if self.case.inputs.batch > 1 and not self.case.inputs.text else {"batch": 2}
         return {
@@ -110,8 +111,8 @@ class GPT2LanguageModel(Model):
                 **{CACHE: cache},
                 **kwargs,
             )
-            if (handed_back := getattr(returned, CACHE, None)) is not None:
-                cache = handed_back
+            if (updated := getattr(returned, CACHE, None)) is not None:
+                cache = updated
             logits.append(_select(returned)["logits"])
         return {"logits": torch.cat(logits, dim=1)}
 
@@ -121,18 +122,15 @@ class GPT2LanguageModel(Model):
 
 
 def _labels(ids: Tensor, real: Tensor, kind: str) -> Tensor | None:
-    """None if no label counts, as with one token: the mean of no losses is NaN."""
+    """None if every label is ignored, as with one token, because the loss would be NaN."""
     labels = next_token_labels(ids, real)
     if kind == "uneven":
-        # As with prompts of different lengths, whose tokens are not learnt.
-        batch, length = ids.shape
-        prompts = (torch.arange(batch) + 0.5) * length / batch
-        labels[torch.arange(length) < prompts.long()[:, None]] = IGNORED_LABEL
+        ignore_prompts(labels)
     return labels if kind != "none" and (labels[:, 1:] != IGNORED_LABEL).any() else None
 
 
 def _select(returned: Any) -> dict[str, Any]:
-    """From a model output, the tuple that stands for one, or bare logits."""
+    """The logits and loss, from a `ModelOutput`, its tuple form, or a tensor of logits."""
     if isinstance(returned, Tensor):
         returned = (returned,)
     if isinstance(returned, tuple | list):

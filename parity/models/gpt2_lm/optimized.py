@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
-from parity.models.attention import attend, wide
+from parity.models.attention import attend, split_heads, wide
 from parity.models.gpt2_lm.model import CACHE
 from parity.models.gpt2_lm.pieces import SplitEmbedding, SplitHead
 from parity.models.gpt2_lm.settings import OptimizedOptions
@@ -48,26 +48,20 @@ class OptimizedAttention(nn.Module):
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
         if encoder_hidden_states is not None:
-            (query,) = self._split(self.q_attn(hidden_states), 1)
-            key, value = self._split(self.c_attn(encoder_hidden_states), 2)
+            (query,) = split_heads(self.q_attn(hidden_states), 1, self.heads)
+            key, value = split_heads(self.c_attn(encoder_hidden_states), 2, self.heads)
             attention_mask = encoder_attention_mask
         else:
-            query, key, value = self._split(self.c_attn(hidden_states), 3)
+            query, key, value = split_heads(self.c_attn(hidden_states), 3, self.heads)
             if (cache := kwargs.get(CACHE)) is not None:
-                own = (
-                    cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
-                )
-                key, value = own.update(key, value, self.layer)
+                if isinstance(cache, EncoderDecoderCache):
+                    cache = cache.self_attention_cache
+                key, value = cache.update(key, value, self.layer)
         if self.upcast:
             query, key = query.to(wide(query.dtype)), key.to(wide(key.dtype))
         dropout = self.attn_dropout.p if self.attn_dropout.training else 0.0
         merged = attend(query, key, value, attention_mask, scale=self.scale, dropout=dropout)
         return self.resid_dropout(self.c_proj(merged)), None
-
-    def _split(self, packed: Tensor, parts: int) -> list[Tensor]:
-        """(B, L, parts * E) as `parts` tensors of (B, H, L, D)."""
-        heads = packed.unflatten(-1, (parts, self.heads, -1))
-        return [part.transpose(1, 2) for part in heads.unbind(2)]
 
 
 class RecomputedBlock(GPT2Block):
@@ -79,7 +73,7 @@ class RecomputedBlock(GPT2Block):
             self.add_module(name, child)
 
     def forward(self, hidden_states: Any, cache: Any = None, *args: Any, **kwargs: Any) -> Any:
-        # Running a layer again would append to its cache again.
+        # Do not recompute with a cache: the second run would append to it again.
         if cache is not None or not torch.is_grad_enabled():
             return super().forward(hidden_states, cache, *args, **kwargs)
         layer = partial(super().forward, **kwargs)

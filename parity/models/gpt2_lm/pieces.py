@@ -1,4 +1,4 @@
-"""The token table and the head, cut along the vocabulary. The count need not divide it."""
+"""The embedding and the LM head, split along the vocabulary. The last piece may be smaller."""
 
 import math
 
@@ -10,7 +10,7 @@ from parity.runners.torch.weights.links import Link, Piece
 
 
 class SplitEmbedding(nn.Module):
-    """An embedding whose ranges of rows are parameters of their own."""
+    """An embedding stored as several parameters, each holding a range of rows."""
 
     def __init__(self, plain: nn.Embedding, count: int) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class SplitEmbedding(nn.Module):
         ]
 
     def forward(self, ids: Tensor) -> Tensor:
-        # An id outside the vocabulary stays outside the piece at that end, whose lookup raises.
+        # An id outside the vocabulary goes to the first or last piece, so its lookup still raises.
         owner = (ids // self.rows).clamp(0, len(self.pieces) - 1)
         found = self.pieces[0].new_zeros(())
         for index, piece in enumerate(self.pieces):
@@ -36,8 +36,8 @@ class SplitEmbedding(nn.Module):
 
 
 class SplitHead(nn.Module):
-    """Logits in one product for each range of the vocabulary, from a weight or, to keep a tie,
-    from a split embedding's own pieces."""
+    """Computes the logits with one matmul for each range of the vocabulary. `source` is the head's
+    weight, or the split embedding if the two are tied."""
 
     def __init__(self, source: nn.Parameter | SplitEmbedding, count: int) -> None:
         super().__init__()

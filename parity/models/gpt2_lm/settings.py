@@ -35,8 +35,8 @@ Activation = Literal[
     "swish",
     "tanh",
 ]
-# Each layer or piece is a Python object, so their number is bounded apart from their size.
-Several = Annotated[int, Field(ge=1, le=1024), NotAFlag]
+# Each layer or piece is a Python object, so their number needs a limit even if they are small.
+SmallCount = Annotated[int, Field(ge=1, le=1024), NotAFlag]
 
 
 class Config(TransformersConfig):
@@ -55,7 +55,7 @@ class Config(TransformersConfig):
     vocab_size: Count = 256
     n_positions: Count = 256
     n_embd: Count = 32
-    n_layer: Several = 2
+    n_layer: SmallCount = 2
     n_head: Count = 4
     n_inner: Count | None = Field(default=None, description="Default: four times n_embd.")
     activation_function: Annotated[Activation, AnyCase] = "gelu_new"
@@ -67,7 +67,7 @@ class Config(TransformersConfig):
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
     reorder_and_upcast_attn: bool = False
-    add_cross_attention: bool = Field(default=False, description="Encoder states are then drawn.")
+    add_cross_attention: bool = Field(default=False, description="Adds random encoder states.")
     tie_word_embeddings: bool = True
 
     def check(self) -> None:
@@ -84,9 +84,11 @@ class Inputs(TextInputs):
 
 
 class OptimizedOptions(Settings):
-    head_pieces: Several = Field(default=1, description="Products that make up the logits.")
-    embedding_pieces: Several = Field(
-        default=1, description="Parameters that the token table is cut into. A tie is kept."
+    head_pieces: SmallCount = Field(
+        default=1, description="Split the LM head into this many matmuls."
+    )
+    embedding_pieces: SmallCount = Field(
+        default=1, description="Split the embedding into this many parameters. It stays tied."
     )
     recompute: bool = Field(default=False, description="Rerun each layer in the backward pass.")
     loss_slice: Count | None = Field(

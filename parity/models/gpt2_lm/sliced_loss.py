@@ -12,7 +12,7 @@ from parity.models.tokens import IGNORED_LABEL
 
 class SlicedCrossEntropy(torch.autograd.Function):
     """Summed cross-entropy of (N, V) logits. The plain loss keeps a float32 log-softmax of them
-    all and makes two more such matrices going back; this holds one slice at a time."""
+    all, and its backward pass makes two more such matrices. This holds one slice at a time."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor, tokens: int) -> Tensor:
@@ -46,7 +46,7 @@ def sliced_loss(
     num_items_in_batch: Tensor | int | None = None,
     **unused: Any,
 ) -> Tensor:
-    """A `loss_function` for transformers: the mean over the labels that count, in every row."""
+    """A `loss_function` for transformers: the mean over all labels that are not ignored."""
     following = F.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL).flatten()
     total: Tensor = SlicedCrossEntropy.apply(logits.flatten(0, -2), following, tokens)  # type: ignore[no-untyped-call]
     if num_items_in_batch is None:

@@ -1,4 +1,4 @@
-"""From a spec's keys and a checkpoint's to a transformers config and the class to build."""
+"""Builds a transformers config from the spec and the checkpoint, and picks the model class."""
 
 import copy
 import re
@@ -14,9 +14,9 @@ from parity.models.pretrained import Checkpoint
 from parity.spec.cases import Case
 from parity.spec.resolve import resolve_config
 
-# Each layer and label is a Python object, made before the model's size can be measured.
+# Limit these counts: each layer or label is a Python object, made before the memory check runs.
 _COUNTED = re.compile(r"(\w+_)?(layers?|blocks|labels|experts)|depths?")
-_MOST = 2**15
+_MAX_LABELS = 2**15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,17 +29,17 @@ class Blueprint:
 
 
 def blueprint(case: Case, checkpoint: Checkpoint | None, overrides: Mapping[str, Any]) -> Blueprint:
-    """One side's model. A checkpoint's keys, or a pasted config.json's, describe the full
-    architecture; `size: tiny` shrinks that; the keys written by hand come last."""
-    own = resolve_config(case.family, case.spec, overrides, "config")
+    """One side's config and class. The checkpoint or a pasted config.json gives the full-size
+    architecture, `size: tiny` shrinks it, and keys written by hand override both."""
+    requested = resolve_config(case.family, case.spec, overrides, "config")
     stored = checkpoint.config if checkpoint else {}
-    model_type, kind = _model_type(own.model_type, stored, checkpoint)
-    written = {key: value for key, value in own.model_extra.items() if key not in overrides}
+    model_type, kind = _model_type(requested.model_type, stored, checkpoint)
+    written = {key: value for key, value in requested.model_extra.items() if key not in overrides}
     architectures = written.get("architectures") or stored.get("architectures") or []
-    tiny = (own.size or case.spec.size) == "tiny"
+    tiny = (requested.size or case.spec.size) == "tiny"
     task, model_class = tasks.choose(
         model_type,
-        own.task,
+        requested.task,
         [str(name) for name in architectures] if isinstance(architectures, list) else [],
         stored=checkpoint is not None and not tiny,
     )
@@ -52,7 +52,7 @@ def blueprint(case: Case, checkpoint: Checkpoint | None, overrides: Mapping[str,
     fixed = accepted(kind, written, dropped, stored=pasted, field="config")
     if pasted:
         base, fixed = _merged(base, fixed), {}
-    side = {key: value for key, value in own.model_extra.items() if key in overrides}
+    side = {key: value for key, value in requested.model_extra.items() if key in overrides}
     last = accepted(kind, side, dropped, stored=False, field="config")
     base |= _for_task(kind, task)
     _refuse_huge_counts(fixed, "config")  # Shrinking makes a table with an entry for each layer.
@@ -62,9 +62,9 @@ def blueprint(case: Case, checkpoint: Checkpoint | None, overrides: Mapping[str,
     config = _construct(kind, _merged(base, small, fixed, last))
     if not isinstance(config, model_class.config_class):
         config = _text_part(config, model_class)
-    _settle(config)
+    _use_plain_settings(config)
     if task == "sequence-classification" and getattr(config, "pad_token_id", 0) is None:
-        config.pad_token_id = 0  # A decoder finds the end of each row of a batch by it.
+        config.pad_token_id = 0  # A decoder-only classifier needs it to find each row's end.
 
     notes = [f"The model is transformers' {model_class.__name__}."]
     if tiny:
@@ -98,7 +98,7 @@ def _for_task(kind: Any, task: str) -> dict[str, Any]:
 
 
 def _switches(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that turn features on. Sizes would clash with those that are not yet shrunk."""
+    """Only the keys that turn features on. A user's small size could clash with the full sizes."""
     return {name: value for name, value in keys.items() if isinstance(value, bool | str)}
 
 
@@ -108,7 +108,7 @@ def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
         if "rope_parameters" in layer:
             merged.pop("rope_scaling", None)
         elif layer.keys() & {"rope_scaling", "rope_theta"} and "rope_parameters" in merged:
-            # transformers lets the newer key win, which would undo the later layer.
+            # transformers prefers `rope_parameters` to the older keys, so copy the override there.
             older = {"rope_theta": layer["rope_theta"]} if "rope_theta" in layer else {}
             merged["rope_parameters"] = {**(merged["rope_parameters"] or {}), **older}
         for name, value in layer.items():
@@ -131,19 +131,19 @@ def _refuse_huge_counts(keys: Mapping[str, Any], field: str) -> None:
         if isinstance(value, Mapping):
             _refuse_huge_counts(value, f"{field}.{name}")
         elif type(value) is int and _COUNTED.fullmatch(str(name)):
-            most = _MOST if name.endswith("labels") else 1024
+            most = _MAX_LABELS if name.endswith("labels") else 1024
             if not -1 <= value <= most:
                 raise SpecError.at(f"{field}.{name}", f"Got {value}. It must be 0 to {most}.")
 
 
 def _text_part(config: Any, model_class: Any) -> Any:
-    """A multimodal type's language model takes only its own part of the config."""
+    """The sub-config that the language model of a multimodal architecture takes."""
     parts = (getattr(config, name) for name in config.sub_configs)
     return next((part for part in parts if isinstance(part, model_class.config_class)), config)
 
 
-def _settle(config: Any) -> None:
-    """The plain implementation, with no cache, and special tokens inside the vocabulary."""
+def _use_plain_settings(config: Any) -> None:
+    """Select eager code, turn the cache off, and move special token ids into the vocabulary."""
     config._attn_implementation = config._experts_implementation = "eager"
     if hasattr(config, "use_cache"):
         config.use_cache = False
@@ -154,7 +154,7 @@ def _settle(config: Any) -> None:
             setattr(config, name, token % vocabulary)
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
-            _settle(part)
+            _use_plain_settings(part)
 
 
 def _listed(keys: Mapping[str, Any], prefix: str = "") -> list[str]:

@@ -1,7 +1,7 @@
 """Feeds tokens through a model's own cache, to be compared with one full pass.
 
-Right padding is a padded prompt: the pads sit between the prompt and the tokens that follow it,
-and each row must give what it gives unpadded. That is where a recurrent state takes in padding.
+Right padding is moved to the end of the prompt, before the tokens decoded after it. Each row must
+still match its unpadded result. This catches a recurrent state that absorbs padding.
 """
 
 import re
@@ -17,9 +17,9 @@ from parity.core.errors import Refusal, SpecError
 from parity.models.hf.examples import Examples
 from parity.runners.example import Example
 
-# A model swallows a cache passed under another name than its own, and decodes with none.
+# Models name this argument differently, and silently ignore a cache passed under a wrong name.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "past_buckets_states", "mems")
-# Attention that counts slots of the cache, padded ones too, by its design.
+# Config keys of windowed attention. By design, a window counts padded cache slots too.
 _LOCAL = ("sliding_window", "attention_chunk_size", "window_size", "sliding_window_size")
 _RECURRENT = re.compile("linear|mamba|recurrent|hybrid|conv")
 
@@ -52,25 +52,25 @@ class Decoder:
     def full_pass(self, example: Example) -> Example:
         kwargs = {name: value for name, value in example.kwargs.items() if name != "labels"}
         mask = kwargs.get(self._mask)
-        # As `generate` does. Without padding the model must work them out from its cache.
+        # Pass positions as `generate` does. With no padding, the model gets them from its cache.
         if self._positioned and mask is not None and not mask.all():
             kwargs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
         return replace(example, kwargs=kwargs, select=lambda out: _per_token(example.select(out)))
 
     def decode(self, module: Callable[..., Any], example: Example, steps: list[int]) -> Any:
-        given = dict(zip(example.names, example.args, strict=True)) | dict(example.kwargs)
-        order = self._order(given[self._ids], given.get(self._mask), steps[0])
-        sliced = [name for name in (self._ids, "position_ids") if name in given]
-        for name in {*sliced, self._mask} & given.keys():
-            given[name] = given[name].gather(1, order)
+        arguments = dict(zip(example.names, example.args, strict=True)) | dict(example.kwargs)
+        order = self._order(arguments[self._ids], arguments.get(self._mask), steps[0])
+        sliced = [name for name in (self._ids, "position_ids") if name in arguments]
+        for name in {*sliced, self._mask} & arguments.keys():
+            arguments[name] = arguments[name].gather(1, order)
         carried: dict[str, Any] = {}
         outputs = []
-        for start, end in pairwise([0, *self._ends(given.get(self._mask), steps)]):
-            step = given | {name: given[name][:, start:end] for name in sliced} | carried
-            if self._mask in given:
-                # With no keys to hide, a model takes a mask for its prompt only, as in `generate`.
+        for start, end in pairwise([0, *self._ends(arguments.get(self._mask), steps)]):
+            step = arguments | {name: arguments[name][:, start:end] for name in sliced} | carried
+            if self._mask in arguments:
+                # A model without attention takes a mask only for the prompt, as in `generate`.
                 wanted = self._attends or start == 0
-                step[self._mask] = given[self._mask][:, :end] if wanted else None
+                step[self._mask] = arguments[self._mask][:, :end] if wanted else None
             if "cache_position" in self._takes:
                 step["cache_position"] = torch.arange(start, end, device=order.device)
             args = [step.pop(name) for name in example.names]
@@ -84,7 +84,8 @@ class Decoder:
         }
 
     def _ends(self, mask: Tensor | None, steps: list[int]) -> list[int]:
-        """A recurrent layer takes a lone new token for a real one, so pads go in the prompt."""
+        """Where each step ends. A recurrent layer assumes that a single new token is not padding,
+        so the prompt is extended to cover the pads."""
         ends = list(accumulate(steps))
         if mask is None or not self._recurrent:
             return ends
@@ -95,7 +96,7 @@ class Decoder:
 
     def _order(self, ids: Tensor, mask: Tensor | None, prompt: int) -> Tensor:
         """For each row, the positions in the order that they are fed: trailing pads move to the
-        end of the prompt, as far as that leaves the prompt a real token."""
+        end of the prompt, which always keeps at least one real token."""
         order = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
         if mask is None or not self.skips_gaps:
             return order

@@ -13,7 +13,13 @@ from parity.core.errors import SpecError
 from parity.models.hf.configuration import Blueprint
 from parity.models.hf.settings import Inputs
 from parity.models.pretrained import Checkpoint
-from parity.models.tokens import IGNORED_LABEL, draw_real, draw_tokens, next_token_labels
+from parity.models.tokens import (
+    IGNORED_LABEL,
+    draw_real,
+    draw_tokens,
+    ignore_prompts,
+    next_token_labels,
+)
 from parity.runners.example import Example
 
 _TOKENS = ("batch", "position")
@@ -35,8 +41,8 @@ _SAMPLES_PER_FRAME = 320  # 20 ms at 16 kHz, for an encoder that does not state 
 
 
 @dataclass
-class _Call:
-    """An example in the making. The first of its arguments is passed by position."""
+class _Arguments:
+    """Collects the arguments of an `Example`. The first is passed by position."""
 
     arguments: dict[str, Any] = field(default_factory=dict)
     real: dict[str, Tensor] = field(default_factory=dict)
@@ -58,7 +64,7 @@ class Examples:
         self.main: str = main if isinstance(main, str) and main in self.takes else self.takes[0]
         if self.task == "causal-lm":
             self.main = "input_ids"
-        #: A classifier on an encoder-decoder makes its decoder's inputs itself.
+        #: Whether to pass decoder inputs. An encoder-decoder classifier makes them itself.
         self.has_decoder = "decoder_input_ids" in self.takes and self.task in (
             "seq2seq-lm",
             "speech-seq2seq",
@@ -67,13 +73,13 @@ class Examples:
         if self.main not in ("input_ids", "pixel_values", "input_values", "input_features"):
             raise SpecError.at(
                 "config.model_type",
-                f"{plan.model_class.__name__} takes {self.main}, and hf draws only tokens, images "
-                "and audio. Write it as a python model, with inputs of your own.",
+                f"{plan.model_class.__name__} takes {self.main}, but hf can only generate tokens, "
+                "images and audio. Write it as a python model, with inputs of your own.",
             )
 
     def draw(self, inputs: Inputs) -> Example:
         self._refuse_unused(inputs)
-        call = _Call()
+        call = _Arguments()
         real = None
         if self.main == "input_ids":
             real = self._tokens(call, inputs)
@@ -125,19 +131,19 @@ class Examples:
                 f"{key}: {getattr(inputs, key)} does not apply. Leave it out.",
             )
 
-    def _tokens(self, call: _Call, inputs: Inputs) -> Tensor:
+    def _tokens(self, call: _Arguments, inputs: Inputs) -> Tensor:
         ids, real = draw_tokens(
             inputs, self.checkpoint, vocabulary=self.text.vocab_size, positions=self._positions()
         )
         if not inputs.text:
-            ids = self._ordinary(ids)
+            ids = self._without_special_tokens(ids)
         if self.task == "sequence-classification":
-            ids = self._delimited(ids, real)
+            ids = self._with_end_tokens(ids, real)
         call.add("input_ids", ids, _TOKENS, real)
         self._mask(call, inputs, real)
         return real
 
-    def _mask(self, call: _Call, inputs: Inputs, real: Tensor) -> None:
+    def _mask(self, call: _Arguments, inputs: Inputs, real: Tensor) -> None:
         if "attention_mask" in self.takes and (inputs.mask == "always" or not real.all()):
             call.arguments["attention_mask"] = real.long()
 
@@ -146,9 +152,8 @@ class Examples:
         limits = (getattr(self.text, name, None) for name in names)
         return next((limit for limit in limits if limit and limit > 0), 2**24)
 
-    def _ordinary(self, ids: Tensor) -> Tensor:
-        """Drawn tokens without the special ones, from which models work out positions, and at
-        which they expect an image."""
+    def _without_special_tokens(self, ids: Tensor) -> Tensor:
+        """Replace special tokens: models derive positions from them, or expect an image there."""
         special = {
             token
             for config in (self.config, self.text)
@@ -158,21 +163,21 @@ class Examples:
         spare = next((t for t in range(self.text.vocab_size) if t not in special), 0)
         return ids.masked_fill(torch.isin(ids, torch.tensor([*special], dtype=ids.dtype)), spare)
 
-    def _delimited(self, ids: Tensor, real: Tensor) -> Tensor:
-        """A classifier finds the end of each row by its pad or end token."""
+    def _with_end_tokens(self, ids: Tensor, real: Tensor) -> Tensor:
+        """Add the pad and end tokens that a classifier uses to find the end of each row."""
         pad, end = (getattr(self.text, f"{name}_token_id", None) for name in ("pad", "eos"))
         if self.config.is_encoder_decoder and isinstance(end, int):
             ids = ids.masked_fill(real & (real.cumsum(1) == real.sum(1, keepdim=True)), end)
         return ids if pad is None else ids.masked_fill(~real, pad)
 
-    def _decoder_tokens(self, call: _Call, inputs: Inputs) -> Tensor:
-        # Another length than the encoder's, so that nothing can mistake one for the other.
+    def _decoder_tokens(self, call: _Arguments, inputs: Inputs) -> Tensor:
+        # Differ from the encoder's length, so that code that confuses the two fails.
         length = inputs.decoder_seq_len or inputs.seq_len - inputs.seq_len // 4
         if length > self._positions():
             message = f"Got {length} tokens; the model takes {self._positions()}. Lower it."
             raise SpecError.at("inputs.decoder_seq_len", message)
         batch = len(call.arguments[self.main])
-        ids = self._ordinary(torch.randint(self.text.vocab_size, (batch, length)))
+        ids = self._without_special_tokens(torch.randint(self.text.vocab_size, (batch, length)))
         padded = inputs.padding != "none" and "decoder_attention_mask" in self.takes
         real = draw_real(batch, length, "right" if padded else "none")
         call.add("decoder_input_ids", ids, _TOKENS, real)
@@ -180,7 +185,7 @@ class Examples:
             call.arguments["decoder_attention_mask"] = real.long()
         return real
 
-    def _images(self, call: _Call, inputs: Inputs) -> None:
+    def _images(self, call: _Arguments, inputs: Inputs) -> None:
         config = getattr(self.config, "vision_config", self.config)
         size = inputs.image_size or getattr(config, "image_size", None) or 224
         height, width = size if isinstance(size, list | tuple) else (size, size)
@@ -199,7 +204,7 @@ class Examples:
             return config.num_mel_bins, 2 * config.max_source_positions
         return (config.max_length, config.num_mel_bins) if "max_length" in vars(config) else None
 
-    def _audio(self, call: _Call, inputs: Inputs) -> Tensor | None:
+    def _audio(self, call: _Arguments, inputs: Inputs) -> Tensor | None:
         if shape := self._fixed_audio():
             call.add(self.main, torch.randn(inputs.batch, *shape), ("batch", "row", "column"), None)
             return None
@@ -218,6 +223,7 @@ class Examples:
         return frames
 
     def _samples(self, frames: Tensor) -> Tensor:
+        """The number of audio samples from which the encoder makes this many frames."""
         if not hasattr(self.config, "conv_stride"):
             return (frames + 2) * _SAMPLES_PER_FRAME
         layers = list(zip(self.config.conv_kernel, self.config.conv_stride, strict=True))
@@ -225,7 +231,7 @@ class Examples:
             frames = (frames - 1) * stride + kernel
         return frames
 
-    def _describe_outputs(self, call: _Call, real: Tensor | None) -> None:
+    def _describe_outputs(self, call: _Arguments, real: Tensor | None) -> None:
         if real is None:
             return
         call.axes["last_hidden_state"] = (*_TOKENS, "feature")
@@ -233,12 +239,12 @@ class Examples:
         if self.task not in _POOLED:
             call.axes["logits"] = (*_TOKENS, "vocabulary")
             masks["logits"] = real[..., None]
-        # An encoder pools its first position, which left padding makes a padded one.
+        # The pooler reads position 0, which is a pad under left padding.
         masks["pooler_output"] = real[:, :1]
         call.real |= {name: mask for name, mask in masks.items() if not mask.all()}
 
-    def _labels(self, call: _Call, inputs: Inputs, real: Tensor | None) -> Tensor | None:
-        """None if no label counts: the mean of no losses is NaN."""
+    def _labels(self, call: _Arguments, inputs: Inputs, real: Tensor | None) -> Tensor | None:
+        """None if every label is ignored, because the loss would be NaN."""
         wanted = self.labelled if inputs.labels == "auto" else inputs.labels != "none"
         if not wanted or "labels" not in self.takes:
             return None
@@ -254,14 +260,12 @@ class Examples:
             classes = self.text.vocab_size if self.task in _LANGUAGE else self.config.num_labels
             labels = torch.randint(classes, real.shape).masked_fill(~real, IGNORED_LABEL)
         if inputs.labels == "uneven":
-            batch, length = real.shape
-            prompts = (torch.arange(batch) + 0.5) * length / batch
-            labels[torch.arange(length) < prompts.long()[:, None]] = IGNORED_LABEL
+            ignore_prompts(labels)
         return labels if (labels[:, 1:] != IGNORED_LABEL).any() else None
 
 
 def select(first: str, returned: Any) -> dict[str, Any]:
-    """From a model output, the tuple that stands for one, or its `first` tensor alone."""
+    """Named outputs from a `ModelOutput`, its tuple form, or one tensor, which is named `first`."""
     if isinstance(returned, Tensor):
         returned = (returned,)
     if isinstance(returned, tuple | list):

@@ -1,7 +1,7 @@
 """Which config keys reach transformers.
 
-A config may come from a stranger, and transformers keeps any key that it is given. So only the
-keys that the model type is seen to read are passed on, and never one that picks code or a file.
+A config may be untrusted, and transformers accepts any key. So we pass on only the keys that the
+model type's source code reads, and never one that selects code or a file to load.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ _LOADS_CODE = re.compile(
     r"|use_kernels|name_or_path"
 )
 # These change what a call returns or how weights are stored, which the spec decides.
-_OURS = re.compile(r"(torch_)?dtype|return_dict|use_cache|output_(attentions|hidden_states)")
+_SET_BY_SPEC = re.compile(r"(torch_)?dtype|return_dict|use_cache|output_(attentions|hidden_states)")
 # Read by the base class, for every type.
 _SHARED = (
     "rope_theta",
@@ -38,18 +38,18 @@ _SHARED = (
 )
 _READ = re.compile(r"""(?:kwargs\.(?:pop|get)\(|[gh][ea][ts]attr\([\w.]*config,)\s*["'](\w+)["']""")
 _NON_FINITE = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
-# They build their network from another library, by a name that the config gives.
-_FOREIGN = ("timm_wrapper", "timm_backbone")
+# These model types load a network from another library, by a name in the config.
+_TIMM_TYPES = ("timm_wrapper", "timm_backbone")
 
 
 def config_class(model_type: object, field: str) -> tuple[str, Any]:
     """The type's name as transformers spells it, and its config class."""
     names = CONFIG_MAPPING.keys()
-    spelt = {canonical(name): name for name in names if name not in _FOREIGN}
+    spelt = {canonical(name): name for name in names if name not in _TIMM_TYPES}
     if canonical(str(model_type)) not in spelt:
         message = unknown_name("model type", model_type, spelt.values()).partition(" Known:")[0]
         raise SpecError.at(
-            field, f"{message} Only transformers' own are built, never a checkpoint's code."
+            field, f"{message} Only built-in types are run, never a checkpoint's code."
         )
     name = spelt[canonical(str(model_type))]
     return name, CONFIG_MAPPING[name]
@@ -65,11 +65,11 @@ def declared(kind: Any) -> list[str]:
 
 @cache
 def _known(kind: Any) -> frozenset[str]:
-    """Also the older names that its code still accepts, and options that only the model reads."""
+    """A config class's arguments, their older names, and options that only the model code reads."""
     folder = Path(inspect.getfile(kind)).parent
     sources = (path.read_text("utf-8") for path in folder.glob("[cm]o*.py"))
     read = {name for source in sources for name in _READ.findall(source)}
-    # A method or a table of the class is never a setting.
+    # Leave out the class's methods and lookup tables, which are not settings.
     read = {name for name in read if isinstance(getattr(kind, name, 0), int | property | None)}
     return frozenset({*declared(kind), *kind.attribute_map, *_SHARED, *read})
 
@@ -93,25 +93,26 @@ def _value(value: Any) -> Any:
 
 
 def accepted(
-    kind: Any, given: Mapping[str, Any], dropped: list[str], *, stored: bool, field: str
+    kind: Any, keys: Mapping[str, Any], dropped: list[str], *, stored: bool, field: str
 ) -> dict[str, Any]:
-    """`given` under the class's own names. Keys with no effect are added to `dropped`; an unknown
-    one is refused, unless it is one of the leftovers that a `stored` config.json always has."""
+    """`keys`, renamed as the config class declares them. Keys with no effect go into `dropped`.
+    An unknown key is an error, except in a saved config.json (`stored`), which has stale keys."""
     known, kept = _known(kind), {}
-    for key, value in given.items():
+    for key, value in keys.items():
         name = key if key in known else key.lower().replace("-", "_")
+        path = f"{field}.{key}"
         if name in ("model_type", "architectures", "transformers_version"):
             continue
-        if _LOADS_CODE.search(name) or _OURS.fullmatch(name):
-            if not stored and not _OURS.fullmatch(name):
+        if _LOADS_CODE.search(name) or _SET_BY_SPEC.fullmatch(name):
+            if not stored and not _SET_BY_SPEC.fullmatch(name):
                 raise SpecError.at(
-                    f"{field}.{key}",
+                    path,
                     "It would choose the code that runs, which a config may not. Remove it; "
                     "`reference` and `candidate` name the implementations.",
                 )
             dropped.append(key)
         elif name in kind.sub_configs and isinstance(value, Mapping):
-            kept[name] = _part(kind, name, value, dropped, stored=stored, field=f"{field}.{key}")
+            kept[name] = _sub_config(kind, name, value, dropped, stored=stored, field=path)
         elif name in known:
             kept[_argument(kind, name)] = _value(value)
         elif TransformersConfig.without_effect([name]) or (
@@ -121,15 +122,15 @@ def accepted(
             dropped.append(key)
         else:
             message = unknown_name(f"key of {kind.model_type}", key, known)
-            raise SpecError.at(f"{field}.{key}", message.partition(" Known:")[0])
+            raise SpecError.at(path, message.partition(" Known:")[0])
     return kept
 
 
-def _part(
-    whole: Any, name: str, given: Mapping[str, Any], dropped: list[str], *, stored: bool, field: str
+def _sub_config(
+    parent: Any, name: str, keys: Mapping[str, Any], dropped: list[str], *, stored: bool, field: str
 ) -> dict[str, Any]:
-    kind, named = whole.sub_configs[name], {}
+    kind, named = parent.sub_configs[name], {}
     if not hasattr(kind, "attribute_map"):  # AutoConfig: the part names its own type.
-        model_type = given.get("model_type") or getattr(whole(), name).model_type
+        model_type = keys.get("model_type") or getattr(parent(), name).model_type
         named["model_type"], kind = config_class(model_type, f"{field}.model_type")
-    return {**named, **accepted(kind, given, dropped, stored=stored, field=field)}
+    return {**named, **accepted(kind, keys, dropped, stored=stored, field=field)}

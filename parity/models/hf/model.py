@@ -2,36 +2,32 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import psutil
 import torch
 from torch import nn
-from transformers.utils import logging
 
-from parity.comparison.model import Model
 from parity.core.errors import SpecError, describe
 from parity.models.hf.configuration import Blueprint, blueprint
 from parity.models.hf.decoding import Decoder
 from parity.models.hf.examples import Examples
 from parity.models.hf.settings import Inputs
-from parity.models.pretrained import Checkpoint
-from parity.models.tokens import without_text
+from parity.models.pretrained import quiet
+from parity.models.tokens import TextModel
 from parity.runners.example import Example
 from parity.spec.cases import Case
 
-# The least that a comparison holds: float32 weights for two sides, and a float64 copy.
+# A comparison needs at least this much: float32 weights for two sides, and a float64 copy.
 _BYTES_PER_WEIGHT = 16
 
 
-class TransformersModel(Model):
+class TransformersModel(TextModel):
     def __init__(self, case: Case) -> None:
         super().__init__(case)
-        self.checkpoint = Checkpoint(case.spec.pretrained) if case.spec.pretrained else None
-        with _quiet():
+        with quiet():
             self._plan = blueprint(case, self.checkpoint, {})
         self.notes += self._plan.notes
         sides = (case.reference.implementation, case.candidate.implementation)
@@ -46,7 +42,7 @@ class TransformersModel(Model):
             )
 
     def module(self, overrides: Mapping[str, Any]) -> nn.Module:
-        with _quiet():
+        with quiet():
             plan = blueprint(self.case, self.checkpoint, overrides) if overrides else self._plan
             _require_memory(plan)
             if self.checkpoint and not plan.tiny:
@@ -54,18 +50,20 @@ class TransformersModel(Model):
             else:
                 module = _new(plan.model_class, plan.config, torch.float32)
         if plan.task == "causal-lm" and module.loss_type is None:
-            # What it would pick anyway, after a warning that it cannot tell from its name.
+            # transformers falls back to this loss anyway, but warns unless it is set.
             module.loss_type = "ForCausalLM"
         assert isinstance(module, nn.Module)
         return module
 
     def cast(self, module: Any, dtype: torch.dtype) -> Any:
-        """As `from_pretrained(dtype=...)` leaves it: rotary tables and a few layers in float32."""
+        """Cast as `from_pretrained(dtype=...)` does: rotary tables and some layers stay float32."""
         if dtype.itemsize > 2:
             return module.to(dtype)
-        with _quiet(), torch.device("meta"):
-            outline = _new(type(module), module.config, dtype)
-        dtypes = {n: t.dtype for n, t in (*outline.named_parameters(), *outline.named_buffers())}
+        with quiet(), torch.device("meta"):
+            meta_model = _new(type(module), module.config, dtype)
+        dtypes = {
+            n: t.dtype for n, t in (*meta_model.named_parameters(), *meta_model.named_buffers())
+        }
         wide = set(module._keep_in_fp32_modules_strict or ())
         wide |= set(module._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
@@ -77,14 +75,11 @@ class TransformersModel(Model):
     def example(self, inputs: Inputs) -> Example:
         return self._examples.draw(inputs)
 
-    def vary(self, changes: Mapping[str, Any]) -> Any:
-        return super().vary(without_text(self.case.inputs, self.checkpoint, changes))
-
     def variations(self) -> Mapping[str, Mapping[str, Any]]:
         examples, found = self._examples, dict[str, Mapping[str, Any]]()
         if examples.main == "pixel_values":
             found["another batch size"] = {"batch": 2 if self.case.inputs.batch != 2 else 3}
-        # Another signature is another compilation or export.
+        # These change the call's signature, so a costly side would compile or export again.
         elif not self._costly or not isinstance(self.case.spec.probes, str):
             found["no mask"] = {"padding": "none", "mask": "auto"}
             found["a mask that hides nothing"] = {"padding": "none", "mask": "always"}
@@ -104,7 +99,7 @@ class TransformersModel(Model):
 
 
 def _new(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
-    # A model writes into the config that it is given.
+    # Copy the config, because building a model changes it.
     return model_class._from_config(copy.deepcopy(config), dtype=dtype)
 
 
@@ -112,11 +107,11 @@ def _require_memory(plan: Blueprint) -> None:
     name = plan.model_class.__name__
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            outline = _new(plan.model_class, plan.config, torch.float32)
+            meta_model = _new(plan.model_class, plan.config, torch.float32)
     except Exception as error:
         message = f"transformers cannot build {name} from it ({describe(error)[:300]})."
         raise SpecError.at("config", message) from error
-    count = sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
+    count = sum(tensor.numel() for tensor in (*meta_model.parameters(), *meta_model.buffers()))
     needed, present = count * _BYTES_PER_WEIGHT, psutil.virtual_memory().total
     if needed > present:
         raise SpecError.at(
@@ -125,14 +120,3 @@ def _require_memory(plan: Blueprint) -> None:
             f"over {needed / 2**30:.0f} GiB; this machine has {present / 2**30:.0f}. "
             + ("Set smaller sizes." if plan.tiny else "Add size: tiny, or set smaller sizes."),
         )
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Without transformers' advice on generation and checkpoints, none of which applies here."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)

@@ -1,4 +1,4 @@
-"""What a spec may set for `hf`. Keys that only transformers can judge wait for `configuration`."""
+"""What a spec may set for `hf`. `configuration` checks the keys that need transformers."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -28,7 +28,7 @@ _Spelling = BeforeValidator(lambda value: canonical(value) if isinstance(value, 
 
 
 class Config(Settings):
-    """The model's own config keys, beside these three."""
+    """These three keys, and any key of the model's transformers config."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -77,8 +77,7 @@ class AttentionOptions(Settings):
 
 
 def elements(config: Config, inputs: Inputs) -> int:
-    """From the sizes that the spec states under their usual names. The model is measured exactly
-    before it is built."""
+    """A rough count from the usual size keys. The exact count is checked before building."""
     keys: Mapping[str, Any] = config.model_extra or {}
 
     def stated(*names: str) -> int:

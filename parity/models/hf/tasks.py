@@ -1,29 +1,22 @@
-"""Which of transformers' classes stands for a model type and a task."""
+"""Picks the transformers class for a model type and a task."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import transformers
 from transformers.models.auto import modeling_auto
 
 from parity.core.errors import SpecError
+from parity.models.hf.settings import Task
 
+# transformers lists a task's classes in MODEL_FOR_<TASK>_MAPPING_NAMES, except for these tasks.
 _MAPPINGS = {
-    "causal-lm": "MODEL_FOR_CAUSAL_LM",
-    "masked-lm": "MODEL_FOR_MASKED_LM",
     "seq2seq-lm": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM",
     "speech-seq2seq": "MODEL_FOR_SPEECH_SEQ_2_SEQ",
-    "sequence-classification": "MODEL_FOR_SEQUENCE_CLASSIFICATION",
-    "token-classification": "MODEL_FOR_TOKEN_CLASSIFICATION",
-    "question-answering": "MODEL_FOR_QUESTION_ANSWERING",
-    "image-classification": "MODEL_FOR_IMAGE_CLASSIFICATION",
-    "zero-shot-image-classification": "MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION",
-    "audio-classification": "MODEL_FOR_AUDIO_CLASSIFICATION",
-    "ctc": "MODEL_FOR_CTC",
     "base": "MODEL",
 }
-# BART has all of the first three heads and BERT the next two; each is known for the first it has.
-_USUAL = (
+# The default task is the first of these that the type has: seq2seq-lm for BART, masked-lm for BERT.
+_DEFAULT_TASKS = (
     "speech-seq2seq",
     "seq2seq-lm",
     "masked-lm",
@@ -34,27 +27,26 @@ _USUAL = (
 )
 
 
-def class_names(task: str, model_type: str) -> tuple[str, ...]:
-    found = getattr(modeling_auto, f"{_MAPPINGS[task]}_MAPPING_NAMES").get(model_type, ())
-    return (found,) if isinstance(found, str) else tuple(found)
-
-
-def _offers(model_type: str, tasks: Sequence[str]) -> Iterator[tuple[str, str]]:
-    return ((task, name) for task in tasks for name in class_names(task, model_type))
+def _task_classes(model_type: str, tasks: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The task and class name of each class that the model type has for `tasks`."""
+    for task in tasks:
+        prefix = _MAPPINGS.get(task, f"MODEL_FOR_{task.upper().replace('-', '_')}")
+        names = getattr(modeling_auto, f"{prefix}_MAPPING_NAMES").get(model_type, ())
+        yield from ((task, name) for name in ([names] if isinstance(names, str) else names))
 
 
 def choose(
     model_type: str, task: str | None, architectures: Sequence[str], *, stored: bool
 ) -> tuple[str, Any]:
-    """The task and its class. Weights that are `stored` with a head unknown here get no head."""
-    offers = list(_offers(model_type, [task] if task else list(_MAPPINGS)))
-    named = [offer for offer in offers if offer[1] in architectures]
+    """The task and its class. A checkpoint (`stored`) with an unsupported head loads without it."""
+    available = list(_task_classes(model_type, [task] if task else get_args(Task)))
+    named = [entry for entry in available if entry[1] in architectures]
     # The older name of the language-model heads, which BERT's own checkpoints do not use.
     has_lm = any(name.endswith(("LMHeadModel", "ForPreTraining")) for name in architectures)
-    order = ("base", *_USUAL) if stored and architectures and not has_lm else _USUAL
-    choices = named or (offers if task else list(_offers(model_type, order)))
+    order = ("base", *_DEFAULT_TASKS) if stored and architectures and not has_lm else _DEFAULT_TASKS
+    choices = named or (available if task else list(_task_classes(model_type, order)))
     if not choices:
-        tasks = ", ".join(dict.fromkeys(task for task, _ in _offers(model_type, list(_MAPPINGS))))
+        tasks = ", ".join(dict(_task_classes(model_type, get_args(Task))))
         raise SpecError.at(
             "config.task" if task else "config.model_type",
             f"transformers has no {task or 'stand-alone'} model of type {model_type!r}. "

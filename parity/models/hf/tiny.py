@@ -1,8 +1,8 @@
 """`size: tiny`: the config keys that make an architecture small and leave its features working.
 
 Sizes are recognised by the names that transformers' configs share, not by model type. Heads stay
-grouped, windows and chunks become shorter than the default input, some experts are chosen out of
-more, and one layer of each kind is kept.
+grouped, windows and chunks become shorter than the default input, a router still picks a subset
+of the experts, and one layer of each kind is kept.
 """
 
 import re
@@ -13,7 +13,7 @@ from parity.models.hf.keys import declared
 
 # A head is then 16 wide, the least that the fused GPU kernels take.
 _WIDTH, _HEADS = 64, 4
-_LAYERS, _MOST_LAYERS = 2, 6
+_LAYERS, _MAX_LAYERS = 2, 6
 
 _WIDTHS = (
     r"(hidden|projection)_size|d_model|n_embd|(emb_|embedding_|word_embed_proj_)?dim|lru_width"
@@ -24,7 +24,7 @@ _LAYER_COUNTS = (
 )
 _GROUPS = r"(\w+_)?key_value_heads|num_kv_heads|kv_n_heads|num_query_groups"
 _HEAD_WIDTHS = r"((swa|global|index|indexer)_)?head_dim|d_kv|d_head|dim_head|kv_channels"
-#: The most that a size may be, by the pattern of its name. The first match counts.
+#: The upper limit of each size, by the pattern of its name. The first match counts.
 _CEILINGS = {
     r"\w*vocab(_size)?(_base|_per_layer_input)?": 160,
     # One past the longest probe, with room for the offsets that some position tables have.
@@ -48,7 +48,7 @@ _CEILINGS = {
     r"num_conv_pos_embeddings|num_mel_bins|prompt_length|prompt_mid_dim|rel_extent": 16,
     r"max_window_layers|num_kv_shared_layers|\w+_layer_offset": 1,
     r"\w+_layer_period|hc_sinkhorn_iters|num_layers_per_stack": 2,
-    # With fewer, an indexer's rectified scores tie at 0, and which keys it keeps is arbitrary.
+    # With fewer heads, the indexer's scores tie at 0 after the ReLU, so its top keys are arbitrary.
     r"index(er)?_n_heads": 32,
     r"image_size": 32,
 }
@@ -112,7 +112,7 @@ def _attention(sizes: Mapping[str, int], fixed: Mapping[str, Any]) -> dict[str, 
 
 
 def _layers(values: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
-    """The number of layers, and the tables that have an entry for each or list some by number."""
+    """Shrink the layer count, the lists with an entry per layer, and the lists of layer indices."""
     counts = _named(_LAYER_COUNTS, values)
     if not counts:
         return {}
@@ -128,7 +128,7 @@ def _layers(values: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, An
         repr([[t[i] for t in tables.values()], [i in v for v in numbered.values()]])
         for i in range(total)
     ]
-    kept = [i for i, kind in enumerate(kinds) if kind not in kinds[:i]][:_MOST_LAYERS]
+    kept = [i for i, kind in enumerate(kinds) if kind not in kinds[:i]][:_MAX_LAYERS]
     # The last layer may share the cache of an earlier one, which must then be of its kind.
     extra = bool(values.get("num_kv_shared_layers"))
     cycle = len(lists.get("block_types", ()))
@@ -137,9 +137,9 @@ def _layers(values: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, An
     small: dict[str, Any] = dict.fromkeys(counts, count)
     for name, table in tables.items():
         small[name] = [_entry(name, table[i]) for i in kept]
-    if own := {int(i): keys for i, keys in (values["per_layer_config"] or {}).items()}:
+    if per_layer := {int(i): keys for i, keys in (values["per_layer_config"] or {}).items()}:
         small["per_layer_config"] = {
-            new: dict(own[old]) for new, old in enumerate(kept) if old in own
+            new: dict(per_layer[old]) for new, old in enumerate(kept) if old in per_layer
         }
     if "attention_types" in lists:  # Runs of [pattern, repeats].
         pattern = lists["attention_types"][0][0]
@@ -150,7 +150,7 @@ def _layers(values: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, An
 
 
 def _both_kinds(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """Some hybrids have only one kind of layer by default."""
+    """Add the missing kind of layer to hybrid models whose default config has only one kind."""
     if keys.get("attn_layer_indices", True) is None:
         return {"attn_layer_indices": [1]}
     kinds = keys.get("layer_types") or ()
@@ -173,7 +173,7 @@ def _entry(name: str, entry: Any) -> Any:
 
 
 def _state_space(keys: Mapping[str, Any]) -> dict[str, int]:
-    """Mamba's heads must make up its expanded width."""
+    """In Mamba, the head count times the head width must equal the expanded width."""
     expand = _stated("(mamba_)?expand", keys, 0)
     if not expand:
         return {}
@@ -203,7 +203,7 @@ def _stages(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _rotary(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables with an entry for each frequency, and scaling that starts at some length."""
+    """Shrink RoPE's per-frequency tables, and the length at which its scaling starts."""
     rope = before.get("rope_parameters")
     if not isinstance(rope, Mapping) or "rope_type" not in rope:
         return {}

@@ -17,7 +17,7 @@ HOST = torch.device("cpu")
 
 
 class Transfers:
-    """Moves micro-batches to the device and outputs to the host, each when it is asked to."""
+    """Moves micro-batches to the device and outputs to the host, with no overlap."""
 
     def __init__(
         self, source: Iterator[MicroBatch], deliver: Callable[[Any], None], device: torch.device
@@ -34,10 +34,10 @@ class Transfers:
         self.deliver(tree.map_tensors(lambda _, t: t.detach().to(HOST, copy=True), outputs))
 
     def end_iteration(self, *, last: bool) -> None:
-        """After the `last`, every output has been delivered."""
+        """Called after each iteration. After the `last`, all outputs must have been delivered."""
 
     def close(self) -> None:
-        """Called however the run ends."""
+        """Called when the run ends, even after an exception."""
 
 
 class Executor:

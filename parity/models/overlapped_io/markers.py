@@ -1,6 +1,6 @@
 """Markers that a model puts on its inputs and outputs to ask for their transfers to overlap.
 
-They change no value. Where they stand is found by one traced pass, before the first real one.
+They change no value. One traced forward pass, before the first real one, finds them.
 """
 
 import inspect
@@ -18,13 +18,13 @@ from parity.models.overlapped_io.settings import Overlap
 from parity.runners import tree
 
 Nested = TypeVar("Nested")
-# These give no tensor, and yet read the values.
+# These operations read a tensor's values but return no tensor.
 _READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "__setitem__"}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The mode of each marked tensor that overlaps, by its dotted place in the nested value."""
+    """The overlap mode of each marked tensor, by its dotted path in the inputs or outputs."""
 
     inputs: dict[str, Overlap]
     outputs: dict[str, Overlap]
@@ -43,7 +43,7 @@ class _Trace(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.marks: dict[str, list[_Mark]] = {"input": [], "output": []}
-        # The tensors are held as well, so that their ids are not given out again.
+        # Keep the tensors alive, so that Python does not reuse their ids.
         self.read: dict[int, Tensor] = {}
 
     def __torch_function__(
@@ -55,7 +55,7 @@ class _Trace(TorchFunctionMode):
         return result
 
     def mark(self, kind: str, tensor: Tensor, mode: Overlap) -> Tensor:
-        """Another object for the same values, to tell marked uses from unmarked ones."""
+        """Return a new tensor object with the same values, to tell marked from unmarked uses."""
         already_read = id(tensor) in self.read
         marked = tensor.detach()
         if kind == "input" and not already_read:
@@ -89,7 +89,7 @@ def _mark(kind: str, value: Nested, mode: Overlap) -> Nested:
 def plan(model: nn.Module, batch: tuple[Any, ...], device: torch.device) -> Plan:
     """Where `model` has its markers. Raises `Refusal` for one that is misplaced."""
     batch = tree.map_tensors(lambda _, tensor: tensor.to(device, copy=True), batch)
-    # The pass must leave no mark of its own: not on running statistics, nor on the generator.
+    # This extra pass must not change running statistics or the random generator's state.
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     accelerators = [device] if device.type == "cuda" else []
     trace = _Trace()

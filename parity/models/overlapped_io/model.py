@@ -21,8 +21,8 @@ from parity.spec.resolve import resolve_config
 
 
 class Network(nn.Module):
-    """poptorch's test model, a sum of products with two inputs, but with a class for each feature:
-    with the single class that it has there, the loss and all gradients are zero."""
+    """poptorch's test model: a sum of matmuls over two inputs. This one has a class per feature,
+    because with poptorch's single class the loss and all gradients are zero."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class Network(nn.Module):
 
 
 class Run(nn.Module):
-    """One call of an executor on a copy of the network, so that every call starts alike."""
+    """Runs an executor on a copy of the network, so that each call starts from the same weights."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The same loop, with marked inputs fetched ahead and marked outputs sent back behind it."""
+"""The executor's loop, with marked inputs prefetched and marked outputs sent in the background."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -42,11 +42,13 @@ class OverlappedTransfers(Transfers):
             return super().receive()
         current, per_step = self._received, self.schedule.gradient_accumulation
         step_end = (current // per_step + 1) * per_step
-        far = {name for name, mode in self.plan.inputs.items() if mode == "iterations"}
+        across_steps = {name for name, mode in self.plan.inputs.items() if mode == "iterations"}
         # The previous micro-batch is finished, so its slot is free again.
-        horizon = min(current + self.inward.size, self.schedule.micro_batches if far else step_end)
+        horizon = min(
+            current + self.inward.size, self.schedule.micro_batches if across_steps else step_end
+        )
         for index in range(current + len(self._loading), horizon):
-            names = set(self.plan.inputs) if index < step_end else far
+            names = set(self.plan.inputs) if index < step_end else across_steps
             load = self.inward.thread.submit(self._load, index, names, self.inward.progress())
             self._loading.append(load)
         self._received += 1
@@ -62,10 +64,10 @@ class OverlappedTransfers(Transfers):
         with record_function("overlapped output"):
             self._wait_until(self.outward.size - 1)
         tensors = tree.tensors(outputs)
-        # Staged before this returns: an output may be a view of an input's slot, or of a weight.
+        # Copy now: an output may be a view of an input buffer or a weight, which soon changes.
         staged = self.outward.stage(self._sent, {name: tensors[name] for name in self.plan.outputs})
         rest = {n: t.detach().to(HOST, copy=True) for n, t in tensors.items() if n not in staged}
-        frame = _with(outputs, {**rest, **staged})
+        frame = _replace_tensors(outputs, {**rest, **staged})
         after = self.outward.progress()
         self._unloading.append(
             self.outward.thread.submit(self._unload, self._sent, frame, staged, after)
@@ -88,14 +90,14 @@ class OverlappedTransfers(Transfers):
     def _load(self, index: int, names: set[str], after: Any) -> MicroBatch:
         batch = next(self.source)
         marked = {name: tensor for name, tensor in tree.tensors(batch).items() if name in names}
-        loaded: MicroBatch = _with(batch, self.inward.upload(index, marked, after))
+        loaded: MicroBatch = _replace_tensors(batch, self.inward.upload(index, marked, after))
         return loaded
 
     def _unload(self, index: int, frame: Any, staged: Mapping[str, Tensor], after: Any) -> None:
-        self.deliver(_with(frame, self.outward.download(index, staged, after)))
+        self.deliver(_replace_tensors(frame, self.outward.download(index, staged, after)))
 
 
-def _with(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _replace_tensors(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     return tree.map_tensors(lambda name, tensor: tensors.get(name, tensor), value)
 
 

@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from parity.core.errors import SpecError
 from parity.core.settings import AnyCase, Count, Index, NonNegative, NotAFlag, Settings, canonical
 
-#: Not at all, within one optimiser step's micro-batches, or across steps too.
+#: How far transfers overlap compute: not at all, within one optimiser step, or across steps too.
 Overlap = Literal["none", "accumulation", "iterations"]
-# Each is a loop in Python, so it is bounded apart from the size of the tensors.
+# These count Python loops, so they need a limit even if the tensors are small.
 Loop = Annotated[int, Field(ge=1, le=1000), NotAFlag]
 
 
@@ -31,7 +31,7 @@ class Schedule(Settings):
     )
     output_period: Count | None = Field(default=None, description="The n of `every-n`.")
     training: bool = True
-    lr: NonNegative = Field(default=0.01, description="Of plain SGD.")
+    lr: NonNegative = Field(default=0.01, description="The learning rate of plain SGD.")
 
     @property
     def micro_batches(self) -> int:

@@ -1,4 +1,4 @@
-"""torch's own attention back ends, each held to its kernel."""
+"""torch's attention back ends, each forced to use its kernel with no fallback."""
 
 import math
 import warnings
@@ -63,14 +63,14 @@ def _fused_attention(
 
     args = [None if tensor is None else folded(tensor) for tensor in (query, key, value, mask)]
     # torch says why it turned a kernel down only in warnings.
-    with warnings.catch_warnings(record=True) as said, sdpa_kernel(getattr(SDPBackend, backend)):
+    with warnings.catch_warnings(record=True) as caught, sdpa_kernel(getattr(SDPBackend, backend)):
         warnings.simplefilter("always")
         try:
             output = F.scaled_dot_product_attention(*args, **kwargs)  # type: ignore[arg-type]
         except RuntimeError as error:
             if "No available kernel" not in str(error) and "No viable backend" not in str(error):
                 raise
-            reasons = " ".join(str(each.message).partition(" (Triggered")[0] for each in said)
+            reasons = " ".join(str(each.message).partition(" (Triggered")[0] for each in caught)
             raise Refusal(f"torch's {backend} does not take these inputs. {reasons}") from error
     return output.reshape(*query.shape[:-1], value.shape[-1])
 

@@ -6,8 +6,8 @@ rebuilds each block's probabilities P from the final maximum and sum, and then
 
     dV += P^T dO      dS = P * (dO V^T - delta)      dQ += dS K      dK += dS^T Q
 
-where delta = sum(P * dO V^T) = dO . O for each row. The maximum and the sum are kept apart: their
-usual join, maximum + log(sum), loses the sum when a whole row is masked with a huge finite value.
+where delta = sum(P * dO V^T) = dO . O for each row. The maximum and the sum are saved separately:
+the usual maximum + log(sum) rounds the sum away when a huge finite value masks a whole row.
 
 Shapes: G is all leading axes flattened, L and S count queries and keys, D is the head's width.
 """
@@ -118,7 +118,7 @@ class ChunkedAttention(torch.autograd.Function):
         d_mask = torch.zeros_like(mask) if ctx.needs_input_grad[3] else None
         for rows in tiling.rows():
             scaled, blocks = query[:, rows] * tiling.scale, tiling.columns(rows)
-            # Dividing dO by the row's sum spares dividing every block of weights by it.
+            # Divide dO by the row's sum once, instead of dividing every block of weights.
             upstream = d_output[:, rows] / sums[:, rows]
             delta = (upstream * output[:, rows]).sum(-1, keepdim=True)
             d_scaled = scaled.new_zeros(scaled.shape)
@@ -129,7 +129,7 @@ class ChunkedAttention(torch.autograd.Function):
                 d_value[:, columns] += tiling.drop(weights, rows, columns).mT @ upstream
                 d_weights = tiling.drop(upstream @ value[:, columns].mT, rows, columns)
                 if len(blocks) == 1:
-                    # With the whole row at hand, this form cancels exactly where it is one-hot.
+                    # One block holds the whole row. This form gives exactly 0 for a one-hot row.
                     delta = (weights * d_weights).sum(-1, keepdim=True).div_(sums[:, rows])
                 d_scores = d_weights.sub_(delta).mul_(weights)
                 d_scaled.baddbmm_(d_scores, key[:, columns])
@@ -198,7 +198,7 @@ def _checked_mask(mask: Tensor, scores: tuple[int, ...], dtype: torch.dtype) -> 
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"attn_mask is {mask.dtype}. It must be boolean or floating point.")
     mask.expand(scores)  # Raises for a mask of another size, which slicing would let through.
-    # A bias that is learnt sums its gradient over many blocks.
+    # Widen a trainable bias, because its gradient is summed over many blocks.
     return torch.atleast_2d(mask.to(dtype) if mask.requires_grad else mask)  # type: ignore[no-any-return]
 
 

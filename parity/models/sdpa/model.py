@@ -41,7 +41,7 @@ class SDPAModel(Model):
             "enable_gqa": key_lead != lead or None,
         }
         real = {"query": real_queries, "output": real_queries, "key": real_keys, "value": real_keys}
-        words = ("batch", *["head"] * len(lead))[: len(lead)]
+        leading_names = ("batch", *["head"] * len(lead))[: len(lead)]
         return Example(
             args=args,
             kwargs={name: value for name, value in kwargs.items() if value is not None},
@@ -50,35 +50,35 @@ class SDPAModel(Model):
             queries_and_keys=("query", "key"),
             select=_select,
             real={name: kept for name, kept in real.items() if not kept.all()},
-            axes=dict.fromkeys((*_NAMES, "output"), (*words, "position", "feature")),
+            axes=dict.fromkeys((*_NAMES, "output"), (*leading_names, "position", "feature")),
         )
 
     def variations(self) -> Mapping[str, Mapping[str, Any]]:
-        given: Inputs = self.case.inputs
-        # These change the kind of input, which a length just past one block shows as well as any.
-        length = min(given.seq_len, 160)
+        inputs: Inputs = self.case.inputs
+        # These probes change the kind of input, so a length just past one block is enough.
+        length = min(inputs.seq_len, 160)
         changes: dict[str, dict[str, Any]] = {
-            "not causal" if given.causal else "causal": {"causal": not given.causal},
+            "not causal" if inputs.causal else "causal": {"causal": not inputs.causal},
             "a mask that hides nothing": {"padding": "none", "causal": False, "mask": "float"},
             "a float mask": {"padding": "holes", "mask": "float"},
             "a finite bias in the mask": {"mask": "bias"},
             "more keys than queries": {"key_len": length + 7},
             "more queries than keys": {"key_len": max(1, length // 3)},
-            # The shape of a decoding step, which kernels treat apart.
+            # The shape of a decoding step, for which kernels have a separate code path.
             "one query, many keys": {"seq_len": 1, "key_len": 12},
-            "as many positions as features": {"seq_len": min(given.head_dim, 160)},
+            "as many positions as features": {"seq_len": min(inputs.head_dim, 160)},
             "a query with no key": {"empty_rows": 1, "mask": "bool", "mask_value": None},
-            "a scale of its own": {"scale": 0.7 * given.head_dim**-0.5},
+            "a scale of its own": {"scale": 0.7 * inputs.head_dim**-0.5},
         }
-        heads = given.query_axes[-1] if len(given.query_axes) > 1 else 1
-        if heads > 1 and not given.kv_heads:
+        heads = inputs.query_axes[-1] if len(inputs.query_axes) > 1 else 1
+        if heads > 1 and not inputs.kv_heads:
             # Two or more key heads where possible: with one, a wrong order of heads cannot show.
             changes["grouped heads"] = {"kv_heads": heads // 2 if heads % 2 == 0 else 1}
         return {label: {"seq_len": length, **change} for label, change in changes.items()}
 
 
 def _mask(inputs: Inputs, visible: Tensor) -> tuple[Tensor | None, Tensor]:
-    """The attention mask, from the keys that are not padding; and which queries are not."""
+    """The attention mask for these `visible` keys, and a mask of the queries that are not pads."""
     real_queries = torch.ones(1, 1, dtype=torch.bool)
     if inputs.mask == "auto" and visible.all() and not inputs.empty_rows:
         return None, real_queries

@@ -28,7 +28,7 @@ class Inputs(Settings):
     leading: Annotated[list[Count], Field(max_length=6)] | None = Field(
         default=None, description="All axes before the position, in place of batch and heads."
     )
-    kv_heads: Count | None = Field(default=None, description="Fewer key heads, each shared.")
+    kv_heads: Count | None = Field(default=None, description="Key and value heads, for GQA.")
     seq_len: Count = Field(default=160, description="Queries; the default spans two blocks.")
     key_len: Count | None = Field(default=None, description="Default: seq_len.")
     head_dim: Count = 16
@@ -43,9 +43,9 @@ class Inputs(Settings):
         "with a finite value for each score.",
     )
     mask_value: float | None = Field(
-        default=None, lt=0, description="What a float mask gives hidden keys. Default: -inf."
+        default=None, lt=0, description="A float mask's value at masked keys. Default: -inf."
     )
-    empty_rows: Index = Field(default=0, description="Queries that the mask leaves no key.")
+    empty_rows: Index = Field(default=0, description="How many queries have every key masked.")
 
     @property
     def query_axes(self) -> tuple[int, ...]:
