@@ -1,4 +1,4 @@
-"""The images' health check: an API is ready, or a worker has lately reached its database."""
+"""The images' health check: the API is ready, or the worker has recently reached its database."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ def api_is_ready() -> bool | None:
         return False
 
 
-def worker_is_heard() -> bool:
+def worker_is_alive() -> bool:
     try:
         silence = time.time() - Path(os.environ["PARITY_HEALTH_FILE"]).stat().st_mtime
     except (OSError, KeyError):
@@ -29,4 +29,4 @@ def worker_is_heard() -> bool:
 
 if __name__ == "__main__":
     ready = api_is_ready()
-    sys.exit(0 if (worker_is_heard() if ready is None else ready) else 1)
+    sys.exit(0 if (worker_is_alive() if ready is None else ready) else 1)

@@ -1,1 +1,1 @@
-"""Every way into the engine: HTTP, jobs, forge hooks, the dashboard and the command line."""
+"""The service around the engine: HTTP API, job queue, webhooks, dashboard and command line."""

@@ -24,7 +24,7 @@ from .web.problems import ProblemDetails, add_handlers
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """With the schemas that routes name only by reference, since they handle raw bytes."""
+        """Add the schemas that FastAPI cannot find, because their routes handle raw bytes."""
         if self.openapi_schema is None:
             _, named = models_json_schema(
                 [(Spec, "validation"), (ProblemDetails, "serialization")],

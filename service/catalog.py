@@ -1,4 +1,4 @@
-"""What a spec can name, for the API, the dashboard's form and `parity models`."""
+"""Describes the installed models, for the API, the dashboard's form and `parity models`."""
 
 from typing import Any
 

@@ -24,7 +24,7 @@ class _Unavailable(Exception):
 
 
 class Client:
-    """Rides out an outage of up to `patience` seconds, so each request must be safe to repeat."""
+    """Retries for up to `patience` seconds of outage, so each request must be safe to repeat."""
 
     def __init__(
         self, server: str, token: str | None, patience: float, notify: Callable[[str], None]
@@ -48,21 +48,21 @@ class Client:
 
     def submit(self, specs: object, query: Mapping[str, Any], key: str) -> dict[str, Any]:
         headers = {b"Idempotency-Key": key.encode()}
-        return self._ask(
+        return self._request(
             lambda: self._http.post("/v1/jobs", json=specs, params=query, headers=headers)
         )
 
     def job(self, job_id: str, wait: float) -> dict[str, Any]:
-        return self._ask(lambda: self._http.get(f"/v1/jobs/{job_id}", params={"wait": wait}))
+        return self._request(lambda: self._http.get(f"/v1/jobs/{job_id}", params={"wait": wait}))
 
     def upload(self, path: Path) -> str:
         def send() -> httpx.Response:
             with path.open("rb") as file:
                 return self._http.post("/v1/uploads", content=file, params={"name": path.name})
 
-        return str(self._ask(send)["path"])
+        return str(self._request(send)["path"])
 
-    def _ask(self, send: Callable[[], httpx.Response]) -> dict[str, Any]:
+    def _request(self, send: Callable[[], httpx.Response]) -> dict[str, Any]:
         # Counted from the first failure, because a request may itself be long, as an upload is.
         deadline = cache(lambda: time.monotonic() + self._patience)
 
@@ -81,11 +81,11 @@ class Client:
             reraise=True,
         )
         try:
-            return retrying(self._ask_once, send)
+            return retrying(self._request_once, send)
         except _Unavailable as error:
             raise Refusal(f"Gave up on {self.url}: {error}") from None
 
-    def _ask_once(self, send: Callable[[], httpx.Response]) -> dict[str, Any]:
+    def _request_once(self, send: Callable[[], httpx.Response]) -> dict[str, Any]:
         try:
             response = send()
         except httpx.TransportError as error:

@@ -1,4 +1,4 @@
-"""What the API, a worker and the commands all hold: the settings and the open store."""
+"""The state that the API, a worker and the commands share: settings and the open database."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,8 +17,8 @@ class Service:
     database: Database
     #: Each is called once for a job, inside the transaction that makes it done or cancelled.
     finish_hooks: list[Callable[[Connection, Job], None]] = field(default_factory=list)
-    #: Shortcuts within one process; other processes learn the same things by polling.
+    #: Listeners in this process only, to save a wait. Other processes find out by polling.
     on_enqueued: list[Callable[[str], None]] = field(default_factory=list)
     on_finished: list[Callable[[str], None]] = field(default_factory=list)
-    #: None unless this process has a worker; set once that has announced itself.
+    #: None if this process has no worker. Set once the worker takes jobs.
     worker_ready: Event | None = None

@@ -1,4 +1,4 @@
-"""`parity doctor`: whether this machine and its settings can do the work, and if not, the fix."""
+"""`parity doctor`: checks this machine and its settings, and says how to fix each problem."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ _PACKAGES = {
     "psycopg": 'Postgres: pip install ".[postgres]"',
 }
 _PROGRAMS = {"c++": "the compile candidate on CPU", "git": "jobs from webhooks"}
-_TRIAL = {
+_TEST_SPEC = {
     "model": "bert-attention",
     "config": {"hidden_size": 32, "num_attention_heads": 2},
     "candidate": ["fused", {"name": "fused", "config": {"layer_norm_eps": 1e-3}}],
@@ -54,8 +54,8 @@ class Observation:
 
 
 def examine(data_dir: Path | None) -> Iterator[Observation]:
-    """Changes nothing: it neither makes a database nor migrates one."""
-    yield from (Observation("note", "settings", message) for message in stray_variables())
+    """Run every check. This changes nothing: it neither creates nor migrates a database."""
+    yield from (Observation("note", "settings", message) for message in unknown_variables())
     try:
         settings = read_settings(Settings, data_dir=data_dir)
         read_settings(WebhookSettings)
@@ -64,15 +64,15 @@ def examine(data_dir: Path | None) -> Iterator[Observation]:
         return
     for folder in settings.allowed_folders:
         if not folder.expanduser().is_dir():
-            yield Observation("problem", "settings", f"The allowed folder {folder} is not there.")
+            yield Observation("problem", "settings", f"The allowed folder {folder} is missing.")
     yield from _database(settings)
     yield from _disks(settings)
     yield from _optional_parts()
     yield from _engine(settings)
 
 
-def stray_variables() -> list[str]:
-    """A message for each `PARITY_*` variable that is no setting."""
+def unknown_variables() -> list[str]:
+    """A warning for each `PARITY_*` variable that is not a setting."""
     fields = [*Settings.model_fields, *WebhookSettings.model_fields]
     known = {f"PARITY_{name.upper()}" for name in fields}.union(_OTHER_VARIABLES)
     return [
@@ -83,7 +83,7 @@ def stray_variables() -> list[str]:
 
 
 def _database(settings: Settings) -> Iterator[Observation]:
-    guarded = False
+    has_tokens = False
     if settings.database_url is None and not settings.database_file.exists():
         yield Observation("ok", "database", f"None yet; it will be made in {settings.data_dir}.")
     else:
@@ -93,7 +93,7 @@ def _database(settings: Settings) -> Iterator[Observation]:
                 if not database.engine.dialect.has_table(connection, jobs.name):
                     yield Observation("ok", "database", f"{database.name} answers, and is empty.")
                 else:
-                    guarded = tokens_in_use(connection)
+                    has_tokens = tokens_in_use(connection)
                     workers = live_workers(Service(settings, database), connection)
                     yield Observation("ok", "database", f"{database.name} answers.")
                     count = f"{plural(len(workers), 'worker')} taking jobs."
@@ -101,8 +101,8 @@ def _database(settings: Settings) -> Iterator[Observation]:
         except (SetupError, SQLAlchemyError) as error:
             yield Observation("problem", "database", f"{reason(error)}.")
             return
-    if guarded or is_loopback(settings.host):
-        yield Observation("ok", "access", "Tokens are needed." if guarded else "Loopback only.")
+    if has_tokens or is_loopback(settings.host):
+        yield Observation("ok", "access", "Tokens are needed." if has_tokens else "Loopback only.")
     else:
         advice = f"Serving on {settings.host} needs a token: `parity token create NAME`."
         yield Observation("problem", "access", advice)
@@ -143,7 +143,7 @@ def _engine(settings: Settings) -> Iterator[Observation]:
     share = f"{plural(threads, 'thread')} and {size(job_memory(settings))}"
     yield Observation("ok", "machine", f"{plural(settings.slots, 'slot')}, each with {share}.")
     with closing(WarmParent(job_environment(threads, settings.job_variables))) as parent:
-        report = run_locally(parent, specs_from_data([_TRIAL]), lambda *_: None)
+        report = run_locally(parent, specs_from_data([_TEST_SPEC]), lambda *_: None)
     for subject, found in (
         ("versions", report.environment.versions),
         ("devices", report.environment.devices),
@@ -155,4 +155,4 @@ def _engine(settings: Settings) -> Iterator[Observation]:
         yield Observation("ok", "engine", "A sound kernel passes, and a planted fault fails.")
     else:
         wrong = sound if sound.verdict != "pass" else faulty
-        yield Observation("problem", "engine", f"A trial job went wrong. {wrong.summary}")
+        yield Observation("problem", "engine", f"A test job went wrong. {wrong.summary}")

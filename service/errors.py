@@ -1,4 +1,4 @@
-"""What the service refuses, apart from a bad spec, which is `parity.core.errors.SpecError`."""
+"""The service's errors. A bad spec raises the engine's `SpecError` instead."""
 
 from collections.abc import Mapping
 
@@ -7,8 +7,8 @@ class SetupError(Exception):
     """A setting or an argument is wrong. The message names it and the fix."""
 
 
-class Refused(Exception):
-    """A request that cannot be granted. `code` is stable, for programs to match on."""
+class ApiError(Exception):
+    """An error with an HTTP status. `code` is stable, so that programs can match on it."""
 
     def __init__(
         self, status: int, code: str, detail: str, headers: Mapping[str, str] | None = None

@@ -15,8 +15,8 @@ _job_id: ContextVar[str | None] = ContextVar("job_id", default=None)
 
 
 @contextmanager
-def about(job_id: str) -> Iterator[None]:
-    """Put the job's id on every line that this thread logs meanwhile."""
+def job_context(job_id: str) -> Iterator[None]:
+    """Add the job's id to every line that this thread logs inside the block."""
     token = _job_id.set(job_id)
     try:
         yield

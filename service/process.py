@@ -50,7 +50,7 @@ class Process:
         if self.server and serving:
             self.server.should_exit = True
             serving.join()
-        # Python waits for DBOS's threads, and those for a database that may be down for good.
+        # Force an exit: Python joins DBOS's threads, which can wait forever for a dead database.
         deadline = threading.Timer(_EXIT_SECONDS, os._exit, [3 if failure else 0])
         deadline.daemon = True
         deadline.start()
@@ -58,7 +58,7 @@ class Process:
             raise failure
 
     def _on_signal(self, number: int, _: object) -> None:
-        # SIGTERM waits for running jobs. Ctrl-C, or a second signal, gives them back at once.
+        # SIGTERM waits for running jobs. Ctrl-C or a second signal requeues them at once.
         if self.worker and (self.stopping or number == signal.SIGINT):
             self.worker.interrupt.set()
         self.stopping = True

@@ -30,7 +30,7 @@ Size = Annotated[ByteSize, Field(gt=0)]
 
 
 class Variables(BaseSettings):
-    """The base of each part's settings."""
+    """The base class of every group of settings."""
 
     model_config = SettingsConfigDict(env_prefix="PARITY_", env_ignore_empty=True, frozen=True)
 
@@ -53,11 +53,11 @@ class Settings(Variables):
     labels: Names = []
     job_timeout: Seconds = 1800
     job_memory: Size | None = None
-    #: Disk for references' runs, which later jobs reuse; 0 keeps none.
+    #: Disk space for caching the reference's results between jobs; 0 turns the cache off.
     cache_size: ByteSize = ByteSize(2 * 2**30)
-    #: Variables to hand to job processes beyond the usual ones, such as HF_TOKEN.
+    #: Extra environment variables to pass to job processes, such as HF_TOKEN.
     job_variables: Names = []
-    #: Long enough that a database restart or a busy host is not taken for a death.
+    #: Silence after which a worker counts as dead. It outlasts a database restart or a busy host.
     worker_timeout: Seconds = 30
     #: Touched at each heartbeat, for a container's health check: a worker has no port.
     health_file: Path | None = None
@@ -84,7 +84,7 @@ class WebhookSettings(Variables):
 
     #: For each repository that has no secret of its own.
     webhook_secret: SecretStr | None = None
-    #: Each is `host`, `host:port` or `*.domain`. With none, there are no callbacks.
+    #: Each is `host`, `host:port` or `*.domain`. An empty list turns callbacks off.
     callback_hosts: Names = []
     callback_secret: SecretStr | None = None
     fetch_timeout: Seconds = 300
@@ -115,13 +115,13 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-Block = TypeVar("Block", bound=BaseSettings)
+Group = TypeVar("Group", bound=BaseSettings)
 
 
-def read_settings(block: type[Block], **options: Any) -> Block:
-    """`block` from the environment, under those `options` that are not None."""
+def read_settings(group: type[Group], **options: Any) -> Group:
+    """Read settings from the environment. Each of `options` that is not None overrides it."""
     try:
-        return block(**{key: value for key, value in options.items() if value is not None})
+        return group(**{key: value for key, value in options.items() if value is not None})
     except ValidationError as error:
         # Values are left out: any of them may be a secret.
         lines = (

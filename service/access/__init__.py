@@ -1,1 +1,1 @@
-"""Who may do what: tokens, dashboard sessions, and the checks on each request."""
+"""Who may do what: API tokens, their scopes, and dashboard sessions."""

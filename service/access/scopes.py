@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class Scope(StrEnum):
-    """Each includes those before it."""
+    """Each scope includes the ones before it."""
 
     READ = "read"
     SUBMIT = "submit"

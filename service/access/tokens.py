@@ -60,7 +60,7 @@ def revoke_token(database: Database, name: str) -> None:
 
 
 def tokens_in_use(connection: sa.Connection) -> bool:
-    """Revoked ones count: revoking the last token must not throw the service open."""
+    """Revoked tokens count, so that revoking the last one does not open the service to all."""
     return connection.scalar(sa.select(tokens.c.digest).limit(1)) is not None
 
 

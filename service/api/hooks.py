@@ -1,4 +1,4 @@
-"""Routes under /v1/hooks: the forges' way in, and the operator's view of what came and went."""
+"""Routes under /v1/hooks: the forges' webhooks, and the log of messages in and out."""
 
 import threading
 from collections.abc import AsyncIterator
@@ -41,7 +41,7 @@ class Approval(StrictQuery):
 def hooks_router(service: Service) -> APIRouter:
     settings = read_settings(WebhookSettings)
 
-    # The API sends too, so that a commit shows as pending while no worker is up.
+    # The API also sends statuses, so that a commit shows as pending even with no worker running.
     @asynccontextmanager
     async def sending(_: FastAPI) -> AsyncIterator[None]:
         stopped = threading.Event()
@@ -61,7 +61,7 @@ def _add_hook(router: APIRouter, service: Service, settings: WebhookSettings, fo
         f"/{forge.name}",
         name=f"{forge.name}_hook",
         summary=f"{forge.title} Webhook",
-        description="Needs no token: the delivery's signature stands for one.",
+        description="Needs no token: the delivery's signature authenticates it.",
         response_description="Stored. `detail` says why nothing new runs.",
         responses={202: {"model": deliveries.Delivery, "description": "Stored, and it will run."}}
         | documented(400, 401, 403, 413, 503),

@@ -12,7 +12,7 @@ from parity.report.schema import CaseReport, Report
 from parity.spec.reader import MAX_BYTES
 
 from ..context import Service
-from ..errors import Refused
+from ..errors import ApiError
 from ..jobs import lifecycle, queries
 from ..jobs.needs import Label, Needs, VersionRange
 from ..jobs.submission import Submission, submit
@@ -40,7 +40,7 @@ class WaitQuery(StrictQuery):
 
 
 class SubmitQuery(WaitQuery, Tags):
-    callback: str | None = Field(default=None, description="A URL to tell of the job's end.")
+    callback: str | None = Field(default=None, description="A URL to notify when the job ends.")
     label: list[Label] = Field(default=[], max_length=20, description="What a worker must have.")
     requires: list[VersionRange] = Field(
         default=[], max_length=20, description="A worker's versions, such as torch>=2.13."
@@ -128,7 +128,7 @@ async def get_job(
 
 @router.post("/{id}/cancel", response_model=JobDetail, responses=documented(404))
 def cancel_job(service: CurrentService, caller: Submitter, id: str) -> Response:
-    """Answers with the job afterwards. One that had already ended stays as it was."""
+    """Returns the job afterwards. A job that has already ended is left unchanged."""
     return _detail(service, lifecycle.cancel(service, id, caller.name))
 
 
@@ -147,7 +147,7 @@ def get_case(
     with service.database.read() as connection:
         case = queries.get_case(connection, queries.get_job(connection, id).id, index)
     if case is None:
-        raise Refused(404, "no-such-case", f"Job {id} has no result for case {index}.")
+        raise ApiError(404, "no-such-case", f"Job {id} has no result for case {index}.")
     return case
 
 
@@ -166,7 +166,7 @@ def _detail(service: Service, job: Job) -> Response:
             if job.state == State.DONE:
                 report = queries.report_json(connection, job.id)
     except SQLAlchemyError:
-        if job.state.final:  # Otherwise the caller must still learn the id of what was accepted.
+        if job.state.final:  # Otherwise answer anyway: the caller needs the new job's id.
             raise
     body = job.model_dump_json().encode()
     body = queries.with_member(

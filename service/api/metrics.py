@@ -1,5 +1,5 @@
-"""Prometheus metrics. Those on jobs and workers come from the database, so any API process speaks
-for the whole cluster and workers need no port."""
+"""Prometheus metrics. Job and worker metrics come from the database, so any API process can report
+the whole cluster, and workers need no port."""
 
 import time
 from collections import Counter
@@ -61,7 +61,7 @@ class _Cluster(Collector):
         kinds = sa.select(shards.c.needs, shards.c.job_id).where(shards.c.state == "waiting")
         waiting = connection.execute(kinds.distinct()).all()
         unmet = {
-            kind for kind in {row.needs for row in waiting} if read_needs(kind).obstacle(offers)
+            kind for kind in {row.needs for row in waiting} if read_needs(kind).why_blocked(offers)
         }
         blocked = len({row.job_id for row in waiting if row.needs in unmet})
         yield GaugeMetricFamily("parity_jobs_blocked", "Jobs that no worker can take.", blocked)

@@ -6,7 +6,7 @@ from parity.core.errors import SpecError
 from parity.core.registry import MODELS
 
 from ..catalog import ModelEntry, describe_model, describe_models
-from ..errors import Refused
+from ..errors import ApiError
 from ..web.guard import Reader
 from ..web.problems import documented
 
@@ -25,4 +25,4 @@ def get_model(_: Reader, name: str) -> ModelEntry:
     try:
         return describe_model(MODELS.find(name, ""))
     except SpecError as error:
-        raise Refused(404, "no-such-model", str(error)) from None
+        raise ApiError(404, "no-such-model", str(error)) from None

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from parity import __version__
 
-from ..errors import Refused
+from ..errors import ApiError
 from ..jobs.routing import list_workers
 from ..store.records import WorkerRow
 from ..store.tables import jobs
@@ -28,18 +28,18 @@ class Health(BaseModel):
 @router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 async def live() -> Health:
-    """The process is serving. It asks nothing of the database, which a restart would not mend."""
+    """The process is serving. The database is not checked, since a restart would not fix it."""
     return Health()
 
 
 @router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", responses=documented(503))
 def ready(service: CurrentService) -> Health:
-    """The database answers and, if this process has a worker, that is taking jobs."""
+    """The database answers, and this process's worker, if it has one, is taking jobs."""
     with service.database.read() as connection:
         connection.execute(sa.select(jobs.c.number).limit(1)).all()
     if service.worker_ready and not service.worker_ready.is_set():
-        raise Refused(503, "starting", "The worker is still starting.", {"Retry-After": "1"})
+        raise ApiError(503, "starting", "The worker is still starting.", {"Retry-After": "1"})
     return Health()
 
 

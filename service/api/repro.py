@@ -12,9 +12,9 @@ from parity.spec.cases import expand
 from parity.spec.loading import specs_from_data
 
 from ..context import Service
-from ..errors import Refused
+from ..errors import ApiError
 from ..jobs import queries
-from ..jobs.bundles import bundle_of, request_bundle
+from ..jobs.reproductions import reproduction_upload, request_reproduction
 from ..store.records import Job, State
 from ..store.uploads import read_upload
 from ..web.guard import CurrentService, Submitter
@@ -54,15 +54,15 @@ async def get_reproduction(
 ) -> Response:
     """The case's spec, tensors, code and a script, confirmed to fail in a fresh process.
 
-    It needs the right to submit: making it runs a job, and it holds the candidate's source.
+    This needs the submit scope, because it runs a job and returns the candidate's source code.
     """
-    maker = await run_in_threadpool(_request, service, id, index)
-    maker = await request.app.state.waiters.wait(maker, query.wait)
-    if not maker.state.final:
-        # `Refresh` has a browser that followed a plain link ask again by itself.
+    repro_job = await run_in_threadpool(_request, service, id, index)
+    repro_job = await request.app.state.waiters.wait(repro_job, query.wait)
+    if not repro_job.state.final:
+        # `Refresh` makes a browser that followed a plain link try again by itself.
         headers = {"Retry-After": _RETRY_SECONDS, "Refresh": _RETRY_SECONDS}
-        return JSONResponse(Pending(state=maker.state).model_dump(), 202, headers)
-    upload_id = await run_in_threadpool(_upload_of, service, maker)
+        return JSONResponse(Pending(state=repro_job.state).model_dump(), 202, headers)
+    upload_id = await run_in_threadpool(_upload_of, service, repro_job)
     name = f"reproduction-{id}-{index}.zip"
     return StreamingResponse(
         read_upload(service.database, upload_id),
@@ -77,16 +77,18 @@ def _request(service: Service, job_id: str, index: int) -> Job:
         case = queries.get_case(connection, job.id, index)
         specs = queries.get_specs(connection, job.id)
     if case is None or specs is None:
-        raise Refused(404, "no-such-case", f"Job {job.id} has no result for case {index}.")
+        raise ApiError(404, "no-such-case", f"Job {job.id} has no result for case {index}.")
     if case.verdict != Verdict.FAIL:
         detail = f"The verdict on case {index} is {case.verdict}; only a failure can be reproduced."
-        raise Refused(409, "nothing-to-reproduce", detail)
-    return request_bundle(service, job, expand(specs_from_data(specs))[index].spec.to_data(), index)
+        raise ApiError(409, "nothing-to-reproduce", detail)
+    return request_reproduction(
+        service, job, expand(specs_from_data(specs))[index].spec.to_data(), index
+    )
 
 
-def _upload_of(service: Service, maker: Job) -> str:
+def _upload_of(service: Service, repro_job: Job) -> str:
     with service.database.read() as connection:
-        upload_id = bundle_of(connection, maker)
+        upload_id = reproduction_upload(connection, repro_job)
     if upload_id is None:
-        raise Refused(409, "not-reproduced", maker.summary or "No reproduction was made.")
+        raise ApiError(409, "not-reproduced", repro_job.summary or "No reproduction was made.")
     return upload_id

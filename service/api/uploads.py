@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
-from ..errors import Refused
+from ..errors import ApiError
 from ..store.uploads import Upload, store_upload
 from ..web.guard import CurrentService, Submitter
 from ..web.problems import documented
@@ -19,7 +19,7 @@ _BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "b
 
 class UploadQuery(StrictQuery):
     name: str | None = Field(
-        default=None, max_length=255, description="The file's name, for the sake of its suffix."
+        default=None, max_length=255, description="The file's name, whose suffix gives its type."
     )
 
 
@@ -34,15 +34,15 @@ async def upload(
     """The body is the file itself: tensors, an ONNX model or a bundle. It is never run as code."""
     if request.headers.get("content-type", "").startswith("multipart/"):
         detail = "Send the file as the whole body, not as a form: curl --data-binary @FILE."
-        raise Refused(422, "invalid-request", detail)
+        raise ApiError(422, "invalid-request", detail)
     limit = service.settings.max_upload_size
     try:
         with tempfile.TemporaryFile() as file:
             async for chunk in body_chunks(request, limit, "an upload (PARITY_MAX_UPLOAD_SIZE)"):
                 await run_in_threadpool(file.write, chunk)
             if not file.tell():
-                raise Refused(422, "invalid-request", "The body is empty. Send the file's bytes.")
+                raise ApiError(422, "invalid-request", "The body is empty. Send the file's bytes.")
             file.seek(0)
             return await run_in_threadpool(store_upload, service.database, file, query.name)
     except OSError as error:
-        raise Refused(507, "disk-full", f"The upload cannot be held: {error.strerror}.") from None
+        raise ApiError(507, "disk-full", f"Cannot store the upload: {error.strerror}.") from None

@@ -26,7 +26,7 @@ class Waiters:
                 wake()
 
     def close(self) -> None:
-        """Let every request go with its job as it stands, so that the server can stop."""
+        """Make every waiting request return its job as it is now, so that the server can stop."""
         self._closing = True
         self._wake(None)
 
@@ -36,14 +36,15 @@ class Waiters:
         def wake() -> None:
             loop.call_soon_threadsafe(ended.set)
 
-        alone = self._service.database.is_sqlite and self._service.worker_ready is not None
+        embedded = self._service.database.is_sqlite and self._service.worker_ready is not None
+        shortest_pause = 0.25 if embedded else 0.025
         self._waiting[wake] = job.id
         try:
             while not job.state.final and not self._closing:
                 if (waited := time.monotonic() - started) >= seconds:
                     break
-                # Only this process's own worker wakes us; for any other, poll.
-                pause = min(max(waited / 10, 0.25 if alone else 0.025), 1, seconds - waited)
+                # A worker in another process cannot wake us, so poll too; slowly if none is likely.
+                pause = min(max(waited / 10, shortest_pause), 1, seconds - waited)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(ended.wait(), pause)
                 ended.clear()

@@ -13,9 +13,9 @@ import typer
 import parity
 from parity.core.errors import Refusal, SpecError
 
-from ..errors import Refused, SetupError
+from ..errors import ApiError, SetupError
 from . import models, record, repositories, repro, run, serve, submit, tokens, upkeep
-from .status import Status
+from .status import ExitStatus
 
 
 def _show_version(asked: bool) -> None:
@@ -55,22 +55,22 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
-    # Names come from users, and a locale that cannot spell one must not cost them the report.
+    # Names come from users. If the locale cannot encode one, still print the report.
     if isinstance(sys.stdout, io.TextIOWrapper):
         ascii_only = sys.stdout.encoding == "ascii"
         sys.stdout.reconfigure(encoding="utf-8" if ascii_only else None, errors="replace")
     try:
         build_app()(prog_name="parity")
     except (SpecError, SetupError) as error:
-        _fail(Status.USAGE, str(error))
-    except (Refusal, Refused, OSError) as error:
-        _fail(Status.ERROR, str(error))
+        _fail(ExitStatus.USAGE, str(error))
+    except (Refusal, ApiError, OSError) as error:
+        _fail(ExitStatus.ERROR, str(error))
     except Exception:
-        # Python's own status for this is 1, which would read as a verdict.
+        # Python would exit with 1, which here means that the verdict is `fail`.
         traceback.print_exc()
-        sys.exit(Status.ERROR)
+        sys.exit(ExitStatus.ERROR)
 
 
-def _fail(status: Status, message: str) -> None:
+def _fail(status: ExitStatus, message: str) -> None:
     print(f"error: {message}".replace("\n", "\nerror: "), file=sys.stderr)
     sys.exit(status)

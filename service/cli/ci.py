@@ -1,4 +1,4 @@
-"""For `parity run` and `parity submit` inside a CI job."""
+"""Reads a CI system's variables and writes its report files, for `parity run` and `submit`."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from ..store.records import Tags
 
 
 def ci_tags(variables: Mapping[str, str] = os.environ) -> Tags:
-    """What the CI system's variables say of the code under test."""
+    """The repository, commit, branch and pull request, from the CI system's variables."""
     if variables.get("GITHUB_REPOSITORY"):  # Gitea's runner sets the same variables.
         pull = re.match(r"refs/pull/(\d+)/", variables.get("GITHUB_REF", ""))
         return _tags(
@@ -38,7 +38,7 @@ def ci_tags(variables: Mapping[str, str] = os.environ) -> Tags:
 def write_ci_outputs(
     report: Report, *, junit: Path | None, markdown: Path | None, url: str | None
 ) -> None:
-    """Called for every report, so that it can also write the step summary."""
+    """Write the requested files and, on GitHub Actions, always the step summary."""
     tags = ci_tags().model_dump(exclude_none=True)
     if junit:
         junit.write_text(render_junit(report, url, tags), encoding="utf-8")
@@ -49,7 +49,7 @@ def write_ci_outputs(
         try:
             with Path(summary).open("a", encoding="utf-8") as file:
                 file.write(f"\n{render_markdown(report, url, tags)}")
-        except OSError as error:  # Nobody asked for this file, so it must not cost the verdict.
+        except OSError as error:  # The user did not ask for this file, so only warn.
             print(f"warning: Cannot write GITHUB_STEP_SUMMARY: {error}", file=sys.stderr)
 
 

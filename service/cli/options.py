@@ -26,7 +26,7 @@ DataDir = Annotated[
 
 
 def check_output(output: Path) -> None:
-    """Before the work, which may take minutes."""
+    """Call this before the work, which may take minutes, so that a bad path fails at once."""
     if output.is_dir() or not output.absolute().parent.is_dir():
         raise SetupError(f"--output: Cannot write {output}. Name a file in a folder that exists.")
 

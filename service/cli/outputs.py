@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from ..errors import SetupError
-from .status import Status
+from .status import ExitStatus
 
 if TYPE_CHECKING:
     from parity.report.schema import Report
@@ -33,7 +33,7 @@ class Outputs:
         return [path for path in (self.html, self.junit, self.markdown) if path]
 
     def check(self) -> None:
-        """Before the job, so that a mistyped path does not cost its result."""
+        """Call this before the job, so that a mistyped path does not lose its result."""
         for path in self.files:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,4 +61,4 @@ class Outputs:
 
             self.html.write_text(standalone_page(report), encoding="utf-8")
         write_ci_outputs(report, junit=self.junit, markdown=self.markdown, url=url)
-        raise typer.Exit(Status.of(report.verdict))
+        raise typer.Exit(ExitStatus.of(report.verdict))

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import Refused, SetupError
+from ..errors import ApiError, SetupError
 from .options import DataDir, RequiredLabels, service_at
 
 repositories = typer.Typer(
@@ -48,7 +48,7 @@ def add(
     context: Annotated[str, typer.Option(metavar="NAME", help="The status's name.")] = "parity",
     label: RequiredLabels = None,
     callback: Annotated[
-        str | None, typer.Option(metavar="URL", help="Told whenever one of its jobs ends.")
+        str | None, typer.Option(metavar="URL", help="Notified whenever one of its jobs ends.")
     ] = None,
     data_dir: DataDir = None,
 ) -> None:
@@ -148,17 +148,17 @@ def rerun(
 
 @contextmanager
 def _as_usage() -> Iterator[None]:
-    """A name that is not there is bad usage, and exits as that."""
+    """Report an error such as an unknown name as bad usage (exit 2). A full queue is not one."""
     try:
         yield
-    except Refused as refusal:
+    except ApiError as refusal:
         if refusal.status == 429:
             raise
         raise SetupError(refusal.detail) from None
 
 
 def _read_secret(file: Path, what: str) -> str:
-    """Never from an argument, which other users and the shell's history would see."""
+    """Secrets are never arguments, which other users and the shell's history can see."""
     try:
         if str(file) != "-":
             text = file.read_text(encoding="utf-8-sig")

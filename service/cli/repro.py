@@ -43,7 +43,7 @@ def repro(
 
     from parity.repro import write_bundle
 
-    with redirect_stdout(sys.stderr):  # What the sides print is not our result.
+    with redirect_stdout(sys.stderr):  # Keep the models' own output off stdout.
         written = write_bundle(spec, output)
     typer.echo(f"{written}\n")
     typer.echo(f"Wrote {output} ({size(output.stat().st_size)}); it fails in a fresh process.")
@@ -76,7 +76,7 @@ def _read(source: Path) -> tuple[list["Spec"], Path, "Report | None"]:
 
 
 def _report_in(source: Path) -> Any:
-    """The report in a file, or in the job that it holds. A report may be larger than any spec."""
+    """The report in a JSON file of a report or a job, or None. No size limit applies here."""
     try:
         document = json.loads(source.read_bytes()) if source.is_file() else None
     except (OSError, ValueError, RecursionError):

@@ -43,8 +43,8 @@ def read_specs(path: Path) -> tuple[list["Spec"], Path]:
 
 
 def run_here(specs: list["Spec"], quiet: bool) -> "Report":
-    """In a process of its own, as on a worker: users' code can then neither write to our stdout
-    nor choose our exit status, and a crash is a report."""
+    """Run in a child process, as a worker does. The user's code then cannot write to our stdout or
+    choose our exit status, and a crash becomes an error in the report."""
     from ..isolation.processes import WarmParent
 
     with closing(WarmParent(os.environ)) as parent:

@@ -51,13 +51,13 @@ def worker(
 
 
 def _settings(**options: object) -> "Settings":
-    from ..doctor import stray_variables
+    from ..doctor import unknown_variables
     from ..logs import configure_logging, log
     from ..settings import Settings, read_settings
 
     settings = read_settings(Settings, **options)
     configure_logging(settings)
-    for message in stray_variables():
+    for message in unknown_variables():
         log.warning(message)
     for folder in settings.allowed_folders:
         if not folder.expanduser().is_dir():

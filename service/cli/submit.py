@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ..client import Client
     from .progress import ProgressLine
 
-Tag = Annotated[str | None, typer.Option(help="A tag for the job; found by itself in CI.")]
+Tag = Annotated[str | None, typer.Option(help="A tag for the job. In CI it is detected.")]
 
 
 def submit(
@@ -38,7 +38,7 @@ def submit(
     markdown: Markdown = None,
     label: RequiredLabels = None,
     requires: Annotated[
-        list[str] | None, typer.Option(metavar="RANGE", help="Of the worker: 'torch>=2.13'.")
+        list[str] | None, typer.Option(metavar="RANGE", help="Worker version: 'torch>=2.13'.")
     ] = None,
     repository: Tag = None,
     commit: Tag = None,
@@ -69,8 +69,8 @@ def submit(
 
     progress = ProgressLine(quiet)
     client = Client(server, os.environ.get("PARITY_TOKEN"), patience, progress.say)
-    given = {"repository": repository, "commit": commit, "branch": branch, "callback": callback}
-    query = ci_tags().model_dump(exclude_none=True) | {k: v for k, v in given.items() if v}
+    options = {"repository": repository, "commit": commit, "branch": branch, "callback": callback}
+    query = ci_tags().model_dump(exclude_none=True) | {k: v for k, v in options.items() if v}
     query |= {"label": label or [], "requires": requires or []}
     data = [_for_server(each, folder, client).to_data() for each in specs]
     job = client.submit(data, query, idempotency_key or os.urandom(16).hex())
@@ -87,8 +87,11 @@ def submit(
 
 
 def _for_server(spec: "Spec", folder: Path, client: "Client") -> "Spec":
-    """Data files that are here are uploaded. Code and folders that are here get their absolute
-    paths, for a server that shares them; any other path is the server's to find."""
+    """Rewrite the spec's paths for the server.
+
+    Local data files are uploaded. Local code and folders get absolute paths, which works if the
+    server shares them. A path that does not exist here is left for the server to find.
+    """
     from parity.spec.paths import local_paths, with_paths
 
     paths = {}

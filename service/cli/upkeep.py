@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from .options import AsJson, DataDir, service_at
-from .status import Status
+from .status import ExitStatus
 
 File = Annotated[Path, typer.Argument(metavar="FILE")]
 
@@ -26,7 +26,7 @@ def doctor(data_dir: DataDir = None, as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps([asdict(each) for each in found], indent=2))
     if any(each.status == "problem" for each in found):
-        raise typer.Exit(Status.ERROR)
+        raise typer.Exit(ExitStatus.ERROR)
 
 
 def backup(file: File, data_dir: DataDir = None) -> None:

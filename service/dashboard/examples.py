@@ -1,4 +1,4 @@
-"""What an empty service offers to run. Each needs no download and takes a few seconds."""
+"""The example jobs on the welcome page. Each needs no download and takes a few seconds."""
 
 from dataclasses import dataclass
 

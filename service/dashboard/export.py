@@ -10,23 +10,23 @@ from parity.report.schema import CaseReport, Report
 
 from .links import FileLinks
 from .templating import STATIC, environment
-from .views.cases import brief, findings, leading, worst_first
-from .views.tensors import leading_tensor, ordered
+from .views.cases import case_row, findings, headline_case, worst_first
+from .views.tensors import headline_tensor, ordered
 
-# A heat map takes up to 300 kB, and these keep the file of any job to a few MB.
-_CASES, _PICTURES_OF_FIRST = 12, 4
+# A heat map takes up to 300 kB. These limits keep any job's file to a few MB.
+_CASES, _PANELS_OF_FIRST_CASE = 12, 4
 
 
 def standalone_page(report: Report) -> str:
-    rows = [brief(case) for case in report.cases]
+    rows = [case_row(case) for case in report.cases]
     by_index = {case.index: case for case in report.cases}
-    first = leading(rows)
-    # One case of each finding comes before a second of any.
+    first = headline_case(rows)
+    # Show one case of every finding before a second case of any.
     wanted = [first] if first else []
     wanted += [group.cases[0] for group in findings(rows)]
     wanted += worst_first(rows)
     shown = [by_index[index] for index in dict.fromkeys(row.index for row in wanted)][:_CASES]
-    pictured = {case.index: _pictured(case, case is shown[0]) for case in shown}
+    panels = {case.index: _tensors_with_panels(case, case is shown[0]) for case in shown}
     style = (STATIC / "dashboard.css").read_text(encoding="utf-8")
     page = environment().get_template("export.html")
     text = page.render(
@@ -36,17 +36,17 @@ def standalone_page(report: Report) -> str:
         measured=by_index,
         case=shown[0] if shown else None,
         shown=shown,
-        pictured=pictured,
-        links=FileLinks(pictured, {(index, n) for index, each in pictured.items() for n in each}),
+        panels=panels,
+        links=FileLinks(panels, {(index, n) for index, each in panels.items() for n in each}),
         style=Markup(style),
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
     )
     return text.encode(errors="replace").decode()
 
 
-def _pictured(case: CaseReport, first: bool) -> list[int]:
+def _tensors_with_panels(case: CaseReport, first: bool) -> list[int]:
     """The numbers of the tensors that get a panel."""
-    if (lead := leading_tensor(case)) is None or (case.verdict == Verdict.PASS and not first):
+    if (lead := headline_tensor(case)) is None or (case.verdict == Verdict.PASS and not first):
         return []
     others = [n for n, row in ordered(case.tensors) if row.detail and n != lead[0]]
-    return [lead[0], *others][: _PICTURES_OF_FIRST if first else 1]
+    return [lead[0], *others][: _PANELS_OF_FIRST_CASE if first else 1]

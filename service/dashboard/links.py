@@ -1,4 +1,4 @@
-"""Where a case or a tensor is: on a page of the service, or further down in one file."""
+"""Links to a case or a tensor: a page of the service, or an anchor in the exported file."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class ServedLinks:
 
 @dataclass(frozen=True)
 class FileLinks:
-    """None for whatever the file leaves out."""
+    """A link is None if the file leaves its target out."""
 
     cases: Container[int]
     tensors: Container[tuple[int, int]]

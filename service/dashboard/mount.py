@@ -27,7 +27,7 @@ _HEADERS = {
 
 
 class _SecurityHeaders:
-    """On every response: the API's also hold users' text, and a browser can open them."""
+    """Added to API responses too: they also hold users' text, and a browser can open them."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -49,7 +49,7 @@ async def _no_route(request: Request, error: Exception) -> Response:
 
 
 def _static_digest() -> str:
-    """Part of each file's address, so that no browser keeps a stale one after an upgrade."""
+    """A hash that goes in each static file's URL, so that browsers reload it after an upgrade."""
     files = sorted(path for path in STATIC.rglob("*") if path.is_file())
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:10]
 

@@ -1,4 +1,4 @@
-"""What only the dashboard asks of the store."""
+"""Database queries that only the dashboard needs."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from parity.report.base import Part, Verdict
 from parity.report.measurements import Memory, Speed
 from parity.report.schema import Environment
 
-from ..jobs.baseline import against_baseline
+from ..jobs.baseline import compare_with_baseline
 from ..jobs.queries import SEARCHED, job_number, list_jobs
 from ..store.database import Database
 from ..store.records import Job
@@ -30,8 +30,8 @@ class Measurements(Part, extra="ignore"):
 
 
 @dataclass(frozen=True)
-class Break:
-    """The latest stretch of failures of one spec."""
+class FailureStreak:
+    """A run of consecutive failures of one spec."""
 
     last_pass: Job | None
     first_fail: Job
@@ -41,7 +41,7 @@ class Break:
 @dataclass(frozen=True)
 class Novelty:
     label: str | None
-    #: The number of the job that it is held against.
+    #: The number of the job that it is compared with.
     baseline: int
 
 
@@ -69,8 +69,8 @@ def matching(connection: sa.Connection, text: str | None) -> Conditions:
     return found
 
 
-def narrowed(connection: sa.Connection, where: Conditions) -> Conditions:
-    """The same jobs, by number if they are few, so that a rare word costs one scan in all."""
+def narrow_to_numbers(connection: sa.Connection, where: Conditions) -> Conditions:
+    """If few jobs match, select them by number, so that the table is scanned only once."""
     newest = sa.select(jobs.c.number).where(*where).order_by(jobs.c.number.desc())
     numbers = connection.scalars(newest.limit(_FEW_MATCHES)).all()
     return where if len(numbers) == _FEW_MATCHES else [jobs.c.number.in_(numbers)]
@@ -109,30 +109,30 @@ def novelties(database: Database, listed: Iterable[Job]) -> dict[str, Novelty | 
     return {job.id: _novelty(database, job.id) for job in listed if job.verdict == Verdict.FAIL}
 
 
-# It is settled when a job ends, and takes reading every case of two jobs.
+# Cached: the answer is fixed once a job ends, and computing it reads every case of two jobs.
 @lru_cache(maxsize=10_000)
 def _novelty(database: Database, job_id: str) -> Novelty | None:
     with database.read() as connection:
         job = _first(connection, [jobs.c.id == job_id])
-        standing = against_baseline(connection, job) if job else None
-    return Novelty(standing.label, standing.baseline.number) if standing else None
+        comparison = compare_with_baseline(connection, job) if job else None
+    return Novelty(comparison.label, comparison.baseline.number) if comparison else None
 
 
 def recent_runs(connection: sa.Connection, key: str, limit: int) -> list[Any]:
-    """Oldest first, and only what a strip of symbols needs."""
+    """The id, number and status of a spec's latest runs, oldest first."""
     status = sa.func.coalesce(jobs.c.verdict, jobs.c.state).label("status")
     query = sa.select(jobs.c.id, jobs.c.number, status).where(jobs.c.history_key == key)
     return list(connection.execute(query.order_by(jobs.c.number.desc()).limit(limit)))[::-1]
 
 
-def latest_break(connection: sa.Connection, where: Conditions) -> Break | None:
-    """Runs that erred or proved nothing neither start a break nor end one."""
+def latest_streak(connection: sa.Connection, where: Conditions) -> FailureStreak | None:
+    """Runs with an error or an inconclusive verdict neither start a streak nor end one."""
     passed, failed = ([*where, jobs.c.verdict == v] for v in (Verdict.PASS, Verdict.FAIL))
     if (last_fail := _first(connection, failed)) is None:
         return None
     last_pass = _first(connection, [*passed, jobs.c.number < last_fail.number])
     since = [jobs.c.number > last_pass.number] if last_pass else []
-    return Break(
+    return FailureStreak(
         last_pass=last_pass,
         first_fail=_first(connection, [*failed, *since], newest=False) or last_fail,
         fixed_by=_first(connection, [*passed, jobs.c.number > last_fail.number], newest=False),

@@ -19,11 +19,11 @@ from parity.spec.reader import MAX_BYTES
 
 from ..access.scopes import Scope
 from ..access.tokens import Caller
-from ..errors import Refused
+from ..errors import ApiError
 from ..web.problems import ProblemDetails, as_problem
 from ..web.requests import StrictQuery, read_body
 
-# The form of the largest model has about 60.
+# The largest model's form has about 60 fields.
 _MAX_FIELDS = 500
 
 
@@ -32,7 +32,7 @@ def root(request: Request) -> str:
 
 
 def public_address(request: Request) -> str:
-    """Where a command on the visitor's machine finds this service."""
+    """The service's address, for commands that the visitor runs on their own machine."""
     return str(request.app.state.service.settings.public_url or request.base_url).rstrip("/")
 
 
@@ -61,13 +61,13 @@ def page(
 
 
 def redirect(request: Request, path: str) -> Response:
-    if is_htmx(request):  # It would follow a redirect, and put the whole page into a corner.
+    if is_htmx(request):  # htmx would follow a redirect and insert the whole page in one element.
         return Response(headers={"HX-Redirect": root(request) + path})
     return RedirectResponse(root(request) + path, HTTPStatus.SEE_OTHER)
 
 
 async def error_page(request: Request, error: Exception) -> Response:
-    """What the API would have said, as a page."""
+    """The API's error response, shown as a page."""
     answer = await as_problem(request, error)
     if answer.status_code == HTTPStatus.UNAUTHORIZED:
         back = f"{request.url.path}?{request.url.query}".rstrip("?")
@@ -87,7 +87,7 @@ class _PageRoute(APIRoute):
         async def handle_with_pages(request: Request) -> Response:
             try:
                 return await handle(request)
-            except (Refused, SpecError, RequestValidationError, SQLAlchemyError) as error:
+            except (ApiError, SpecError, RequestValidationError, SQLAlchemyError) as error:
                 return await error_page(request, error)
 
         return handle_with_pages
@@ -112,8 +112,8 @@ async def _read_form(request: Request) -> MultiDict:
         return MultiDict(parse_qsl(body.decode(), max_num_fields=_MAX_FIELDS))
     except ValueError:
         detail = f"A form is URL-encoded UTF-8 with at most {_MAX_FIELDS} fields; this is not."
-        raise Refused(400, "invalid-form", detail) from None
+        raise ApiError(400, "invalid-form", detail) from None
 
 
-#: Declare it after the caller, so that a stranger's body is never read.
+#: Declare this after the caller in a route, so that an unauthenticated body is never read.
 PostedForm = Annotated[MultiDict, Depends(_read_form)]

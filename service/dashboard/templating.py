@@ -1,4 +1,4 @@
-"""The Jinja environment: everything escaped, and nothing undefined."""
+"""The Jinja environment. It escapes everything, and an undefined name is an error."""
 
 import math
 from functools import cache, partial
@@ -24,8 +24,8 @@ def as_yaml(data: Any) -> str:
 
 @cache
 def environment(root: str = "") -> Environment:
-    """`root` is the path that a proxy puts before ours."""
-    made = Environment(
+    """`root` is the path prefix under which a proxy serves the dashboard."""
+    jinja = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         undefined=StrictUndefined,
@@ -33,7 +33,7 @@ def environment(root: str = "") -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    made.filters.update(
+    jinja.filters.update(
         age=wording.age,
         both_values=wording.both_values,
         duration=wording.duration,
@@ -48,8 +48,8 @@ def environment(root: str = "") -> Environment:
         times=wording.times,
         yaml=as_yaml,
     )
-    made.tests["finite"] = math.isfinite
-    made.globals.update(
+    jinja.tests["finite"] = math.isfinite
+    jinja.globals.update(
         root=root,
         version=__version__,
         ABSENT=wording.ABSENT,
@@ -63,9 +63,9 @@ def environment(root: str = "") -> Environment:
         flattened=differences.flattened,
         findings=cases.findings,
         grids=sweep.grids,
-        leading_tensor=tensors.leading_tensor,
+        headline_tensor=tensors.headline_tensor,
         module_tree=tensors.module_tree,
         ordered=tensors.ordered,
         partial=partial,
     )
-    return made
+    return jinja

@@ -10,7 +10,7 @@ from parity.report.tensors import Element
 
 ABSENT = "\N{EN DASH}"
 TIMES = "\N{MULTIPLICATION SIGN}"
-#: Each status has a shape of its own, so that none rests on colour.
+#: Each status has its own shape, so that none depends on colour alone.
 SYMBOLS = {
     "pass": "✓",
     "fail": "✕",
@@ -29,7 +29,7 @@ KINDS = {
 
 
 def severity(ratio: float | None) -> float:
-    """A key to sort by: NaN is as bad as it gets, and nothing measured comes before zero."""
+    """A sort key for ratios: NaN is the worst, and None (not measured) is below zero."""
     if ratio is None:
         return -1.0
     return math.inf if math.isnan(ratio) else ratio
@@ -48,7 +48,7 @@ def figure(value: float | None, digits: int = 3) -> str:
 
 
 def scientific(value: float) -> str:
-    """For a column, whose figures are told apart by their exponents."""
+    """Scientific notation, so that a column is easy to scan. Small whole numbers stay plain."""
     count = abs(value) < 1e5 and float(value).is_integer()
     return figure(value, 5) if count or not math.isfinite(value) else f"{value:.1e}"
 
@@ -62,9 +62,9 @@ def times(ratio: float | None) -> str:
 
 def both_values(element: Element) -> tuple[str, str]:
     """The reference's value and the candidate's, with enough digits to tell them apart."""
-    ours, theirs = element.reference, element.candidate
-    digits = next((n for n in range(4, 17) if figure(ours, n) != figure(theirs, n)), 4) + 1
-    return figure(ours, digits), figure(theirs, digits)
+    first, second = element.reference, element.candidate
+    digits = next((n for n in range(4, 17) if figure(first, n) != figure(second, n)), 4) + 1
+    return figure(first, digits), figure(second, digits)
 
 
 def duration(seconds: float) -> str:

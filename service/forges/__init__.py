@@ -1,1 +1,1 @@
-"""GitHub, GitLab and Gitea: deliveries in, commit statuses out."""
+"""Forges (GitHub, GitLab and Gitea): their webhook deliveries in, and commit statuses out."""

@@ -1,4 +1,4 @@
-"""Jobs that a person starts: a fork's commit once it has been read, and a commit run again."""
+"""Jobs that a person starts: approving a fork's commit, and running a commit again."""
 
 from datetime import datetime
 
@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from parity.core.errors import shown
 
 from ..context import Service
-from ..errors import Refused
+from ..errors import ApiError
 from ..jobs.routing import dispatch
 from ..store.records import Job, Record
 from ..store.tables import pull_requests
@@ -33,29 +33,31 @@ def list_held(connection: sa.Connection) -> list[Held]:
 
 
 def approve(service: Service, repository: str, commit: str, approver: str | None = None) -> Job:
-    """`commit` is the whole hash: another commit with the same short one is easy to make."""
+    """`commit` is the full hash: making another commit with the same short hash is easy."""
     with service.database.write() as connection:
         registered = get_repository(connection, repository, lock=True)
-        own = pull_requests.c.repository == registered.key
-        held = (Source.model_validate(row.source) for row in connection.execute(_HELD.where(own)))
+        in_repo = pull_requests.c.repository == registered.key
+        held = (
+            Source.model_validate(row.source) for row in connection.execute(_HELD.where(in_repo))
+        )
         if not (sources := [source for source in held if source.commit == commit.lower()]):
-            raise Refused(
+            raise ApiError(
                 404,
                 "not-held",
                 f"{shown(commit)} is not waiting for approval in {registered.name}. Give the whole "
                 "hash of a pull request's newest commit; `parity repo held` lists them.",
             )
         released = pull_requests.c.number.in_([source.pull_request for source in sources])
-        connection.execute(pull_requests.update().where(own, released).values(held_since=None))
+        connection.execute(pull_requests.update().where(in_repo, released).values(held_since=None))
         job = start(service, connection, registered, sources[0], approver)
     dispatch(service)
     return job
 
 
 def rerun(service: Service, job: Job, submitter: str | None = None) -> Job:
-    """A new job for the commit of a hook's job, whose verdict becomes the commit's status."""
+    """Run the commit of a webhook's job again. The new verdict becomes the commit's status."""
     if (source := Source.of(job)) is None:
-        raise Refused(409, "not-from-a-hook", f"Job {job.id} has no commit to fetch. Submit it.")
+        raise ApiError(409, "not-from-a-hook", f"Job {job.id} has no commit to fetch. Submit it.")
     with service.database.write() as connection:
         repository = get_repository(connection, source.repository, lock=True)
         again = start(service, connection, repository, source, submitter)

@@ -1,4 +1,4 @@
-"""What becomes of a commit that a delivery names: a job, a wait for approval, or nothing.
+"""Decides what to do with a delivered commit: run it, hold it for approval, or ignore it.
 
 Callers hold the repository's lock, so one repository's changes are decided one at a time.
 """
@@ -18,14 +18,14 @@ from ..store.tables import jobs, pull_requests
 from .protocols.base import Closed
 from .repositories import Repository
 from .source import Source
-from .statuses import announce, announce_held, jobs_of_commit
+from .statuses import jobs_of_commit, queue_held_status, queue_status
 
-Outcome = Literal["queued", "duplicate", "held", "deferred", "ignored"]
+DeliveryOutcome = Literal["queued", "duplicate", "held", "deferred", "ignored"]
 
 
 @dataclass(frozen=True)
 class Decision:
-    outcome: Outcome
+    outcome: DeliveryOutcome
     detail: str
     job_id: str | None = None
 
@@ -33,7 +33,7 @@ class Decision:
 def decide(
     service: Service, connection: sa.Connection, repository: Repository, source: Source
 ) -> Decision:
-    """Raises `Refused` (429) if the queue is full; it can then be called again."""
+    """Raises `ApiError` (429) if the queue is full; it can then be called again."""
     commit = source.commit[:7]
     if source.pull_request is not None:
         head = _head(connection, repository, source.pull_request)
@@ -53,11 +53,11 @@ def decide(
         earlier = [job for job in earlier if job.branch == source.tags.branch]
     if earlier:
         if source.pull_request is not None and not source.fork:
-            _adopt(connection, repository, earlier[0], source)
+            _link_pull_request(connection, repository, earlier[0], source)
         return Decision("duplicate", f"{commit} already has a job.", earlier[0].id)
     if source.fork:
         _update(connection, repository, source.pull_request, held_since=now())
-        announce_held(connection, repository, source)
+        queue_held_status(connection, repository, source)
         return Decision("held", f"{commit} is from a fork, and runs once an operator approves it.")
     job = start(service, connection, repository, source, None)
     return Decision("queued", f"{commit} is queued.", job.id)
@@ -79,12 +79,12 @@ def start(
         callback=repository.callback or None,
     )
     job = submit_within(service, connection, submission)
-    announce(connection, repository, job)
+    queue_status(connection, repository, job)
     return job
 
 
 def close(connection: sa.Connection, repository: Repository, event: Closed) -> None:
-    """A job under way is left to finish, since its commit is still on its branch."""
+    """A running job is left to finish, since its commit is still on its branch."""
     head = _head(connection, repository, event.pull_request)
     if head and head.updated_at <= event.updated_at:
         _set_head(connection, repository, head.model_copy(update={"updated_at": event.updated_at}))
@@ -108,21 +108,23 @@ def cancel_unfinished(
 
 
 def _is_older(source: Source, head: Source) -> bool:
-    """Deliveries come in any order, and their times are only to the second."""
+    """Deliveries arrive in any order. Their times have whole seconds, so `replaces` breaks ties."""
     if source.updated_at != head.updated_at:
         return source.updated_at < head.updated_at
     return source.commit == head.replaces and source.replaces != head.commit
 
 
-def _adopt(connection: sa.Connection, repository: Repository, job: Job, source: Source) -> None:
-    """The push to a pull request's branch made the job, which now learns of the pull request."""
+def _link_pull_request(
+    connection: sa.Connection, repository: Repository, job: Job, source: Source
+) -> None:
+    """Attach a pull request to the job that the push to its branch already started."""
     current = lock_job(connection, job.id) or job
     earlier = Source.model_validate(current.source)
-    learnt = {"pull_request": source.pull_request, "base_branch": source.base_branch}
-    columns = {"pull_request": source.pull_request, "source": earlier.model_dump() | learnt}
+    linked = {"pull_request": source.pull_request, "base_branch": source.base_branch}
+    columns = {"pull_request": source.pull_request, "source": earlier.model_dump() | linked}
     connection.execute(jobs.update().where(jobs.c.id == job.id).values(columns))
     if current.state == State.DONE and earlier.base_branch != source.base_branch:
-        announce(connection, repository, current.model_copy(update=columns))
+        queue_status(connection, repository, current.model_copy(update=columns))
 
 
 def _head(connection: sa.Connection, repository: Repository, number: int) -> Source | None:

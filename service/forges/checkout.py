@@ -23,20 +23,20 @@ _RETRY_FETCH = tenacity.Retrying(
     stop=tenacity.stop_after_attempt(3),
     retry_error_callback=lambda state: state.outcome and state.outcome.result(),
 )
-# Enough to reach a commit that a few quick pushes have buried.
+# Deep enough to reach a commit that a few later pushes have followed.
 _FALLBACK_DEPTH = 200
 _KEPT_GIT_VARIABLES = ("GIT_SSL_", "GIT_SSH", "GIT_EXEC_PATH", "GIT_CONFIG_GLOBAL")
 
 
 class _Git:
-    """Works on a scratch repository outside the checkout, so a job finds nothing of it."""
+    """Runs git on a temporary repository outside the checkout, where the job cannot see it."""
 
     def __init__(self, repository: Repository, store: Path, seconds: float) -> None:
         token = repository.token.get_secret_value()
         login = base64.b64encode(f"{repository.protocol.git_user}:{token}".encode()).decode()
         self._secrets = (token, login)
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
-        # In the environment, the token is in no URL, command line or file.
+        # Passed through the environment, so that the token is in no URL, command line or file.
         config = {
             "http.extraHeader": f"Authorization: Basic {login}",
             "http.followRedirects": "false",
@@ -113,7 +113,7 @@ def _fetch(git: _Git, url: str, source: Source) -> str | None:
     """Returns git's error, or None on success."""
     fetch = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules")
     error = git.error_of(*fetch, "--depth=1", "--", url, source.commit)
-    # Some servers hand out only what a ref points at.
+    # Some servers refuse a fetch by hash. Fetch the ref's recent history instead.
     if error and "unadvertised" in error:
         git.error_of(*fetch, f"--depth={_FALLBACK_DEPTH}", "--", url, source.ref)
         return git.error_of("cat-file", "-e", source.commit) and error

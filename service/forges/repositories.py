@@ -9,7 +9,7 @@ from pydantic import Field, SecretStr
 
 from parity.core.errors import shown, unknown_name
 
-from ..errors import Refused, SetupError
+from ..errors import ApiError, SetupError
 from ..jobs.needs import Label
 from ..store.records import Record
 from ..store.tables import deliveries, repositories
@@ -27,7 +27,7 @@ class Repository(Record):
     clone_url: str
     api_url: str
     token: SecretStr
-    #: None stands for PARITY_WEBHOOK_SECRET.
+    #: None means that PARITY_WEBHOOK_SECRET is used.
     secret: SecretStr | None = None
     spec: str = "parity.yaml"
     context: str = Field(default="parity", pattern=r"^[ -~]{1,100}$")
@@ -44,7 +44,7 @@ class Repository(Record):
 
 
 def default_api_url(forge: str, name: str, clone_url: str) -> str:
-    """Where the API is, for a forge that serves its repositories under their own names."""
+    """Derive the API's URL from a clone URL of the form SITE/OWNER/NAME."""
     found = re.fullmatch(rf"(https?://.+)/{re.escape(name)}(\.git)?/?", clone_url, re.IGNORECASE)
     if found is None:
         raise SetupError(
@@ -55,7 +55,7 @@ def default_api_url(forge: str, name: str, clone_url: str) -> str:
 
 
 def register(connection: sa.Connection, repository: Repository) -> None:
-    """Add it, or replace what is known of it."""
+    """Add the repository, or replace its registration."""
     _check(repository)
     columns = repository.model_dump() | {
         "api_url": repository.api_url.rstrip("/"),
@@ -66,7 +66,7 @@ def register(connection: sa.Connection, repository: Repository) -> None:
     if earlier is None:
         connection.execute(repositories.insert(), columns | {"key": repository.key})
     elif earlier.forge == repository.forge:
-        # Jobs and their history carry the name as it was first spelt.
+        # Keep the name's first spelling, which jobs and their history already use.
         update = repositories.update().where(repositories.c.key == repository.key)
         connection.execute(update.values(columns | {"name": earlier.name}))
     else:
@@ -99,7 +99,7 @@ def get_repository(connection: sa.Connection, name: str, lock: bool = False) -> 
         return repository
     known = list(connection.scalars(sa.select(repositories.c.name)))
     missing = f"{shown(name)} is not registered. `parity repo add` registers it."
-    raise Refused(
+    raise ApiError(
         404, "no-such-repository", unknown_name("repository", name, known) if known else missing
     )
 

@@ -1,4 +1,4 @@
-"""Where a hook's job comes from. It is stored with the job, and holds no secret."""
+"""The commit that a webhook's job tests. It is stored with the job, and holds no secret."""
 
 from ..store.records import Job, Tags
 from .protocols.base import Change
@@ -6,7 +6,7 @@ from .protocols.base import Change
 
 class Source(Change):
     repository: str
-    #: The service's address as the API knew it: a worker's own settings may not say.
+    #: The service's address, from the API process. A worker's settings may not have it.
     site: str
 
     @classmethod
@@ -15,7 +15,7 @@ class Source(Change):
 
     @property
     def tags(self) -> Tags:
-        # No ref has a colon, so that a fork's `main` is never taken for the repository's.
+        # Refs cannot contain a colon, so a fork's `main` is never confused with the repository's.
         branch = f"fork:{self.branch}" if self.fork else self.branch or self.ref
         return Tags(
             repository=self.repository,

@@ -1,4 +1,4 @@
-"""A job, worded as the status of its commit."""
+"""Reports a job's state to its forge, as the status of its commit."""
 
 import json
 import re
@@ -9,26 +9,26 @@ import sqlalchemy as sa
 from parity.report.base import Verdict
 
 from ..context import Service
-from ..jobs.baseline import against_baseline
+from ..jobs.baseline import compare_with_baseline
 from ..jobs.planning import digest
 from ..jobs.queries import list_jobs
-from ..notify.outbox import Claimed, Outgoing, enqueue
+from ..notify.outbox import ClaimedMessage, NewMessage, enqueue
 from ..notify.sender import Request, send_due
 from ..store.records import Job, State
 from ..store.tables import jobs
-from .protocols.base import Outcome, Status
+from .protocols.base import Status, StatusOutcome
 from .repositories import Repository, find_repository, get_repository
 from .source import Source
 
 
 def jobs_of_commit(connection: sa.Connection, repository: Repository, commit: str) -> list[Job]:
-    """Those that hooks made and that were not cancelled, newest first."""
+    """The commit's jobs that came from webhooks and were not cancelled, newest first."""
     from_hook = [jobs.c.repository == repository.name, jobs.c.source.is_not(None)]
     wanted = [jobs.c.commit == commit, jobs.c.state != State.CANCELLED]
     return list_jobs(connection, from_hook + wanted)
 
 
-def announce(connection: sa.Connection, repository: Repository, job: Job) -> None:
+def queue_status(connection: sa.Connection, repository: Repository, job: Job) -> None:
     source = Source.model_validate(job.source)
     if job.state == State.CANCELLED:
         # The commit may be on another branch too, whose verdict must not be overwritten.
@@ -38,31 +38,31 @@ def announce(connection: sa.Connection, repository: Repository, job: Job) -> Non
         if others and others[0].state != State.DONE:
             return
         job = others[0] if others else job
-    outcome: Outcome
+    outcome: StatusOutcome
     if job.state == State.DONE:
-        outcome = cast(Outcome, job.verdict)
+        outcome = cast(StatusOutcome, job.verdict)
         text = _verdict(connection, job, repository.protocol.description_length)
     elif job.state == State.CANCELLED:
         outcome, text = "cancelled", job.summary or "Cancelled."
     else:
         outcome, text = "pending", f"Running {repository.spec}."
-    _post(connection, repository, source, outcome, text, job)
+    _add_to_outbox(connection, repository, source, outcome, text, job)
 
 
-def announce_held(connection: sa.Connection, repository: Repository, source: Source) -> None:
+def queue_held_status(connection: sa.Connection, repository: Repository, source: Source) -> None:
     text = "This commit is from a fork, and runs once an operator approves it."
-    _post(connection, repository, source, "pending", text, None)
+    _add_to_outbox(connection, repository, source, "pending", text, None)
 
 
 def queue_final_status(connection: sa.Connection, job: Job) -> None:
     """For a job that has ended, if it came from a repository that is still registered."""
     source = Source.of(job)
     if source and (repository := find_repository(connection, source.repository)):
-        announce(connection, repository, job)
+        queue_status(connection, repository, job)
 
 
 def send_statuses(service: Service) -> None:
-    def make_request(message: Claimed) -> Request:
+    def make_request(message: ClaimedMessage) -> Request:
         with service.database.read() as connection:
             repository = get_repository(connection, str(message.repository))
         token = repository.token.get_secret_value()
@@ -72,14 +72,14 @@ def send_statuses(service: Service) -> None:
             secret=token,
             # Not 401, 403 or 404: a new token may cure those.
             permanent_errors=(400, 410, 422),
-            is_duplicate=repository.protocol.already_holds,
+            is_duplicate=repository.protocol.is_duplicate_status,
         )
 
     send_due(service, "status", make_request)
 
 
-def fitted(text: str, length: int) -> str:
-    """One line of at most `length` characters. GitHub refuses any that takes four bytes."""
+def fit_line(text: str, length: int) -> str:
+    """One line of at most `length` characters. GitHub rejects characters of four UTF-8 bytes."""
     line = re.sub("[^\x20-\x7e\xa0-\ud7ff\ue000-\uffff]", "?", " ".join(text.split()))
     return line if len(line) <= length else f"{line[: length - 3]}..."
 
@@ -87,40 +87,40 @@ def fitted(text: str, length: int) -> str:
 def _verdict(connection: sa.Connection, job: Job, length: int) -> str:
     lead, summary = str(job.verdict).upper(), job.summary or ""
     note = ""
-    if job.verdict != Verdict.PASS and (standing := against_baseline(connection, job)):
-        base = fitted(standing.baseline.branch or "", 30)
-        if standing.new:
-            counts = f"{len(standing.new)} new, {len(standing.known)} known on {base}"
-            note = f" ({counts})" if standing.known else " (new)"
-        elif standing.known:
+    if job.verdict != Verdict.PASS and (comparison := compare_with_baseline(connection, job)):
+        base = fit_line(comparison.baseline.branch or "", 30)
+        if comparison.new:
+            counts = f"{len(comparison.new)} new, {len(comparison.known)} known on {base}"
+            note = f" ({counts})" if comparison.known else " (new)"
+        elif comparison.known:
             note = f" (known on {base})"
-    if job.module and f" at {job.module}" not in fitted(f"{lead}{note}: {summary}", length):
+    if job.module and f" at {job.module}" not in fit_line(f"{lead}{note}: {summary}", length):
         lead += f" at {job.module}"
     return f"{lead}{note}: {summary}"
 
 
-def _post(
+def _add_to_outbox(
     connection: sa.Connection,
     repository: Repository,
     source: Source,
-    outcome: Outcome,
+    outcome: StatusOutcome,
     text: str,
     job: Job | None,
 ) -> None:
     forge = repository.protocol
     status = Status(
         outcome=outcome,
-        description=fitted(text, forge.description_length),
+        description=fit_line(text, forge.description_length),
         url=f"{source.site}/jobs/{job.id}" if job else f"{source.site}/ops",
         context=repository.context,
         ref=source.ref,
     )
-    message = Outgoing(
+    message = NewMessage(
         kind="status",
         job_id=job.id if job else None,
         title=f"{repository.name}@{source.commit[:7]} {outcome}",
         subject=digest([repository.key, source.commit, forge.status_per_ref and source.ref]),
-        # Forges count requests by token.
+        # Forges apply their rate limits per token.
         destination=digest([repository.api_url, repository.token.get_secret_value()])[:16],
         address=forge.status_path(repository.name, source.commit),
         repository=repository.key,

@@ -3,8 +3,9 @@
     supervisor  -- asks -->  warm parent  -- forks -->  child
     (no torch)               (imports only)             (runs the engine)
 
-Nothing here knows of the database: `parity run` uses it as a worker does.
+The warm parent has torch imported already, so a child starts in milliseconds. Nothing here uses
+the database, so `parity run` and the worker can both use it.
 """
 
-#: Sent before the request, to a process that waits as a spare on an idle worker.
-REHEARSE = b"r"
+#: Tells an idle worker's spare process to warm itself up before its request arrives.
+WARM_UP = b"r"

@@ -1,5 +1,5 @@
-"""A job's process. It reads one request, and answers with a line for each event: its kind, a
-space, and JSON. Nothing is pickled, since what comes back has passed through users' code."""
+"""The process that runs a job. It reads one request, and writes a line for each event: the kind, a
+space, and JSON. Pickle would be unsafe, because users' code runs in this process."""
 
 import ctypes
 import faulthandler
@@ -23,14 +23,14 @@ from parity.report.progress import Event, Stage, Undiagnosed
 from parity.report.schema import Environment
 from parity.spec.schema import Spec
 
-from . import REHEARSE
+from . import WARM_UP
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_REHEARSAL = {"model": "bert-attention", "device": "cpu"}
+_WARM_UP_SPEC = {"model": "bert-attention", "device": "cpu"}
 
 
 def main(descriptor: int) -> NoReturn:
-    _be_expendable()
+    _set_up_process()
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
 
@@ -58,39 +58,39 @@ def main(descriptor: int) -> NoReturn:
 
 
 def _await_request(channel: socket.socket) -> bytes:
-    while channel.recv(1, socket.MSG_PEEK) == REHEARSE:
+    while channel.recv(1, socket.MSG_PEEK) == WARM_UP:
         channel.recv(1)
-        _rehearse(channel)
+        _warm_up(channel)
     return channel.makefile("rb").readline()
 
 
-class _Wanted(BaseException):
-    """A request has come."""
+class _RequestArrived(BaseException):
+    """Stops the warm-up, because a real job is waiting."""
 
 
-def _rehearse(channel: socket.socket) -> None:
-    """Use the wait for a job to pay for what any first run does: copying the parent's pages, and
-    torch's own lazy set-up. That is a third of a small job's time."""
+def _warm_up(channel: socket.socket) -> None:
+    """Run a tiny job while idle, to pay the costs of any first run: copying the parent's memory
+    pages, and torch's lazy set-up. Those are a third of a small job's time."""
     from parity.cache.store import Store
     from parity.engine import run_specs
 
     def listener(event: Event) -> None:
-        _line(event)
+        _encode(event)
         if select.select([channel], [], [], 0)[0]:
-            raise _Wanted
+            raise _RequestArrived
 
-    with suppress(_Wanted, Exception):
-        nowhere = Store(Path(os.devnull), 2**30)
-        run_specs([validate(Spec, _REHEARSAL)], listener=listener, store=nowhere)
+    with suppress(_RequestArrived, Exception):
+        null_store = Store(Path(os.devnull), 2**30)
+        run_specs([validate(Spec, _WARM_UP_SPEC)], listener=listener, store=null_store)
 
 
 def adopt_orphans() -> None:
-    """Have descendants whose own parent exits become our children, and not the system's."""
+    """Become the parent of orphaned descendants, so that they can still be found and killed."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
-def _be_expendable() -> None:
-    """Die with the parent, be the kernel's first choice when memory runs out, and say where."""
+def _set_up_process() -> None:
+    """Print a traceback on a crash, die with the parent, and be killed first if memory runs out."""
     faulthandler.enable()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
@@ -99,7 +99,7 @@ def _be_expendable() -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _line(event: Event) -> tuple[str, str]:
+def _encode(event: Event) -> tuple[str, str]:
     if isinstance(event, Stage):
         return "stage", json.dumps(vars(event))
     if isinstance(event, Undiagnosed):
@@ -109,7 +109,7 @@ def _line(event: Event) -> tuple[str, str]:
 
 def _run(request: dict[str, Any], send: Callable[[str, str], None], afterwards: ExitStack) -> None:
     def listener(event: Event) -> None:
-        send(*_line(event))
+        send(*_encode(event))
 
     if not request["specs"]:
         from parity.runners.environment import describe_environment
@@ -129,7 +129,7 @@ def _run(request: dict[str, Any], send: Callable[[str, str], None], afterwards: 
     else:
         store = Store.of_size(request["cache_size"])
         run_specs(specs, listener=listener, only=request["only"], provisional=True, store=store)
-        if store and request["lingers"]:
+        if store and request["flush_after_report"]:
             afterwards.callback(store.flush)
         elif store:
             store.flush()

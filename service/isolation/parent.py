@@ -28,7 +28,7 @@ def serve(control: socket.socket, scratch: str) -> NoReturn:
 
         preload()
         child.adopt_orphans()
-        gc.freeze()  # A collection in a child would otherwise touch, and so copy, every page.
+        gc.freeze()  # Or garbage collection in a child would touch, and so copy, every page.
     exits, exit_writer = socket.socketpair()
     exit_writer.setblocking(False)
     signal.set_wakeup_fd(exit_writer.fileno(), warn_on_full_buffer=False)
@@ -47,13 +47,13 @@ def serve(control: socket.socket, scratch: str) -> NoReturn:
         if not descriptors:
             for pid in children:
                 _kill_group(pid)
-            _kill_adopted(spare=())
+            _kill_adopted(keep=())
             shutil.rmtree(scratch, ignore_errors=True)
             os._exit(0)
         status, events, output = descriptors
-        own = [control.fileno(), exits.fileno(), exit_writer.fileno(), status, *children.values()]
+        sockets = [control.fileno(), exits.fileno(), exit_writer.fileno(), status]
         if (pid := os.fork()) == 0:
-            _become_child(events, output, own, warm)
+            _become_child(events, output, [*sockets, *children.values()], warm)
         os.close(events)
         os.close(output)
         children[pid] = status
@@ -62,7 +62,7 @@ def serve(control: socket.socket, scratch: str) -> NoReturn:
 
 
 def _kill_group(pid: int) -> None:
-    """A job's process and whatever it started. It may not have made its group yet."""
+    """Kill a job's process group, and the process itself in case it has no group yet."""
     for kill in (os.killpg, os.kill):
         with suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
@@ -77,14 +77,14 @@ def _report_exits(children: dict[int, int]) -> None:
             with suppress(OSError):
                 os.write(children[pid], b"%d\n" % os.waitstatus_to_exitcode(status))
             os.close(children.pop(pid))
-    _kill_adopted(spare=children)
+    _kill_adopted(keep=children)
 
 
-def _kill_adopted(spare: Collection[int]) -> None:
-    """What a job detached from its process group falls to us when the job ends. Linux only."""
+def _kill_adopted(keep: Collection[int]) -> None:
+    """Kill the processes that left a job's group, which we adopt when the job ends. Linux only."""
     listing = Path(f"/proc/self/task/{os.getpid()}/children")
     with suppress(OSError):
-        while strays := [pid for pid in map(int, listing.read_text().split()) if pid not in spare]:
+        while strays := [pid for pid in map(int, listing.read_text().split()) if pid not in keep]:
             for pid in strays:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)

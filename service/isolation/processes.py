@@ -17,9 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from . import REHEARSE
+from . import WARM_UP
 
-# What torch, its compilers and the hub's client read. Anything else may be someone's secret.
+# The variables that torch, its compilers and the hub's client read. Others may hold secrets.
 _PASSED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|CC|CXX|CPATH|VIRTUAL_ENV|CONDA_PREFIX|PARITY_CACHE\w*"
     r"|\w+_CA_BUNDLE|\w*LIBRARY_PATH|(HTTPS?|ALL|NO)_PROXY|(PYTHON|TORCH|PYTORCH|CUDA)\w*"
@@ -30,8 +30,8 @@ _PASSED = re.compile(
 _SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSWORD|CREDENTIAL|_KEY$", re.IGNORECASE)
 _DEFAULTS = {
     "PYTHONUNBUFFERED": "1",
-    # By default idle threads spin for milliseconds, which made a small job 20 times as slow beside
-    # other work. This still bridges the gap between one operator and the next.
+    # By default, idle OpenMP threads spin for milliseconds, which made a small job 20 times slower
+    # on a busy machine. This shorter spin still covers the gap between two operators.
     "GOMP_SPINCOUNT": "1000",
     # A page fault costs more than most arithmetic on that page. So torch and glibc ask for huge
     # pages, and glibc keeps up to 256 MiB of freed blocks under 32 MiB for the next tensors.
@@ -57,7 +57,7 @@ class Child:
         self.status, self.events, self.output = status, events, output
         self.process: psutil.Process | None = None
         self.exit_code: int | None = None
-        self.gone = self.rehearsed = False
+        self.gone = self.warmed_up = False
         self._descendants: list[psutil.Process] = []
         self._listed_at = time.monotonic()
 
@@ -87,7 +87,7 @@ class Child:
         return total
 
     def kill(self) -> None:
-        """With its process group, and those of its descendants that have left that."""
+        """Kill the process, its group, and any descendants that have left the group."""
         if self.process is None:
             return
         if self.exit_code is None:
@@ -109,29 +109,29 @@ class Child:
 
 
 class WarmParent:
-    """Starts importing at once, and again if it is ever found dead."""
+    """Starts the warm parent process at once, and restarts it if it dies."""
 
     def __init__(self, environment: Mapping[str, str], *, keep_spare: bool = False) -> None:
         self._environment = {**_DEFAULTS, **environment}
         self._lock = threading.Lock()
         self.keeps_spare = keep_spare
         self._spare: Child | None = None
-        #: For jobs' folders. The parent removes it on its way out, even if we were killed.
+        #: Holds the jobs' folders. The parent removes it when it exits, even if we were killed.
         self.scratch = Path(tempfile.mkdtemp(prefix="parity-"))
         self._start()
 
     def _start(self) -> None:
-        self._control, theirs = socket.socketpair()
+        self._control, far_end = socket.socketpair()
         # -P: a file in the working directory must not shadow a library.
         program = [sys.executable, "-P", "-m", f"{__package__}.parent"]
-        with theirs:
+        with far_end:
             self._process = subprocess.Popen(
-                [*program, str(theirs.fileno()), self.scratch],
+                [*program, str(far_end.fileno()), self.scratch],
                 env=self._environment,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[far_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
-                # Ctrl-C is for the process in charge, which then ends the jobs in order.
+                # Keep Ctrl-C from reaching it. This process handles that, and ends jobs cleanly.
                 start_new_session=True,
             )
 
@@ -147,26 +147,26 @@ class WarmParent:
                 self._spare = self._fork()
             return child
 
-    def rehearse(self) -> None:
+    def warm_up_spare(self) -> None:
         """Have the spare process warm itself up, now that the cores are free."""
         with self._lock, suppress(OSError):
-            if self._spare and not self._spare.rehearsed:
-                self._spare.rehearsed = True
-                self._spare.events.send(REHEARSE)
+            if self._spare and not self._spare.warmed_up:
+                self._spare.warmed_up = True
+                self._spare.events.send(WARM_UP)
 
     def _fork(self) -> Child:
-        status, their_status = socket.socketpair()
-        events, their_events = socket.socketpair()
+        status, far_status = socket.socketpair()
+        events, far_events = socket.socketpair()
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
-        with their_status, their_events, FileIO(writer, "w"):
-            theirs = [their_status.fileno(), their_events.fileno(), writer]
+        with far_status, far_events, FileIO(writer, "w"):
+            far_ends = [far_status.fileno(), far_events.fileno(), writer]
             try:
-                socket.send_fds(self._control, [b"f"], theirs)
+                socket.send_fds(self._control, [b"f"], far_ends)
             except ConnectionError:
                 self._stop()
                 self._start()
-                socket.send_fds(self._control, [b"f"], theirs)
+                socket.send_fds(self._control, [b"f"], far_ends)
         return Child(status, events, FileIO(reader))
 
     def close(self) -> None:

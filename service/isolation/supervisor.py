@@ -25,33 +25,33 @@ from .processes import Child, WarmParent
 
 # A process fills fresh memory at a few GB a second, so it overshoots its limit by under 0.5 GB.
 _TICK_SECONDS = 0.1
-#: An event of the engine's, what the process printed, or None as a tick when all is quiet.
+#: An engine event, bytes that the process printed, or None as a regular tick.
 Update = Event | bytes | None
 
 
 @dataclass(frozen=True)
 class Limits:
-    #: For each case, since a sweep's length says nothing of a hang.
+    #: Applies to each case, not the whole job: a long sweep is not a hang.
     seconds: float | None = None
     memory: int | None = None
-    #: Bytes of disk for references' runs.
+    #: Bytes of disk for caching the reference's results.
     cache: int = 0
 
 
-class Died(Exception):
+class ProcessDied(Exception):
     """The process ended without finishing. The message says how."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
-    """Some of a job's cases. After a death, those that are left go on in a new process."""
+class Supervisor:
+    """Runs some of a job's cases. If their process dies, the rest continue in a new one."""
 
     parent: WarmParent
     specs: Sequence[Spec]
     folder: Path
     import_path: Sequence[Path] = ()
     limits: Limits = Limits()
-    #: None for as many as the warm parent's environment says.
+    #: None uses the thread count in the warm parent's environment.
     threads: int | None = None
 
     def updates(self, only: Sequence[int]) -> Generator[Update, None, None]:
@@ -76,23 +76,23 @@ class Run:
                     elif update.index in remaining:
                         del remaining[update.index]
                         yield update
-        except (Died, OSError) as error:
+        except (ProcessDied, OSError) as error:
             cause = str(error)
         if not remaining:
             return
         if undiagnosed is not None and undiagnosed.index in remaining:
             notes = [*undiagnosed.notes, f"Diagnosis was cut short. {cause}"]
-            victim = CaseReport(**dict(undiagnosed) | {"notes": notes})
+            report = CaseReport(**dict(undiagnosed) | {"notes": notes})
         else:
             if stage is None or stage.case not in remaining:
                 stage = Stage(next(iter(remaining)), None, "start")
-            victim = error_at(expand(self.specs, [stage.case])[0], stage, cause)
-        del remaining[victim.index]
-        yield f"{victim.name}: {cause}\n".encode(errors="replace")
-        yield victim
+            report = error_at(expand(self.specs, [stage.case])[0], stage, cause)
+        del remaining[report.index]
+        yield f"{report.name}: {cause}\n".encode(errors="replace")
+        yield report
 
     def write_bundle(self, destination: Path) -> Generator[Update, None, None]:
-        """Make the reproduction of the only case. Raises `Died` or `SpecError` if it cannot."""
+        """Write the reproduction of the only case, or raise `ProcessDied` or `SpecError`."""
         return _watch(self.parent.fork(), self._request([], str(destination)), self.limits)
 
     def _request(self, only: list[int], bundle: str | None = None) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class Run:
             "only": only,
             "cache_size": self.limits.cache,
             # A worker's parent outlives the job, so the cache can be written after the report.
-            "lingers": self.parent.keeps_spare,
+            "flush_after_report": self.parent.keeps_spare,
             "threads": self.threads,
             "folder": str(self.folder),
             "import_path": [str(path) for path in self.import_path],
@@ -116,7 +116,7 @@ def error_at(case: Case, stage: Stage, message: str) -> CaseReport:
 
 
 def find_environment(parent: WarmParent) -> Environment:
-    """Asks a child, since looking for devices starts CUDA. Raises `Died`."""
+    """Ask a child process, because looking for devices initialises CUDA. Raises `ProcessDied`."""
     updates = list(_watch(parent.fork(), {"specs": []}, Limits(seconds=300)))
     return next(update for update in updates if isinstance(update, Environment))
 
@@ -130,13 +130,13 @@ def _watch(child: Child, request: dict[str, Any], limits: Limits) -> Generator[U
                 yield None
             child.read_status()
             if child.gone:
-                raise Died("The engine could not be started. Run `parity doctor`.")
+                raise ProcessDied("The engine could not be started. Run `parity doctor`.")
             child.events.sendall(json.dumps(request).encode() + b"\n")
             selector.register(child.output, selectors.EVENT_READ)
             selector.register(child.events, selectors.EVENT_READ)
             yield from _follow(child, selector, limits)
             finished = True
-        except (Died, SpecError):
+        except (ProcessDied, SpecError):
             child.kill()
             yield from _drain(child.output)
             raise
@@ -164,10 +164,11 @@ def _follow(child: Child, selector: selectors.BaseSelector, limits: Limits) -> I
                     yield event
                     if isinstance(event, CaseReport):
                         case_started = time.monotonic()
-        elif child.status in ready:  # Only now: what it said before it died still counts.
+        # Only after its events, so that none sent before a crash is lost.
+        elif child.status in ready:
             child.read_status()
             if child.gone:
-                raise Died(_how(child.exit_code))
+                raise ProcessDied(_describe_exit(child.exit_code))
         if (now := time.monotonic()) - measured >= _TICK_SECONDS:
             measured = now
             _enforce(child, limits, now - case_started)
@@ -176,12 +177,12 @@ def _follow(child: Child, selector: selectors.BaseSelector, limits: Limits) -> I
 
 def _enforce(child: Child, limits: Limits, seconds: float) -> None:
     if limits.seconds and seconds > limits.seconds:
-        raise Died(
+        raise ProcessDied(
             f"It was still running after the time limit of {limits.seconds:g} s. Look for a hang, "
             "make the case smaller, or raise PARITY_JOB_TIMEOUT."
         )
     if limits.memory and (used := child.memory()) > limits.memory:
-        raise Died(
+        raise ProcessDied(
             f"It ran out of memory, at {size(used)} against the limit of {size(limits.memory)}. "
             "Make the case smaller, or raise PARITY_JOB_MEMORY."
         )
@@ -218,15 +219,15 @@ def _decode(line: bytearray) -> Event | None:
                 return None
         detail = json.loads(text)
     except (ValueError, TypeError):
-        raise Died("The process sent a result that cannot be read.") from None
+        raise ProcessDied("The process sent a result that cannot be read.") from None
     if kind == b"refused":
         raise SpecError(*(Problem(**problem) for problem in detail))
-    raise Died(f"The process stopped on {detail}")
+    raise ProcessDied(f"The process stopped on {detail}")
 
 
-def _how(exit_code: int | None) -> str:
+def _describe_exit(exit_code: int | None) -> str:
     if exit_code is None:
-        return "The process was lost with the one that started it."
+        return "The process died together with its parent process."
     if exit_code >= 0:
         return f"The process exited with status {exit_code} before it had finished."
     name = next((each.name for each in signal.Signals if each == -exit_code), str(-exit_code))

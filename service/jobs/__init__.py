@@ -1,1 +1,1 @@
-"""A job's life in the store: submitted, cut into shards, routed, recorded, read and expired."""
+"""Jobs in the database: submitting, splitting into shards, routing, finishing and expiring."""

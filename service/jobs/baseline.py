@@ -1,4 +1,4 @@
-"""New or known: a job's failures beside those of the branch that it would be merged into."""
+"""Tells new failures from known ones, by comparing a job with an earlier run: its baseline."""
 
 from typing import Any, Literal
 
@@ -11,9 +11,9 @@ from ..store.tables import cases, jobs
 from .queries import select_job
 
 
-class Standing(Record):
+class BaselineComparison(Record):
     baseline: Job
-    #: Indices of the cases that do not pass. A known one ended the same way, at the same module.
+    #: Indices of the cases that do not pass. Known: the baseline has the same verdict and module.
     new: list[int]
     known: list[int]
     #: Names of the cases that pass now and did not in the baseline.
@@ -24,7 +24,7 @@ class Standing(Record):
         return "new" if self.new else "known" if self.known else "fixed" if self.fixed else None
 
 
-def against_baseline(connection: sa.Connection, job: Job) -> Standing | None:
+def compare_with_baseline(connection: sa.Connection, job: Job) -> BaselineComparison | None:
     if (baseline := find_baseline(connection, job)) is None:
         return None
     before = _results(connection, baseline)
@@ -37,12 +37,15 @@ def against_baseline(connection: sa.Connection, job: Job) -> Standing | None:
             (known if (verdict, module) == (earlier, earlier_module) else new).append(index)
         elif earlier != Verdict.PASS:
             fixed.append(name)
-    return Standing(baseline=baseline, new=new, known=known, fixed=fixed)
+    return BaselineComparison(baseline=baseline, new=new, known=known, fixed=fixed)
 
 
 def find_baseline(connection: sa.Connection, job: Job) -> Job | None:
-    """For a hook's job, the latest run on its base branch. For any other, the run before it of the
-    same spec, on its own branch if there is one. It is settled once the job has ended."""
+    """The run to compare `job` with. It does not change once the job has ended.
+
+    For a webhook's job, it is the latest run on the base branch. For any other job, it is the
+    previous run of the same spec, on the same branch if there is one.
+    """
     earlier = [
         jobs.c.history_key == job.history_key,
         jobs.c.number < job.number,

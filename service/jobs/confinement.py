@@ -1,4 +1,4 @@
-"""Keeps a submitted spec's code and files inside the folders that were listed for it."""
+"""Keeps a submitted spec's code and files inside the allowed folders."""
 
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -28,14 +28,13 @@ def check_paths(specs: Sequence[Spec], folders: Sequence[Path], *, exist: bool) 
     return uploaded
 
 
-def localized(
+def localize_specs(
     specs: Sequence[Spec],
     only: Collection[int] | None,
     folders: Sequence[Path],
     fetch: Callable[[str], Path],
 ) -> list[Spec]:
-    """The specs as this machine runs the cases in `only`: paths checked and absolute, and uploads
-    fetched."""
+    """Check paths, make them absolute and fetch uploads, to run the cases in `only` here."""
     start = _start(folders)
     if not local_paths(specs, start, only):
         return list(specs)
@@ -47,7 +46,7 @@ def localized(
 
 
 def _start(folders: Sequence[Path]) -> Path:
-    # Nothing exists below the null device, so that every bare name is then the hub's.
+    # With no folders, use one that holds nothing, so that a bare model name always means the hub.
     return folders[0].expanduser().absolute() if folders else Path(os.devnull)
 
 

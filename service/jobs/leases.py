@@ -1,4 +1,4 @@
-"""A worker's hold on a shard, through which all of its writes go."""
+"""A lease is one worker's exclusive right to run a shard. All its writes go through the lease."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -18,17 +18,17 @@ from ..store.columns import now
 from ..store.records import Job, State
 from ..store.tables import WAITING, cases, documents, jobs, logs, shards
 from . import planning
-from .lifecycle import announce_end, finish, lock_job, store_cases
+from .lifecycle import finish, lock_job, publish_end, store_cases
 from .needs import Needs, check_memory
 from .routing import read_needs
 from .submission import spec_columns
 
-#: Stands in a log for what was cut from its start.
+#: Replaces the start of a log that grew too long.
 LOG_CUT_NOTE = "[Earlier output is left out: the limit is {limit:,} bytes.]\n"
 
 
-class Displaced(Exception):
-    """The shard is no longer this worker's: its job was cancelled, or given to another."""
+class LeaseLost(Exception):
+    """The shard is no longer this worker's: it was cancelled, or given to another worker."""
 
 
 @dataclass
@@ -39,10 +39,10 @@ class Lease:
     token: str
     #: How often the shard has been started, this time included.
     starts: int
-    #: Both are None while the job has yet to be prepared. Cases with a result are left out.
+    #: Both are None until the job's specs are fetched. `remaining` has the cases with no result.
     specs: list[dict[str, Any]] | None
     remaining: list[int] | None
-    #: Where the start before this one had got to.
+    #: The stage that the previous start had reached.
     last_stage: Stage | None
 
     def check(self) -> None:
@@ -58,43 +58,45 @@ class Lease:
         log: str = "",
         last: bool = False,
     ) -> None:
-        """Store what has happened since the call before. `last` also closes the shard, and with
-        the job's last shard the job."""
+        """Store what happened since the previous call. With `last`, also finish the shard, and
+        finish the job if this was its last shard."""
         with self._transaction() as (connection, job):
             if reports:
-                store_cases(connection, job.id, self._placed(connection, environment, reports))
+                store_cases(
+                    connection, job.id, self._with_environment(connection, environment, reports)
+                )
             if log:
                 self._append_log(connection, log)
             if stage and not last:
-                connection.execute(shards.update().where(self._mine).values(stage=asdict(stage)))
+                connection.execute(shards.update().where(self._leased).values(stage=asdict(stage)))
             if not last:
                 return
-            connection.execute(shards.delete().where(self._mine))
+            connection.execute(shards.delete().where(self._leased))
             if connection.scalar(sa.select(shards.c.id).where(shards.c.job_id == job.id).limit(1)):
                 return
             ended = finish(self.service, connection, job)
-        announce_end(self.service, ended)
+        publish_end(self.service, ended)
 
     def fail_job(self, summary: str) -> None:
         """End a job that has no cases to put the error on."""
         with self._transaction() as (connection, job):
             ended = finish(self.service, connection, job, summary)
-        announce_end(self.service, ended)
+        publish_end(self.service, ended)
 
-    def keep_bundle(self, upload_id: str) -> None:
+    def save_reproduction(self, upload_id: str) -> None:
         with self._transaction() as (connection, job):
             document = documents.c.job_id == job.id
             connection.execute(documents.update().where(document).values(bundle=upload_id))
 
     def release(self) -> None:
         """Give the shard back. This start does not count towards its limit of starts."""
-        back = shards.update().where(self._mine).values(**WAITING, starts=shards.c.starts - 1)
+        back = shards.update().where(self._leased).values(**WAITING, starts=shards.c.starts - 1)
         with self._transaction() as (connection, _):
             connection.execute(back)
 
     def plan(self, specs: Sequence[Spec]) -> Needs:
-        """Store the specs that preparation found and cut the job up. This shard becomes the first
-        part; returns what that needs."""
+        """Store the fetched specs and split the job into shards. This shard becomes the first;
+        returns what it needs from a worker."""
         expanded = expand(specs)
         limit = self.service.settings.max_case_memory
         check_memory(expanded, limit, "PARITY_MAX_CASE_MEMORY")
@@ -109,33 +111,33 @@ class Lease:
             if stored.specs is None:
                 connection.execute(documents.update().where(document).values(spec_columns(specs)))
                 connection.execute(jobs.update().where(jobs.c.id == job.id).values(described))
-                connection.execute(shards.update().where(self._mine).values(columns))
+                connection.execute(shards.update().where(self._leased).values(columns))
                 planning.add_shards(connection, job.id, needs, rest)
         self.specs = [spec.to_data() for spec in specs]
         self.remaining = [case.index for case in first]
         return read_needs(columns["needs"])
 
     @property
-    def _mine(self) -> sa.ColumnElement[bool]:
+    def _leased(self) -> sa.ColumnElement[bool]:
         return (shards.c.id == self.shard_id) & (shards.c.lease == self.token)
 
     def _check(self, connection: sa.Connection) -> None:
-        if connection.scalar(sa.select(shards.c.id).where(self._mine)) is None:
-            raise Displaced
+        if connection.scalar(sa.select(shards.c.id).where(self._leased)) is None:
+            raise LeaseLost
 
     @contextmanager
     def _transaction(self) -> Iterator[tuple[sa.Connection, Job]]:
-        """Locks the job, and raises `Displaced` unless the shard is still this worker's."""
+        """Locks the job, and raises `LeaseLost` unless the shard is still this worker's."""
         with self.service.database.write() as connection:
             if (job := lock_job(connection, self.job.id)) is None:
-                raise Displaced
+                raise LeaseLost
             self._check(connection)
             yield connection, job
 
-    def _placed(
+    def _with_environment(
         self, connection: sa.Connection, here: Environment | None, reports: Sequence[CaseReport]
     ) -> Sequence[CaseReport]:
-        """The job's environment is that of its first result. Cases run elsewhere carry theirs."""
+        """The first result sets the job's environment. Cases run elsewhere name their own."""
         if here is None:
             return reports
         document = documents.c.job_id == self.job.id
@@ -145,10 +147,10 @@ class Lease:
             connection.execute(stored)
         if first is None or Environment.model_validate_json(first) == here:
             return reports
-        return [_ran_in(case, here) for case in reports]
+        return [_set_environment(case, here) for case in reports]
 
     def _append_log(self, connection: sa.Connection, text: str) -> None:
-        """The job's oldest chunks make way, since a log's end explains a crash."""
+        """Over the size limit, drop the oldest chunks, since a log's end explains a crash."""
         limit = self.service.settings.max_log_size
         connection.execute(
             logs.insert(), {"job_id": self.job.id, "size": len(text.encode()), "text": text}
@@ -166,7 +168,7 @@ class Lease:
             connection.execute(logs.update().where(logs.c.id == dropped[0]).values(note))
 
 
-def _ran_in(case: CaseReport, environment: Environment) -> CaseReport:
+def _set_environment(case: CaseReport, environment: Environment) -> CaseReport:
     sides = {"reference": case.reference, "candidate": case.candidate}
     update = {
         role: side.model_copy(update={"environment": side.environment or environment})

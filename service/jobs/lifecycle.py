@@ -1,5 +1,5 @@
-"""How a job ends. Every change to a job or its shards first locks the job's row, so that of a
-cancel and a finish, or of two finishes, exactly one happens."""
+"""How a job ends. Every change to a job or its shards first locks the job's row. So if a cancel
+races with a finish, or two finishes race, exactly one takes effect."""
 
 import math
 import zlib
@@ -15,7 +15,7 @@ from parity.report.schema import CaseReport, Environment, Report
 from parity.report.tensors import TensorRow
 
 from ..context import Service
-from ..logs import about, log
+from ..logs import job_context, log
 from ..store.columns import now
 from ..store.records import Job, State
 from ..store.tables import cases, documents, jobs, shards
@@ -34,7 +34,7 @@ def cancel(service: Service, job_id: str, caller: str | None = None) -> Job:
     summary = f"Cancelled by {caller}." if caller else "Cancelled."
     with service.database.write() as connection:
         job = cancel_within(service, connection, job_id, summary)
-    announce_end(service, job)
+    publish_end(service, job)
     dispatch(service)
     return job
 
@@ -75,7 +75,7 @@ def case_columns(job_id: str, case: CaseReport) -> dict[str, Any]:
 
 
 def finish(service: Service, connection: sa.Connection, job: Job, error: str | None = None) -> Job:
-    """Merge the stored cases into the job's report. With `error`, it could not run at all."""
+    """Merge the stored cases into the job's report. Pass `error` if the job could not run."""
     document = connection.execute(documents.select().where(documents.c.job_id == job.id)).one()
     outlines = connection.scalars(sa.select(cases.c.outline).where(cases.c.job_id == job.id))
     report = assemble(
@@ -104,9 +104,9 @@ def outcome_columns(report: Report) -> dict[str, Any]:
     }
 
 
-def announce_end(service: Service, job: Job) -> None:
-    """Call once the transaction that ended the job is committed."""
-    with about(job.id):
+def publish_end(service: Service, job: Job) -> None:
+    """Log the end and wake waiting requests. Call it after the transaction has committed."""
+    with job_context(job.id):
         log.info("Ended as %s: %s", job.verdict or job.state, job.summary)
     for listener in service.on_finished:
         listener(job.id)

@@ -14,7 +14,7 @@ from parity.spec.cases import Case
 
 from ..store.records import Offer, Record
 
-# Estimates are rough. Rounding them keeps the kinds of waiting work, which routing scans, few.
+# Estimates are rough anyway. Rounding keeps the distinct needs few, and routing scans each one.
 _MEMORY_STEP = 2**28
 
 
@@ -46,7 +46,7 @@ class Needs(Record):
         return [device for device in self.devices if device not in present]
 
     def fits(self, offer: Offer) -> bool:
-        """The offer's memory is the host's, so it says nothing of tensors on an accelerator."""
+        """Whether the host has enough memory. An accelerator's is unknown, so it passes."""
         on_host = "cpu" in self.devices or set(offer.devices) <= {"cpu"}
         return not on_host or self.memory <= offer.memory
 
@@ -58,7 +58,7 @@ class Needs(Record):
             *([] if self.fits(offer) else [f"{size(self.memory)} of memory for a job"]),
         ]
 
-    def obstacle(self, offers: Iterable[Offer]) -> str | None:
+    def why_blocked(self, offers: Iterable[Offer]) -> str | None:
         """Why none of `offers` will do, or None if one will."""
         nearest = min((self.unmet(offer) for offer in offers), key=len, default=None)
         if nearest is None:

@@ -1,4 +1,4 @@
-"""Cuts a job into shards, and words the columns that lists show."""
+"""Splits a job into shards, and computes the columns that job lists show."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from parity.spec.schema import Spec
 from ..store.tables import shards
 from .needs import Needs
 
-# A shard costs about 0.1 s, for a cold fork and its commits, which eight small cases outweigh.
+# A shard costs about 0.1 s for its fork and its commits. Eight small cases make that worthwhile.
 MIN_SHARD_CASES = 8
 
 
@@ -24,7 +24,7 @@ def split(cases: Sequence[Case]) -> list[list[Case]]:
     groups: dict[tuple[int, tuple[str, str]], list[Case]] = {}
     for case in cases:
         groups.setdefault((case.group, case.devices), []).append(case)
-    # The square root keeps both small: a sweep's overhead, and the wait of a job behind one shard.
+    # Long shards delay other jobs and short ones add overhead. The square root balances the two.
     length = max(MIN_SHARD_CASES, math.isqrt(2 * len(cases)))
     parts: list[list[Case]] = []
     filling: dict[tuple[str, str], list[Case]] = {}
@@ -39,7 +39,7 @@ def split(cases: Sequence[Case]) -> list[list[Case]]:
 def add_shards(
     connection: sa.Connection, job_id: str, needs: Needs, parts: Sequence[Sequence[Case] | None]
 ) -> None:
-    """A part of None is the shard that prepares its job."""
+    """A part that is None makes a shard that first fetches the job's specs."""
     common = {"job_id": job_id, "state": "waiting", "turn": time.time(), "starts": 0}
     if parts:
         connection.execute(shards.insert(), [common | shard_columns(needs, p) for p in parts])
@@ -53,16 +53,16 @@ def shard_columns(needs: Needs, part: Sequence[Case] | None) -> dict[str, Any]:
 
 def describe_job(specs: Sequence[Spec], cases: Sequence[Case]) -> dict[str, Any]:
     return {
-        "name": _few(spec.name or spec.model_name for spec in specs),
-        "model": _few(case.spec.model_name for case in cases),
-        "reference": _few(case.reference.label for case in cases),
-        "candidate": _few(case.candidate.label for case in cases),
+        "name": _short_list(spec.name or spec.model_name for spec in specs),
+        "model": _short_list(case.spec.model_name for case in cases),
+        "reference": _short_list(case.reference.label for case in cases),
+        "candidate": _short_list(case.candidate.label for case in cases),
         "cases_total": len(cases),
     }
 
 
 def history_key(specs: Sequence[Spec], repository: str | None) -> str:
-    """A named spec keeps its history when it is edited; an unnamed one is its contents."""
+    """Groups the runs of one spec: by name, which survives edits, or else by contents."""
     return digest([repository, *(spec.name or spec.model_dump(mode="json") for spec in specs)])[:16]
 
 
@@ -70,7 +70,7 @@ def digest(data: object) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
-def _few(names: Iterable[str]) -> str:
+def _short_list(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
     return ", ".join(distinct[:3]) + more

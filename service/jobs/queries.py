@@ -13,7 +13,7 @@ from parity.report.base import Verdict
 from parity.report.schema import CaseReport
 
 from ..context import Service
-from ..errors import Refused
+from ..errors import ApiError
 from ..store.records import Activity, CaseRow, Job, Progress, State, Tags
 from ..store.tables import cases, documents, jobs, logs, shards
 from .needs import Needs
@@ -43,8 +43,8 @@ class JobFilter(Tags):
         return found
 
 
-def no_such_job(job_id: str) -> Refused:
-    return Refused(404, "no-such-job", f"There is no job {shown(job_id)}. It may have expired.")
+def no_such_job(job_id: str) -> ApiError:
+    return ApiError(404, "no-such-job", f"There is no job {shown(job_id)}. It may have expired.")
 
 
 def select_job(connection: sa.Connection, *where: Condition, lock: bool = False) -> Job | None:
@@ -55,7 +55,7 @@ def select_job(connection: sa.Connection, *where: Condition, lock: bool = False)
 
 
 def get_job(connection: sa.Connection, job_id: str) -> Job:
-    """Raises `Refused` (404) if there is none."""
+    """Raises `ApiError` (404) if there is none."""
     if (job := select_job(connection, jobs.c.id == job_id)) is None:
         raise no_such_job(job_id)
     return job
@@ -68,7 +68,7 @@ def read_job(service: Service, job_id: str) -> Job:
 
 
 def find_job(connection: sa.Connection, key: str) -> Job:
-    """By its id, or by the number that pages show. Raises `Refused` (404)."""
+    """By its id, or by the number that pages show. Raises `ApiError` (404)."""
     wanted = jobs.c.id == key
     if (number := job_number(key.strip().removeprefix("#"))) is not None:
         wanted |= jobs.c.number == number
@@ -106,7 +106,7 @@ def count_jobs(connection: sa.Connection, where: Sequence[Condition] = ()) -> Co
 
 
 def get_specs(connection: sa.Connection, job_id: str) -> list[dict[str, Any]] | None:
-    """As submitted. None while a job with a source has not been prepared."""
+    """The specs as submitted. None until a webhook's job has fetched them."""
     query = sa.select(documents.c.specs).where(documents.c.job_id == job_id)
     specs: list[dict[str, Any]] | None = connection.scalar(query)
     return specs
@@ -156,7 +156,7 @@ def get_progress(service: Service, connection: sa.Connection, job: Job) -> Progr
     blocked = position = None
     if kinds := {row.needs for row in rows if row.state != "running"}:
         offers = [worker.offer for worker in live_workers(service, connection)]
-        blocked = next(filter(None, (read_needs(kind).obstacle(offers) for kind in kinds)), None)
+        blocked = next(filter(None, (read_needs(kind).why_blocked(offers) for kind in kinds)), None)
     if service.worker_ready and not service.worker_ready.is_set():
         blocked = None
     if job.state == State.QUEUED:

@@ -1,4 +1,4 @@
-"""Removes what has been kept long enough."""
+"""Deletes old jobs, uploads, sessions and DBOS workflows."""
 
 from datetime import timedelta
 
@@ -9,15 +9,15 @@ from ..logs import log
 from ..store.columns import now
 from ..store.tables import jobs, sessions, shards, uploads
 
-# Short transactions, so that a first run over a large store holds nobody up.
+# Rows per transaction: few, so that the first run on a large database blocks nobody for long.
 _BATCH = 200
-# DBOS's rows say nothing that ours do not, once no shard points to them.
+# Once no shard refers to a DBOS workflow, its rows add nothing to ours.
 _WORKFLOWS_KEPT = timedelta(hours=1)
 _UNFINISHED_UPLOADS_KEPT = timedelta(days=1)
 
 
 def expire(service: Service) -> None:
-    """A worker's hourly round."""
+    """The clean-up that each worker runs hourly."""
     if days := service.settings.retention_days:
         jobs_removed, uploads_removed = prune(service, days)
         if jobs_removed or uploads_removed:
@@ -26,7 +26,7 @@ def expire(service: Service) -> None:
         connection.execute(sessions.delete().where(sessions.c.expires_at < now()))
         abandoned = uploads.c.used_at < now() - _UNFINISHED_UPLOADS_KEPT
         connection.execute(uploads.delete().where(abandoned, uploads.c.sha256.is_(None)))
-    _forget_workflows(service)
+    _delete_old_workflows(service)
 
 
 def prune(service: Service, days: float) -> tuple[int, int]:
@@ -36,7 +36,8 @@ def prune(service: Service, days: float) -> tuple[int, int]:
     with service.database.read() as connection:
         unfinished = sa.select(jobs.c.created_at).where(jobs.c.finished_at.is_(None))
         oldest = connection.scalar(unfinished.order_by(jobs.c.created_at).limit(1))
-    if oldest is not None:  # It marked its uploads as used just before it was created.
+    # Keep its uploads, which were marked as used just before it was created.
+    if oldest is not None:
         cutoff = min(cutoff, oldest - timedelta(minutes=1))
     return removed, _delete(service, uploads, uploads.c.used_at < cutoff)
 
@@ -51,7 +52,7 @@ def _delete(service: Service, table: sa.Table, old: sa.ColumnElement[bool]) -> i
         total += count
 
 
-def _forget_workflows(service: Service) -> None:
+def _delete_old_workflows(service: Service) -> None:
     queue, before = service.database.queue, (now() - _WORKFLOWS_KEPT).isoformat()
     while True:
         old = queue.list_workflows(

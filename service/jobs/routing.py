@@ -1,8 +1,8 @@
-"""Hands waiting shards to DBOS, on the queue of a pool that can take them and has a free slot.
+"""Hands waiting shards to DBOS, on the queue of a pool that can run them and has a free slot.
 
-A worker listens to its pool's queue alone, so DBOS's limit for the queue is the worker's limit.
-Binding this late lets unlike machines share one backlog, and leaves nothing on a queue that
-nobody listens to.
+A pool is a set of workers with equal offers. A worker listens only to its pool's queue, so DBOS's
+concurrency limit for that queue is the worker's limit. A shard gets its pool only when a slot is
+free. Different machines can then share one backlog, and no shard waits on a queue without workers.
 """
 
 import secrets
@@ -21,8 +21,8 @@ from ..store.tables import jobs, shards, workers
 from .needs import Needs
 
 WORKFLOW = "run_shard"
-# DBOS ties a workflow to a version that by default changes with the source, which would strand
-# jobs at each upgrade. Ours is one step that reads its work from our tables, so it never changes.
+# DBOS ties a workflow to a version, which by default changes with the source and would strand jobs
+# at each upgrade. This workflow is one step that reads its work from our tables, so it is fixed.
 WORKFLOW_VERSION = "1"
 
 
@@ -43,7 +43,7 @@ def list_workers(service: Service, connection: sa.Connection) -> list[WorkerRow]
 
 
 def live_workers(service: Service, connection: sa.Connection) -> list[WorkerRow]:
-    """Those that take new work."""
+    """The workers that take new work."""
     return [each for each in list_workers(service, connection) if each.live and not each.draining]
 
 
@@ -85,14 +85,14 @@ def _fill(service: Service, connection: sa.Connection) -> set[str]:
     suited = {
         pool: [kind for kind in kinds if not read_needs(kind).unmet(offers[pool])] for pool in +free
     }
-    fed = set()
-    # The pool with the fewest choices goes first, so that a GPU is not taken for what a CPU can do.
+    filled = set()
+    # The pool with the fewest choices goes first, to keep GPUs free of work that CPUs can do.
     for pool in sorted(suited, key=lambda pool: (len(suited[pool]), -free[pool])):
         for _ in range(free[pool]):
             if not _enqueue_next(service, connection, pool, suited[pool]):
                 break
-            fed.add(pool)
-    return fed
+            filled.add(pool)
+    return filled
 
 
 def _enqueue_next(service: Service, connection: sa.Connection, pool: str, kinds: list[str]) -> bool:

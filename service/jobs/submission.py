@@ -1,4 +1,4 @@
-"""Accepting a job: checked, and then stored in one transaction."""
+"""Checks a new job, and stores it in one transaction."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -15,8 +15,8 @@ from parity.spec.paths import LocalPath
 from parity.spec.schema import Spec
 
 from ..context import Service
-from ..errors import Refused
-from ..logs import about, log
+from ..errors import ApiError
+from ..logs import job_context, log
 from ..store.columns import now
 from ..store.records import Job, State, Tags
 from ..store.tables import callbacks, documents, jobs
@@ -27,7 +27,7 @@ from .needs import Needs, check_memory
 from .routing import dispatch, live_workers
 
 # A worker needs this long at worst to import torch and find its devices.
-_ANNOUNCEMENT_SECONDS = 120
+_WORKER_START_SECONDS = 120
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class Submission:
 def submit(service: Service, submission: Submission) -> Job:
     """The new job, or the one that its idempotency key already made.
 
-    Raises `SpecError` for what the service may not or cannot run, and `Refused`.
+    Raises `SpecError` for what the service may not or cannot run, and `ApiError`.
     """
     checked = _check(service, submission)
     try:
@@ -64,7 +64,7 @@ def submit(service: Service, submission: Submission) -> Job:
             job = _store(service, connection, submission, *checked)
     except IntegrityError:  # The same key, from two requests at once.
         with service.database.read() as connection:
-            if (earlier := _earlier(connection, submission)) is None:
+            if (earlier := _job_with_same_key(connection, submission)) is None:
                 raise
         return earlier
     dispatch(service)
@@ -72,7 +72,7 @@ def submit(service: Service, submission: Submission) -> Job:
 
 
 def submit_within(service: Service, connection: sa.Connection, submission: Submission) -> Job:
-    """`submit` in the caller's transaction. Call `dispatch` after it to save a second's wait."""
+    """`submit` inside the caller's transaction. Call `dispatch` after it, or the job waits 1 s."""
     return _store(service, connection, submission, *_check(service, submission))
 
 
@@ -89,12 +89,12 @@ def _check(service: Service, submission: Submission) -> tuple[list[Case], list[L
 
 
 def _check_host(service: Service, cases: Sequence[Case]) -> None:
-    """SQLite serves one host, so hardware that its workers lack is never going to turn up."""
+    """Refuse a job that needs hardware this host lacks: with SQLite, no other host can join."""
     needs = Needs().with_cases(cases)
     if set(needs.devices) <= {"cpu"} and not needs.memory:
         return
     if service.worker_ready:
-        service.worker_ready.wait(_ANNOUNCEMENT_SECONDS)
+        service.worker_ready.wait(_WORKER_START_SECONDS)
     with service.database.read() as connection:
         offers = [worker.offer for worker in live_workers(service, connection)]
     if not offers:
@@ -117,9 +117,9 @@ def _store(
     cases: Sequence[Case],
     uploaded: Sequence[LocalPath],
 ) -> Job:
-    if earlier := _earlier(connection, submission):
+    if earlier := _job_with_same_key(connection, submission):
         return earlier
-    _check_depth(service, connection)
+    _check_queue_length(service, connection)
     for local in uploaded:
         if not mark_used(connection, local.text.removeprefix(PREFIX)):
             raise SpecError.at(
@@ -137,7 +137,7 @@ def _store(
         site = submission.source["site"] if submission.source else service.settings.base_url
         row = {"job_id": job.id, "url": submission.callback, "site": site}
         connection.execute(callbacks.insert(), row)
-    with about(job.id):
+    with job_context(job.id):
         log.info("Accepted %s", job.name)
     return job
 
@@ -177,14 +177,14 @@ def _columns(submission: Submission, cases: Sequence[Case]) -> dict[str, Any]:
     }
 
 
-def _earlier(connection: sa.Connection, submission: Submission) -> Job | None:
+def _job_with_same_key(connection: sa.Connection, submission: Submission) -> Job | None:
     if (key := submission.idempotency_key) is None:
         return None
     row = connection.execute(jobs.select().where(jobs.c.idempotency_key == key)).first()
     if row is None:
         return None
     if row.request_hash != submission.fingerprint:
-        raise Refused(
+        raise ApiError(
             409,
             "idempotency-conflict",
             f"The Idempotency-Key {shown(key)} already made job {row.id} from another spec or "
@@ -193,11 +193,11 @@ def _earlier(connection: sa.Connection, submission: Submission) -> Job | None:
     return Job.model_validate(row)
 
 
-def _check_depth(service: Service, connection: sa.Connection) -> None:
+def _check_queue_length(service: Service, connection: sa.Connection) -> None:
     limit = service.settings.max_queued_jobs
     queued = sa.select(sa.func.count()).where(jobs.c.state == State.QUEUED)
     if connection.execute(queued).scalar_one() >= limit:
-        raise Refused(
+        raise ApiError(
             429,
             "queue-full",
             f"The queue is at its limit of {limit:,} jobs (PARITY_MAX_QUEUED_JOBS). "

@@ -1,4 +1,4 @@
-"""Tells a URL that a job has ended, signed to Standard Webhooks."""
+"""Callbacks: a POST to a user's URL when a job ends, signed as Standard Webhooks specifies."""
 
 import json
 import secrets
@@ -11,19 +11,19 @@ from standardwebhooks.webhooks import Webhook
 from parity.core.errors import shown
 
 from ..context import Service
-from ..errors import Refused
-from ..jobs.baseline import against_baseline
+from ..errors import ApiError
+from ..jobs.baseline import compare_with_baseline
 from ..settings import WebhookSettings, read_settings
 from ..store.records import Job
 from ..store.tables import callbacks
-from .outbox import Claimed, Outgoing, enqueue
+from .outbox import ClaimedMessage, NewMessage, enqueue
 from .sender import Request, send_due
 
 _MAX_URL_LENGTH = 2000
 
 
 def check_callback(url: str, settings: WebhookSettings | None = None) -> None:
-    """Raises `Refused` (422) unless the operator allows callbacks to `url`."""
+    """Raises `ApiError` (422) unless the operator allows callbacks to `url`."""
     settings = settings or read_settings(WebhookSettings)
     if not settings.callback_hosts or settings.callback_secret is None:
         raise _refusal(
@@ -31,7 +31,7 @@ def check_callback(url: str, settings: WebhookSettings | None = None) -> None:
             "PARITY_CALLBACK_SECRET."
         )
     try:
-        # The parser that the request will go through, so that both see the same host.
+        # httpx will send the request, so use its parser: both must see the same host.
         parsed = httpx.URL(url if len(url) <= _MAX_URL_LENGTH else "")
         host = parsed.raw_host.decode()
     except (httpx.InvalidURL, ValueError):
@@ -65,7 +65,7 @@ def send_callbacks(service: Service, settings: WebhookSettings) -> None:
         return
     secret = settings.callback_secret.get_secret_value()
 
-    def make_request(message: Claimed) -> Request:
+    def make_request(message: ClaimedMessage) -> Request:
         check_callback(message.address, settings)
         path = httpx.URL(message.address).raw_path.decode()
         return Request(
@@ -79,7 +79,7 @@ def send_callbacks(service: Service, settings: WebhookSettings) -> None:
 
 
 def signed_headers(secret: str, message_id: str, body: str) -> dict[str, str]:
-    """The id stays the same on every attempt, and the time does not."""
+    """Every attempt has the same id and a new timestamp."""
     moment = datetime.now(UTC).replace(microsecond=0)
     return {
         "webhook-id": message_id,
@@ -88,17 +88,17 @@ def signed_headers(secret: str, message_id: str, body: str) -> dict[str, str]:
     }
 
 
-def _message(connection: sa.Connection, job: Job, url: str, site: str) -> Outgoing:
+def _message(connection: sa.Connection, job: Job, url: str, site: str) -> NewMessage:
     data = job.model_dump(mode="json")
-    standing = against_baseline(connection, job) if job.verdict else None
-    data |= {"url": f"{site}/jobs/{job.id}", "standing": standing and standing.label}
+    comparison = compare_with_baseline(connection, job) if job.verdict else None
+    data |= {"url": f"{site}/jobs/{job.id}", "standing": comparison and comparison.label}
     body = {"type": f"job.{job.state}", "timestamp": data["finished_at"], "data": data}
     parsed = httpx.URL(url)
     origin = f"{parsed.scheme}://{parsed.netloc.decode()}"
-    return Outgoing(
+    return NewMessage(
         kind="callback",
         job_id=job.id,
-        # Many receivers take the rest of their URL for a password.
+        # Only the origin is shown: many receivers use the rest of the URL as a password.
         title=f"{origin} {body['type']}",
         subject=f"msg_{secrets.token_hex(16)}",
         destination=origin,
@@ -107,5 +107,5 @@ def _message(connection: sa.Connection, job: Job, url: str, site: str) -> Outgoi
     )
 
 
-def _refusal(detail: str) -> Refused:
-    return Refused(422, "callback-refused", detail)
+def _refusal(detail: str) -> ApiError:
+    return ApiError(422, "callback-refused", detail)

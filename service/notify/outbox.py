@@ -1,5 +1,5 @@
-"""What is to be sent. A message is stored in the transaction that gave rise to it, so none is
-lost; it is sent at least once, by whichever process claims it."""
+"""The queue of outgoing messages. A message is stored in the transaction that caused it, so none is
+lost. It is sent at least once, by whichever process claims it."""
 
 import random
 from collections import defaultdict
@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from pydantic import Field
 
 from ..context import Service
-from ..errors import Refused
+from ..errors import ApiError
 from ..store.columns import now
 from ..store.records import Record
 from ..store.tables import attempts, messages
@@ -22,18 +22,19 @@ MessageState = Literal["waiting", "delivered", "failed", "superseded"]
 #: Seconds before each retry: quick at first, since a merge waits for a status, and then as
 #: Standard Webhooks suggests, for about two days in all.
 BACKOFF = (1, 5, 15, 60, 300, 1800, 7200, 18_000, 36_000, 50_400, 72_000)
-# Four times the sender's timeout, after which its process is taken to have died.
+# How long a claim lasts: four times the sender's timeout. After that, its process counts as dead.
 _LEASE = timedelta(seconds=60)
 
 _other = messages.alias("other")
 _REPLACED = sa.exists().where(_other.c.subject == messages.c.subject, _other.c.id > messages.c.id)
-_BEHIND = sa.exists().where(
+# An earlier message with the same subject is still waiting.
+_BLOCKED = sa.exists().where(
     _other.c.subject == messages.c.subject, _other.c.id < messages.c.id, _other.c.state == "waiting"
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outgoing:
+class NewMessage:
     """Its fields are explained beside the table's columns."""
 
     kind: Kind
@@ -46,7 +47,7 @@ class Outgoing:
     repository: str | None = None
 
 
-class Claimed(Record):
+class ClaimedMessage(Record):
     id: int
     kind: Kind
     title: str
@@ -66,7 +67,7 @@ class Attempt(Record):
 
 
 @dataclass(frozen=True)
-class Result:
+class SendResult:
     attempt: Attempt
     state: Literal["delivered", "failed", "waiting"]
     #: Seconds for which nothing is to be sent to this destination.
@@ -85,21 +86,21 @@ class Message(Record):
     attempts: list[Attempt]
 
 
-def enqueue(connection: sa.Connection, message: Outgoing) -> None:
+def enqueue(connection: sa.Connection, message: NewMessage) -> None:
     fresh = {"state": "waiting", "tries": 0, "created_at": now(), "due_at": now()}
     connection.execute(messages.insert(), asdict(message) | fresh)
 
 
-def claim(service: Service, kind: Kind) -> Claimed | None:
-    """The next message that is due, which is then this caller's until it calls `record`."""
+def claim(service: Service, kind: Kind) -> ClaimedMessage | None:
+    """Reserve the next message that is due. It is the caller's until `record_result`."""
     while True:
         moment = now()
         free = (messages.c.state == "waiting") & (
             messages.c.leased_until.is_(None) | (messages.c.leased_until < moment)
         )
         paused = sa.select(_other.c.destination).where(_other.c.paused_until > moment)
-        ready = (messages.c.due_at <= moment) & messages.c.destination.not_in(paused) & ~_BEHIND
-        # Retrying a `pending` would only hold up the verdict that is behind it.
+        ready = (messages.c.due_at <= moment) & messages.c.destination.not_in(paused) & ~_BLOCKED
+        # Do not retry a replaced message: an old `pending` would only delay the verdict.
         outdated = (messages.c.tries > 0) & _REPLACED
         query = sa.select(messages.c.id, messages.c.tries, outdated.label("outdated"))
         query = query.where(free, messages.c.kind == kind, ready | outdated)
@@ -107,18 +108,18 @@ def claim(service: Service, kind: Kind) -> Claimed | None:
             found = connection.execute(query.order_by(messages.c.id).limit(1)).first()
         if found is None:
             return None
-        mine = messages.update().where(free, messages.c.id == found.id)
-        mine = mine.where(messages.c.tries == found.tries)
+        update = messages.update().where(free, messages.c.id == found.id)
+        update = update.where(messages.c.tries == found.tries)
         with service.database.write() as connection:
             if found.outdated:
-                connection.execute(mine.values(state="superseded"))
+                connection.execute(update.values(state="superseded"))
                 continue
-            lease = mine.values(tries=found.tries + 1, leased_until=now() + _LEASE)
+            lease = update.values(tries=found.tries + 1, leased_until=now() + _LEASE)
             if row := connection.execute(lease.returning(messages)).first():
-                return Claimed.model_validate(row)
+                return ClaimedMessage.model_validate(row)
 
 
-def record(service: Service, message: Claimed, result: Result) -> None:
+def record_result(service: Service, message: ClaimedMessage, result: SendResult) -> None:
     changes: dict[str, Any] = {"state": result.state, "leased_until": None}
     if result.pause:
         changes["paused_until"] = now() + timedelta(seconds=result.pause)
@@ -127,9 +128,9 @@ def record(service: Service, message: Claimed, result: Result) -> None:
     elif result.state == "waiting":
         delay = BACKOFF[message.tries - 1] * random.uniform(1, 1.2)
         changes["due_at"] = now() + timedelta(seconds=max(delay, result.pause))
-    mine = messages.update().where(messages.c.id == message.id, messages.c.tries == message.tries)
+    update = messages.update().where(messages.c.id == message.id, messages.c.tries == message.tries)
     with service.database.write() as connection:
-        connection.execute(mine.values(changes))
+        connection.execute(update.values(changes))
         attempt = result.attempt.model_dump() | {"message_id": message.id}
         connection.execute(attempts.insert(), attempt)
 
@@ -141,7 +142,7 @@ def list_messages(
     limit: int = 50,
     before: int | None = None,
 ) -> list[Message]:
-    """Newest first; `before` is the id of the last message on the page before."""
+    """Newest first. `before` is the id of the last message on the previous page."""
     query = sa.select(messages, _REPLACED.label("replaced")).order_by(messages.c.id.desc())
     if job_id is not None:
         query = query.where(messages.c.job_id == job_id)
@@ -150,10 +151,10 @@ def list_messages(
     if before is not None:
         query = query.where(messages.c.id < before)
     rows = connection.execute(query.limit(limit)).all()
-    made = defaultdict(list)
-    theirs = attempts.select().where(attempts.c.message_id.in_([row.id for row in rows]))
-    for attempt in connection.execute(theirs.order_by(attempts.c.id)):
-        made[attempt.message_id].append(Attempt.model_validate(attempt))
+    by_message = defaultdict(list)
+    tried = attempts.select().where(attempts.c.message_id.in_([row.id for row in rows]))
+    for attempt in connection.execute(tried.order_by(attempts.c.id)):
+        by_message[attempt.message_id].append(Attempt.model_validate(attempt))
     pause = sa.select(messages.c.destination, messages.c.paused_until)
     pause = pause.where(messages.c.paused_until > now()).order_by(messages.c.paused_until)
     pauses = {row.destination: row.paused_until for row in connection.execute(pause)}
@@ -164,7 +165,7 @@ def list_messages(
             if row.state == "waiting"
             else None,
             can_redeliver=not row.replaced,
-            attempts=made[row.id],
+            attempts=by_message[row.id],
         )
         for row in rows
     ]
@@ -173,17 +174,17 @@ def list_messages(
 def redeliver(service: Service, message_id: int) -> Message:
     """Send it again as soon as its destination's rate limit allows, with a fresh set of retries."""
     with service.database.write() as connection:
-        this = messages.c.id == (message_id if 0 <= message_id < 2**62 else 0)
-        query = sa.select(messages.c.leased_until, _REPLACED.label("replaced")).where(this)
+        by_id = messages.c.id == (message_id if 0 <= message_id < 2**62 else 0)
+        query = sa.select(messages.c.leased_until, _REPLACED.label("replaced")).where(by_id)
         if (found := connection.execute(query.with_for_update(of=messages)).first()) is None:
-            raise Refused(404, "no-such-message", f"There is no message {message_id}.")
+            raise ApiError(404, "no-such-message", f"There is no message {message_id}.")
         if found.replaced:
-            raise Refused(
+            raise ApiError(
                 409,
                 "message-replaced",
                 "The commit has a later status, which this one would overwrite. Redeliver that.",
             )
-        if found.leased_until is None or found.leased_until < now():  # Else it is on its way.
-            again = messages.update().where(this).values(state="waiting", tries=0, due_at=now())
+        if found.leased_until is None or found.leased_until < now():  # Else it is being sent.
+            again = messages.update().where(by_id).values(state="waiting", tries=0, due_at=now())
             connection.execute(again)
         return list_messages(connection, limit=1, before=message_id + 1)[0]

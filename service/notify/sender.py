@@ -1,4 +1,4 @@
-"""Sends what is due in the outbox, and reads each reply for what to do next."""
+"""Sends the outbox's due messages, and decides from each reply whether to retry."""
 
 import ssl
 import time
@@ -13,17 +13,17 @@ import httpx
 from parity import __version__
 
 from ..context import Service
-from ..errors import Refused
+from ..errors import ApiError
 from ..logs import log
 from ..settings import is_loopback
 from ..store.columns import now
-from .outbox import Attempt, Claimed, Kind, Result, claim, record
+from .outbox import Attempt, ClaimedMessage, Kind, SendResult, claim, record_result
 
-# The least that Standard Webhooks suggests.
+# The shortest timeout that Standard Webhooks suggests.
 _TIMEOUT_SECONDS = 15
 _REPLY_LENGTH = 2048
-# GitHub asks for this after a limit that names no time. A host that hangs is left alone as long,
-# so that it does not hold up the messages for other hosts.
+# GitHub asks for this pause after a rate limit that names no time. A host that hangs gets the same
+# pause, so that it does not delay the messages for other hosts.
 _DEFAULT_PAUSE = 60.0
 _LONGEST_PAUSE = 86_400
 
@@ -42,22 +42,24 @@ class Request:
     is_duplicate: Callable[[int, str], bool] = lambda status, reply: False
 
 
-def send_due(service: Service, kind: Kind, make_request: Callable[[Claimed], Request]) -> None:
+def send_due(
+    service: Service, kind: Kind, make_request: Callable[[ClaimedMessage], Request]
+) -> None:
     """`make_request` is called for each try, so that a new token or a changed setting applies."""
     while message := claim(service, kind):
         try:
             result = _send(message, make_request(message))
-        except Refused as refusal:
+        except ApiError as refusal:
             attempt = Attempt(at=now(), status=None, reply=refusal.detail, seconds=0)
-            result = Result(attempt, "failed")
-        record(service, message, result)
+            result = SendResult(attempt, "failed")
+        record_result(service, message, result)
         if result.state != "delivered":
             answer = result.attempt.status or result.attempt.reply
             log.warning("Could not send %s (try %d): %s", message.title, message.tries, answer)
 
 
 def pause_asked(status: int, headers: httpx.Headers, reply: str) -> float:
-    """The seconds for which a reply asks to be sent nothing more."""
+    """For how many seconds a reply asks us to send nothing more."""
     waits = []
     if status >= 300 and (after := headers.get("retry-after", "").strip()):
         with suppress(ValueError, OverflowError):
@@ -72,7 +74,7 @@ def pause_asked(status: int, headers: httpx.Headers, reply: str) -> float:
     return min(max([0.0, *waits]), _LONGEST_PAUSE)
 
 
-def _send(message: Claimed, request: Request) -> Result:
+def _send(message: ClaimedMessage, request: Request) -> SendResult:
     at, started = now(), time.monotonic()
 
     def attempt(status: int | None, reply: str) -> Attempt:
@@ -83,14 +85,14 @@ def _send(message: Claimed, request: Request) -> Result:
         status, headers, reply = _post(request, message.body)
     except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
         pause = _DEFAULT_PAUSE if isinstance(error, httpx.TimeoutException) else 0.0
-        return Result(attempt(None, f"{type(error).__name__}: {error}"), "waiting", pause)
+        return SendResult(attempt(None, f"{type(error).__name__}: {error}"), "waiting", pause)
     pause = pause_asked(status, headers, reply)
     if 200 <= status < 300 or request.is_duplicate(status, reply):
-        return Result(attempt(status, reply), "delivered", pause)
+        return SendResult(attempt(status, reply), "delivered", pause)
     if 300 <= status < 400:
         reply = "Redirects are not followed. Give the final address."
     permanent = status in request.permanent_errors
-    return Result(attempt(status, reply), "failed" if permanent else "waiting", pause)
+    return SendResult(attempt(status, reply), "failed" if permanent else "waiting", pause)
 
 
 def _post(request: Request, body: str) -> tuple[int, httpx.Headers, str]:

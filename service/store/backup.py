@@ -1,5 +1,4 @@
-"""Backups. One is a SQLite file with our tables, whichever database it came from, so it also
-moves a service from SQLite to Postgres."""
+"""Backups. A backup is always a SQLite file, so it can also move a service to Postgres."""
 
 import os
 import shutil
@@ -20,7 +19,7 @@ _ROWS_AT_ONCE = 64
 
 
 def back_up(database: Database, path: Path) -> int:
-    """Write a snapshot, while the service goes on. Returns the number of jobs in it."""
+    """Write a snapshot while the service keeps running. Returns the number of jobs in it."""
     if path.exists():
         raise SetupError(f"{path} exists, and a backup overwrites nothing. Name a new file.")
     if not path.parent.is_dir():
@@ -39,7 +38,7 @@ def restore(database: Database, path: Path) -> int:
     if not os.path.isfile(path):  # noqa: PTH113 (never raises)
         raise SetupError(f"There is no file {path}. Name one that `parity backup` wrote.")
     with tempfile.TemporaryDirectory() as folder:
-        # A copy, since one from an earlier release is migrated first.
+        # Work on a copy, because a backup from an earlier release is migrated first.
         working = Path(shutil.copyfile(path, Path(folder) / "parity.db"))
         _verify(working, path)
         with _file(working) as copy, copy.read() as source, database.write() as target:
@@ -87,7 +86,7 @@ def _file(path: Path) -> Iterator[Database]:
         database.migrate()
         yield database
     finally:
-        database.engine.dispose()  # The last connection to close folds the log into the file.
+        database.engine.dispose()  # Closing merges the write-ahead log into the file.
 
 
 def _verify(file: Path, name: Path) -> None:

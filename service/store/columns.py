@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-#: A 64-bit key that counts up; SQLite does that only for a column of type INTEGER.
+#: A 64-bit auto-increment key. SQLite auto-increments only a column of type INTEGER.
 Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 
@@ -12,7 +12,7 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
-class Moment(sa.TypeDecorator[datetime]):
+class UtcTime(sa.TypeDecorator[datetime]):
     """A time in UTC. SQLite keeps no time zone, so it is put back on reading."""
 
     impl = sa.DateTime(timezone=True)
@@ -27,8 +27,8 @@ class Moment(sa.TypeDecorator[datetime]):
         return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
 
 
-class Words(sa.TypeDecorator[str]):
-    """Text from anywhere. Postgres refuses NUL, and both databases refuse a lone surrogate."""
+class SafeText(sa.TypeDecorator[str]):
+    """Text with NUL and lone surrogates replaced. Postgres rejects both; SQLite, surrogates."""
 
     impl = sa.Text
     cache_ok = True

@@ -44,7 +44,7 @@ class Database:
 
     @contextmanager
     def write(self, lock: int | None = None) -> Iterator[sa.Connection]:
-        """A transaction. On SQLite it excludes every other; on Postgres, those with its `lock`."""
+        """A transaction. SQLite runs one at a time; Postgres, one at a time per `lock`."""
         with self.engine.begin() as connection:
             if self.is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -94,7 +94,7 @@ class Database:
 
 
 def is_outage(error: BaseException) -> bool:
-    """Whether trying again may help: the database is away, locked or out of space."""
+    """Whether trying again may help: the database is down, locked or out of space."""
     lost = isinstance(error, DBAPIError) and error.connection_invalidated
     return lost or isinstance(error, sa.exc.OperationalError | sa.exc.TimeoutError)
 
@@ -171,8 +171,8 @@ def _postgres(url: sa.URL, settings: Settings) -> sa.Engine:
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
         # A frozen process must not keep a job's row locked against the worker that takes over.
-        patience = int(max(settings.worker_timeout, 10) * 1000)
-        connection.execute(f"SET idle_in_transaction_session_timeout = {patience}")
+        timeout_ms = int(max(settings.worker_timeout, 10) * 1000)
+        connection.execute(f"SET idle_in_transaction_session_timeout = {timeout_ms}")
         connection.commit()
 
     return engine

@@ -1,4 +1,4 @@
-"""Jobs and workers, as they are read back."""
+"""Jobs, cases and workers, as they are read from the database."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -36,7 +36,7 @@ class Tags(Record):
 
 
 class _Headline(Record):
-    """A base of its own, so that these come before the tags for whoever reads the JSON."""
+    """A separate base class, so that these fields come before the tags in a job's JSON."""
 
     id: str
     state: State
@@ -59,9 +59,9 @@ class Job(Tags, _Headline):
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
-    #: Where the specs come from, for a job that a worker has to prepare.
+    #: For a webhook's job: the commit from which a worker fetches the specs.
     source: dict[str, Any] | None = Field(default=None, exclude=True)
-    #: The job whose reproduction this one makes, if that is what it is for.
+    #: For a job that makes a reproduction: the job that has the failing case.
     parent_id: str | None = Field(default=None, exclude=True)
 
 
@@ -103,7 +103,7 @@ class Progress(Record):
 
 
 class Offer(Record):
-    """What a worker announces. Workers with equal offers form a pool, which has one queue."""
+    """A worker's hardware, labels and versions. Equal offers form a pool, with one queue."""
 
     devices: dict[str, str]
     labels: list[str]

@@ -1,56 +1,56 @@
-"""The tables. A change here needs a revision in `migrations/versions`; a test holds them equal."""
+"""The tables. A change here needs a revision in `migrations/versions`; a test checks that."""
 
 import sqlalchemy as sa
 from sqlalchemy import Column
 
-from .columns import Moment, Serial, Words
+from .columns import SafeText, Serial, UtcTime
 
 metadata = sa.MetaData()
 
 
 def _job_id(primary_key: bool = False) -> Column[str]:
     job = sa.ForeignKey("jobs.id", ondelete="CASCADE")
-    return Column("job_id", Words, job, nullable=False, primary_key=primary_key)
+    return Column("job_id", SafeText, job, nullable=False, primary_key=primary_key)
 
 
-# Narrow, so that lists and searches scan little: anything long is in `documents` or `cases`.
+# Short columns only, to keep lists and searches fast. Long values go in `documents` or `cases`.
 jobs = sa.Table(
     "jobs",
     metadata,
     Column("number", Serial, primary_key=True),
-    Column("id", Words, nullable=False, unique=True),
-    Column("state", Words, nullable=False),
-    Column("verdict", Words),
-    Column("name", Words, nullable=False),
-    Column("model", Words, nullable=False),
-    Column("reference", Words, nullable=False),
-    Column("candidate", Words, nullable=False),
-    Column("summary", Words),
+    Column("id", SafeText, nullable=False, unique=True),
+    Column("state", SafeText, nullable=False),
+    Column("verdict", SafeText),
+    Column("name", SafeText, nullable=False),
+    Column("model", SafeText, nullable=False),
+    Column("reference", SafeText, nullable=False),
+    Column("candidate", SafeText, nullable=False),
+    Column("summary", SafeText),
     Column("margin", sa.Double),
-    Column("module", Words),
+    Column("module", SafeText),
     Column("cases_total", sa.Integer, nullable=False),
     Column("cases_done", sa.Integer, nullable=False),
-    Column("history_key", Words, nullable=False),
-    Column("repository", Words),
-    Column("commit", Words),
-    Column("branch", Words),
+    Column("history_key", SafeText, nullable=False),
+    Column("repository", SafeText),
+    Column("commit", SafeText),
+    Column("branch", SafeText),
     Column("pull_request", sa.BigInteger),
-    Column("submitter", Words),
-    Column("created_at", Moment, nullable=False),
-    Column("started_at", Moment),
-    Column("finished_at", Moment),
+    Column("submitter", SafeText),
+    Column("created_at", UtcTime, nullable=False),
+    Column("started_at", UtcTime),
+    Column("finished_at", UtcTime),
     Column("source", sa.JSON(none_as_null=True)),
-    Column("idempotency_key", Words, unique=True),
-    Column("request_hash", Words),
+    Column("idempotency_key", SafeText, unique=True),
+    Column("request_hash", SafeText),
     # Set on a job that only makes the reproduction of another's case. Lists leave it out.
-    Column("parent_id", Words, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
+    Column("parent_id", SafeText, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
     Column("parent_case", sa.Integer),
     sa.Index(
         "jobs_by_parent",
         "parent_id",
         "parent_case",
         unique=True,
-        # Partial, or SQLite would take it for a quick way to the jobs that have no parent.
+        # A partial index, or SQLite would wrongly choose it for finding the jobs with no parent.
         sqlite_where=sa.text("parent_id IS NOT NULL"),
         postgresql_where=sa.text("parent_id IS NOT NULL"),
     ),
@@ -69,15 +69,15 @@ documents = sa.Table(
     "documents",
     metadata,
     _job_id(primary_key=True),
-    # As submitted, and with defaults filled in. Null until a job with a source is prepared.
+    # The specs as submitted, and with defaults. Null until a webhook's job has fetched them.
     Column("specs", sa.JSON(none_as_null=True)),
     Column("resolved", sa.JSON(none_as_null=True)),
-    Column("needs", Words, nullable=False),
-    Column("environment", Words),
+    Column("needs", SafeText, nullable=False),
+    Column("environment", SafeText),
     # The report's JSON without its cases.
-    Column("head", Words),
+    Column("head", SafeText),
     # The upload that holds the reproduction which this job made.
-    Column("bundle", Words),
+    Column("bundle", SafeText),
 )
 
 cases = sa.Table(
@@ -85,35 +85,35 @@ cases = sa.Table(
     metadata,
     _job_id(primary_key=True),
     Column("index", sa.Integer, primary_key=True, autoincrement=False),
-    Column("name", Words, nullable=False),
-    Column("verdict", Words, nullable=False),
-    Column("summary", Words, nullable=False),
+    Column("name", SafeText, nullable=False),
+    Column("verdict", SafeText, nullable=False),
+    Column("summary", SafeText, nullable=False),
     Column("margin", sa.Double),
-    Column("module", Words),
+    Column("module", SafeText),
     Column("parameters", sa.JSON, nullable=False),
     Column("seconds", sa.Double, nullable=False),
-    # The case's JSON without its tensors, and those as a JSON list under zlib.
-    Column("outline", Words, nullable=False),
+    # The case's JSON without its tensors, and the tensors as a zlib-compressed JSON list.
+    Column("outline", SafeText, nullable=False),
     Column("tensors", sa.LargeBinary, nullable=False),
 )
 
-# The part of a job that one worker runs. A row exists only while there is work left in it.
+# A shard is the part of a job that one worker runs. Its row is deleted when it is finished.
 shards = sa.Table(
     "shards",
     metadata,
     Column("id", Serial, primary_key=True),
     _job_id(),
-    # Case indices; null for the shard that has yet to prepare its job.
+    # Case indices. Null if this shard must first fetch the job's specs.
     Column("cases", sa.JSON(none_as_null=True)),
-    Column("needs", Words, nullable=False),
+    Column("needs", SafeText, nullable=False),
     # waiting (for a free slot), queued (with DBOS) or running.
-    Column("state", Words, nullable=False),
+    Column("state", SafeText, nullable=False),
     Column("turn", sa.Double, nullable=False),
-    Column("pool", Words),
-    Column("workflow_id", Words),
-    Column("worker_id", Words),
-    # New for each start. A write must present it, which shuts a displaced worker out.
-    Column("lease", Words),
+    Column("pool", SafeText),
+    Column("workflow_id", SafeText),
+    Column("worker_id", SafeText),
+    # A random token for each start. Every write checks it, which shuts out a replaced worker.
+    Column("lease", SafeText),
     Column("starts", sa.Integer, nullable=False),
     Column("stage", sa.JSON(none_as_null=True)),
     sa.Index("shards_by_job", "job_id"),
@@ -130,19 +130,19 @@ logs = sa.Table(
     Column("id", Serial, primary_key=True),
     _job_id(),
     Column("size", sa.Integer, nullable=False),
-    Column("text", Words, nullable=False),
+    Column("text", SafeText, nullable=False),
     sa.Index("logs_by_job", "job_id", "id"),
 )
 
 workers = sa.Table(
     "workers",
     metadata,
-    Column("id", Words, primary_key=True),
-    Column("host", Words, nullable=False),
-    Column("pool", Words, nullable=False),
+    Column("id", SafeText, primary_key=True),
+    Column("host", SafeText, nullable=False),
+    Column("pool", SafeText, nullable=False),
     Column("offer", sa.JSON, nullable=False),
     Column("draining", sa.Boolean, nullable=False),
-    Column("started_at", Moment, nullable=False),
+    Column("started_at", UtcTime, nullable=False),
     # Unix time by the database's clock.
     Column("heartbeat", sa.Double, nullable=False),
 )
@@ -150,18 +150,20 @@ workers = sa.Table(
 uploads = sa.Table(
     "uploads",
     metadata,
-    Column("id", Words, primary_key=True),
-    Column("name", Words, nullable=False),
+    Column("id", SafeText, primary_key=True),
+    Column("name", SafeText, nullable=False),
     Column("size", sa.BigInteger, nullable=False),
     # Null until the last chunk is stored.
-    Column("sha256", Words),
-    Column("used_at", Moment, nullable=False),
+    Column("sha256", SafeText),
+    Column("used_at", UtcTime, nullable=False),
 )
 
 upload_chunks = sa.Table(
     "upload_chunks",
     metadata,
-    Column("upload_id", Words, sa.ForeignKey("uploads.id", ondelete="CASCADE"), primary_key=True),
+    Column(
+        "upload_id", SafeText, sa.ForeignKey("uploads.id", ondelete="CASCADE"), primary_key=True
+    ),
     Column("number", sa.Integer, primary_key=True, autoincrement=False),
     Column("content", sa.LargeBinary, nullable=False),
 )
@@ -169,36 +171,36 @@ upload_chunks = sa.Table(
 tokens = sa.Table(
     "tokens",
     metadata,
-    Column("digest", Words, primary_key=True),
-    Column("name", Words, nullable=False),
-    Column("scope", Words, nullable=False),
-    Column("created_at", Moment, nullable=False),
-    Column("revoked_at", Moment),
+    Column("digest", SafeText, primary_key=True),
+    Column("name", SafeText, nullable=False),
+    Column("scope", SafeText, nullable=False),
+    Column("created_at", UtcTime, nullable=False),
+    Column("revoked_at", UtcTime),
 )
 
 sessions = sa.Table(
     "sessions",
     metadata,
-    Column("digest", Words, primary_key=True),
-    Column("token", Words, sa.ForeignKey("tokens.digest", ondelete="CASCADE"), nullable=False),
-    Column("expires_at", Moment, nullable=False),
+    Column("digest", SafeText, primary_key=True),
+    Column("token", SafeText, sa.ForeignKey("tokens.digest", ondelete="CASCADE"), nullable=False),
+    Column("expires_at", UtcTime, nullable=False),
 )
 
 repositories = sa.Table(
     "repositories",
     metadata,
     # The name in lower case, since forges ignore its case.
-    Column("key", Words, primary_key=True),
-    Column("name", Words, nullable=False),
-    Column("forge", Words, nullable=False),
-    Column("clone_url", Words, nullable=False),
-    Column("api_url", Words, nullable=False),
-    Column("token", Words, nullable=False),
-    Column("secret", Words),
-    Column("spec", Words, nullable=False),
-    Column("context", Words, nullable=False),
+    Column("key", SafeText, primary_key=True),
+    Column("name", SafeText, nullable=False),
+    Column("forge", SafeText, nullable=False),
+    Column("clone_url", SafeText, nullable=False),
+    Column("api_url", SafeText, nullable=False),
+    Column("token", SafeText, nullable=False),
+    Column("secret", SafeText),
+    Column("spec", SafeText, nullable=False),
+    Column("context", SafeText, nullable=False),
     Column("labels", sa.JSON, nullable=False),
-    Column("callback", Words),
+    Column("callback", SafeText),
 )
 
 # The newest commit that each pull request is known to have.
@@ -206,29 +208,32 @@ pull_requests = sa.Table(
     "pull_requests",
     metadata,
     Column(
-        "repository", Words, sa.ForeignKey("repositories.key", ondelete="CASCADE"), primary_key=True
+        "repository",
+        SafeText,
+        sa.ForeignKey("repositories.key", ondelete="CASCADE"),
+        primary_key=True,
     ),
     Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
     Column("source", sa.JSON, nullable=False),
     # Set while that commit waits for approval.
-    Column("held_since", Moment),
+    Column("held_since", UtcTime),
 )
 
 deliveries = sa.Table(
     "deliveries",
     metadata,
     Column("id", Serial, primary_key=True),
-    Column("forge", Words, nullable=False),
-    Column("event", Words, nullable=False),
-    Column("forge_id", Words),
-    Column("repository", Words),
-    # Of the payload, if it named a commit to test. The forge's own id for it is not signed.
-    Column("digest", Words),
+    Column("forge", SafeText, nullable=False),
+    Column("event", SafeText, nullable=False),
+    Column("forge_id", SafeText),
+    Column("repository", SafeText),
+    # The payload's hash, if it named a commit to test. It detects repeats; `forge_id` is unsigned.
+    Column("digest", SafeText),
     Column("source", sa.JSON(none_as_null=True)),
-    Column("outcome", Words, nullable=False),
-    Column("detail", Words, nullable=False),
-    Column("job_id", Words, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
-    Column("received_at", Moment, nullable=False),
+    Column("outcome", SafeText, nullable=False),
+    Column("detail", SafeText, nullable=False),
+    Column("job_id", SafeText, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
+    Column("received_at", UtcTime, nullable=False),
     sa.Index("deliveries_by_digest", "digest"),
     sa.Index("deliveries_by_outcome", "outcome"),
     sa.Index("deliveries_by_job", "job_id"),
@@ -240,32 +245,32 @@ callbacks = sa.Table(
     "callbacks",
     metadata,
     _job_id(primary_key=True),
-    Column("url", Words, primary_key=True),
-    Column("site", Words, nullable=False),
+    Column("url", SafeText, primary_key=True),
+    Column("site", SafeText, nullable=False),
 )
 
 messages = sa.Table(
     "messages",
     metadata,
     Column("id", Serial, primary_key=True),
-    Column("kind", Words, nullable=False),
-    Column("job_id", Words, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
-    Column("title", Words, nullable=False),
+    Column("kind", SafeText, nullable=False),
+    Column("job_id", SafeText, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
+    Column("title", SafeText, nullable=False),
     # Messages with one subject go out in order, and a later one replaces an earlier one.
-    Column("subject", Words, nullable=False),
+    Column("subject", SafeText, nullable=False),
     # Messages with one destination share a rate limit.
-    Column("destination", Words, nullable=False),
+    Column("destination", SafeText, nullable=False),
     # A callback's URL, or a status's path in the API of its repository's forge.
-    Column("address", Words, nullable=False),
-    Column("repository", Words),
-    Column("body", Words, nullable=False),
-    Column("state", Words, nullable=False),
+    Column("address", SafeText, nullable=False),
+    Column("repository", SafeText),
+    Column("body", SafeText, nullable=False),
+    Column("state", SafeText, nullable=False),
     Column("tries", sa.Integer, nullable=False),
-    Column("created_at", Moment, nullable=False),
-    Column("due_at", Moment, nullable=False),
-    Column("leased_until", Moment),
-    # Set on the message whose reply asked for a pause; it holds for the whole destination.
-    Column("paused_until", Moment),
+    Column("created_at", UtcTime, nullable=False),
+    Column("due_at", UtcTime, nullable=False),
+    Column("leased_until", UtcTime),
+    # Set on the message whose reply asked for a pause. It pauses the whole destination.
+    Column("paused_until", UtcTime),
     sa.Index("messages_by_state", "state", "kind", "id"),
     sa.Index("messages_by_subject", "subject", "id"),
     sa.Index("messages_by_job", "job_id"),
@@ -278,9 +283,9 @@ attempts = sa.Table(
     metadata,
     Column("id", Serial, primary_key=True),
     Column("message_id", Serial, sa.ForeignKey("messages.id", ondelete="CASCADE"), nullable=False),
-    Column("at", Moment, nullable=False),
+    Column("at", UtcTime, nullable=False),
     Column("status", sa.Integer),
-    Column("reply", Words, nullable=False),
+    Column("reply", SafeText, nullable=False),
     Column("seconds", sa.Double, nullable=False),
     sa.Index("attempts_by_message", "message_id"),
 )

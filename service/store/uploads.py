@@ -18,7 +18,7 @@ from .database import Database
 from .tables import upload_chunks, uploads
 
 PREFIX = "upload:"
-# Small enough that storing one never holds SQLite's only write lock for long.
+# Small, so that storing a chunk never holds SQLite's single write lock for long.
 CHUNK_BYTES = 2**20
 
 
@@ -50,9 +50,9 @@ def store_upload(database: Database, file: IO[bytes], name: str | None) -> Uploa
     )
 
 
-def _file_name(given: str | None, start: bytes) -> str:
-    """A name that is safe on any disk. Readers go by the suffix, so one is guessed if need be."""
-    if given and (name := re.sub(r"[^A-Za-z0-9._-]", "_", given)[-100:].lstrip(".")):
+def _file_name(requested: str | None, start: bytes) -> str:
+    """A name that is safe on any disk. Loaders go by the suffix, so guess one if unnamed."""
+    if requested and (name := re.sub(r"[^A-Za-z0-9._-]", "_", requested)[-100:].lstrip(".")):
         return name
     if start.startswith(b"PK"):
         return "upload.npz"
@@ -60,13 +60,13 @@ def _file_name(given: str | None, start: bytes) -> str:
 
 
 def mark_used(connection: sa.Connection, upload_id: str) -> bool:
-    """Keep it from expiring. False if there is no such upload."""
+    """Postpone the upload's expiry. Returns False if there is no such upload."""
     known = (uploads.c.id == upload_id) & uploads.c.sha256.is_not(None)
     return connection.execute(uploads.update().where(known).values(used_at=now())).rowcount == 1
 
 
 def read_upload(database: Database, upload_id: str) -> Iterator[bytes]:
-    """Its bytes, holding no connection between two chunks."""
+    """Yield the upload's bytes, without holding a connection between chunks."""
     chunk = sa.select(upload_chunks.c.content).where(upload_chunks.c.upload_id == upload_id)
     for number in itertools.count():
         with database.read() as connection:

@@ -1,4 +1,4 @@
-"""The dependencies that routes declare: `Reader`, `Submitter` and `Admin`."""
+"""Access control. A route declares `Reader`, `Submitter` or `Admin` as a dependency."""
 
 from collections.abc import Callable
 from typing import Annotated
@@ -13,7 +13,7 @@ from ..access import tokens
 from ..access.scopes import Scope
 from ..access.tokens import Caller
 from ..context import Service
-from ..errors import Refused
+from ..errors import ApiError
 from ..settings import is_loopback
 
 SESSION_COOKIE = "parity_session"
@@ -30,7 +30,7 @@ CurrentService = Annotated[Service, Depends(current_service)]
 
 
 def identify(request: Request, service: CurrentService, credentials: Credentials) -> Caller:
-    """Raises `Refused`: 401 for want of a valid token, 403 for a request from another site."""
+    """Raises `ApiError`: 401 without a valid token, or 403 for a request from another site."""
     with service.database.read() as connection:
         if credentials and (caller := tokens.token_caller(connection, credentials.credentials)):
             return caller
@@ -43,7 +43,7 @@ def identify(request: Request, service: CurrentService, credentials: Credentials
             check_origin(request, service)
             return caller
     problem = "The token is unknown or revoked." if credentials else "A token is needed."
-    raise Refused(
+    raise ApiError(
         401,
         "unauthenticated",
         f"{problem} Send `Authorization: Bearer TOKEN`, or set PARITY_TOKEN for the command line; "
@@ -52,10 +52,10 @@ def identify(request: Request, service: CurrentService, credentials: Credentials
     )
 
 
-def _needing(scope: Scope) -> Callable[[Caller], object]:
+def _require_scope(scope: Scope) -> Callable[[Caller], object]:
     async def check(caller: Annotated[Caller, Depends(identify)]) -> Caller:
         if not caller.scope.allows(scope):
-            raise Refused(
+            raise ApiError(
                 403,
                 "scope-too-narrow",
                 f"The token {caller.name!r} has the scope {caller.scope}, and this needs {scope}.",
@@ -65,20 +65,20 @@ def _needing(scope: Scope) -> Callable[[Caller], object]:
     return check
 
 
-Reader = Annotated[Caller, Depends(_needing(Scope.READ))]
-Submitter = Annotated[Caller, Depends(_needing(Scope.SUBMIT))]
-Admin = Annotated[Caller, Depends(_needing(Scope.ADMIN))]
+Reader = Annotated[Caller, Depends(_require_scope(Scope.READ))]
+Submitter = Annotated[Caller, Depends(_require_scope(Scope.SUBMIT))]
+Admin = Annotated[Caller, Depends(_require_scope(Scope.ADMIN))]
 
 
 def _check_host(request: Request) -> None:
-    """A page can point a name of its own at 127.0.0.1, and is then of the same origin as we are."""
+    """Block DNS rebinding, in which a web page points its own host name at 127.0.0.1."""
     host = request.headers.get("host", "")
     try:
         name = urlsplit(f"//{host}").hostname or ""
     except ValueError:
         name = ""
     if not is_loopback(name):
-        raise Refused(
+        raise ApiError(
             403,
             "foreign-host",
             f"Without tokens the service answers only to localhost, not to {shown(host)}. "
@@ -87,15 +87,15 @@ def _check_host(request: Request) -> None:
 
 
 def check_origin(request: Request, service: CurrentService) -> None:
-    """Refuse what a browser sends on behalf of another site's page; links to us still work."""
+    """Refuse requests that a browser makes for another site's page. Plain links still work."""
     origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
     if site == "same-origin" or origin is None:
         foreign = site in ("cross-site", "same-site") and request.method not in ("GET", "HEAD")
     else:
-        ours = (request.headers.get("host"), urlsplit(service.settings.public_url or "//-").netloc)
-        foreign = origin.partition("://")[2] not in ours
+        hosts = request.headers.get("host"), urlsplit(service.settings.public_url or "//-").netloc
+        foreign = origin.partition("://")[2] not in hosts
     if foreign:
-        raise Refused(
+        raise ApiError(
             403,
             "foreign-origin",
             f"A page at {shown(origin or 'another site')} may not use this service. If that is "
@@ -104,7 +104,7 @@ def check_origin(request: Request, service: CurrentService) -> None:
 
 
 def sign_in(request: Request, response: Response, service: Service, token: str) -> bool:
-    """Put a session's cookie on `response`. False if the token is not valid."""
+    """Set a session cookie on `response`. Returns False if the token is not valid."""
     check_origin(request, service)
     if (secret := tokens.open_session(service.database, token.strip())) is None:
         return False

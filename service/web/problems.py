@@ -1,4 +1,4 @@
-"""The one shape of every error (RFC 9457)."""
+"""Turns every error into a response of one shape: RFC 9457 problem details."""
 
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from parity.core.errors import Problem, SpecError, shown
 
-from ..errors import Refused
+from ..errors import ApiError
 from ..logs import log
 from ..store.database import is_outage, reason
 
@@ -35,7 +35,7 @@ class ProblemDetails(BaseModel):
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    """A route's `responses` for these errors."""
+    """The OpenAPI `responses` of a route that can answer with these errors."""
     content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}
     return {s: {"description": HTTPStatus(s).phrase, "content": content} for s in statuses}
 
@@ -65,7 +65,7 @@ def problem(
 
 async def as_problem(request: Request, error: Exception) -> Response:
     match error:
-        case Refused():
+        case ApiError():
             return problem(error.status, error.code, error.detail, headers=error.headers)
         case SpecError():
             return problem(422, "invalid-spec", str(error), error.problems)
@@ -77,12 +77,12 @@ async def as_problem(request: Request, error: Exception) -> Response:
             detail = f"{request.method} {shown(request.scope['path'])}: {error.detail}."
             return problem(error.status_code, code, detail, headers=error.headers)
         case ClientDisconnect():
-            return problem(400, "incomplete-body", "The connection closed before the body's end.")
+            return problem(400, "incomplete-body", "The connection closed before the body ended.")
     if is_outage(error):
         log.warning("The database failed: %s", reason(error))
-        detail = "The database is away or out of space. Try again; the service's log says which."
+        detail = "The database is down or out of space. Try again; the service's log says which."
         return problem(503, "database-unavailable", detail, headers={"Retry-After": "2"})
-    if isinstance(error, SQLAlchemyError):  # The server logs all others itself.
+    if isinstance(error, SQLAlchemyError):  # Uvicorn logs other errors itself.
         log.error("%s %s failed", request.method, request.scope["path"], exc_info=error)
     return problem(500, "internal-error", "The service failed. Its log has the cause.")
 
@@ -97,6 +97,6 @@ def _parameter_problem(detail: Mapping[str, Any]) -> Problem:
 
 
 def add_handlers(app: FastAPI) -> None:
-    kinds = (Refused, SpecError, RequestValidationError, HTTPException, ClientDisconnect)
+    kinds = (ApiError, SpecError, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*kinds, SQLAlchemyError, Exception):
         app.add_exception_handler(kind, as_problem)

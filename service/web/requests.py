@@ -1,4 +1,4 @@
-"""Reading a request: a body within its limit, and a query with no stray key."""
+"""Reads a request: a body of limited size, and a query without unknown parameters."""
 
 import json
 import re
@@ -12,14 +12,14 @@ from parity.core.errors import SpecError, unknown_name
 from parity.spec.loading import parse_specs
 from parity.spec.schema import Spec
 
-from ..errors import Refused
+from ..errors import ApiError
 
 #: A row's number or id, from which a page of a list goes on.
 Cursor = Annotated[int | None, Field(ge=0, lt=2**53)]
 
 
 class StrictQuery(BaseModel):
-    """A misspelt filter would otherwise match everything."""
+    """Rejects unknown parameters, because a misspelt filter would silently match everything."""
 
     @model_validator(mode="before")
     @classmethod
@@ -36,8 +36,8 @@ class Page(StrictQuery):
 
 
 async def body_chunks(request: Request, limit: int, what: str) -> AsyncIterator[bytes]:
-    """Raises `Refused` (413) as soon as the body is known to be over `limit` bytes."""
-    refusal = Refused(
+    """Raises `ApiError` (413) as soon as the body is known to be over `limit` bytes."""
+    refusal = ApiError(
         413, "too-large", f"The body is over the limit of {limit:,} bytes for {what}."
     )
     declared = request.headers.get("content-length", "")
@@ -55,7 +55,7 @@ async def read_body(request: Request, limit: int, what: str) -> bytes:
 
 
 def specs_in(body: bytes, content_type: str) -> list[Spec]:
-    """Whatever the content type, since curl calls any body a form unless told otherwise."""
+    """Parse the body whatever its content type: by default, curl labels every body a form."""
     advice = "Send a file with `curl --data-binary @FILE`"
     if content_type.startswith("multipart/"):
         raise SpecError.at("", f"The spec must be the whole body, not a form's field. {advice}.")

@@ -1,1 +1,1 @@
-"""A worker: takes shards from its pool's queue, runs them, and helps to look after the rest."""
+"""Running jobs on this machine: as a worker that takes shards from a queue, or one job locally."""

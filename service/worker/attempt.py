@@ -1,4 +1,4 @@
-"""One start of one shard, from its lease to its last write."""
+"""One attempt to run a shard, from taking its lease to storing its last result."""
 
 import codecs
 import threading
@@ -19,11 +19,11 @@ from parity.report.schema import CaseReport, Environment
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
 
-from ..forges.suite import fetch_specs
-from ..isolation.lanes import updates_in_lanes
+from ..forges.specs import fetch_specs
+from ..isolation.parallel import parallel_updates
 from ..isolation.processes import WarmParent
-from ..isolation.supervisor import Died, Limits, Run, Update, error_at
-from ..jobs.confinement import check_paths, localized
+from ..isolation.supervisor import Limits, ProcessDied, Supervisor, Update, error_at
+from ..jobs.confinement import check_paths, localize_specs
 from ..jobs.leases import LOG_CUT_NOTE, Lease
 from ..jobs.routing import dispatch
 from ..logs import log
@@ -32,7 +32,7 @@ from ..store.records import Offer
 from ..store.uploads import PREFIX, fetch_upload, store_upload
 
 MAX_STARTS = 3
-# How stale progress may be, and so how long a cancelled job may go on.
+# How often progress is saved. A cancelled job is noticed within this time.
 _SAVE_SECONDS = 0.25
 Result = TypeVar("Result")
 
@@ -41,7 +41,7 @@ class Interrupted(Exception):
     """The worker is stopping and cannot wait for the shard."""
 
 
-def persist(call: Callable[[], Result], interrupt: threading.Event) -> Result:
+def retry_outages(call: Callable[[], Result], interrupt: threading.Event) -> Result:
     """Retry `call` while the database is down or full. Raises `Interrupted` on `interrupt`."""
 
     def sleep(seconds: float) -> None:
@@ -57,14 +57,14 @@ def persist(call: Callable[[], Result], interrupt: threading.Event) -> Result:
 
 
 @dataclass
-class Attempt:
+class ShardAttempt:
     lease: Lease
     parent: WarmParent
     offer: Offer
-    #: Its own, and removed afterwards.
+    #: A temporary folder for this attempt alone.
     folder: Path
     interrupt: threading.Event
-    # For each path that exists only during this start, what the spec called it.
+    # Maps each temporary path to what the spec called it.
     _aliases: dict[str, str] = field(default_factory=dict)
     # Not stored yet.
     _reports: list[CaseReport] = field(default_factory=list)
@@ -73,7 +73,7 @@ class Attempt:
     _environment: Environment | None = None
 
     def run(self) -> None:
-        """Raises `Displaced` or `Interrupted` if it had to stop; the process is then killed."""
+        """Raises `LeaseLost` or `Interrupted` if it had to stop; the process is then killed."""
         lease = self.lease
         if lease.starts > MAX_STARTS:
             self._give_up(
@@ -83,70 +83,73 @@ class Attempt:
             )
             return
         try:
-            if (run := self._prepare()) is None:
+            if (supervisor := self._prepare()) is None:
                 return
             if lease.job.parent_id is None:
                 only, offer = list(lease.remaining or ()), self.offer
-                self._follow(updates_in_lanes(run, only, offer.devices, offer.threads))
+                self._follow(parallel_updates(supervisor, only, offer.devices, offer.threads))
             else:
-                self._reproduce(run)
-            persist(lambda: self._save(last=True), self.interrupt)
-        except (SpecError, Refusal, Died) as error:
+                self._reproduce(supervisor)
+            self._retry(lambda: self._save(last=True))
+        except (SpecError, Refusal, ProcessDied) as error:
             self._give_up(Stage(0, None, "spec"), " ".join(str(error).split()))
         except OSError as error:
             self._give_up(Stage(0, None, "prepare"), f"The worker failed: {describe(error)}")
 
-    def _prepare(self) -> Run | None:
-        """None if the job, now that it is known, needs another kind of worker."""
+    def _prepare(self) -> Supervisor | None:
+        """Fetch the job's files. Returns None if its specs turn out to need another worker."""
         lease, service = self.lease, self.lease.service
         settings = service.settings
         folders, home = settings.allowed_folders, self.folder / "work"
         home.mkdir(parents=True)
         if lease.job.source is not None:
-            found = persist(lambda: fetch_specs(service, lease.job, home), self.interrupt)
+            found = self._retry(lambda: fetch_specs(service, lease.job, home))
             folders = [home, *folders]
             self._aliases[f"{home}/"] = ""
             if lease.specs is None:
                 check_paths(found, folders, exist=True)
-                needs = persist(lambda: lease.plan(found), self.interrupt)
+                needs = self._retry(lambda: lease.plan(found))
                 if needs.unmet(self.offer):
-                    persist(lease.release, self.interrupt)
+                    self._retry(lease.release)
                     return None
                 dispatch(service)
 
         def fetch(upload_id: str) -> Path:
             into = self.folder / "uploads"
-            path = persist(lambda: fetch_upload(service.database, upload_id, into), self.interrupt)
+            path = self._retry(lambda: fetch_upload(service.database, upload_id, into))
             self._aliases[str(path)] = PREFIX + upload_id
             return path
 
-        return Run(
+        return Supervisor(
             parent=self.parent,
-            specs=localized(self._specs(), lease.remaining or None, folders, fetch),
+            specs=localize_specs(self._specs(), lease.remaining or None, folders, fetch),
             folder=home,
             import_path=[] if lease.job.source is None else [home],
             limits=Limits(settings.job_timeout, self.offer.memory, settings.cache_size),
         )
 
+    def _retry(self, call: Callable[[], Result]) -> Result:
+        return retry_outages(call, self.interrupt)
+
     def _specs(self) -> list[Spec]:
         return [validate(Spec, data) for data in self.lease.specs or ()]
 
-    def _reproduce(self, run: Run) -> None:
-        self._follow(run.write_bundle(path := self.folder / "repro.zip"))
+    def _reproduce(self, supervisor: Supervisor) -> None:
+        self._follow(supervisor.write_bundle(path := self.folder / "repro.zip"))
 
         def store() -> None:
             with path.open("rb") as file:
                 upload = store_upload(self.lease.service.database, file, path.name)
-            self.lease.keep_bundle(upload.id)
+            self.lease.save_reproduction(upload.id)
 
-        persist(store, self.interrupt)
+        self._retry(store)
 
     def _follow(self, updates: Generator[Update, None, None]) -> None:
         decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
         saved = time.monotonic()
         with closing(updates):
             for update in updates:
-                self._note(decode(update) if isinstance(update, bytes) else update)
+                self._collect(decode(update) if isinstance(update, bytes) else update)
                 if self.interrupt.is_set():
                     self._save_progress()
                     raise Interrupted
@@ -154,7 +157,7 @@ class Attempt:
                     self._save_progress()
                     saved = time.monotonic()
 
-    def _note(self, update: Update | str) -> None:
+    def _collect(self, update: Update | str) -> None:
         if isinstance(update, Stage):
             self._stage = update
         elif isinstance(update, Environment):
@@ -167,7 +170,7 @@ class Attempt:
             self._output = _tail(self._output + update, self.lease.service.settings.max_log_size)
 
     def _save_progress(self) -> None:
-        """Never waits for the database, since the process has to be watched meanwhile."""
+        """Does not retry during an outage, because the job's process must still be watched."""
         try:
             if self._reports or self._output or self._stage:
                 self._save(last=False)
@@ -198,15 +201,15 @@ class Attempt:
             cases = []
         if not cases or self.lease.job.parent_id is not None:
             self._save_progress()
-            persist(lambda: self.lease.fail_job(message), self.interrupt)
+            self._retry(lambda: self.lease.fail_job(message))
             return
         stage = stage or Stage(0, None, "start")
         self._reports += [error_at(cases[index], stage, message) for index in remaining]
-        persist(lambda: self._save(last=True), self.interrupt)
+        self._retry(lambda: self._save(last=True))
 
 
 def _as_written(case: CaseReport, aliases: dict[str, str]) -> CaseReport:
-    """So that a case has the same name at every commit, and its smallest spec can be run again."""
+    """Undo temporary paths, so that case names match across commits and shrunk specs can rerun."""
     if not aliases:
         return case
     text = case.model_dump_json()

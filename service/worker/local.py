@@ -1,4 +1,4 @@
-"""A whole job on this machine, with no store."""
+"""Runs a whole job on this machine, without a database."""
 
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -10,9 +10,9 @@ from parity.report.schema import CaseReport, Environment, Report
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
 
-from ..isolation.lanes import updates_in_lanes
+from ..isolation.parallel import parallel_updates
 from ..isolation.processes import WarmParent
-from ..isolation.supervisor import Died, Limits, Run, Update, find_environment
+from ..isolation.supervisor import Limits, ProcessDied, Supervisor, Update, find_environment
 from ..jobs.needs import Needs, check_memory
 from ..settings import Settings, read_settings
 from .machine import job_memory, make_offer
@@ -21,16 +21,16 @@ from .machine import job_memory, make_offer
 def run_locally(
     parent: WarmParent, specs: Sequence[Spec], show: Callable[[Update, int, int], None]
 ) -> Report:
-    """`show` gets each update, with the number of cases done and of cases in all."""
+    """`show` is called with each update, the number of cases done, and the total."""
     settings = read_settings(Settings, slots=1)
-    # Someone is there to press Ctrl-C, so time is limited only on request.
+    # The user can press Ctrl-C, so apply a time limit only if one was set.
     seconds = settings.job_timeout if "job_timeout" in settings.model_fields_set else None
     limits = Limits(seconds, memory := job_memory(settings), settings.cache_size)
-    run = Run(parent=parent, specs=specs, folder=Path.cwd(), limits=limits)
+    supervisor = Supervisor(parent=parent, specs=specs, folder=Path.cwd(), limits=limits)
     check_memory(cases := expand(specs), settings.max_case_memory, "PARITY_MAX_CASE_MEMORY")
     results: list[CaseReport] = []
     environment, started = None, time.monotonic()
-    with closing(_updates(run, range(len(cases)))) as updates:
+    with closing(_updates(supervisor, range(len(cases)))) as updates:
         for update in updates:
             if isinstance(update, Environment) and environment is None:
                 environment, started = update, time.monotonic()
@@ -43,9 +43,9 @@ def run_locally(
     return assemble(resolved(specs), results, environment or Environment(), elapsed)
 
 
-def _updates(run: Run, every: range) -> Generator[Update, None, None]:
+def _updates(supervisor: Supervisor, every: range) -> Generator[Update, None, None]:
     if len(every) > 1:
-        with suppress(Died):  # The cases then say what went wrong.
-            machine = find_environment(run.parent)
-            return updates_in_lanes(run, every, machine.devices, machine.threads)
-    return run.updates(every)
+        with suppress(ProcessDied):  # If this fails, each case reports the error.
+            machine = find_environment(supervisor.parent)
+            return parallel_updates(supervisor, every, machine.devices, machine.threads)
+    return supervisor.updates(every)

@@ -1,4 +1,4 @@
-"""What this machine has to offer, as far as a container lets it be used."""
+"""This machine's cores and memory, within its container's limits."""
 
 import os
 from contextlib import suppress

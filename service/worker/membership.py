@@ -1,5 +1,5 @@
-"""Who is alive, and what becomes of the work of those who are not. DBOS requeues a dead worker's
-workflows when asked, but leaves it to us to notice the death."""
+"""Workers' heartbeats, and recovering the shards of workers that have died. DBOS can requeue a dead
+worker's workflows, but we must detect the death."""
 
 import socket
 import time
@@ -12,7 +12,7 @@ from dbos import DBOS
 from ..context import Service
 from ..jobs.lifecycle import lock_job
 from ..jobs.routing import list_workers
-from ..logs import about, log
+from ..logs import job_context, log
 from ..store.columns import now
 from ..store.records import Offer
 from ..store.tables import WAITING, shards, workers
@@ -26,7 +26,7 @@ class Membership:
         self._healthy_since = self._last_beat = time.monotonic()
         self._suspects: set[str] = set()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         columns = {
             "host": socket.gethostname(),
             "pool": self.pool,
@@ -36,31 +36,31 @@ class Membership:
             "heartbeat": self.service.database.clock,
         }
         with self.service.database.write() as connection:
-            mine = workers.update().where(workers.c.id == self.id)
-            if not connection.execute(mine.values(columns)).rowcount:
+            update = workers.update().where(workers.c.id == self.id)
+            if not connection.execute(update.values(columns)).rowcount:
                 connection.execute(workers.insert().values(id=self.id, **columns))
-        if not self._recently_heard:
+        if not self._has_recent_heartbeat:
             self._healthy_since = time.monotonic()
         self._last_beat = time.monotonic()
         if self.service.settings.health_file:
             self.service.settings.health_file.touch()
 
     @property
-    def _recently_heard(self) -> bool:
+    def _has_recent_heartbeat(self) -> bool:
         return time.monotonic() - self._last_beat < self.service.settings.worker_timeout / 2
 
     def leave(self) -> None:
         with self.service.database.write() as connection:
             connection.execute(workers.delete().where(workers.c.id == self.id))
 
-    def forget_earlier_life(self) -> None:
-        """A restarted worker with a stable id need not wait to be taken for dead."""
+    def requeue_own_shards(self) -> None:
+        """After a restart with the same id, requeue our shards before any timeout."""
         self._move(shards.c.worker_id == self.id, WAITING, "Its worker was restarted")
 
-    def reap(self) -> None:
-        # After an outage, or a pause of our own, everyone looks dead. Let them all be heard first.
+    def recover_dead_workers(self) -> None:
+        # After an outage or our own pause, every worker looks dead. Give them time to report first.
         healthy = time.monotonic() - self._healthy_since
-        if not self._recently_heard or healthy < self.service.settings.worker_timeout:
+        if not self._has_recent_heartbeat or healthy < self.service.settings.worker_timeout:
             return
         with self.service.database.read() as connection:
             everyone = list_workers(self.service, connection)
@@ -79,9 +79,9 @@ class Membership:
                         workers.delete().where(workers.c.id == dead.id, still_silent)
                     )
 
-    def rescue(self, active: Collection[str]) -> None:
-        """Put back the shards that nothing would run: their pool is empty, or DBOS has given up on
-        their workflow or lost track of it. `active` has the ids of this worker's workflows."""
+    def requeue_stranded_shards(self, active: Collection[str]) -> None:
+        """Requeue the shards that nothing would run: their pool has no workers, or DBOS has dropped
+        or lost their workflow. `active` has the ids of this worker's workflows."""
         with self.service.database.read() as connection:
             held = connection.execute(shards.select().where(shards.c.state != "waiting")).all()
             everyone = list_workers(self.service, connection)
@@ -93,12 +93,12 @@ class Membership:
         suspects = set()
         for shard in held:
             if shard.state == "queued":
-                sound = shard.workflow_id in enqueued and shard.pool in pools
+                will_run = shard.workflow_id in enqueued and shard.pool in pools
             else:
-                sound = shard.worker_id in others or shard.workflow_id in active
-            if sound:
+                will_run = shard.worker_id in others or shard.workflow_id in active
+            if will_run:
                 continue
-            # The two records change a moment apart, so they must disagree twice running.
+            # Our table and DBOS's change a moment apart, so wait for a second disagreement.
             suspects.add(suspect := f"{shard.workflow_id} {shard.state} {shard.lease}")
             if suspect in self._suspects or shard.pool not in pools | {self.pool}:
                 unchanged = (shards.c.workflow_id == shard.workflow_id) & (
@@ -111,7 +111,7 @@ class Membership:
         with self.service.database.read() as connection:
             job_ids = set(connection.scalars(sa.select(shards.c.job_id).where(which)))
         for job_id in job_ids:
-            with self.service.database.write() as connection, about(job_id):
+            with self.service.database.write() as connection, job_context(job_id):
                 lock_job(connection, job_id)
                 moved = shards.update().where(which, shards.c.job_id == job_id).values(**columns)
                 if connection.execute(moved).rowcount:

@@ -104,14 +104,14 @@ def _kind(value: float | None, limit: float) -> str:
         return "nan"
     if value == 0:
         return "equal"
-    if not math.isfinite(limit):  # The question was not about sizes, but NaN, say.
+    if not math.isfinite(limit):  # The check had no numeric limit, as in a check for NaN.
         return "unscaled"
     ratio = value / limit if limit > 0 else math.inf
     return f"level{next(n for n, end in enumerate(LEVELS) if ratio <= end)}"
 
 
 def _covered(at: int, bins: int, count: int) -> str:
-    """The indices in one bin of an adaptive maximum, whose bins may share an end."""
+    """The indices in one bin of adaptive max pooling, in which neighbouring bins may overlap."""
     first, last = at * count // bins, math.ceil((at + 1) * count / bins) - 1
     return str(first) if first == last else f"{first} to {last}"
 
@@ -135,7 +135,7 @@ class Bars:
 
 
 def histogram(source: Histogram, limit: float) -> Bars:
-    """Equal elements first and non-finite ones last. Heights are logarithmic, so one shows."""
+    """Equal elements first, non-finite ones last. Log heights keep a count of 1 visible."""
     counts = {source.lowest_exponent + at: count for at, count in enumerate(source.counts) if count}
     line = math.log10(limit) if 0 < limit < math.inf else None
     ends = [*counts, *([] if line is None else [math.floor(line)])] or [0]

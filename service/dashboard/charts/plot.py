@@ -14,7 +14,8 @@ from ..wording import TIMES, severity
 Item = TypeVar("Item")
 #: More marks than this would overlap on a laptop's screen.
 MAX_MARKS = 240
-# Powers of ten. Below the first all is rounding; the second keeps a healthy run looking healthy.
+# The axis's range, in powers of ten. Below _FLOOR there is only rounding. The top is at least
+# _LEAST_TOP, so that a healthy run is not magnified until it looks alarming.
 _FLOOR, _LEAST_TOP, _MOST_TOP = -3, 2, 12
 
 

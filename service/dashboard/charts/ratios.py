@@ -95,7 +95,7 @@ def step_errors(training: Training) -> Plot:
 
 
 def trend(runs: Sequence[Job], flagged: Mapping[str, str], link: Callable[[Job], str]) -> Plot:
-    """`runs` are finished, oldest first. One that measured nothing lies on the floor."""
+    """`runs` are finished, oldest first. A run that measured nothing is drawn at the bottom."""
     axis = RatioAxis((run.margin for run in runs), _HEIGHT)
     marks = []
     for at, run in enumerate(runs):

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from ...errors import Refused
+from ...errors import ApiError
 from ...web.guard import Credentials, CurrentService, identify
 from ..examples import EXAMPLES
 from ..responses import page, page_router, public_address
@@ -18,7 +18,7 @@ router = page_router()
 def api_page(request: Request, service: CurrentService, credentials: Credentials) -> Response:
     try:
         caller = identify(request, service, credentials)
-    except Refused:
+    except ApiError:
         caller = None
     document = request.app.openapi()
     groups: dict[str, list[tuple[str, str, Any]]] = defaultdict(list)

@@ -6,12 +6,12 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 from pydantic import Field
 
-from ...errors import Refused
+from ...errors import ApiError
 from ...jobs import queries as stored
 from ...web.guard import CurrentService, Reader
 from ..links import ServedLinks
 from ..responses import PageQuery, page, page_router, root
-from ..views.tensors import Column, leading_tensor, ordered
+from ..views.tensors import Column, headline_tensor, ordered
 
 router = page_router()
 _TENSORS = 100
@@ -37,15 +37,16 @@ def case_page(
     with service.database.read() as connection:
         job = stored.find_job(connection, id)
         case = stored.get_case(connection, job.id, index)
-        troubled = [r.index for r in stored.list_cases(connection, job.id) if r.verdict != "pass"]
+        cases = stored.list_cases(connection, job.id)
     if case is None:
-        raise Refused(404, "no-such-case", f"Job #{job.number} has no result for case {index}.")
+        raise ApiError(404, "no-such-case", f"Job #{job.number} has no result for case {index}.")
     if query.tensor is None:
-        chosen = leading_tensor(case)
+        chosen = headline_tensor(case)
     elif query.tensor < len(case.tensors):
         chosen = query.tensor, case.tensors[query.tensor]
     else:
-        raise Refused(404, "no-such-tensor", f"This case has no tensor number {query.tensor}.")
+        raise ApiError(404, "no-such-tensor", f"This case has no tensor number {query.tensor}.")
+    not_passed = [each.index for each in cases if each.verdict != "pass"]
     rows = ordered(case.tensors, query.sort, query.reverse)
     rows = [entry for entry in rows if query.kind in (None, entry[1].kind)]
     return page(
@@ -59,7 +60,7 @@ def case_page(
         tensors=rows[(query.page - 1) * _TENSORS :][:_TENSORS],
         more=len(rows) > query.page * _TENSORS,
         kinds=Counter(row.kind for row in case.tensors),
-        previous=max((other for other in troubled if other < index), default=None),
-        next=min((other for other in troubled if other > index), default=None),
+        previous=max((other for other in not_passed if other < index), default=None),
+        next=min((other for other in not_passed if other > index), default=None),
         links=ServedLinks(f"{root(request)}/jobs/{job.id}"),
     )

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from parity.core.errors import shown
 
-from ...errors import Refused
+from ...errors import ApiError
 from ...jobs import queries as stored
 from ...store.records import Job
 from ...store.tables import jobs
@@ -52,9 +52,9 @@ def overview(
 ) -> Response:
     with service.database.read() as connection:
         if where := queries.matching(connection, query.q):
-            where = queries.narrowed(connection, where)
-        troubled = [jobs.c.verdict != "pass"] if query.failing else []
-        latest = queries.latest_of_each_spec(connection, where + troubled, _SPECS + 1, query.before)
+            where = queries.narrow_to_numbers(connection, where)
+        failing = [jobs.c.verdict != "pass"] if query.failing else []
+        latest = queries.latest_of_each_spec(connection, where + failing, _SPECS + 1, query.before)
         strips = {
             job.id: queries.recent_runs(connection, job.history_key, _STRIP)
             for job in latest[:_SPECS]
@@ -84,19 +84,19 @@ def one_spec(
     where = whole if query.branch is None else [*whole, jobs.c.branch == query.branch]
     with service.database.read() as connection:
         if not (recent := stored.list_jobs(connection, whole, 4 * _RUNS)):
-            raise Refused(404, "no-such-history", f"No job has the history key {shown(key)}.")
+            raise ApiError(404, "no-such-history", f"No job has the history key {shown(key)}.")
         found = stored.list_jobs(connection, where, _RUNS + 1, query.before)
         runs = found[:_RUNS]
         # A pull request's failure does not break the branch, and its pass does not mend it.
         mixed = query.branch is None and len({job.pull_request is None for job in recent}) == 2
         merged = [jobs.c.pull_request.is_(None)] if mixed else []
-        broken = queries.latest_break(connection, where + merged)
+        streak = queries.latest_streak(connection, where + merged)
 
     def link(job: Job) -> str:
         return f"{root(request)}/jobs/{job.id}"
 
     finished = [job for job in reversed(runs) if job.verdict]
-    flagged = {broken.first_fail.id: f"first fail, #{broken.first_fail.number}"} if broken else {}
+    flagged = {streak.first_fail.id: f"first fail, #{streak.first_fail.number}"} if streak else {}
     return page(
         request,
         caller,
@@ -106,7 +106,7 @@ def one_spec(
         branches=list(dict.fromkeys(filter(None, (query.branch, *(j.branch for j in recent))))),
         runs=runs,
         more=len(found) > _RUNS,
-        broken=broken,
+        streak=streak,
         without_requests=mixed,
         novelties=queries.novelties(service.database, runs),
         plot=trend(finished, flagged, link) if finished else None,

@@ -13,11 +13,11 @@ from parity.report.schema import Report
 from parity.spec.loading import specs_from_data
 
 from ...context import Service
-from ...errors import Refused
+from ...errors import ApiError
 from ...forges import approval
 from ...jobs import lifecycle
 from ...jobs import queries as stored
-from ...jobs.baseline import against_baseline
+from ...jobs.baseline import compare_with_baseline
 from ...jobs.submission import Submission, submit
 from ...store.records import Job, Tags
 from ...web.guard import CurrentService, Reader, Submitter
@@ -25,7 +25,7 @@ from .. import queries
 from ..export import standalone_page
 from ..links import ServedLinks
 from ..responses import PageQuery, page, page_router, public_address, redirect, root
-from ..views.cases import leading, worst_first
+from ..views.cases import headline_case, worst_first
 from ..views.log import last_lines
 
 router = page_router()
@@ -48,15 +48,15 @@ def job_page(
 ) -> Response:
     with service.database.read() as connection:
         job = stored.find_job(connection, id)
-        values = _so_far(request, service, connection, job)
+        values = _progress_values(request, service, connection, job)
         rows = values["rows"]
         matching = worst_first([row for row in rows if query.verdict in (None, row.verdict)])
         listed = matching[(query.page - 1) * _CASES :][:_CASES]
-        first = leading(rows) if job.state.final else None
+        first = headline_case(rows) if job.state.final else None
         spec, environment = queries.setup_of(connection, job.id)
         values.update(
             case=first and stored.get_case(connection, job.id, first.index),
-            standing=against_baseline(connection, job) if job.verdict else None,
+            comparison=compare_with_baseline(connection, job) if job.verdict else None,
             measured=queries.measurements(connection, job.id, [row.index for row in listed]),
             submitted=stored.get_specs(connection, job.id),
         )
@@ -81,11 +81,11 @@ def progress(request: Request, service: CurrentService, caller: Reader, id: str)
         job = stored.find_job(connection, id)
         if job.state.final:
             return redirect(request, f"/jobs/{job.id}")
-        values = _so_far(request, service, connection, job)
+        values = _progress_values(request, service, connection, job)
     return page(request, caller, "progress.html", **values)
 
 
-def _so_far(
+def _progress_values(
     request: Request, service: Service, connection: sa.Connection, job: Job
 ) -> dict[str, Any]:
     return {
@@ -140,7 +140,7 @@ def download(
         job = stored.find_job(connection, id)
         content = stored.report_json(connection, job.id)
     if content is None:
-        raise Refused(409, "no-report", f"Job #{job.number} is {job.state}, and has no report.")
+        raise ApiError(409, "no-report", f"Job #{job.number} is {job.state}, and has no report.")
     if suffix != "json":
         report = Report.model_validate_json(content)
         url = f"{public_address(request)}/jobs/{job.id}"

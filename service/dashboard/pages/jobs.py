@@ -44,7 +44,7 @@ def jobs_page(
             return page(request, caller, "welcome.html", examples=EXAMPLES, command=command)
         where = JobFilter.model_validate(query.exact).conditions()
         if words := queries.matching(connection, query.q):
-            where = queries.narrowed(connection, where + words)
+            where = queries.narrow_to_numbers(connection, where + words)
         counts = count_jobs(connection, where)
         where += queries.with_status(query.status)
         if query.after is not None:

@@ -16,7 +16,7 @@ from parity.spec.schema import Spec
 from ...access.tokens import Caller
 from ...catalog import ModelEntry, describe_models
 from ...context import Service
-from ...errors import Refused
+from ...errors import ApiError
 from ...jobs import queries as stored
 from ...jobs.submission import Submission, submit
 from ...web.guard import CurrentService, Reader, Submitter
@@ -32,7 +32,7 @@ class NewQuery(PageQuery):
     model: str | None = None
     yaml: bool = False
     example: Literal["pass", "fail"] | None = None
-    #: A job whose spec to start from or, with `smallest`, the smallest spec of that case of it.
+    #: Start from this job's spec. With `smallest`, use the shrunk spec of the case with that index.
     job: str | None = None
     smallest: int | None = Field(default=None, ge=0)
 
@@ -61,7 +61,7 @@ def _draft(posted: MultiDict) -> Draft:
     if (name := posted.get("model")) is None:
         body = posted.get("spec", "").replace("\r\n", "\n")
     elif (model := _models().get(name)) is None:
-        raise Refused(404, "no-such-model", unknown_name("model", name, _models()))
+        raise ApiError(404, "no-such-model", unknown_name("model", name, _models()))
     else:
         sections = form.sections(model, posted.get("reference.name"), posted.get("candidate.name"))
         fields = (each for section in sections for each in section.fields)
@@ -114,7 +114,7 @@ def _earlier_spec(service: Service, key: str, smallest: int | None) -> object:
             case = stored.get_case(connection, job.id, smallest)
             if case and case.diagnosis and case.diagnosis.smallest:
                 return case.diagnosis.smallest.spec
-    raise Refused(404, "no-such-spec", f"Job #{job.number} has no such spec to start from.")
+    raise ApiError(404, "no-such-spec", f"Job #{job.number} has no such spec to start from.")
 
 
 @router.post("/new/check")
@@ -135,6 +135,6 @@ def run(
         job = submit(service, Submission(specs=draft.specs, submitter=caller.name))
     except SpecError as error:
         return _show(request, caller, draft, list(error.problems), 422)
-    except Refused as error:  # Shown in the form, so that what was typed is not lost.
+    except ApiError as error:  # Shown in the form, so that what was typed is not lost.
         return _show(request, caller, draft, [Problem("", error.detail)], error.status)
     return redirect(request, f"/jobs/{job.id}")

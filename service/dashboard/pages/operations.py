@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Path, Request, Response
 
-from ...errors import Refused
+from ...errors import ApiError
 from ...forges import approval, deliveries
 from ...jobs.queries import count_jobs, get_progress, list_jobs
 from ...jobs.routing import list_workers
@@ -52,6 +52,6 @@ def redeliver(request: Request, service: CurrentService, _: Admin, id: RowId) ->
 @router.post("/ops/approve")
 def approve(request: Request, service: CurrentService, caller: Admin, form: PostedForm) -> Response:
     if not (form.get("repository") and form.get("commit")):
-        raise Refused(422, "invalid-form", "Name the repository and the commit to approve.")
+        raise ApiError(422, "invalid-form", "Name the repository and the commit to approve.")
     job = approval.approve(service, form["repository"], form["commit"], approver=caller.name)
     return redirect(request, f"/jobs/{job.id}")

@@ -13,7 +13,7 @@ router = page_router()
 
 
 def _own_path(wanted: str) -> str:
-    """Browsers read `//host` and `/\\host` as another site, and drop tabs and line breaks."""
+    """Only a local path: browsers read `//x` and `/\\x` as hosts, and drop tabs and newlines."""
     return wanted if re.fullmatch(r"/(?![/\\])[!-~]*", wanted) else "/"
 
 

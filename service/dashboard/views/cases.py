@@ -1,4 +1,4 @@
-"""A job's cases: which one speaks for the job, and which fail alike."""
+"""Chooses the case that represents a job, and groups the cases that fail in the same way."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Group:
         return max((case.margin for case in self.cases), key=severity)
 
 
-def brief(case: CaseReport) -> CaseRow:
+def case_row(case: CaseReport) -> CaseRow:
     return CaseRow(
         index=case.index,
         name=case.name,
@@ -39,8 +39,8 @@ def brief(case: CaseReport) -> CaseRow:
     )
 
 
-def leading(rows: Sequence[CaseRow]) -> CaseRow | None:
-    """The first diagnosed case with the job's verdict; of passes, the closest to its limit."""
+def headline_case(rows: Sequence[CaseRow]) -> CaseRow | None:
+    """The first diagnosed case with the job's verdict. If all pass, the closest to its limit."""
     verdict = worst(row.verdict for row in rows)
     alike = [row for row in rows if row.verdict == verdict]
     if verdict == Verdict.PASS:

@@ -14,7 +14,7 @@ class CommitGrid:
     columns: list[Job]
     #: Each commit's first job, and its latest run of each spec.
     rows: list[tuple[Job, list[Job | None]]]
-    #: Specs that have no column, for want of room.
+    #: How many specs have no column, for lack of room.
     left_out: int
 
 
@@ -23,7 +23,7 @@ def commit_grid(jobs: Sequence[Job], *, hide_passing: bool) -> CommitGrid:
     commits: dict[tuple[str | None, str | None], list[Job]] = {}
     for job in jobs:
         commits.setdefault((job.repository, job.commit), []).append(job)
-    # By its first run, so that running an old commit again does not move it to the top.
+    # Sort commits by their first run, so that running an old one again does not move it to the top.
     shown = sorted(commits.values(), key=lambda runs: -runs[-1].number)[:_COMMITS]
     latest = [{job.history_key: job for job in reversed(runs)} for runs in shown]
     specs: dict[str, list[Job]] = {}
@@ -31,7 +31,7 @@ def commit_grid(jobs: Sequence[Job], *, hide_passing: bool) -> CommitGrid:
         for key, job in line.items():
             specs.setdefault(key, []).append(job)
     passing = {key for key, runs in specs.items() if all(job.verdict == "pass" for job in runs)}
-    # What is broken now comes first, so that it is never what finds no room.
+    # Specs that fail now come first, so that they are never the ones left out.
     keys = sorted(
         specs, key=lambda k: (specs[k][0].verdict == "pass", k in passing, specs[k][0].name)
     )

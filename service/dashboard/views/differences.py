@@ -22,7 +22,7 @@ class Differences:
 
 
 @dataclass(frozen=True)
-class Change:
+class CaseChange:
     kind: str
     before: CaseRow | None
     after: CaseRow | None
@@ -40,29 +40,29 @@ def flattened(data: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 def differences(first: Any, second: Any) -> Differences:
-    ours, theirs = dict(flattened(first)), dict(flattened(second))
-    both = [(key, ours.get(key), theirs.get(key)) for key in ours | theirs]
+    left, right = dict(flattened(first)), dict(flattened(second))
+    both = [(key, left.get(key), right.get(key)) for key in left | right]
     return Differences(
         rows=[row for row in both if row[1] != row[2]],
-        equal={key: value for key, value in ours.items() if theirs.get(key) == value},
+        equal={key: value for key, value in left.items() if right.get(key) == value},
     )
 
 
 def between_sides(case: CaseReport) -> Differences:
     def described(side: SideReport) -> dict[str, Any]:
-        own = {"implementation": side.name, "dtype": side.dtype, "device": side.device}
+        basics = {"implementation": side.name, "dtype": side.dtype, "device": side.device}
         elsewhere = {"environment": side.environment.model_dump()} if side.environment else {}
-        return own | side.settings | elsewhere
+        return basics | side.settings | elsewhere
 
     return differences(described(case.reference), described(case.candidate))
 
 
-def case_changes(before: Sequence[CaseRow], after: Sequence[CaseRow]) -> list[Change]:
+def case_changes(before: Sequence[CaseRow], after: Sequence[CaseRow]) -> list[CaseChange]:
     old, new = by_name(before), by_name(after)
     if len(before) == len(after) == 1:
         old = dict.fromkeys(new, before[0])
     pairs = ((old.get(key), new.get(key)) for key in new | old)
-    changes = [Change(_kind(*pair), *pair) for pair in pairs]
+    changes = [CaseChange(_kind(*pair), *pair) for pair in pairs]
     return sorted(changes, key=lambda change: CHANGES.index(change.kind))
 
 

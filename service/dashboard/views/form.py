@@ -143,11 +143,11 @@ def _read(each: Field, texts: Sequence[str]) -> Any:
 
 
 def place_problems(problems: Iterable[Problem], names: Sequence[str]) -> dict[str, list[str]]:
-    """Messages by the field that they are about; under the empty name, those about none."""
+    """Group messages by form field. Those about no field go under the empty name."""
     placed: dict[str, list[str]] = {}
     for problem in problems:
         role, _, rest = problem.field.partition(".")
-        # A side is named for its implementation, and its options may stand inline.
+        # `candidate` may mean the field `candidate.name`, and `candidate.x` the option `x`.
         spellings = (problem.field, f"{problem.field}.name", f"{role}.options.{rest}")
         if exact := next((name for name in spellings if name in names), None):
             placed.setdefault(exact, []).append(problem.message)

@@ -17,6 +17,6 @@ class Line:
 def last_lines(log: str, most: int) -> list[Line]:
     lines = log.rstrip("\n").split("\n") if log.strip() else []
     start = max(0, len(lines) - most)
-    # A progress bar rewrites its line; only the last state was ever meant to stay.
+    # A progress bar redraws its line with carriage returns. Keep only the last version.
     texts = (_TERMINAL_CODES.sub("", x.rstrip("\r").rpartition("\r")[2]) for x in lines[start:])
     return [Line(n, text, bool(_TROUBLE.search(text))) for n, text in enumerate(texts, start + 1)]

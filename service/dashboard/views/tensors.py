@@ -12,7 +12,7 @@ from ..wording import severity
 from .cases import VERDICTS
 
 Column = Literal["name", "kind", "max_abs", "relative", "error", "limit", "ratio"]
-#: A row with its place in the case, which is how links name it: names repeat.
+#: A row with its index in the case. Links use the index, because names can repeat.
 Numbered = tuple[int, TensorRow]
 
 #: Words from A to Z, and figures from the worst down.
@@ -34,8 +34,8 @@ def ordered(
     return sorted(enumerate(rows), key=lambda entry: key(entry[1]), reverse=reverse)
 
 
-def leading_tensor(case: CaseReport) -> Numbered | None:
-    """The one that the case's summary names, or else the closest to its limit."""
+def headline_tensor(case: CaseReport) -> Numbered | None:
+    """The tensor that the case's summary names, or else the one closest to its limit."""
     if failures := case.failures:
         return next(entry for entry in enumerate(case.tensors) if entry[1] is failures[0])
     return next(iter(ordered(case.tensors)), None)
@@ -44,9 +44,9 @@ def leading_tensor(case: CaseReport) -> Numbered | None:
 @dataclass
 class Branch:
     label: str
-    #: The worst of its own calls and of all below it.
+    #: The worst ratio among this module's calls and its descendants'.
     ratio: float | None = None
-    #: Its own worst, when given the reference's inputs.
+    #: This module's worst ratio when it is given the reference's inputs.
     own_ratio: float | None = None
     is_culprit: bool = False
     holds_culprit: bool = False

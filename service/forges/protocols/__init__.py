@@ -1,4 +1,4 @@
-"""What differs between the forges: how each signs, words an event, and takes a status."""
+"""What differs between the forges: signatures, event payloads and the status API."""
 
 from .base import Forge
 from .gitea import Gitea

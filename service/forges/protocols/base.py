@@ -1,4 +1,4 @@
-"""The terms that all forges are translated into."""
+"""The interface of a forge, and the common events that each forge's payloads become."""
 
 import hmac
 import re
@@ -11,24 +11,24 @@ from urllib.parse import unquote_to_bytes
 from pydantic import BaseModel, ConfigDict, Field
 
 Commit = Annotated[str, Field(pattern="^([0-9a-f]{40}|[0-9a-f]{64})$")]
-#: Without the characters that git forbids in a ref, and that give a refspec another meaning.
+#: Excludes the characters that git forbids in a ref, which would change a refspec's meaning.
 Ref = Annotated[str, Field(pattern=r"^[^\x00-\x20\x7f:*?\[\\^~]+$", max_length=1000)]
 #: A value that is only compared, and that some forges leave empty.
-Hint = Annotated[str | None, Field(max_length=1000)]
+OptionalText = Annotated[str | None, Field(max_length=1000)]
 RequestNumber = Annotated[int, Field(ge=0, lt=2**53)]
 #: By lower-case name.
 Headers = Mapping[str, str]
 #: A verdict, or where a job that has none stands.
-Outcome = Literal["pending", "pass", "fail", "error", "inconclusive", "cancelled"]
+StatusOutcome = Literal["pending", "pass", "fail", "error", "inconclusive", "cancelled"]
 
 
-class Fields(BaseModel):
+class Payload(BaseModel):
     """The few fields that are read from a payload. None of them is a URL."""
 
     model_config = ConfigDict(frozen=True)
 
 
-class Change(Fields):
+class Change(Payload):
     """A commit to test."""
 
     commit: Commit
@@ -36,7 +36,7 @@ class Change(Fields):
     branch: str | None
     #: The ref of the registered repository that leads to the commit.
     ref: str
-    #: Whose results say whether a failure is new.
+    #: The branch whose results decide whether a failure is new.
     base_branch: str | None
     pull_request: int | None = None
     #: Whether it was written by someone who cannot push to the repository.
@@ -69,7 +69,7 @@ Event = Change | Closed | Dequeued | Ignored
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    outcome: Outcome
+    outcome: StatusOutcome
     description: str
     url: str
     context: str
@@ -84,15 +84,15 @@ class Forge(ABC):
     id_header: str
     #: The two keys that lead from a payload to its repository's name.
     name_keys: tuple[str, str]
-    #: Who git says it is, with the token as its password.
+    #: The user name that git sends, with the token as its password.
     git_user: str
     description_length: int
     #: Whether one commit has a separate status on each ref.
     status_per_ref = False
 
     @abstractmethod
-    def verifies(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
-        """Those of `secrets` that the delivery was sent with."""
+    def matching_secrets(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
+        """Those of `secrets` that the delivery's signature or token matches."""
 
     @abstractmethod
     def read(self, event: str, payload: dict[str, Any]) -> Event:
@@ -100,7 +100,7 @@ class Forge(ABC):
 
     @abstractmethod
     def api_url(self, site: str) -> str:
-        """Of the forge whose pages are at `site`."""
+        """The API's URL, for the forge whose web pages are at `site`."""
 
     @abstractmethod
     def status_path(self, repository: str, commit: str) -> str: ...
@@ -116,12 +116,12 @@ class Forge(ABC):
     def api_headers(self, token: str) -> dict[str, str]:
         return {"Authorization": f"Bearer {token}"}
 
-    def already_holds(self, code: int, reply: str) -> bool:
+    def is_duplicate_status(self, code: int, reply: str) -> bool:
         """Whether an error reply only says that the commit has this status already."""
         return False
 
 
-def pushed(ref: str, commit: str, default_branch: str | None) -> Event:
+def push_event(ref: str, commit: str, default_branch: str | None) -> Event:
     if not commit.strip("0"):
         return Ignored(f"{ref} was deleted, so there is nothing to test.")
     if not ref.startswith(("refs/heads/", "refs/tags/")):
@@ -137,14 +137,18 @@ def json_text(body: bytes) -> bytes:
     return unquote_to_bytes(field[1].replace(b"+", b" "))
 
 
-def same(expected: str, given: str) -> bool:
-    """In constant time. A header's value arrives as its bytes read as Latin-1."""
-    return hmac.compare_digest(_bytes(expected), given.encode("latin-1", errors="replace"))
+def secrets_equal(expected: str, received: str) -> bool:
+    """Compare in constant time. A header's value arrives as bytes decoded as Latin-1."""
+    return hmac.compare_digest(_bytes(expected), received.encode("latin-1", errors="replace"))
 
 
-def signers(signature: str, content: bytes, secrets: set[str]) -> set[str]:
+def hmac_matches(signature: str, content: bytes, secrets: set[str]) -> set[str]:
     """The secrets under which `signature` is the hexadecimal HMAC-SHA256 of `content`."""
-    return {s for s in secrets if same(hmac.digest(_bytes(s), content, "sha256").hex(), signature)}
+    return {
+        s
+        for s in secrets
+        if secrets_equal(hmac.digest(_bytes(s), content, "sha256").hex(), signature)
+    }
 
 
 def _bytes(secret: str) -> bytes:

@@ -1,10 +1,10 @@
 """Gitea, which follows GitHub's payloads and statuses."""
 
-from .base import Headers, json_text, signers
+from .base import Headers, hmac_matches, json_text
 from .github import GitHub
 
-# A form has to be decoded before its sender is known, so its size is held down. Gitea lists only
-# a few commits in a push, and its deliveries are some tens of kilobytes.
+# A form must be decoded before it can be verified, so limit its size. Gitea lists only a few
+# commits in a push, and its deliveries are some tens of kilobytes.
 _MAX_FORM_BYTES = 2**20
 
 
@@ -14,13 +14,13 @@ class Gitea(GitHub):
     git_user = "parity"
     description_length = 255
 
-    def verifies(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
+    def matching_secrets(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
         hub = headers.get("x-hub-signature-256", "").removeprefix("sha256=")
         signature = headers.get("x-gitea-signature", hub)
-        if (found := signers(signature, body, secrets)) or len(body) > _MAX_FORM_BYTES:
+        if (found := hmac_matches(signature, body, secrets)) or len(body) > _MAX_FORM_BYTES:
             return found
         # Gitea signs the JSON, and only then puts it in a form.
-        return signers(signature, json_text(body), secrets)
+        return hmac_matches(signature, json_text(body), secrets)
 
     def api_url(self, site: str) -> str:
         return f"{site}/api/v1"

@@ -12,16 +12,16 @@ from .base import (
     Commit,
     Dequeued,
     Event,
-    Fields,
     Forge,
     Headers,
-    Hint,
     Ignored,
+    OptionalText,
+    Payload,
     Ref,
     RequestNumber,
     Status,
-    pushed,
-    signers,
+    hmac_matches,
+    push_event,
 )
 
 # `synchronized` is Gitea's spelling.
@@ -29,67 +29,67 @@ _NEW_CODE = ("opened", "reopened", "synchronize", "synchronized", "ready_for_rev
 _STATES = {"pending": "pending", "pass": "success", "fail": "failure"}
 
 
-class _Repository(Fields):
+class _Repository(Payload):
     full_name: str
-    default_branch: Hint = None
+    default_branch: OptionalText = None
 
 
-class _Head(Fields):
+class _HeadCommit(Payload):
     id: Commit
 
 
-class _Push(Fields):
+class _Push(Payload):
     ref: Ref
     after: Commit
-    head_commit: _Head | None = None
+    head_commit: _HeadCommit | None = None
     repository: _Repository
 
 
-class _Named(Fields):
+class _RepositoryName(Payload):
     full_name: str
 
 
-class _End(Fields):
+class _HeadBranch(Payload):
     sha: Commit
     ref: Ref
-    repo: _Named | None = None
+    repo: _RepositoryName | None = None
 
 
-class _Base(Fields):
+class _BaseBranch(Payload):
     ref: Ref
 
 
-class _State(Fields):
+class _State(Payload):
     state: str = "open"
     updated_at: AwareDatetime | None = None
 
 
-class _AnyPullRequest(Fields):
-    """A closed one may have lost its head."""
+class _AnyPullRequest(Payload):
+    """Only the fields that a closed pull request is sure to have: its head may be gone."""
 
     number: RequestNumber
     pull_request: _State
 
 
-class _Request(Fields):
-    head: _End
-    base: _Base
+class _Request(Payload):
+    head: _HeadBranch
+    base: _BaseBranch
 
 
-class _PullRequest(Fields):
+class _PullRequest(Payload):
     number: RequestNumber
-    before: Hint = None
+    before: OptionalText = None
     pull_request: _Request
-    repository: _Named
+    repository: _RepositoryName
 
 
-class _Group(Fields):
+class _Group(Payload):
     head_sha: Commit
     head_ref: Ref
     base_ref: Ref
 
 
-class _MergeGroup(Fields):
+class _MergeGroup(Payload):
     merge_group: _Group
 
 
@@ -100,9 +100,9 @@ class GitHub(Forge):
     git_user = "x-access-token"
     description_length = 140
 
-    def verifies(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
+    def matching_secrets(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
         method, _, signature = headers.get("x-hub-signature-256", "").partition("=")
-        return signers(signature, body, secrets) if method == "sha256" else set()
+        return hmac_matches(signature, body, secrets) if method == "sha256" else set()
 
     def read(self, event: str, payload: dict[str, Any]) -> Event:
         if event == "push":
@@ -139,7 +139,7 @@ def _push(push: _Push) -> Event:
     # For an annotated tag, `after` is the tag's own object.
     tagged = push.head_commit if push.ref.startswith("refs/tags/") else None
     commit = tagged.id if tagged and push.after.strip("0") else push.after
-    return pushed(push.ref, commit, push.repository.default_branch)
+    return push_event(push.ref, commit, push.repository.default_branch)
 
 
 def _pull_request(payload: dict[str, Any]) -> Event:
@@ -151,7 +151,7 @@ def _pull_request(payload: dict[str, Any]) -> Event:
         return Closed(known.number, updated_at)
     event = _PullRequest.model_validate(payload)
     request, head = event.pull_request, event.pull_request.head
-    own = head.repo is not None and head.repo.full_name == event.repository.full_name
+    same_repo = head.repo is not None and head.repo.full_name == event.repository.full_name
     return Change(
         commit=head.sha,
         branch=head.ref,
@@ -160,7 +160,7 @@ def _pull_request(payload: dict[str, Any]) -> Event:
         pull_request=event.number,
         # With Gitea's AGit flow any reader can push to refs/for/BRANCH. That opens a pull request
         # whose head is in the repository itself, but on no branch.
-        fork=not own or head.ref.startswith("refs/"),
+        fork=not same_repo or head.ref.startswith("refs/"),
         updated_at=updated_at,
         replaces=event.before,
     )
@@ -174,6 +174,6 @@ def _merge_group(payload: dict[str, Any]) -> Event:
     if action == "destroyed":
         return Dequeued(group.head_sha)
     branch = group.head_ref.removeprefix("refs/heads/")
-    return pushed(
+    return push_event(
         f"refs/heads/{branch}", group.head_sha, group.base_ref.removeprefix("refs/heads/")
     )

@@ -13,16 +13,16 @@ from .base import (
     Closed,
     Commit,
     Event,
-    Fields,
     Forge,
     Headers,
-    Hint,
     Ignored,
+    OptionalText,
+    Payload,
     Ref,
     RequestNumber,
     Status,
-    pushed,
-    same,
+    push_event,
+    secrets_equal,
 )
 
 _STATES = {"pending": "pending", "pass": "success", "cancelled": "canceled"}
@@ -36,35 +36,35 @@ def _iso(time: object) -> object:
     return time
 
 
-class _Project(Fields):
-    default_branch: Hint = None
+class _Project(Payload):
+    default_branch: OptionalText = None
 
 
-class _Push(Fields):
+class _Push(Payload):
     ref: Ref
     after: Commit
     checkout_sha: Commit | None = None
     project: _Project
 
 
-class _Last(Fields):
+class _LastCommit(Payload):
     id: Commit
 
 
-class _Request(Fields):
+class _Request(Payload):
     iid: RequestNumber
     action: str | None = None
     state: str = "opened"
-    oldrev: Hint = None
+    oldrev: OptionalText = None
     updated_at: Annotated[AwareDatetime | None, BeforeValidator(_iso)] = None
     source_project_id: int | None
     target_project_id: int
     source_branch: Ref
     target_branch: Ref
-    last_commit: _Last | None = None
+    last_commit: _LastCommit | None = None
 
 
-class _MergeRequest(Fields):
+class _MergeRequest(Payload):
     object_attributes: _Request
 
 
@@ -76,14 +76,16 @@ class GitLab(Forge):
     description_length = _FIELD_LENGTH
     status_per_ref = True
 
-    def verifies(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
+    def matching_secrets(self, headers: Headers, body: bytes, secrets: set[str]) -> set[str]:
         return {secret for secret in secrets if _sent_with(secret, headers, body)}
 
     def read(self, event: str, payload: dict[str, Any]) -> Event:
         kind = payload.get("object_kind", event)
         if kind in ("push", "tag_push"):
             push = _Push.model_validate(payload)
-            return pushed(push.ref, push.checkout_sha or push.after, push.project.default_branch)
+            return push_event(
+                push.ref, push.checkout_sha or push.after, push.project.default_branch
+            )
         if kind == "merge_request":
             return _merge_request(_MergeRequest.model_validate(payload).object_attributes)
         return Ignored(f"The event {shown(kind)} is not a push or a merge request.")
@@ -103,14 +105,14 @@ class GitLab(Forge):
             "description": status.description,
         } | {key: value for key, value in optional.items() if len(value) <= _FIELD_LENGTH}
 
-    def already_holds(self, code: int, reply: str) -> bool:
+    def is_duplicate_status(self, code: int, reply: str) -> bool:
         return code == 400 and "Cannot transition status via :enqueue" in reply
 
 
 def _sent_with(secret: str, headers: Headers, body: bytes) -> bool:
-    """A signing token, known by its prefix, is never accepted as a plain one."""
+    """A secret that starts with `whsec_` must sign the body. It never counts as a plain token."""
     if not secret.startswith("whsec_"):
-        return same(secret, headers.get("x-gitlab-token", ""))
+        return secrets_equal(secret, headers.get("x-gitlab-token", ""))
     try:
         Webhook(secret).verify(body, dict(headers), json_parse=False)
     except (WebhookVerificationError, EmptyWebhookSecretError, ValueError):

@@ -119,7 +119,7 @@ def test_choosing_a_candidate_brings_its_options(site, page, complaints):
 def test_a_failed_message_can_be_sent_again(site, page):
     words = dict.fromkeys(("subject", "destination", "address", "body"), site.url)
     with site.service.database.write() as connection:
-        message = outbox.Outgoing(kind="callback", job_id=None, title=HOSTILE, **words)
+        message = outbox.NewMessage(kind="callback", job_id=None, title=HOSTILE, **words)
         outbox.enqueue(connection, message)
     attempt = outbox.Attempt(at=now(), status=410, reply=HOSTILE, seconds=0.1)
     claimed = outbox.claim(site.service, "callback")

@@ -15,10 +15,10 @@ def test_search_counts_and_history(store):
     ids = [run("Kernel 50%", ratio) for ratio in (0.1, 0.2, math.nan, 3, 0.1)]
     other = run("kernel 500", 2)
     with store.database.read() as connection:
-        where = queries.narrowed(connection, queries.matching(connection, "kERNEL 0%"))
+        where = queries.narrow_to_numbers(connection, queries.matching(connection, "kERNEL 0%"))
         assert count_jobs(connection, where) == {"pass": 3, "fail": 2}
-        broken = queries.latest_break(connection, where)
-        found = [job.id for job in (broken.last_pass, broken.first_fail, broken.fixed_by)]
+        streak = queries.latest_streak(connection, where)
+        found = [job.id for job in (streak.last_pass, streak.first_fail, streak.fixed_by)]
         assert found == [ids[1], ids[2], ids[4]]
         latest = queries.latest_of_each_spec(connection, [], 10, None)
         assert [job.id for job in latest] == [other, ids[-1]]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from parity_service.dashboard.charts import difference, ratios
 from parity_service.dashboard.charts.plot import MAX_MARKS, RatioAxis
 from parity_service.dashboard.export import standalone_page
-from parity_service.dashboard.views.cases import brief, findings, leading
+from parity_service.dashboard.views.cases import case_row, findings, headline_case
 from parity_service.dashboard.views.log import last_lines
 from parity_service.dashboard.views.sweep import grids
 from parity_service.dashboard.views.tensors import module_tree
@@ -113,7 +113,7 @@ def test_the_histogram_shows_one_element_beside_millions():
 @quick
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=4))
 def test_each_case_lies_in_the_grid_under_its_own_values(lengths):
-    axes, first = list("abcd")[: len(lengths)], brief(case())
+    axes, first = list("abcd")[: len(lengths)], case_row(case())
     rows = [
         first.model_copy(update={"index": index, "parameters": dict(zip(axes, at, strict=True))})
         for index, at in enumerate(itertools.product(*map(range, lengths)))
@@ -132,10 +132,10 @@ def test_each_case_lies_in_the_grid_under_its_own_values(lengths):
 
 def test_cases_that_start_at_one_module_are_one_finding():
     members = [case(), case(ratio=9), case(ratio=2, module="a"), case(ratio=5, module="a")]
-    rows = [brief(each) for each in report(*members, case(ratio=3, module="")).cases]
+    rows = [case_row(each) for each in report(*members, case(ratio=3, module="")).cases]
     groups = [(group.module, len(group.cases), group.margin) for group in findings(rows)]
     assert groups == [("a", 2, 5), ("", 1, 3), (None, 1, 9)]
-    assert leading(rows).index == 2
+    assert headline_case(rows).index == 2
 
 
 def test_the_file_of_a_large_sweep_is_bounded_and_lists_every_case():

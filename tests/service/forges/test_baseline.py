@@ -2,7 +2,7 @@ import pytest
 from parity_service.forges.changes import start
 from parity_service.forges.source import Source
 from parity_service.jobs import lifecycle
-from parity_service.jobs.baseline import against_baseline
+from parity_service.jobs.baseline import compare_with_baseline
 
 from tests.engine.render.made_reports import case, report
 from tests.service.forges.projects import Project, any_commit
@@ -22,7 +22,7 @@ def run(service, mock):
             job = start(service, connection, team.repository, source, None)
             lifecycle.store_cases(connection, job.id, made.cases)
             job = lifecycle.finish(service, connection, job)
-            return job, against_baseline(connection, job)
+            return job, compare_with_baseline(connection, job)
 
     return finished
 
@@ -46,6 +46,6 @@ def test_only_a_real_run_of_the_base_branch_is_a_baseline(run, service):
     assert (standing.baseline.id, standing.label) == (base.id, "new")
     run("main", {"a": "fail"})
     with service.database.read() as connection:
-        assert against_baseline(connection, job) == standing
+        assert compare_with_baseline(connection, job) == standing
     assert run("faster", {"a": "fail"})[1].label == "known"
     assert run("faster", {"a": "pass"})[1].label == "fixed"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from parity_service.forges.checkout import check_out
 from parity_service.forges.source import Source
-from parity_service.forges.suite import read_suite
+from parity_service.forges.specs import read_checkout_specs
 
 from parity.core.errors import Refusal
 from tests.service.forges import projects
@@ -87,7 +87,7 @@ def read(tmp_path):
     def run(files, name="parity.yaml", **spec):
         written = {"parity.yaml": json.dumps({"model": "bert-attention", **spec})} if spec else {}
         projects.commit_files(tmp_path / "checkout", SUITE | written | files)
-        return read_suite(tmp_path / "checkout", name, [tmp_path / "listed"])
+        return read_checkout_specs(tmp_path / "checkout", name, [tmp_path / "listed"])
 
     return run
 

@@ -9,10 +9,10 @@ from email.utils import formatdate
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from parity_service.errors import Refused, SetupError
+from parity_service.errors import ApiError, SetupError
 from parity_service.forges.changes import start
 from parity_service.forges.source import Source
-from parity_service.forges.statuses import fitted, send_statuses
+from parity_service.forges.statuses import fit_line, send_statuses
 from parity_service.jobs import lifecycle
 from parity_service.notify import outbox
 from parity_service.notify.callbacks import check_callback, send_callbacks
@@ -77,7 +77,7 @@ def test_a_status_keeps_within_its_forges_limits(service, mock, send, forge, sta
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.text(st.characters(), max_size=300))
 def test_any_description_fits(text):
-    line = fitted(text, 140)
+    line = fit_line(text, 140)
     assert len(line) <= 140
     assert all(character >= " " and len(character.encode()) < 4 for character in line)
 
@@ -133,7 +133,7 @@ def test_a_late_pending_never_overwrites_the_verdict(service, mock, send):
     end(service, job)
     pending, verdict = send()
     assert (pending.state, verdict.state) == ("superseded", "delivered")
-    with pytest.raises(Refused, match="later status"):
+    with pytest.raises(ApiError, match="later status"):
         outbox.redeliver(service, pending.id)
     send(after=10**6)
     assert team.states(job.commit) == ["error"]
@@ -241,9 +241,9 @@ def test_which_urls_a_list_of_hosts_allows():
         "http://hooks.test/" + "x" * 2000,
         "",
     ):
-        with pytest.raises(Refused):
+        with pytest.raises(ApiError):
             check_callback(url, hosts)
-    with pytest.raises(Refused, match="Callbacks are off"):
+    with pytest.raises(ApiError, match="Callbacks are off"):
         check_callback("http://hooks.test", allowing(""))
 
 

@@ -2,7 +2,7 @@ import io
 import os
 
 import pytest
-from parity_service.jobs.confinement import check_paths, localized
+from parity_service.jobs.confinement import check_paths, localize_specs
 from parity_service.jobs.submission import Submission, submit
 from parity_service.store.tables import upload_chunks
 from parity_service.store.uploads import CHUNK_BYTES, fetch_upload, store_upload
@@ -53,7 +53,7 @@ def test_by_default_no_folder_is_allowed(server, tmp_path):
 
 def test_a_relative_path_starts_at_the_first_folder(allowed):
     specs = specs_from_data([TINY | {"candidate": "kernel.py:f", "pretrained": "org/model"}])
-    [spec] = localized(specs, None, [allowed], fetch=None)
+    [spec] = localize_specs(specs, None, [allowed], fetch=None)
     assert (spec.candidate.python, spec.pretrained) == (f"{allowed}/kernel.py:f", "org/model")
 
 
@@ -66,7 +66,7 @@ def test_an_upload_reaches_the_worker_whole_or_not_at_all(store, tmp_path):
 
     specs = specs_from_data([TINY | {"pretrained": upload.path}])
     assert submit(store, Submission(specs=specs)).state == "queued"
-    [spec] = localized(specs, None, [], fetch)
+    [spec] = localize_specs(specs, None, [], fetch)
     assert spec.pretrained == str(tmp_path / upload.id / "_in_puts.npz")
     assert (tmp_path / upload.id / "_in_puts.npz").read_bytes() == content
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from dbos import run_dbos_database_migrations
 from parity_service.jobs import lifecycle, queries, retention
-from parity_service.jobs.leases import Displaced, take_lease
+from parity_service.jobs.leases import LeaseLost, take_lease
 from parity_service.jobs.needs import Needs
 from parity_service.jobs.planning import split
 from parity_service.jobs.routing import dispatch
@@ -39,7 +39,7 @@ def service(store):
 
 
 def announce(service, name, offer):
-    Membership(service, name, name, offer).beat()
+    Membership(service, name, name, offer).heartbeat()
 
 
 def post(service, **change):
@@ -95,13 +95,13 @@ def test_a_job_ends_once_and_a_lost_lease_writes_nothing(service):
     with service.database.read() as connection:
         workflow_id = connection.execute(shards.select().order_by(shards.c.id)).first().workflow_id
     second = take_lease(service, finished, workflow_id, "cpu")
-    with pytest.raises(Displaced):
+    with pytest.raises(LeaseLost):
         complete(first)
     complete(second)
     lifecycle.cancel(service, finished)
     late = take(service, "cpu")
     lifecycle.cancel(service, cancelled)
-    with pytest.raises(Displaced):
+    with pytest.raises(LeaseLost):
         complete(late)
     assert ended == [(finished, "done"), (cancelled, "cancelled")]
 

@@ -4,7 +4,7 @@ import os
 import time
 
 import pytest
-from parity_service.isolation.lanes import plan_lanes
+from parity_service.isolation.parallel import split_across_processes
 
 from parity.spec.cases import expand
 from parity.spec.loading import specs_from_data
@@ -138,12 +138,12 @@ def sweep(count, **changes):
     return {**TINY, "device": "cpu", "matrix": {"seed": list(range(count))}, **changes}
 
 
-def lanes(spec, devices=("cpu",), threads=2, memory=None):
-    return plan_lanes(expand(specs_from_data([spec])), devices, threads, memory)
+def processes(spec, devices=("cpu",), threads=2, memory=None):
+    return split_across_processes(expand(specs_from_data([spec])), devices, threads, memory)
 
 
-def test_lanes_keep_the_candidates_of_one_reference_together():
-    planned = lanes(sweep(8, candidate=["fused", "sdpa"]))
+def test_parallel_processes_keep_the_candidates_of_one_reference_together():
+    planned = processes(sweep(8, candidate=["fused", "sdpa"]))
     assert planned == [[0, 1, 4, 5, 8, 9, 12, 13], [2, 3, 6, 7, 10, 11, 14, 15]]
 
 
@@ -161,10 +161,10 @@ def test_lanes_keep_the_candidates_of_one_reference_together():
     ],
 )
 def test_cases_that_are_few_large_timed_or_foreign_get_one_process(spec, machine):
-    assert len(lanes(spec, **machine)) == 1
+    assert len(processes(spec, **machine)) == 1
 
 
-def test_a_sweep_in_lanes_reports_each_case_once(caching):
+def test_a_sweep_in_parallel_reports_each_case_once(caching):
     spec = sweep(4, diagnose=False)
     spec["matrix"]["reference.config.layer_norm_eps"] = [1e-12, 0.1]
     report = caching.run(spec)["report"]
@@ -172,7 +172,7 @@ def test_a_sweep_in_lanes_reports_each_case_once(caching):
     assert [case["verdict"] for case in report["cases"]] == ["pass", "fail"] * 4
 
 
-def test_cancelling_a_sweep_ends_the_process_of_every_lane(caching):
+def test_cancelling_a_sweep_ends_each_of_its_processes(caching):
     import psutil
 
     def busy():

@@ -15,16 +15,16 @@ from ..store.tables import documents, jobs, uploads
 from .queries import get_needs, select_job
 from .submission import Submission, submit
 
-# Long enough for whoever asked to read why it failed; after that, asking tries again.
+# How long a failed attempt is kept, so that its error can be read. Later requests try again.
 _FAILURE_KEPT = timedelta(minutes=1)
 
 
-def request_bundle(service: Service, job: Job, spec: dict[str, Any], index: int) -> Job:
-    """The job that makes, or has made, the reproduction of case `index`. `spec` is that case's."""
+def request_reproduction(service: Service, job: Job, spec: dict[str, Any], index: int) -> Job:
+    """Find or submit the job that reproduces case `index`. `spec` is the spec of that case."""
     with service.database.write() as connection:
-        if earlier := _maker(connection, job, index):
+        if earlier := _find_repro_job(connection, job, index):
             stale = earlier.finished_at and now() - earlier.finished_at > _FAILURE_KEPT
-            if not stale or bundle_of(connection, earlier):
+            if not stale or reproduction_upload(connection, earlier):
                 return earlier
             connection.execute(jobs.delete().where(jobs.c.id == earlier.id))
         needs = get_needs(connection, job.id)
@@ -39,17 +39,17 @@ def request_bundle(service: Service, job: Job, spec: dict[str, Any], index: int)
         return submit(service, submission)
     except IntegrityError:  # Asked for twice at once.
         with service.database.read() as connection:
-            if earlier := _maker(connection, job, index):
+            if earlier := _find_repro_job(connection, job, index):
                 return earlier
         raise
 
 
-def bundle_of(connection: sa.Connection, maker: Job) -> str | None:
-    """The id of the upload that holds it. If `maker` ended with none, its summary says why."""
+def reproduction_upload(connection: sa.Connection, repro_job: Job) -> str | None:
+    """The id of the upload that holds the zip file. If None, the job's summary says why."""
     made = sa.select(uploads.c.id).join(documents, documents.c.bundle == uploads.c.id)
-    upload_id: str | None = connection.scalar(made.where(documents.c.job_id == maker.id))
+    upload_id: str | None = connection.scalar(made.where(documents.c.job_id == repro_job.id))
     return upload_id
 
 
-def _maker(connection: sa.Connection, job: Job, index: int) -> Job | None:
+def _find_repro_job(connection: sa.Connection, job: Job, index: int) -> Job | None:
     return select_job(connection, jobs.c.parent_id == job.id, jobs.c.parent_case == index)

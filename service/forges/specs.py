@@ -1,4 +1,4 @@
-"""Reads a checkout's spec, and holds what it names inside the checkout and the listed folders."""
+"""Reads a commit's specs, and keeps their paths inside the checkout and the allowed folders."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -28,22 +28,22 @@ def fetch_specs(service: Service, job: Job, folder: Path) -> list[Spec]:
     if repository is None:
         raise Refusal(f"{source.repository} is no longer registered.")
     check_out(repository, source, folder, read_settings(WebhookSettings).fetch_timeout)
-    return read_suite(folder, repository.spec, service.settings.allowed_folders)
+    return read_checkout_specs(folder, repository.spec, service.settings.allowed_folders)
 
 
-def read_suite(checkout: Path, name: str, listed: Sequence[Path]) -> list[Spec]:
-    """The specs in the file `name`, with paths that start from the checkout's top.
+def read_checkout_specs(checkout: Path, name: str, folders: Sequence[Path]) -> list[Spec]:
+    """The specs in the file `name`, with paths relative to the top of the checkout.
 
-    Links that lead elsewhere are then removed, since code and model folders open files that no
-    spec names. Raises `Refusal` with the cause.
+    Symbolic links that lead outside are then deleted, because code and model folders can open files
+    that no spec names. Raises `Refusal` with the cause.
     """
-    allowed = [checkout.resolve(), *(folder.expanduser().resolve() for folder in listed)]
+    allowed = [checkout.resolve(), *(folder.expanduser().resolve() for folder in folders)]
     escaping = [link for link in _links(checkout) if not _within(link, allowed)]
     file = checkout / name
     if not _within(file, allowed[:1]):
         raise Refusal(f"{name} is a link that leads out of the repository. Commit the file itself.")
     if not os.path.isfile(file):  # noqa: PTH113 (never raises)
-        raise Refusal(f"This commit has no {name}. Add one; the least is `model: bert-attention`.")
+        raise Refusal(f"This commit has no {name}. Add one, such as `model: bert-attention`.")
     try:
         with file.open("rb") as opened:
             specs = parse_specs(opened.read(MAX_BYTES + 1))
@@ -70,9 +70,9 @@ def _check(
     if local.text.startswith(PREFIX):
         raise refuse("is an upload. Name a file in the repository.")
     real = Path(os.path.realpath(path))
-    # An environment's Python is a link out of it, which only the operator may have put there.
-    operators = not path.is_relative_to(checkout) and _within(path.parent, allowed[1:])
-    if not (_within(path, allowed) or (operators and is_interpreter(local, path))):
+    # A virtual environment's Python is a link out. Allow that only in an operator's folder.
+    operator_owned = not path.is_relative_to(checkout) and _within(path.parent, allowed[1:])
+    if not (_within(path, allowed) or (operator_owned and is_interpreter(local, path))):
         raise refuse("leads out of the repository, and is not in PARITY_ALLOWED_FOLDERS.")
     if not os.path.exists(path):  # noqa: PTH110 (never raises)
         raise refuse("is not in this commit." if path.is_relative_to(checkout) else "is missing.")
