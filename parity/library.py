@@ -39,19 +39,47 @@ def compare(
     weights: Mapping[str, Any] | None = None,
     diagnose: bool = True,
 ) -> Report:
-    """Compare two modules or callables on `args` and `kwargs`.
+    """Check that `candidate` computes what `reference` does, in outputs and in gradients.
 
-    The options are the spec's; `dtype` and `device` default to those of what is given. `weights`
-    says which of the reference's parameters make up each renamed, transposed or fused one of the
-    candidate's, and loads them. Without it, parameters are paired by name and then by value.
+    It works on copies: your modules, tensors, random state and torch settings stay as they were.
 
-    Works on copies: the modules, the tensors, the random state and torch's settings are left as
-    they were.
+    Args:
+        reference: The implementation that you trust: a module, or any callable.
+        candidate: The one to check. It takes the same arguments and holds the same weights.
+        args: Positional arguments for both: a tuple, or one value.
+        kwargs: Keyword arguments for both.
+        dtype: What to compare in, such as `"bfloat16"` or `torch.half`. Default: the dtype of the
+            weights, or else of the inputs; the narrower one if the two sides differ.
+        device: Where to run, such as `"cuda"`. Default: where each side's weights are.
+        checks: Any of `forward`, `backward`, `training`, `memory` and `speed`, each as a name or
+            as `{name: settings}`. Default: forward, and backward where both sides have one.
+        tolerance: `"auto"`, which needs no tuning; `{"rtol": ..., "atol": ...}`, the rule of
+            `torch.testing.assert_close`; or a budget for a lossy candidate: `{"min_snr_db": 20}`.
+        probes: The changed weights and inputs to try as well: `"auto"`, `"none"` or names.
+        seed: For upstream gradients, dropout and the probes.
+        mode: `"eval"`, or `"train"` for dropout and running statistics.
+        weights: For each renamed, transposed or fused parameter of the candidate, which of the
+            reference's it is made of: `{"qkv.weight": ["q.weight", "k.weight", "v.weight"]}`.
+            They are then loaded into it. Default: pair them by name, then by value.
+        diagnose: After a failure, look for the module where it starts and for its cause.
+
+    Returns:
+        A report. Its `verdict` is `pass`, `fail`, `inconclusive` or `error`; print it for more.
+
+    Raises:
+        SpecError: An argument is wrong. A mismatch or a crash of either side is a verdict instead.
+
+    Example:
+        >>> import torch
+        >>> x = torch.randn(8, 64)
+        >>> report = compare(torch.nn.GELU(), torch.nn.GELU(approximate="tanh"), args=(x,))
+        >>> print(report.verdict)
+        fail
     """
     from parity.checks.case import check_pair
-    from parity.comparison.from_modules import pair_of, title
-    from parity.diagnosis import diagnose as diagnose_failure
-    from parity.runners.devices import dtype_name
+    from parity.comparison.from_modules import pair_of_modules, title
+    from parity.diagnosis.diagnoser import Diagnoser
+    from parity.judge.dtypes import dtype_name
     from parity.runners.environment import describe_environment
     from parity.runners.isolation import isolated
 
@@ -73,14 +101,14 @@ def compare(
     with isolated():
         arguments = args if isinstance(args, tuple | list) else (args,)
         try:
-            pair = pair_of(reference, candidate, arguments, kwargs or {}, spec)
+            pair = pair_of_modules(reference, candidate, arguments, kwargs or {}, spec)
         except SpecError:
             raise
         except Exception as error:
             reason = f"The two sides cannot be copied and paired ({describe(error)})."
             raise SpecError.at("", f"{reason} Each needs real, initialised weights.") from error
-        identity = {"name": title(pair.reference.plain), "model": "compare"}
-        case = check_pair(pair, identity, diagnose_failure if diagnose else None)
+        checked = check_pair(pair, name=title(pair.reference.plain), model="compare")
+        case = Diagnoser().diagnose(checked) if diagnose else checked.report
     seconds = round(time.perf_counter() - start, 3)
     described = spec.model_dump(mode="json") | {
         "reference": {"name": case.reference.name},
@@ -100,7 +128,28 @@ def assert_parity(
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Report:
-    """`compare`, raising `AssertionError` with the terminal report unless the verdict is `pass`."""
+    """Run `compare` in a test, and raise unless the verdict is `pass`.
+
+    Args:
+        reference: The implementation that you trust: a module, or any callable.
+        candidate: The one to check. It takes the same arguments and holds the same weights.
+        args: Positional arguments for both: a tuple, or one value.
+        kwargs: Keyword arguments for both.
+        **options: `dtype`, `device`, `checks`, `tolerance`, `probes`, `seed`, `mode`, `weights`
+            and `diagnose`, as for `compare`.
+
+    Returns:
+        The passing report.
+
+    Raises:
+        AssertionError: The verdict is not `pass`. The message is the whole report.
+        SpecError: An argument is wrong.
+
+    Example:
+        >>> import torch
+        >>> x = torch.randn(8, 64)
+        >>> report = assert_parity(torch.nn.SiLU(), lambda x: x * x.sigmoid(), x, dtype="bfloat16")
+    """
     __tracebackhide__ = True
     report = compare(reference, candidate, args, kwargs, **options)
     if report.verdict != Verdict.PASS:

@@ -2,31 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from parity.checks.probing import steps_of
-from parity.comparison.from_spec import Group
+from parity.comparison.from_spec import pair_of_case
 from parity.comparison.pair import Pair
 from parity.comparison.runs import ReferenceRuns
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import Refusal, SideError, SpecError, describe
 from parity.core.registry import PROBES
-from parity.runners.devices import dtype_name
+from parity.judge.dtypes import dtype_name
+from parity.judge.statistics import identical
 from parity.runners.environment import describe_environment
+from parity.runners.inputs import upstream_gradient
 from parity.runners.isolation import isolated
 from parity.runners.recorded.bundle import write_bundle
 from parity.runners.recorded.runner import INHERITED
-from parity.runners.result import as_data
-from parity.runners.torch.instance import identical, upstream_gradient
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
 
 # Each trial stores three copies of every gradient, so that probes would make the bundle of a
-# larger model gigabytes. Such a model is recorded as given, unless its spec names probes.
+# larger model gigabytes. Such a model is recorded on its original inputs, unless its spec names probes.
 _PROBED_ELEMENTS = 2**20
 
 
@@ -39,8 +39,8 @@ def record(spec: Spec, path: Path) -> int:
     (case,) = expand([spec.model_copy(update={"candidate": spec.reference, "tolerance": "auto"})])
     try:
         with isolated():
-            pair = Group(case, lambda side, stage: None, shared=False).pair(case)
-            trials = [_recorded(pair, pair.given.reference), *_probed(pair)]
+            pair = pair_of_case(case)
+            trials = [_recorded(pair, pair.original.reference), *_probed(pair)]
     except SideError as error:
         raise Refusal(f"The reference could not run ({error.stage}): {error}") from error
     side = pair.reference
@@ -59,8 +59,8 @@ def record(spec: Spec, path: Path) -> int:
 
 
 def _probed(pair: Pair) -> Iterator[dict[str, Any]]:
-    large = pair.reference.elements > _PROBED_ELEMENTS
-    for name in () if large and not pair.probes_explicit else pair.probes:
+    large = pair.reference.weight_count > _PROBED_ELEMENTS
+    for name in () if large and not pair.plan.probes_named else pair.plan.probes:
         with suppress(NotApplicable, SideError):
             for step in steps_of(pair, PROBES[name]):
                 if isinstance(step, Trial):
@@ -69,20 +69,20 @@ def _probed(pair: Pair) -> Iterator[dict[str, Any]]:
 
 def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
     trial, example = runs.trial, runs.trial.example
-    outputs = runs.results(False).outputs
-    if runs.results(False).drew_random:
-        again = runs.instance().run(example, seed=pair.seed + 1).outputs
+    outputs = runs.result(False).outputs
+    if runs.result(False).drew_random:
+        again = runs.runner.run(replace(runs.request(False), seed=pair.seed + 1)).outputs
         if not all(identical(tensor, again[name]) for name, tensor in outputs.items()):
             raise Refusal("The reference draws random numbers, as dropout does. Use mode: eval.")
     modes = sorted({False, runs.grad})
     results = {
-        (dtype and dtype_name(dtype), grad): as_data(found)
+        (dtype and dtype_name(dtype), grad): replace(found, events=[], drew_random=False).to_data()
         for grad in modes
         for dtype in (None, torch.float32, torch.float64)
         if (found := runs.attempt(grad, dtype)) is not None
     }
-    looks = {
-        (dtype and dtype_name(dtype), grad): runs.second_look(grad, dtype)
+    noise = {
+        (dtype and dtype_name(dtype), grad): runs.noise(grad, dtype)
         for grad in modes
         for dtype in ([None, torch.float32] if pair.dtype.itemsize <= 2 else [None])
     }
@@ -108,9 +108,9 @@ def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
         "oracle_refusal": runs.oracle_refusal and describe(runs.oracle_refusal),
         "looks": {
             run: (
-                {tuple(key): astuple(gap) for key, gap in look.errors.items()},
-                {tuple(key): where for key, where in look.unstable.items()},
+                {tuple(key): astuple(gap) for key, gap in found.errors.items()},
+                {tuple(key): where for key, where in found.unstable.items()},
             )
-            for run, look in looks.items()
+            for run, found in noise.items()
         },
     }

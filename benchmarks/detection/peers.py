@@ -13,12 +13,13 @@ from torch._dynamo.utils import same
 
 from benchmarks.detection.cases import modules_of, spec_of
 from benchmarks.detection.entries import Entry
-from parity.comparison.from_modules import pair_of
-from parity.comparison.from_spec import Group
+from parity.comparison.from_modules import pair_of_modules
+from parity.comparison.from_spec import pair_of_case
 from parity.comparison.pair import Pair
-from parity.runners.example import Example
+from parity.runners.example import Example, real_part
 from parity.runners.isolation import isolated
-from parity.runners.torch.instance import Results, real_part
+from parity.runners.request import Request
+from parity.runners.result import Result
 from parity.spec.cases import expand
 from parity.spec.loading import load_specs
 from parity.spec.schema import Spec
@@ -101,32 +102,38 @@ def verdicts(entry: Entry, dtype: str, seed: int) -> dict[str, str]:
 def _pair(entry: Entry, dtype: str, seed: int) -> Pair:
     if entry.family.unknown is None:
         (case,) = expand(load_specs(spec_of(entry, dtype, seed)))
-        return Group(case, lambda role, stage: None, shared=False).pair(case)
+        return pair_of_case(case)
     checks = list(entry.checks) if entry.checks else None
     spec = Spec.model_validate(
         {"model": "compare", "seed": seed, "mode": entry.mode, "checks": checks}
     )
-    return pair_of(*modules_of(entry, dtype, seed), {}, spec)
+    return pair_of_modules(*modules_of(entry, dtype, seed), {}, spec)
 
 
 def _tensors(pair: Pair) -> Iterator[Tensors]:
     """From a pass under no_grad, one with gradients, and cached steps if the case has those."""
-    sides = (pair.candidate.given, pair.reference.given, pair.reference.instance(torch.float64))
-    for grad in {False, pair.grad and "backward" in pair.checks}:
-        runs = [side.run(pair.example, grad=grad, backward=grad) for side in sides]
+    sides = (
+        pair.candidate.instance(),
+        pair.reference.instance(),
+        pair.reference.instance(torch.float64),
+    )
+    for grad in {False, pair.plan.grad and "backward" in pair.plan.checks}:
+        runs = [side.run(Request(example=pair.example, grad=grad, backward=grad)) for side in sides]
         yield from _lined_up(runs, pair.example, pair.dtype)
-    if "decode" in pair.checks and (model := pair.model):
+    if "decode" in pair.plan.checks and (model := pair.model):
         example = model.decoding(pair.example)
         steps = [model.case.inputs.seq_len - 5, 3, 1, 1]
         cached = sides[0].run(
-            example, call=lambda module, ready: model.decode(module, ready, steps)
+            Request(example=example, call=lambda module, ready: model.decode(module, ready, steps))
         )
-        yield from _lined_up([cached, *(s.run(example) for s in sides[1:])], example, pair.dtype)
+        yield from _lined_up(
+            [cached, *(s.run(Request(example=example)) for s in sides[1:])], example, pair.dtype
+        )
 
 
-def _lined_up(runs: list[Results], example: Example, dtype: torch.dtype) -> Iterator[Tensors]:
+def _lined_up(runs: list[Result], example: Example, dtype: torch.dtype) -> Iterator[Tensors]:
     for key, reference in runs[1].tensors.items():
-        unpaired = runs[0].unlinked_gradients and runs[0].tensors.get(key) is None
+        unpaired = runs[0].has_unmapped_gradients and runs[0].tensors.get(key) is None
         if reference is None or key not in runs[0].tensors or unpaired:
             continue
         # A missing gradient counts as zero.
@@ -135,4 +142,4 @@ def _lined_up(runs: list[Results], example: Example, dtype: torch.dtype) -> Iter
             values = [each.where(real, 0) for each in values]
         axes = example.axes.get(key.name, ())
         batch_axis = axes.index("batch") if "batch" in axes else 0
-        yield Tensors(*values, dtype, key.kind.endswith("_grad"), batch_axis)
+        yield Tensors(*values, dtype, key.is_gradient, batch_axis)

@@ -9,7 +9,8 @@ import torch
 
 import parity
 from benchmarks.speed.work import BERT, GPT2, SMALL_GPT2, faster, medians
-from parity.judge.auto import Evidence, judge
+from parity.judge.auto import judge
+from parity.judge.evidence import Evidence
 from parity.judge.sample import Sample
 from parity.runners.torch.instance import Instance
 from parity.runners.tracing import traced
@@ -22,18 +23,18 @@ def _run(spec):
 
 
 def overhead(repeats):
-    inside, blamed = [], Instance.blamed
+    inside, running = [], Instance.running
 
     @contextmanager
     def timed(self, stage):
         start = time.perf_counter()
-        with blamed(self, stage):
+        with running(self, stage):
             yield
         inside[-1] += time.perf_counter() - start
 
     totals = []
     _run(BERT)
-    with patch.object(Instance, "blamed", timed):
+    with patch.object(Instance, "running", timed):
         for _ in range(repeats):
             inside.append(0.0)
             totals += medians(1, partial(_run, GPT2 | {"probes": "none"}))

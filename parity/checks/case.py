@@ -1,27 +1,23 @@
 """Runs a pair's checks, and makes the case's report from what they found."""
 
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from parity.checks import passes
 from parity.checks.outcome import Outcome
-from parity.checks.randomness import settle_randomness
-from parity.comparison.pair import Pair
+from parity.checks.randomness import without_randomness
+from parity.comparison.pair import Pair, Plan
 from parity.comparison.runs import Runs
 from parity.core.errors import Refusal, SideError, SpecError, describe
 from parity.core.registry import CHECKS, load
-from parity.diagnosis import profile
+from parity.judge.dtypes import dtype_name
 from parity.report.base import Verdict, worst
 from parity.report.schema import CaseError, CaseReport, Coverage, SideReport
 from parity.report.summary import case_summary
-from parity.runners.devices import dtype_name
 from parity.runners.environment import describe_environment
-from parity.spec.tolerance import Budget
-
-#: From the pair, its failing outcome and its report, to the report with a diagnosis.
-Diagnose = Callable[[Pair, Outcome, CaseReport], CaseReport]
+from parity.runners.tracing import notable_kernels
 
 
 def case_error(error: BaseException) -> CaseError:
@@ -40,38 +36,52 @@ def case_error(error: BaseException) -> CaseError:
     )
 
 
-def check_pair(pair: Pair, identity: Mapping[str, Any], diagnose: Diagnose | None) -> CaseReport:
-    """`identity` has the report's `index`, `name`, `model` and `parameters`."""
-    outcomes, error = [Outcome()], None
+@dataclass(frozen=True)
+class Checked:
+    #: As it was checked: perhaps in eval mode, or without gradients.
+    pair: Pair
+    report: CaseReport
+    #: That of the first check to fail.
+    failure: Outcome | None
+
+
+def check_pair(pair: Pair, **identity: Any) -> Checked:
+    """`identity` has the report's `name` and `model`, and may have its `index` and `parameters`."""
+    outcomes, error, checks = [Outcome()], None, pair.plan.checks
+    if pair.reuse.cache:
+        pair.reuse.cache.open()
     try:
-        if settle_randomness(pair, outcomes[0]):
-            if pair.checks.keys() <= {"memory", "speed"}:
-                # A pass says that the model is the same, which a measurement alone cannot.
-                pair.note(
-                    "Outputs were compared as given; add forward to the checks for the probes."
-                )
-                plainly = replace(pair, checks={"forward": None}, probes=(), grad=False)
-                outcomes.append(passes.check(plainly, None))
-            for run, name in {CHECKS[name].run: name for name in pair.checks}.items():
-                outcomes.append(load(run)(pair, pair.checks[name]))
+        pair, comparable = without_randomness(pair, outcomes[0])
+        if comparable and checks.keys() & {"forward", "backward"}:
+            pair = passes.with_possible_gradients(pair, outcomes[0])
+        if comparable and checks.keys() <= {"memory", "speed"}:
+            # A pass says that the model is the same, which a measurement alone cannot.
+            outcomes[0].notes.append(
+                "Outputs were compared on the original inputs; add forward to the checks for the probes."
+            )
+            forward = replace(pair, plan=Plan(checks={"forward": None}, grad=False))
+            outcomes.append(passes.check(forward, None))
+        for run, name in {CHECKS[name].run: name for name in checks if comparable}.items():
+            outcomes.append(load(run)(pair, checks[name]))
     except SpecError:
         raise
     except Exception as raised:
         error = case_error(raised)
-    if pair.cache:
-        pair.cache.close()
-    report = _report(pair, identity, outcomes, error)
-    failing = next((outcome for outcome in outcomes if outcome.failed), None)
-    if diagnose and failing:
-        report = diagnose(pair, failing, report)
-    elif diagnose and isinstance(pair.tolerance, Budget) and report.verdict == Verdict.PASS:
-        report = report.model_copy(update={"diagnosis": profile(pair)})
+    if pair.reuse.cache:
+        pair.reuse.cache.close()
+    report = summarised(_report(pair, identity, outcomes, error))
+    return Checked(pair, report, next((each for each in outcomes if each.failed), None))
+
+
+def summarised(report: CaseReport) -> CaseReport:
     return report.model_copy(update={"summary": case_summary(report)})
 
 
 def _report(
     pair: Pair, identity: Mapping[str, Any], outcomes: list[Outcome], error: CaseError | None
 ) -> CaseReport:
+    notes = [*(pair.model.notes if pair.model else ()), *pair.example.notes]
+    notes += [note for outcome in outcomes for note in outcome.notes]
     rows = [row for outcome in outcomes for row in outcome.rows]
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     verdicts = [row.verdict for row in rows] + [finding.verdict for finding in findings]
@@ -83,9 +93,9 @@ def _report(
         **identity,
         verdict=worst([*verdicts, Verdict.ERROR] if error else verdicts),
         summary="",
-        reference=_side_report(pair.given.reference, apart),
-        candidate=_side_report(pair.given.candidate, apart),
-        checks=list(pair.checks),
+        reference=_side_report(pair.original.reference, apart),
+        candidate=_side_report(pair.original.candidate, apart),
+        checks=list(pair.plan.checks),
         tensors=rows,
         findings=findings,
         probes=[probe for outcome in outcomes for probe in outcome.probes],
@@ -99,19 +109,15 @@ def _report(
             sensitivity=next((o.sensitivity for o in outcomes if o.sensitivity), None),
         ),
         error=error,
-        reused_runs=pair.cache.reused if pair.cache else 0,
-        notes=list(
-            dict.fromkeys(
-                [*(pair.model.notes if pair.model else ()), *pair.example.notes, *pair.notes]
-            )
-        ),
+        reused_runs=pair.reuse.cache.reused if pair.reuse.cache else 0,
+        notes=list(dict.fromkeys(notes)),
         **{name: section for outcome in outcomes for name, section in outcome.sections.items()},
     )
 
 
 def _side_report(runs: Runs, apart: bool) -> SideReport:
     """Where the sides ran `apart`, their environments are among the settings that may differ."""
-    side = runs.side
+    side = runs.runner
     settings = dict(side.settings)
     if apart:
         where = side.environment or describe_environment()
@@ -127,5 +133,5 @@ def _side_report(runs: Runs, apart: bool) -> SideReport:
         device=str(side.device),
         settings=settings,
         environment=side.environment,
-        kernels=runs.trace.kernels(),
+        kernels=notable_kernels(runs.events),
     )

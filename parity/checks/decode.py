@@ -44,7 +44,7 @@ def _decode(model: Model, steps: list[int], module: nn.Module, ready: Example) -
 
 def _starts(pair: Pair) -> Iterator[Trial]:
     yield Trial(example=pair.example)
-    if not pair.probes or (pair.tolerance != "auto" and not pair.probes_explicit):
+    if not pair.plan.probes or not pair.wants_probes:
         return
     # A position or mask error in the cache barely shows while attention is an average.
     weights = moved(pair)
@@ -76,7 +76,7 @@ def check(pair: Pair, settings: object) -> Outcome:
     worst: dict[str, TensorRow] = {}
     for trial in trials(pair, pair.model):
         comparison = pair.compare(trial)
-        outcome.logic = pair.tolerance == "auto" and comparison.inquiry.logic_refusal is None
+        outcome.logic = pair.rule.is_automatic and comparison.evidence.logic_refusal is None
         for row in with_details(comparison, 1) if comparison.failed else comparison.rows:
             if row.name not in worst or (
                 row.verdict != Verdict.INCONCLUSIVE and severity(row) > severity(worst[row.name])

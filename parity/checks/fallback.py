@@ -7,29 +7,27 @@ from parity.comparison.pair import Pair
 from parity.report.base import Verdict
 
 
-def check_path(pair: Pair, outcome: Outcome) -> None:
-    given = pair.given
-    for runs in (given.reference, given.candidate):
-        side, events = runs.side, runs.trace.events
+def check_fallback(pair: Pair, outcome: Outcome) -> None:
+    reference, candidate = pair.reference, pair.candidate
+    events = pair.original.reference.events, pair.original.candidate.events
+    for side, ran in zip((reference, candidate), events, strict=True):
         pattern = side.implementation.evidence
-        if pattern and events and not any(re.search(pattern, event) for event in set(events)):
+        if pattern and ran and not any(re.search(pattern, event) for event in set(ran)):
             message = f"the {side.role}, {side.name}, fell back: none of its own kernels ran"
             outcome.find("path", Verdict.INCONCLUSIVE, message)
             return
-    ours, theirs = pair.reference, pair.candidate
-    if (
-        not given.reference.trace.events
-        or given.reference.trace.events != given.candidate.trace.events
-    ):
+    # Elsewhere, the same operators are other code.
+    apart = reference.environment or candidate.environment or reference.device != candidate.device
+    if apart or not events[0] or events[0] != events[1]:
         return
-    if ours.environment or theirs.environment:
-        return
-    named = theirs.implementation.name not in ("python", "given", ours.implementation.name)
-    if named and ours.device == theirs.device and not theirs.implementation.evidence:
-        message = f"{theirs.name} fell back: it ran exactly the operators that {ours.name} ran"
-        outcome.find("path", Verdict.INCONCLUSIVE, message)
-    elif ours.device == theirs.device:
-        pair.note(
+    stated = candidate.implementation
+    if stated.user_code or stated.evidence or stated == reference.implementation:
+        outcome.notes.append(
             "The candidate ran exactly the same operators as the reference, as a copy of it would. "
             "If it was meant to take a faster path, it did not."
         )
+    else:
+        message = (
+            f"{candidate.name} fell back: it ran exactly the operators that {reference.name} ran"
+        )
+        outcome.find("path", Verdict.INCONCLUSIVE, message)

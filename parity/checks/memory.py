@@ -12,13 +12,13 @@ from parity.report.base import Verdict
 from parity.report.measurements import Memory, PeakMemory
 from parity.report.summary import size
 from parity.runners.devices import synchronize
-from parity.runners.torch.runner import Side
+from parity.runners.runner import Runner
 from parity.runners.tracing import traced
 
 
-def _peak(pair: Pair, side: Side, *, backward: bool) -> int:
+def _peak(pair: Pair, side: Runner, *, backward: bool) -> int:
     run = bare_pass(pair, side, backward=backward)
-    with side.given.blamed("memory"):
+    with side.running("memory"):
         if side.device.type == "cuda":
             synchronize(side.device)
             torch.cuda.reset_peak_memory_stats(side.device)
@@ -34,7 +34,7 @@ def _peak(pair: Pair, side: Side, *, backward: bool) -> int:
         return trace.cpu_peak
 
 
-def _measure(pair: Pair, side: Side, budget: int | None) -> PeakMemory:
+def _measure(pair: Pair, side: Runner, budget: int | None) -> PeakMemory:
     forward = _peak(pair, side, backward=False)
     backward = _peak(pair, side, backward=True) if wants_backward(pair) else None
     fits = None if budget is None else max(forward, backward or 0) <= budget
@@ -43,19 +43,26 @@ def _measure(pair: Pair, side: Side, budget: int | None) -> PeakMemory:
 
 def check(pair: Pair, settings: MemorySettings) -> Outcome:
     budget = None if settings.budget is None else int(settings.budget)
-    ours, theirs = (_measure(pair, side, budget) for side in (pair.reference, pair.candidate))
-    memory = Memory(
-        reference=ours, candidate=theirs, budget=budget, ratio=ratio(theirs.peak, ours.peak)
+    reference, candidate = (
+        _measure(pair, side, budget) for side in (pair.reference, pair.candidate)
     )
-    message = f"peak memory is {size(theirs.peak)} against the reference's {size(ours.peak)}"
+    memory = Memory(
+        reference=reference,
+        candidate=candidate,
+        budget=budget,
+        ratio=ratio(candidate.peak, reference.peak),
+    )
+    message = (
+        f"peak memory is {size(candidate.peak)} against the reference's {size(reference.peak)}"
+    )
     if budget is not None:
         who = {
             (True, True): "both sides fit",
             (False, True): "only the candidate fits",
             (True, False): "only the reference fits",
             (False, False): "neither side fits",
-        }[bool(ours.fits), bool(theirs.fits)]
+        }[bool(reference.fits), bool(candidate.fits)]
         message += f", so {who} in {size(budget)}"
     outcome = Outcome(sections={"memory": memory})
-    outcome.find("memory", Verdict.FAIL if theirs.fits is False else Verdict.PASS, message)
+    outcome.find("memory", Verdict.FAIL if candidate.fits is False else Verdict.PASS, message)
     return outcome

@@ -9,16 +9,18 @@ from torch import Tensor
 from parity.checks.settings import TrainingSettings
 from parity.core.settings import validate
 from parity.runners.example import Example
-from parity.runners.torch.instance import Key, Results
-from parity.runners.torch.runner import Side
+from parity.runners.inputs import private_inputs
+from parity.runners.request import call_once
+from parity.runners.result import Key, Result
+from parity.runners.runner import Runner
 from parity.spec.optimizer import OptimizerSettings
 
 State = Mapping[str, Any]
 
 
-def settings_for(side: Side, training: TrainingSettings) -> OptimizerSettings:
-    own = validate(OptimizerSettings, side.optimizer).model_dump(exclude_unset=True)
-    return validate(OptimizerSettings, training.model_dump(exclude={"steps"}) | own)
+def settings_for(side: Runner, training: TrainingSettings) -> OptimizerSettings:
+    overrides = validate(OptimizerSettings, side.optimizer).model_dump(exclude_unset=True)
+    return validate(OptimizerSettings, training.model_dump(exclude={"steps"}) | overrides)
 
 
 def make_optimizer(settings: OptimizerSettings, weights: Iterable[Tensor]) -> torch.optim.Optimizer:
@@ -57,21 +59,21 @@ class Trajectory:
     mixed-precision training does: AdamW's epsilon is zero in float16."""
 
     def __init__(
-        self, side: Side, settings: OptimizerSettings, example: Example, dtype: torch.dtype | None
+        self, side: Runner, settings: OptimizerSettings, example: Example, dtype: torch.dtype | None
     ) -> None:
-        self.instance, self.example = side.instance(dtype, own=True), example
+        self.instance, self.example = side.instance(dtype, writable=True), example
         self.trained = {n: t for n, t in self.instance.tensors.items() if t.requires_grad}
         self.masters = {
             name: tensor.detach().float() if tensor.element_size() <= 2 else tensor.detach()
             for name, tensor in self.trained.items()
         }
-        with self.instance.blamed("training"):
+        with self.instance.running("training"):
             self.optimizer = make_optimizer(settings, list(self.masters.values()))
 
     def loss_and_gradients(self) -> float:
-        ready, _ = self.instance.prepared(self.example, grad=False)
-        with self.instance.blamed("training"), self.instance.arithmetic():
-            loss = ready.select(self.instance.module(*ready.args, **ready.kwargs))["loss"]
+        inputs, _ = private_inputs(self.example.to(self.instance.device, self.instance.dtype))
+        with self.instance.running("training"), self.instance.arithmetic(Result()):
+            loss = call_once(self.instance.module, inputs)["loss"]
             if loss.requires_grad:
                 loss.backward()
         for name, tensor in self.trained.items():
@@ -79,7 +81,7 @@ class Trajectory:
             master.grad = None if gradient is None else gradient.to_dense().to(master.dtype)
         return float(loss.detach())
 
-    def adopt(self, results: Results) -> float:
+    def adopt(self, results: Result) -> float:
         """Take the loss and gradients from a pass of the plain module on these very weights."""
         for name, master in self.masters.items():
             gradient = results.tensors.get(Key("param_grad", name))
@@ -88,7 +90,7 @@ class Trajectory:
 
     @torch.no_grad()
     def step(self) -> None:
-        with self.instance.blamed("training"):
+        with self.instance.running("training"):
             self.optimizer.step()
         for name, tensor in self.trained.items():
             if tensor.element_size() <= 2:
@@ -109,10 +111,14 @@ class Trajectory:
 
     def states(self) -> dict[str, dict[str, Tensor]]:
         """The optimiser's state for each of the plain module's parameters."""
-        own = {name: self.optimizer.state.get(master, {}) for name, master in self.masters.items()}
+        by_name = {
+            name: self.optimizer.state.get(master, {}) for name, master in self.masters.items()
+        }
         states: dict[str, dict[str, Tensor]] = {name: {} for name in self.weights()}
-        for key in {key for state in own.values() for key in state}:
-            values = {name: state[key] for name, state in own.items() if state.get(key) is not None}
+        for key in {key for state in by_name.values() for key in state}:
+            values = {
+                name: state[key] for name, state in by_name.items() if state.get(key) is not None
+            }
             if key == "step":
                 values = dict.fromkeys(states, next(iter(values.values())))
             for name, value in (

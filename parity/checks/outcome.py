@@ -14,6 +14,7 @@ class Outcome:
     rows: list[TensorRow] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     probes: list[ProbeResult] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     #: Tensors that were not compared, with the reason.
     unchecked: dict[str, str] = field(default_factory=dict)
     #: The row nearest its limit among those that are not reported, such as a probe's.

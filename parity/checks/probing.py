@@ -7,33 +7,35 @@ from parity.comparison.pair import Pair
 from parity.comparison.rows import severity
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.descriptors import Probe
-from parity.core.errors import SideError, describe
+from parity.core.errors import SideError, Unsupported, describe
 from parity.core.registry import PROBES, load
 from parity.report.base import Verdict
 from parity.report.schema import Finding, ProbeResult
 
 
 def run_probes(pair: Pair, outcome: Outcome) -> None:
-    for probe in (PROBES[name] for name in pair.probes):
-        if pair.tolerance != "auto" and not pair.probes_explicit:
-            detail = "a stated tolerance speaks of the inputs as given; name the probe to run it"
+    progress = pair.candidate.progress
+    for probe in (PROBES[name] for name in pair.plan.probes):
+        if not pair.wants_probes:
+            detail = "a stated tolerance is for the original inputs; name the probe to run it"
             result = ProbeResult(name=probe.name, status="not_applicable", detail=detail)
         elif outcome.failed and not probe.explains:
             result = ProbeResult(name=probe.name, status="not_run")
         else:
-            pair.progress(probe.name)
+            progress.probe = probe.name
             result = _Attempt(pair, outcome, probe).run()
         outcome.probes.append(result)
-    pair.progress(None)
+    progress.probe = None
 
 
-def steps_of(pair: Pair, probe: Probe) -> Iterable[Trial | Finding]:
-    if pair.recorded is None:
-        steps: Iterable[Trial | Finding] = load(probe.run)(pair)
+def steps_of(pair: Pair, probe: Probe) -> Iterable[Trial | Finding | str]:
+    """Trials to judge, the probe's own findings, and notes for the report."""
+    if pair.plan.recorded is None:
+        steps: Iterable[Trial | Finding | str] = load(probe.run)(pair)
         return steps
-    if probe.name not in pair.recorded:
-        raise NotApplicable("the bundle has no record of it")
-    return pair.recorded[probe.name]
+    if trials := [trial for trial in pair.plan.recorded if trial.probe == probe.name]:
+        return trials
+    raise NotApplicable("the bundle has no record of it")
 
 
 class _Attempt:
@@ -48,6 +50,9 @@ class _Attempt:
         name = self.probe.name
         try:
             for step in steps_of(self.pair, self.probe):
+                if isinstance(step, str):
+                    self.outcome.notes.append(step)
+                    continue
                 failure = self._trial(step) if isinstance(step, Trial) else self._finding(step)
                 if failure is not None:
                     return ProbeResult(
@@ -66,7 +71,10 @@ class _Attempt:
         )
 
     def _raised(self, label: str, error: SideError) -> None:
-        """A side that raises is loud, so it is no silent fault; the report says that it did."""
+        """A side that raises is not silently wrong, so this is reported and is no failure."""
+        if isinstance(error.cause, Unsupported):
+            self.skipped.append(str(error))
+            return
         text = f"{f'{label}: ' if label else ''}the {error.side} raised {describe(error)[:200]}"
         (self.refused if error.side == "candidate" else self.skipped).append(text)
 

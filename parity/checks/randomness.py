@@ -1,4 +1,4 @@
-"""Dropout: named as such when it is on by mistake, and in train mode checked for what can be.
+"""Dropout: reported if it is on in eval mode, and checked as far as it can be in train mode.
 
 Two sound implementations draw different masks, so their outputs cannot be compared. Their
 distributions can, and each must use one mask in forward and backward.
@@ -6,6 +6,7 @@ distributions can, and each must use one mask in forward and backward.
 
 import math
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,15 +16,17 @@ from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.comparison.runs import Runs
 from parity.core.errors import SideError
-from parity.judge.limits import rounding_unit
-from parity.judge.statistics import measure
+from parity.judge.dtypes import rounding_unit
+from parity.judge.statistics import identical, measure
 from parity.judge.statistics import ratio as error_ratio
+from parity.probes.behaviour import outputs_of
 from parity.report.base import Verdict
-from parity.runners.devices import seed_generators
-from parity.runners.example import Example
-from parity.runners.torch.instance import generator, identical, real_part, upstream_gradient
-from parity.runners.torch.runner import Side
-from parity.runners.torch.widening import Watcher
+from parity.runners.devices import generator, seed_generators
+from parity.runners.example import Example, real_part
+from parity.runners.inputs import upstream_gradient
+from parity.runners.request import Request, call_once
+from parity.runners.runner import Runner
+from parity.runners.torch.internals import DispatchMode, argument_names
 
 # Six standard errors: with 48 or more draws, two equal distributions stray so far once in 10**7.
 _SIGMAS, _FEWEST_DRAWS, _MOST_DRAWS, _SECONDS = 6.0, 48, 400, 5.0
@@ -31,7 +34,7 @@ _SIGMAS, _FEWEST_DRAWS, _MOST_DRAWS, _SECONDS = 6.0, 48, 400, 5.0
 _STEP, _DERIVATIVE_LIMIT = 1e-7, 1e-3
 
 
-class DropoutWatcher(Watcher):
+class DropoutWatcher(DispatchMode):
     """Records the rate of each dropout, or NaN for one that is made by hand from uniform draws."""
 
     def __init__(self) -> None:
@@ -41,7 +44,7 @@ class DropoutWatcher(Watcher):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        named = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
+        named = dict(zip(argument_names(func), args, strict=False))
         named |= kwargs or {}
         name = func.overloadpacket.__name__.rstrip("_")
         if name == "bernoulli":
@@ -57,15 +60,15 @@ class DropoutWatcher(Watcher):
 
 def _dropout(pair: Pair, runs: Runs) -> list[float] | None:
     """None if the side's outputs do not depend on the seed; else the rates of its dropouts."""
-    first = runs.results(False)
+    first = runs.result(False)
     if not first.drew_random:
         return None
-    second = runs.side.given.run(pair.example, seed=pair.seed + 1).outputs
+    second = outputs_of(runs.runner, pair.example, pair.seed + 1)
     if all(name in second and identical(t, second[name]) for name, t in first.outputs.items()):
         return None
     watcher = DropoutWatcher()
     with watcher.active():
-        runs.side.given.run(pair.example)
+        outputs_of(runs.runner, pair.example)
     return watcher.rates
 
 
@@ -74,23 +77,30 @@ def _described(rates: list[float]) -> str:
     return f" (rate {', '.join(known)})" if known else ""
 
 
-def settle_randomness(pair: Pair, outcome: Outcome) -> bool:
-    """Deal with sides that draw random numbers. True if values can now be compared."""
-    ours, theirs = _dropout(pair, pair.given.reference), _dropout(pair, pair.given.candidate)
-    if ours is None and not theirs:
-        return True
-    if pair.reference.train and (ours or theirs):
-        _check_dropout(pair, outcome, ours or [], theirs or [])
-        pair.reference, pair.candidate = (
-            pair.reference.in_eval_mode(),
-            pair.candidate.in_eval_mode(),
+def without_randomness(pair: Pair, outcome: Outcome) -> tuple[Pair, bool]:
+    """Check any dropout. Returns the pair with it off, and whether values can now be compared."""
+    reference, candidate = (
+        _dropout(pair, pair.original.reference),
+        _dropout(pair, pair.original.candidate),
+    )
+    if reference is None and not candidate:
+        return pair, True
+    if pair.reference.train and (reference or candidate):
+        _check_dropout(pair, outcome, reference or [], candidate or [])
+        note = "Dropout is active, so values were compared in eval mode, with dropout off."
+        outcome.notes.append(note)
+        sides = [replace(side, train=False) for side in (pair.reference, pair.candidate)]
+        pair = replace(pair, reference=sides[0], candidate=sides[1])
+        return (pair, False) if outcome.failed else without_randomness(pair, outcome)
+    if reference or candidate:
+        where = (
+            "both sides"
+            if reference and candidate
+            else "the reference"
+            if reference
+            else "the candidate"
         )
-        del pair.given
-        pair.note("Dropout is active, so values were compared in eval mode, with dropout off.")
-        return not outcome.failed and settle_randomness(pair, outcome)
-    if ours or theirs:
-        where = "both sides" if ours and theirs else "the reference" if ours else "the candidate"
-        rates = _described([*(ours or []), *(theirs or [])])
+        rates = _described([*(reference or []), *(candidate or [])])
         message = (
             f"dropout is active on {where} even in eval mode{rates}, "
             "so results differ from run to run; pass `training` to it, or set its rate to 0"
@@ -101,27 +111,35 @@ def settle_randomness(pair: Pair, outcome: Outcome) -> bool:
             "the reference draws random numbers; draw them outside, and pass them in as inputs"
         )
         outcome.find("randomness", Verdict.INCONCLUSIVE, message)
-    return False
+    return pair, False
 
 
-def _check_dropout(pair: Pair, outcome: Outcome, ours: list[float], theirs: list[float]) -> None:
+def _check_dropout(
+    pair: Pair, outcome: Outcome, reference: list[float], candidate: list[float]
+) -> None:
     def either_way(rates: list[float]) -> set[float]:
         # A mask may be drawn with the chance of keeping, or of dropping.
         return {round(min(rate, 1 - rate), 6) for rate in rates}
 
-    visible = ours and theirs and not any(map(math.isnan, (*ours, *theirs)))
-    if visible and len(ours) == len(theirs) and either_way(ours) != either_way(theirs):
-        message = f"its dropout{_described(theirs)} is not the reference's{_described(ours)}"
+    visible = reference and candidate and not any(map(math.isnan, (*reference, *candidate)))
+    if (
+        visible
+        and len(reference) == len(candidate)
+        and either_way(reference) != either_way(candidate)
+    ):
+        message = (
+            f"its dropout{_described(candidate)} is not the reference's{_described(reference)}"
+        )
         outcome.find("dropout", Verdict.FAIL, message)
         return
     _compare_distributions(pair, outcome)
-    if "backward" in pair.checks and pair.grad and not outcome.failed:
+    if "backward" in pair.plan.checks and pair.plan.grad and not outcome.failed:
         _check_mask_reuse(pair, outcome)
 
 
-def _flat_outputs(pair: Pair, side: Side, seed: int) -> Tensor:
+def _flat_outputs(pair: Pair, side: Runner, seed: int) -> Tensor:
     parts = []
-    for name, tensor in side.given.run(pair.example, seed=seed).outputs.items():
+    for name, tensor in outputs_of(side, pair.example, seed).items():
         if tensor.is_floating_point():
             real = real_part(pair.example, name, tensor)
             parts.append((tensor.flatten() if real is None else tensor[real]).cpu().double())
@@ -166,7 +184,9 @@ def _check_mask_reuse(pair: Pair, outcome: Outcome) -> None:
     except SideError:
         ratio = _redraw_error(pair)
     if math.isnan(ratio):
-        pair.note("Whether backward uses forward's dropout mask went unchecked: no seed fixes it.")
+        outcome.notes.append(
+            "Whether backward uses forward's dropout mask went unchecked: no seed fixes it."
+        )
     elif ratio > 1:
         outcome.find(
             "dropout", Verdict.FAIL, "its backward does not use forward's dropout mask", ratio
@@ -179,20 +199,19 @@ def _redraw_error(pair: Pair) -> float:
     """Without float64: reseeding between forward and backward must not change the gradients."""
 
     def reseeding(module: torch.nn.Module, ready: Example) -> Any:
-        outputs = ready.select(module(*ready.args, **ready.kwargs))
+        outputs = call_once(module, ready)
         seed_generators(pair.seed + 1, pair.candidate.device)
         return outputs
 
     first, second = (
-        pair.candidate.given.run(pair.example, grad=True, backward=True, call=call)
-        for call in (None, reseeding)
+        pair.candidate.run(Request(example=pair.example, grad=True, backward=True, call=call))
+        for call in (call_once, reseeding)
     )
     if not all(identical(t, second.outputs[name]) for name, t in first.outputs.items()):
         return math.nan
     moved = [
         measure(tensor, other)
-        for key, tensor in first.tensors.items()
-        if key.kind.endswith("_grad") and tensor is not None
+        for key, tensor in first.gradients.items()
         if (other := second.tensors[key]) is not None
     ]
     # Atomic additions on a GPU change the last bits from run to run.
@@ -201,42 +220,40 @@ def _redraw_error(pair: Pair) -> float:
 
 
 def _derivative_error(pair: Pair) -> float:
-    example = pair.example.to(dtype=torch.float64)
-    instance = pair.candidate.instance(torch.float64)
-    base = instance.run(example, grad=True, backward=True)
-    again = instance.run(example, grad=True).outputs
-    if base.leaks or not all(identical(t, again[name]) for name, t in base.outputs.items()):
+    request = Request(example=pair.example, dtype=torch.float64, grad=True)
+    base = pair.candidate.run(replace(request, backward=True))
+    again = pair.candidate.run(request).outputs
+    if base.narrow_dtypes or not all(identical(t, again[name]) for name, t in base.outputs.items()):
         return math.nan
-    gradients = {
-        k: t for k, t in base.tensors.items() if k.kind.endswith("_grad") and t is not None
-    }
+    gradients = base.gradients
     worst = 0.0
     for draw in range(3):
-        way = {
+        directions = {
             key: torch.randn(t.shape, generator=generator(pair.seed, draw, key)).to(t)
             for key, t in gradients.items()
         }
-        claimed = sum(float((gradients[key] * step).sum()) for key, step in way.items())
-        slope = (_along(pair, way, _STEP) - _along(pair, way, -_STEP)) / (2 * _STEP)
+        claimed = sum(float((gradients[key] * step).sum()) for key, step in directions.items())
+        slope = (_along(pair, directions, _STEP) - _along(pair, directions, -_STEP)) / (2 * _STEP)
         scale = math.sqrt(sum(float(t.square().sum()) for t in gradients.values()))
         worst = max(worst, abs(claimed - slope) / scale if scale else 0.0)
     return worst
 
 
-def _along(pair: Pair, way: dict[Any, Tensor], step: float) -> float:
-    """The quantity whose gradient the backward check takes, a `step` along `way`."""
+def _along(pair: Pair, directions: dict[Any, Tensor], step: float) -> float:
+    """The quantity whose gradient the backward check takes, a `step` along `directions`."""
 
     def moved(kind: str, name: str, tensor: Tensor) -> Tensor:
-        direction = way.get((kind, name))
+        direction = directions.get((kind, name))
         return tensor if direction is None else tensor.detach().to(direction) + step * direction
 
     weights = {
         name: moved("param_grad", name, tensor)
         for name, tensor in pair.candidate.weights.items()
-        if ("param_grad", name) in way
+        if ("param_grad", name) in directions
     }
     example = pair.example.map(lambda name, tensor: moved("input_grad", name, tensor))
-    outputs = pair.candidate.instance(torch.float64, weights).run(example, grad=True).outputs
+    request = Request(example=example, weights=weights, dtype=torch.float64, grad=True)
+    outputs = pair.candidate.run(request).outputs
     return sum(
         float(
             (

@@ -12,14 +12,14 @@ from parity.comparison.pair import Pair
 from parity.report.base import Verdict
 from parity.report.measurements import Speed, Timing
 from parity.runners.devices import synchronize
-from parity.runners.torch.runner import Side
+from parity.runners.runner import Runner
 
 # A sample shorter than this mostly measures the clock and the scheduler, so passes are batched.
 _SHORTEST_SAMPLE = 0.005
 
 
-def _sample(side: Side, run: Callable[[], None], passes: int) -> float:
-    with side.given.blamed("speed"):
+def _sample(side: Runner, run: Callable[[], None], passes: int) -> float:
+    with side.running("speed"):
         synchronize(side.device)
         start = time.perf_counter()
         for _ in range(passes):
@@ -44,20 +44,20 @@ def check(pair: Pair, settings: SpeedSettings) -> Outcome:
         # Each goes first in turn, so that neither always meets the other's warm caches.
         for index in (repeat % 2, 1 - repeat % 2):
             samples[index].append(_sample(sides[index], runs[index], passes))
-    ours, theirs = _timing(samples[0]), _timing(samples[1])
+    reference, candidate = _timing(samples[0]), _timing(samples[1])
     speed = Speed(
-        reference=ours,
-        candidate=theirs,
-        speedup=ours.median / theirs.median,
+        reference=reference,
+        candidate=candidate,
+        speedup=reference.median / candidate.median,
         repeats=settings.repeats,
         backward=backward,
     )
     message = (
-        f"a pass takes {theirs.median * 1e3:.3g} ms against the reference's "
-        f"{ours.median * 1e3:.3g} ms, a speed-up of {speed.speedup:.2f}"
+        f"a pass takes {candidate.median * 1e3:.3g} ms against the reference's "
+        f"{reference.median * 1e3:.3g} ms, a speed-up of {speed.speedup:.2f}"
     )
     # Only a shortfall beyond the spread counts, so that a noisy machine raises no false alarm.
-    slow = ours.upper_quartile / theirs.lower_quartile < (settings.min_speedup or 0)
+    slow = reference.upper_quartile / candidate.lower_quartile < (settings.min_speedup or 0)
     if slow:
         message += f", short of the {settings.min_speedup:g} asked for"
     outcome = Outcome(sections={"speed": speed})

@@ -19,35 +19,30 @@ from parity.checks.passes import find_untied, starts_from_other_weights
 from parity.checks.settings import TrainingSettings
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
+from parity.comparison.reuse import ReferenceReuse
 from parity.comparison.rows import Comparison, severity
 from parity.comparison.trial import Trial
 from parity.core.errors import Refusal, SideError
-from parity.judge import limits
-from parity.judge.auto import Evidence, judge
+from parity.judge.auto import judge
 from parity.judge.budget import judge_budget
+from parity.judge.dtypes import float64_device
+from parity.judge.evidence import Evidence
 from parity.judge.fixed import judge_fixed
-from parity.judge.sample import Answer, Sample
+from parity.judge.rule import DRIFT_MULTIPLE, DRIFT_SHARE, FLOAT64_NOISE, Rule
+from parity.judge.sample import ErrorAndLimit, Sample
 from parity.judge.statistics import measure, size_of
+from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.measurements import Training, TrainingStep
 from parity.report.tensors import TensorRow
-from parity.runners.devices import float64_device
 from parity.runners.example import Example
-from parity.runners.torch.instance import named_outputs
-from parity.spec.tolerance import Budget, Tolerance
-
-# Adam turns rounding noise in a small gradient into a whole step, so sound final weights scatter
-# widely. The steps are judged exactly; this only catches a side that goes its own way unseen.
-_DRIFT_MULTIPLE, _DRIFT_SHARE = 16.0, 0.05
-_DRIFT = (
-    f"RMS: {_DRIFT_MULTIPLE:g} x the reference's drift from training in float64 + "
-    f"{_DRIFT_SHARE:.0%} of the distance trained"
-)
+from parity.runners.result import named_outputs
 
 
 def check(pair: Pair, settings: TrainingSettings) -> Outcome:
     # The loss is this check's only output, and its gradients are always compared.
-    run = _Run(replace(pair, checks={"forward": None, "backward": None}, shared=None), settings)
+    plan = replace(pair.plan, checks={"forward": None, "backward": None})
+    run = _Run(replace(pair, plan=plan, reuse=ReferenceReuse()), settings)
     outcome = run.outcome
     steps = [run.step(number) for number in range(1, settings.steps + 1)]
     first = next((step.step for step in steps if step.ratio > 1), None)
@@ -56,10 +51,10 @@ def check(pair: Pair, settings: TrainingSettings) -> Outcome:
     outcome.rows = list(run.worst.values())
     if first is None:
         outcome.rows += [*run.final_rows(), *run.curve_row(steps)]
-    if "backward" not in pair.checks:
+    if "backward" not in pair.plan.checks:
         find_untied(pair, outcome)
-    if first is None and pair.candidate.given.map.untied:
-        first = 1  # The first update parts them.
+    if first is None and pair.candidate.weight_map.untied:
+        first = 1  # The first update makes them differ.
     if not run.trained:
         message = "training moved no weight of the reference, so a wrong update would pass too"
         outcome.find("training", Verdict.INCONCLUSIVE, message)
@@ -68,7 +63,7 @@ def check(pair: Pair, settings: TrainingSettings) -> Outcome:
 
 
 def _loss_only(pair: Pair) -> Example:
-    outputs = pair.given.reference.results(False).outputs
+    outputs = pair.original.reference.result(False).outputs
     scalars = [name for name, t in outputs.items() if t.numel() == 1 and t.is_floating_point()]
     name = "loss" if "loss" in scalars else scalars[0] if len(scalars) == 1 else None
     if name is None:
@@ -88,20 +83,20 @@ class _Run:
         self.example = _loss_only(pair)
         sides = (pair.reference, pair.candidate)
         self.optimizers = [settings_for(side, settings) for side in sides]
-        self.ours, self.theirs = (
+        self.reference, self.candidate = (
             Trajectory(side, optimizer, self.example, None)
             for side, optimizer in zip(sides, self.optimizers, strict=True)
         )
-        self.start = {name: weight.clone() for name, weight in self.ours.weights().items()}
+        self.start = {name: weight.clone() for name, weight in self.reference.weights().items()}
         self.worst: dict[tuple[str, str], TensorRow] = {}
         self.failed = self.trained = False
         self.steps = settings.steps
         #: Where every gradient so far was zero in exact arithmetic, so that Adam moved on noise.
-        self.idle: dict[str, Tensor] = {}
+        self.zero_gradient: dict[str, Tensor] = {}
 
     def step(self, number: int) -> TrainingStep:
         comparison = None if self.failed else self._comparison(number)
-        losses = self._reference_loss(comparison), self.theirs.loss_and_gradients()
+        losses = self._reference_loss(comparison), self.candidate.loss_and_gradients()
         rows = []
         if not self.failed:
             rows = [
@@ -114,8 +109,8 @@ class _Run:
             key = (row.kind, row.name)
             if self.failed or key not in self.worst or severity(row) > severity(self.worst[key]):
                 self.worst[key] = row.model_copy(update={"step": number, "probe": None})
-        self.ours.step()
-        self.theirs.step()
+        self.reference.step()
+        self.candidate.step()
         ratio = max((row.ratio for row in rows if row.verdict != Verdict.INCONCLUSIVE), default=0.0)
         return TrainingStep(
             step=number, reference_loss=losses[0], candidate_loss=losses[1], ratio=ratio
@@ -127,8 +122,8 @@ class _Run:
         plain = self.pair.known_model and side.implementation.build is None
         results = comparison.reference.attempt(True, None) if comparison and plain else None
         if results is None or any(key.kind == "buffer" for key in results.tensors):
-            return self.ours.loss_and_gradients()
-        return self.ours.adopt(results)
+            return self.reference.loss_and_gradients()
+        return self.reference.adopt(results)
 
     def _comparison(self, number: int) -> Comparison | None:
         """Both sides on the reference's present weights."""
@@ -136,10 +131,10 @@ class _Run:
         if number > 1:
             weights = {
                 n: w.to(pair.reference.weights[n].dtype, copy=True)
-                for n, w in self.ours.weights().items()
+                for n, w in self.reference.weights().items()
             }
-            if not weights.keys() <= pair.movable:
-                pair.note(
+            if not weights.keys() <= pair.changeable:
+                self.outcome.notes.append(
                     "Steps after the first are judged only by the final weights: the "
                     "candidate's weights cannot all be paired with the reference's."
                 )
@@ -153,46 +148,44 @@ class _Run:
                 yield row.model_copy(update={"kind": "loss"}) if row.kind == "output" else row
         self.outcome.unchecked |= comparison.unchecked
         self.outcome.failure = comparison if comparison.failed else None
-        if self.pair.tolerance == "auto":
-            self.outcome.logic = comparison.inquiry.logic_refusal is None
-            oracle = comparison.reference.oracle(True).tensors
-            exact = {
-                k.name: t for k, t in oracle.items() if k.kind == "param_grad" and t is not None
-            }
-            noise = limits.FLOAT64_NOISE * max(map(size_of, exact.values()), default=0.0)
-            for name, gradient in exact.items():
-                self.idle[name] = self.idle.get(name, True) & (gradient.abs() <= noise)
+        if self.pair.rule.is_automatic:
+            self.outcome.logic = comparison.evidence.logic_refusal is None
+            gradients = comparison.reference.oracle(True).gradients
+            oracle = {key.name: t for key, t in gradients.items() if key.kind == "param_grad"}
+            noise = FLOAT64_NOISE * max(map(size_of, oracle.values()), default=0.0)
+            for name, gradient in oracle.items():
+                self.zero_gradient[name] = self.zero_gradient.get(name, True) & (
+                    gradient.abs() <= noise
+                )
 
-    def _own_loss_row(self, ours: float, theirs: float) -> Iterator[TensorRow]:
+    def _own_loss_row(self, reference: float, candidate: float) -> Iterator[TensorRow]:
         """A stated tolerance holds for the losses that the two sides reach on their own, too."""
-        losses = torch.tensor([ours, theirs], dtype=torch.float64)
+        losses = torch.tensor([reference, candidate], dtype=torch.float64)
         sample = Sample(name="loss", kind="loss", reference=losses[0], candidate=losses[1])
         if row := self._stated(sample):
             yield row
 
     def _stated(self, sample: Sample) -> TensorRow | None:
-        tolerance = self.pair.tolerance
-        if isinstance(tolerance, Budget):
-            return judge_budget(sample, tolerance, logits=False, floor=0.0)
-        closeness = isinstance(tolerance, Tolerance) and tolerance.for_tensor(
-            sample.name, sample.kind
-        )
+        """The row under a fixed tolerance or a budget; None if the automatic rule applies."""
+        if budget := self.pair.rule.budget:
+            return judge_budget(sample, budget)
+        closeness = self.pair.rule.closeness(sample)
         return judge_fixed(sample, closeness) if closeness else None
 
     def _update_rows(self, number: int) -> Iterator[TensorRow]:
         if number > 1 and self.trained and self.optimizers[0] == self.optimizers[1]:
             return  # One optimiser cannot disagree with itself at a later step.
-        weights, states = self.ours.weights(), self.ours.states()
-        for name, gradient in self.ours.gradients().items():
+        weights, states = self.reference.weights(), self.reference.states()
+        for name, gradient in self.reference.gradients().items():
             update = partial(self._update, weights[name], gradient, states[name])
-            ours = update(0, gradient.dtype)
-            self.trained |= bool(ours.any())
+            reference = update(0, gradient.dtype)
+            self.trained |= bool(reference.any())
             if self.optimizers[0] == self.optimizers[1]:
-                sample = Sample(name=name, kind="update", reference=ours, candidate=ours)
-                yield sample.row(Answer("exact", 0, 0, "one optimiser, on one state and gradient"))
+                sample = Sample(name=name, kind="update", reference=reference, candidate=reference)
+                yield sample.row(ErrorAndLimit("exact", 0, 0, wording.SAME_OPTIMIZER))
             else:
-                theirs = update(1, gradient.dtype)
-                sample = Sample(name=name, kind="update", reference=ours, candidate=theirs)
+                candidate = update(1, gradient.dtype)
+                sample = Sample(name=name, kind="update", reference=reference, candidate=candidate)
                 yield self._stated(sample) or _judge_update(sample, update)
 
     def _update(
@@ -205,38 +198,33 @@ class _Run:
         )
 
     def final_rows(self) -> Iterator[TensorRow]:
-        ours, theirs = self.ours.weights(), self.theirs.weights()
-        for name in (name for name in ours if name in theirs):
-            start, candidate = self.start[name], theirs[name].to(ours[name].device)
-            sample = Sample(name=name, kind="weight", reference=ours[name], candidate=candidate)
+        reference, candidate = self.reference.weights(), self.candidate.weights()
+        for name in (name for name in reference if name in candidate):
+            start, final = self.start[name], candidate[name].to(reference[name].device)
+            sample = Sample(name=name, kind="weight", reference=reference[name], candidate=final)
             if row := self._stated(sample):
                 yield row
                 continue
-            truth = self._exact[0].get(name, ours[name]).to(float64_device(start.device))
-            keep = ~self.idle[name].to(truth.device) if name in self.idle else None
-            measured = measure(truth, candidate, ours[name], keep=keep)
-            travelled = measure(start, truth, keep=keep).between.rms
-            unit = limits.rounding_unit(start.dtype) * measured.size.rms
-            limit = _DRIFT_MULTIPLE * (measured.gaps[1].rms + unit) + _DRIFT_SHARE * travelled
-            yield sample.row(Answer("precision", measured.gaps[0].rms, limit, _DRIFT), measured)
+            oracle = self._oracle[0].get(name, reference[name]).to(float64_device(start.device))
+            keep = (
+                ~self.zero_gradient[name].to(oracle.device) if name in self.zero_gradient else None
+            )
+            distance = measure(start, oracle, keep=keep).between.rms
+            yield _judge_drift(sample, oracle, distance, start.dtype, keep)
 
     def curve_row(self, steps: list[TrainingStep]) -> Iterator[TensorRow]:
         """The losses that the candidate reaches on its own: stale state shows only here."""
-        if self.pair.tolerance != "auto":
+        if not self.pair.rule.is_automatic:
             return
         losses = [[s.reference_loss for s in steps], [s.candidate_loss for s in steps]]
-        ours, theirs, truth = torch.tensor(
-            [*losses, self._exact[1] or losses[0]], dtype=torch.float64
+        reference, candidate, oracle = torch.tensor(
+            [*losses, self._oracle[1] or losses[0]], dtype=torch.float64
         )
-        measured = measure(truth, theirs, ours)
-        unit = limits.rounding_unit(self.pair.dtype) * measured.size.rms
-        travelled = float(truth.max() - truth.min())
-        limit = _DRIFT_MULTIPLE * (measured.gaps[1].rms + unit) + _DRIFT_SHARE * travelled
-        sample = Sample(name="loss curve", kind="loss", reference=ours, candidate=theirs)
-        yield sample.row(Answer("precision", measured.gaps[0].rms, limit, _DRIFT), measured)
+        sample = Sample(name="loss curve", kind="loss", reference=reference, candidate=candidate)
+        yield _judge_drift(sample, oracle, float(oracle.max() - oracle.min()), self.pair.dtype)
 
     @cached_property
-    def _exact(self) -> tuple[dict[str, Tensor], list[float]]:
+    def _oracle(self) -> tuple[dict[str, Tensor], list[float]]:
         """The reference's final weights and its losses in float64; none if it cannot run there."""
         losses = []
         try:
@@ -251,10 +239,19 @@ class _Run:
         return oracle.weights(), losses
 
 
+def _judge_drift(
+    sample: Sample, oracle: Tensor, distance: float, dtype: torch.dtype, keep: Tensor | None = None
+) -> TensorRow:
+    measured = measure(oracle, sample.candidate, sample.reference, keep=keep)
+    limit = Rule.drift_limit(measured.size, measured.gaps[1], distance, dtype)
+    origin = wording.drift_limit(DRIFT_MULTIPLE, DRIFT_SHARE)
+    return sample.row(ErrorAndLimit("precision", measured.gaps[0].rms, limit, origin), measured)
+
+
 def _judge_update(sample: Sample, update: Callable[[int, torch.dtype], Tensor]) -> TensorRow:
     # Either side's update is rounded with the weight that it is added to, which swamps it. In
     # float64 it is not, so logic is held to the update's own size.
-    exact = update(0, torch.float64), update(1, torch.float64)
+    oracle = update(0, torch.float64), update(1, torch.float64)
     return judge(
-        sample, Evidence(oracle=exact[0], dtype=sample.reference.dtype, candidate64=exact[1])
+        sample, Evidence(oracle=oracle[0], dtype=sample.reference.dtype, candidate64=oracle[1])
     )

@@ -1,1 +1,3 @@
-"""Brings running and judging together: two sides, one trial, and the rows that come of it."""
+"""One trial on two runners: the oracle, the evidence that the judge needs, and the rows."""
+
+# Not named `compare`: a package of that name would hide the function `parity.compare`.

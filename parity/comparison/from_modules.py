@@ -2,19 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from parity.comparison.padding import with_padding
-from parity.comparison.pair import Pair
-from parity.core.descriptors import Implementation
-from parity.runners.devices import dtype_name, resolve_device
+from parity.comparison.pair import Pair, Plan
+from parity.core.descriptors import COMPILED, Implementation
+from parity.judge.dtypes import dtype_name, rounding_unit
+from parity.judge.rule import Rule
+from parity.runners.devices import resolve_device
 from parity.runners.example import cast
 from parity.runners.torch.arguments import example_of
 from parity.runners.torch.copying import Function, as_module, is_plain, private_copy
-from parity.runners.torch.runner import GivenSide
+from parity.runners.torch.internals import before_compiling, is_compiled
 from parity.runners.torch.weights.links import push
 from parity.runners.torch.weights.mapping import (
     establish,
@@ -22,7 +25,6 @@ from parity.runners.torch.weights.mapping import (
     requested_links,
     weights_of,
 )
-from parity.runners.tracing import COMPILED
 from parity.spec.resolve import resolve_checks, resolve_probes
 from parity.spec.schema import Spec
 
@@ -31,12 +33,12 @@ CHECKS = ("forward", "backward", "training", "memory", "speed")
 
 def title(module: nn.Module) -> str:
     inner = module.function if isinstance(module, Function) else module
-    if (compiled := getattr(inner, "_orig_mod", None)) is not None:
-        return f"compiled {type(compiled).__name__}"
+    if (wrapped := before_compiling(inner)) is not inner:
+        return f"compiled {type(wrapped).__name__}"
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
-def _main(tensors: Iterable[Tensor], trait: Callable[[Tensor], Any]) -> Any:
+def _most_common(tensors: Iterable[Tensor], trait: Callable[[Tensor], Any]) -> Any:
     """The dtype or device that most of the numbers have."""
     counts: Counter[Any] = Counter()
     for tensor in tensors:
@@ -48,17 +50,7 @@ def _parameters(module: nn.Module) -> list[Tensor]:
     return [tensor for tensor in weights_of(module).values() if isinstance(tensor, nn.Parameter)]
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    return any(
-        hasattr(part, "_torchdynamo_orig_callable")
-        for child in module.modules()
-        for part in (
-            vars(child).get(name) for name in ("function", "forward", "_compiled_call_impl")
-        )
-    ) or any(type(child).__name__ == "OptimizedModule" for child in module.modules())
-
-
-def pair_of(
+def pair_of_modules(
     reference: Callable[..., Any],
     candidate: Callable[..., Any],
     args: Sequence[Any],
@@ -70,50 +62,45 @@ def pair_of(
     example = example_of(modules[0], args, kwargs)
     inputs = list(example.tensors().values())
     data = [t for name, t in example.tensors().items() if name in example.data and is_plain(t)]
-    own = [_main(_parameters(m), lambda t: t.dtype) for m in modules]
-    given = _main(data, lambda t: t.dtype) or own[0] or torch.float32
-    notes = []
+    dtypes = [_most_common(_parameters(m), lambda t: t.dtype) for m in modules]
     forced: torch.dtype | None = None
     if "dtype" in spec.model_fields_set:
         forced = getattr(torch, spec.dtype)
-    elif None not in own and own[0] != own[1]:
-        forced = max(reversed(own), key=lambda dtype: torch.finfo(dtype).eps)
-        notes.append(
-            f"The reference is {dtype_name(own[0])} and the candidate {dtype_name(own[1])}, so "
-            f"both were compared in {dtype_name(forced)}."
+    elif None not in dtypes and dtypes[0] != dtypes[1]:
+        forced = max(reversed(dtypes), key=rounding_unit)
+        note = (
+            f"The reference is {dtype_name(dtypes[0])} and the candidate {dtype_name(dtypes[1])}, "
+            f"so both were compared in {dtype_name(forced)}."
         )
-    dtype = forced or own[0] or given
+        example = replace(example, notes=(note,))
+    dtype = forced or dtypes[0] or _most_common(data, lambda t: t.dtype) or torch.float32
     example = example.to(dtype=forced)
 
     def copied(module: nn.Module, current: torch.dtype | None) -> nn.Module:
         def convert(name: str, tensor: Tensor) -> Tensor:
-            if not is_plain(tensor) or own[0] == own[1] == forced:
+            if not is_plain(tensor) or dtypes[0] == dtypes[1] == forced:
                 return tensor.clone()
-            # A side that is in this dtype already keeps any tensors that it holds wider on
-            # purpose, but with the values that the other side's are rounded to.
-            rounded = cast(tensor, forced)
-            return rounded.to(tensor.dtype if current == forced else None, copy=True)
+            # A side that is in this dtype already may hold some tensors wider on purpose. They
+            # stay wide, and take the values that the other side's are rounded to.
+            return cast(tensor, forced).to(tensor.dtype if current == forced else None, copy=True)
 
         return private_copy(module, convert)
 
-    plain, twin = copied(modules[0], own[0]), copied(modules[1], own[1])
+    plain, other = map(copied, modules, dtypes)
     requested = spec.candidates[0].weights
-    links = requested_links(requested, plain, twin, "weights") if requested else []
-    push(links, weights_of(plain), weights_of(twin))
+    links = requested_links(requested, plain, other, "weights") if requested else []
+    push(links, weights_of(plain), weights_of(other))
 
-    def side(role: str, module: nn.Module, label: str) -> GivenSide:
+    def runner(role: str, module: nn.Module, name: str) -> ModuleRunner:
         stored = [*module.parameters(), *module.buffers()]
-        device = _main(stored or inputs, lambda t: t.device) or torch.device("cpu")
-        compiled = _is_compiled(module)
-        return GivenSide(
+        device = _most_common(stored or inputs, lambda t: t.device) or torch.device("cpu")
+        compiled = any(map(is_compiled, module.modules()))
+        evidence = COMPILED if compiled else None
+        return ModuleRunner(
             role=role,
-            name=label,
+            name=name,
             implementation=Implementation(
-                name="given",
-                summary="",
-                build="",
-                costly=compiled,
-                evidence=COMPILED if compiled else None,
+                name=name, summary="", costly=compiled, evidence=evidence, user_code=True
             ),
             plain=plain,
             device=resolve_device(spec.device) if "device" in spec.model_fields_set else device,
@@ -124,17 +111,18 @@ def pair_of(
             map=identity_map(plain) if module is plain else establish(plain, module, links),
         )
 
-    labels = [title(module) for module in modules]
-    labels = ["the reference", "the candidate"] if labels[0] == labels[1] else labels
-    ours = side("reference", plain, labels[0])
+    names = [title(module) for module in modules]
+    names = ["the reference", "the candidate"] if names[0] == names[1] else names
+    reference_runner = runner("reference", plain, names[0])
     return Pair(
-        reference=ours,
-        candidate=side("candidate", twin, labels[1]),
-        example=with_padding(example, ours.given),
-        tolerance=spec.tolerance,
-        checks=resolve_checks(spec, CHECKS),
-        checks_explicit=spec.checks is not None,
-        probes=resolve_probes(spec),
-        probes_explicit=not isinstance(spec.probes, str),
-        notes=notes,
+        reference=reference_runner,
+        candidate=runner("candidate", other, names[1]),
+        example=with_padding(example, reference_runner),
+        rule=Rule(spec.tolerance),
+        plan=Plan(
+            checks=resolve_checks(spec, CHECKS),
+            probes=resolve_probes(spec),
+            checks_named=spec.checks is not None,
+            probes_named=not isinstance(spec.probes, str),
+        ),
     )

@@ -2,8 +2,8 @@
 
 import copy
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,89 +11,102 @@ import torch
 from torch import nn
 
 from parity.cache.keys import code_digest, digest
-from parity.cache.runs import CachedReference
 from parity.cache.store import Store
-from parity.comparison.model import Model
+from parity.comparison.cached import ReferenceCache
+from parity.comparison.model import Model, draw_example
 from parity.comparison.padding import with_padding
-from parity.comparison.pair import Pair
-from parity.comparison.runs import ReferenceRuns
+from parity.comparison.pair import Pair, Plan
+from parity.comparison.reuse import ReferenceReuse
 from parity.comparison.tensor_files import read_tensors, with_inputs, with_upstream
 from parity.comparison.trial import Trial
 from parity.core.errors import SideError, SpecError
 from parity.core.registry import load
-from parity.core.settings import plain
+from parity.core.settings import plain, validate
+from parity.judge.rule import Rule
+from parity.report.progress import Progress
 from parity.runners.devices import resolve_device, seed_generators
 from parity.runners.example import Example
-from parity.runners.process.runner import distant_side
-from parity.runners.recorded.runner import Replay, by_probe
+from parity.runners.process.runner import ProcessRunner
+from parity.runners.recorded.runner import Recording
+from parity.runners.request import Request
+from parity.runners.runner import Runner, running
+from parity.runners.torch.built import BuiltRunner
 from parity.runners.torch.copying import private_copy
-from parity.runners.torch.runner import BuiltSide, Side
-from parity.spec.cases import Case
+from parity.spec.cases import Case, expand
 from parity.spec.resolve import ResolvedSide, resolve_config
+from parity.spec.schema import Spec
 
-Announce = Callable[[str, str], None]
+
+def pair_of_case(case: Case) -> Pair:
+    return CaseGroup(case, Progress()).pair(case)
 
 
-class Group:
+def build_reference(spec: dict[str, Any]) -> tuple[Runner, Example]:
+    """Called in another environment's process, to build a side there."""
+    group = CaseGroup(expand([validate(Spec, spec)])[0], Progress())
+    return group.reference, group.example
+
+
+class CaseGroup:
     """What the cases that differ only in their candidate share: the model and the reference."""
 
     def __init__(
-        self, case: Case, announce: Announce, *, shared: bool, store: Store | None = None
+        self, case: Case, progress: Progress, *, shared: bool = False, store: Store | None = None
     ) -> None:
-        self._announce = announce
-        self._runs: dict[object, ReferenceRuns] | None = {} if shared else None
-        self._recorded: dict[str, list[Trial]] | None = None
-        self._replay = Replay(bundle) if (bundle := case.spec.reference.bundle) else None
-        case = self._replay.completed(case) if self._replay else case
+        self._progress = progress
+        self._recording = Recording(path) if (path := case.spec.reference.bundle) else None
+        self._recorded_trials: list[Trial] | None = None
+        case = self._recording.completed(case) if self._recording else case
         self._dtype: torch.dtype = getattr(torch, case.spec.dtype)
         self._seed = case.spec.seed
-        with self._building("reference"):
+        with running(progress, "reference", "build"):
+            seed_generators(self._seed, torch.device("cpu"))
             self.model: Model = load(case.family.model)(case)
         self._plain = self._module("reference", {})
         self.example = self._example(case)
-        self.reference = self._side(case, case.reference, "reference")
-        if self._replay:
-            self._use_recording(self._replay)
+        self.reference = self._runner(case, case.reference, "reference")
+        if self._recording:
+            self.reference = recorded = self._recording.runner(self.reference, self.example)
+            trials = [
+                Trial(example=example, **entry["trial"]) for example, entry in recorded.trials
+            ]
+            self.example, self._recorded_trials = trials[0].example, trials[1:]
         else:
             self._complete_example(case)
-        live = not self._replay and not case.spec.reference.environment
-        self.cache = self._cached(case, store) if store and live and case.probes else None
+        keepable = case.probes and self.reference.abilities.modules
+        cache = self._cache(case, store) if store and keepable else None
+        self._reuse = ReferenceReuse({} if shared else None, cache)
 
     def pair(self, case: Case) -> Pair:
-        case = self._replay.completed(case) if self._replay else case
-        sides = (case.reference, case.candidate)
-        differentiable = all(side.implementation.backward for side in sides)
-        if self._runs and self._replay:
-            differentiable &= next(iter(self._runs.values())).grad
-        if self.cache:
-            self.cache.open()
+        case = self._recording.completed(case) if self._recording else case
         # Which variations are fair, and what is noted, depends on the candidate.
         model = copy.copy(self.model)
         model.case, model.notes = case, list(self.model.notes)
+        candidate = self._runner(case, case.candidate, "candidate")
+        gradients = self.reference.abilities.gradients and candidate.abilities.gradients
         return Pair(
             reference=self.reference,
-            candidate=self._side(case, case.candidate, "candidate"),
+            candidate=candidate,
             example=self.example,
-            tolerance=case.spec.tolerance,
-            checks=case.checks,
-            checks_explicit=case.spec.checks is not None,
-            probes=case.probes,
-            probes_explicit=not isinstance(case.spec.probes, str),
+            rule=Rule(case.spec.tolerance),
+            plan=Plan(
+                checks=case.checks,
+                probes=case.probes,
+                checks_named=case.spec.checks is not None,
+                probes_named=not isinstance(case.spec.probes, str),
+                recorded=self._recorded_trials,
+                grad=gradients and "backward" in case.family.checks,
+            ),
             model=model,
-            case=case,
-            recorded=self._recorded,
-            grad=differentiable and "backward" in case.family.checks,
-            shared=self._runs,
-            cache=self.cache,
+            reuse=self._reuse,
         )
 
-    def _cached(self, case: Case, store: Store) -> CachedReference:
-        """Before any candidate is built, so that the key holds none of its code."""
+    def _cache(self, case: Case, store: Store) -> ReferenceCache:
+        """Made before any candidate is built, so that the key holds none of its code."""
         reference = case.reference
-        own_code = "python" in (case.family.name, reference.implementation.name)
-        if own_code:
-            with suppress(SideError):  # Its code is loaded once it has been built.
-                self.reference.given  # noqa: B018
+        if user_code := case.family.user_code or reference.implementation.user_code:
+            with suppress(SideError):
+                self.reference.instance()  # Its code is loaded once it has been built.
         # Files are named without their folders, which differ from one checkout to the next.
         functions = [case.spec.model_name, reference.spec.python or ""]
         identity = digest(
@@ -102,47 +115,30 @@ class Group:
             reference.implementation.build,
             json.dumps([self.reference.settings, plain(case.spec.config)], sort_keys=True),
         )
-        return CachedReference(store=store, identity=identity, known=not own_code)
+        return ReferenceCache(store=store, identity=identity, user_code=user_code)
 
     def _example(self, case: Case) -> Example:
-        with self._building("reference", seed=1):
-            example = self.model.example(case.inputs)
+        with running(self._progress, "reference", "build"):
+            example = draw_example(self.model, case.inputs)
             if path := case.spec.data.inputs:
                 example = with_inputs(self.model, example, read_tensors(path, "data.inputs"))
             return example.to(dtype=self._dtype)
 
     def _complete_example(self, case: Case) -> None:
-        """What can be known of the inputs only once the reference has run."""
+        """Add what can be known of the inputs only once the reference has run."""
         data = case.spec.data
-        if case.family.name == "python" or data.inputs:
-            self.example = with_padding(self.example, self.reference.given)
+        if case.family.user_code or data.inputs:
+            self.example = with_padding(self.example, self.reference)
         if data.upstream:
-            outputs = list(self.reference.given.run(self.example).outputs)
-            given = read_tensors(data.upstream, "data.upstream")
-            self.example = with_upstream(self.example, given, outputs)
-
-    def _use_recording(self, replay: Replay) -> None:
-        replay.load_into(self._plain)
-        self.reference = replay.side(self.reference)
-        runs = replay.runs(self.reference, self.example)
-        self.example, self._recorded = runs[0].trial.example, by_probe(runs)
-        self._runs = {(r.trial.probe, r.trial.label, self.reference.train): r for r in runs}
-
-    @contextmanager
-    def _building(self, role: str, seed: int = 0) -> Iterator[None]:
-        self._announce(role, "build")
-        seed_generators(self._seed + seed, torch.device("cpu"))
-        try:
-            yield
-        except SpecError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise SideError(role, "build", error) from error
+            outputs = list(self.reference.run(Request(example=self.example)).outputs)
+            upstream = read_tensors(data.upstream, "data.upstream")
+            self.example = with_upstream(self.example, upstream, outputs)
 
     def _module(self, role: str, overrides: Mapping[str, Any]) -> nn.Module:
-        with self._building(role):
+        with running(self._progress, role, "build"):
+            seed_generators(self._seed, torch.device("cpu"))
             module = self.model.module(overrides)
-            if self.model.case.family.name == "python":
+            if self.model.case.family.user_code:
                 # The function may return the same module each time, and casting is done in place.
                 module = private_copy(module, lambda _, tensor: tensor.clone())
             return self.model.cast(module, self._dtype)
@@ -164,10 +160,15 @@ class Group:
                 parameter.data = source[name].detach().clone()
         return module
 
-    def _side(self, case: Case, side: ResolvedSide, role: str) -> Side:
+    def _runner(self, case: Case, side: ResolvedSide, role: str) -> Runner:
         overrides = side.spec.config
         config = resolve_config(case.family, case.spec, overrides, f"{role}.config")
-        local = BuiltSide(
+        settings = {
+            "config": config.model_dump(exclude_unset=bool(case.spec.pretrained)),
+            "options": side.options.model_dump(exclude={"target"}),
+            "optimizer": side.spec.optimizer,
+        }
+        local = BuiltRunner(
             role=role,
             name=side.label,
             implementation=side.implementation,
@@ -176,25 +177,25 @@ class Group:
             dtype=self._dtype,
             seed=self._seed,
             train=case.spec.mode == "train",
-            settings=plain(
-                {
-                    **_dotted(
-                        "config", config.model_dump(exclude_unset=bool(case.spec.pretrained))
-                    ),
-                    **_dotted("options", side.options.model_dump(exclude={"target"})),
-                    **_dotted("optimizer", side.spec.optimizer),
-                }
-            ),
+            settings={
+                f"{block}.{key}": plain(value)
+                for block, values in settings.items()
+                for key, value in values.items()
+                # A table of class labels is no setting, and can be most of the report.
+                if len(str(value)) <= 200
+            },
             optimizer=side.spec.optimizer,
-            announce=self._announce,
+            progress=self._progress,
             options=side.options,
             example=self.example,
             recast=self.model.cast,
-            requested=side.spec.weights,
+            requested_map=side.spec.weights,
         )
-        return distant_side(case, side, local) if side.spec.environment else local
-
-
-def _dotted(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    # A table of class labels is no setting, and can be larger than the rest of the report.
-    return {f"{prefix}.{key}": value for key, value in values.items() if len(str(value)) <= 200}
+        if side.spec.environment:
+            there = side.spec.model_dump(mode="json", exclude={"environment"}) | {
+                "name": side.label
+            }
+            alone = {"reference": there, "candidate": there, "matrix": {}, "data": {}}
+            factory, spec = f"{__name__}:build_reference", case.spec.to_data() | alone
+            return ProcessRunner.start(local, side.spec.environment, factory, spec=spec)
+        return load(make)(local) if (make := side.implementation.runner) else local

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from parity.core.settings import validate
+from parity.runners.devices import seed_generators
 from parity.runners.example import Example
 from parity.spec.cases import Case
 
@@ -62,3 +63,9 @@ class Model(ABC):
     def decoding(self, example: Example) -> Example:
         """`example` as the one full, causal pass that cached steps must reproduce."""
         raise NotImplementedError
+
+
+def draw_example(model: Model, inputs: Any) -> Example:
+    # Not the weights' seed, or the inputs would repeat the first weights.
+    seed_generators(model.case.spec.seed + 1, torch.device("cpu"))
+    return model.example(inputs)

@@ -16,7 +16,8 @@ from torch.nn import functional
 
 from parity.core.errors import SideError
 from parity.runners.example import Example
-from parity.runners.torch.instance import Instance
+from parity.runners.request import Request
+from parity.runners.runner import Runner
 
 _PADDING = re.compile(r"pad|len(gth)?s?$|^((attention|attn|key|src|input)_)?mask$")
 _LABELS = re.compile("label|target")
@@ -35,7 +36,7 @@ class _Marking:
     unmarked: Tensor
 
 
-def with_padding(example: Example, reference: Instance) -> Example:
+def with_padding(example: Example, reference: Runner) -> Example:
     """`example`, told which of its positions are padding if that can be shown."""
     tensors = example.tensors()
     data = {id(tensors[name]): tensors[name] for name in example.data}
@@ -114,9 +115,11 @@ def _by_position(example: Example, outputs: dict[str, Tensor], where: Tensor) ->
     }
 
 
-def _moves(example: Example, source: Tensor, target: Tensor, reference: Instance) -> bool:
+def _moves(example: Example, source: Tensor, target: Tensor, reference: Runner) -> bool:
     """Whether changing the data at the positions in `source` moves outputs at those in `target`."""
-    before, after = (reference.run(e).outputs for e in (example, _disturbed(example, source)))
+    before, after = (
+        reference.run(Request(example=e)).outputs for e in (example, _disturbed(example, source))
+    )
     for name, first in _by_position(example, before, target).items():
         if (spread := _spread(target, first)) is not None and after[name].shape == first.shape:
             moved = (first != after[name]) & first.isfinite() & after[name].isfinite()
@@ -125,13 +128,13 @@ def _moves(example: Example, source: Tensor, target: Tensor, reference: Instance
     return False
 
 
-def _is_padding(marking: _Marking, example: Example, reference: Instance) -> bool:
+def _is_padding(marking: _Marking, example: Example, reference: Runner) -> bool:
     marked, rest = marking.marked, ~marking.marked
     unmasked = example.map(lambda name, t: marking.unmarked if name == marking.name else t)
     try:
         if _moves(example, marked, rest, reference):
             return False
-        # Predicted from the others and not from its own data, it is a mask token, and matters most.
+        # A position that ignores its own input is a [MASK] token, not padding.
         predicted = _moves(example, rest, marked, reference)
         if predicted and not _moves(example, marked, marked, reference):
             return False
@@ -144,7 +147,7 @@ def _is_padding(marking: _Marking, example: Example, reference: Instance) -> boo
         return False
 
 
-def _without_padded_labels(example: Example, padded: Tensor, reference: Instance) -> Example:
+def _without_padded_labels(example: Example, padded: Tensor, reference: Runner) -> Example:
     """If a loss is computed from padded positions, ignore the labels that they predict. With left
     padding that includes the first real token's."""
     labels = [
@@ -154,7 +157,9 @@ def _without_padded_labels(example: Example, padded: Tensor, reference: Instance
     ]
 
     def loss_moves(each: Example) -> bool:
-        before, after = (reference.run(e).outputs for e in (each, _disturbed(each, padded)))
+        before, after = (
+            reference.run(Request(example=e)).outputs for e in (each, _disturbed(each, padded))
+        )
         return any(t.ndim == 0 and not torch.equal(t, after[name]) for name, t in before.items())
 
     def ignoring(where: Tensor) -> Example:
@@ -172,9 +177,12 @@ def _without_padded_labels(example: Example, padded: Tensor, reference: Instance
     return example
 
 
-def _marked(example: Example, padded: Tensor, reference: Instance) -> Example:
+def _marked(example: Example, padded: Tensor, reference: Runner) -> Example:
     example = _without_padded_labels(example, padded, reference)
     inputs = {name: t for name, t in example.tensors().items() if name in example.data}
-    tensors = {**inputs, **_by_position(example, reference.run(example).outputs, padded)}
+    tensors = {
+        **inputs,
+        **_by_position(example, reference.run(Request(example=example)).outputs, padded),
+    }
     real = {name: _spread(~padded, tensor) for name, tensor in tensors.items()}
     return replace(example, real={name: where for name, where in real.items() if where is not None})

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from parity.comparison.rows import Comparison, severity
 from parity.judge.detail import detail
+from parity.judge.dtypes import dtype_name
 from parity.judge.sample import Sample
 from parity.report.tensors import TensorRow
-from parity.runners.devices import dtype_name
-from parity.runners.torch.instance import Key
+from parity.runners.result import Key
 
 
 def shown_sample(comparison: Comparison, row: TensorRow) -> Sample:
@@ -15,10 +15,10 @@ def shown_sample(comparison: Comparison, row: TensorRow) -> Sample:
     grad = comparison.candidate.grad and not row.no_grad
     sample = comparison.sample(Key(row.kind, row.name), grad)
     if row.question == "logic" and row.dtype != dtype_name(sample.candidate.dtype):
-        evidence = comparison.inquiry.evidence(sample, grad)
+        evidence = comparison.evidence.evidence(sample, grad)
         if evidence.candidate64 is not None:
             return replace(sample, reference=evidence.oracle, candidate=evidence.candidate64)
-        if wider := evidence.in_float32():
+        if wider := evidence.in_float32(sample):
             return wider[0]
     return sample
 

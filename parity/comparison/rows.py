@@ -3,27 +3,25 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from parity.comparison.evidence import Inquiry
+from parity.comparison.evidence import EvidenceCollector
 from parity.comparison.runs import ReferenceRuns, Runs
-from parity.core.errors import shown
-from parity.judge import limits
-from parity.judge.auto import judge, logic_in_float32
 from parity.judge.budget import is_logits, judge_budget
+from parity.judge.dtypes import dtype_name
 from parity.judge.fixed import judge_fixed
-from parity.judge.sample import Sample, shape_mismatch, structural_row
+from parity.judge.rule import Rule, is_zero_gradient
+from parity.judge.sample import Sample, structural_row
 from parity.judge.scales import GradientScales
 from parity.judge.statistics import size_of
+from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
-from parity.runners.devices import dtype_name
-from parity.runners.torch.instance import Key, Results, real_part
-from parity.runners.torch.runner import GivenSide
-from parity.spec.tolerance import Budget, Closeness, Tolerance
+from parity.runners.example import real_part
+from parity.runners.result import Key, Result
+from parity.spec.tolerance import Budget
 
 _SEVERITY = {Verdict.PASS: 0, Verdict.INCONCLUSIVE: 1, Verdict.ERROR: 1, Verdict.FAIL: 2}
 
@@ -34,27 +32,22 @@ def severity(row: TensorRow) -> tuple[int, float]:
 
 class Comparison:
     def __init__(
-        self,
-        *,
-        reference: ReferenceRuns,
-        candidate: Runs,
-        tolerance: Literal["auto"] | Tolerance | Budget,
-        outputs: bool = True,
+        self, *, reference: ReferenceRuns, candidate: Runs, rule: Rule, outputs: bool = True
     ) -> None:
-        self.reference, self.candidate, self.tolerance = reference, candidate, tolerance
+        self.reference, self.candidate, self.rule = reference, candidate, rule
         self.trial = candidate.trial
         self._outputs = outputs
         #: Tensors that could not be compared, with the reason.
         self.unchecked: dict[str, str] = {}
-        self.inquiry = Inquiry(reference, candidate)
+        self.evidence = EvidenceCollector(reference, candidate)
 
     @cached_property
     def rows(self) -> list[TensorRow]:
         """A row for each tensor; for an output, the worse of its runs in the two modes."""
         rows: dict[Key, TensorRow] = {}
-        if self.tolerance == "auto" and self.reference.is_large:
+        if self.rule.is_automatic and self.reference.runner.is_large:
             # First, so that the float64 weights are gone before the other gradients are made.
-            self.inquiry.logic_refusal  # noqa: B018
+            self.evidence.logic_refusal  # noqa: B018
         modes = {True: self.candidate.grad, False: self.trial.no_grad}
         for grad in (mode for mode, wanted in modes.items() if wanted):
             if not grad and self._modes_agree(rows.values()):
@@ -72,10 +65,6 @@ class Comparison:
     def failed(self) -> bool:
         return any(row.verdict == Verdict.FAIL for row in self.rows)
 
-    @property
-    def has_unlinked_gradients(self) -> bool:
-        return self.candidate.backward and self.candidate.results(True).unlinked_gradients
-
     def _modes_agree(self, rows: Iterable[TensorRow]) -> bool:
         """Whether the runs under no_grad would only give these passing rows again."""
         passed = all(row.verdict == Verdict.PASS for row in rows)
@@ -83,89 +72,84 @@ class Comparison:
         return self.candidate.grad and passed and all(runs.modes_agree for runs in sides)
 
     def _rows(self, grad: bool) -> Iterator[TensorRow]:
-        ours, theirs = self.reference.results(grad), self.candidate.results(grad)
-        for key, reference in ours.tensors.items():
-            if key.kind.endswith("_grad") and not self.candidate.backward:
+        expected, found = self.reference.result(grad), self.candidate.result(grad)
+        for key, reference in expected.tensors.items():
+            if key.is_gradient and not self.candidate.backward:
                 continue
             if key.kind != "output" or self._outputs:
-                row = self._row(key, grad, reference, theirs)
+                row = self._row(key, grad, reference, found)
                 if row and (self.trial.finite or row.question != "finite"):
                     yield row
-        for name, value in ours.others.items():
-            if name not in ours.texts:
-                self.unchecked[name] = f"it is a {type(value).__name__}, not a tensor"
-            elif theirs.others.get(name) != value:
-                message = f"is {shown(theirs.others.get(name))}, not {shown(value)}"
-                yield structural_row(name, "output", [], message)
+        for name, kind in expected.objects.items():
+            self.unchecked[name] = f"it is a {kind}, not a tensor"
+        for name, text in expected.others.items():
+            if (other := found.others.get(name)) != text:
+                yield structural_row(name, "output", [], wording.other_text(text, other))
 
     def _row(
-        self, key: Key, grad: bool, reference: Tensor | None, theirs: Results
+        self, key: Key, grad: bool, reference: Tensor | None, found: Result
     ) -> TensorRow | None:
-        candidate = theirs.tensors.get(key)
+        candidate, problem = found.tensors.get(key), None
         if reference is None:
             if candidate is None:
                 return None
             reference = torch.zeros_like(candidate)
-        shape = list(reference.shape)
         if candidate is None:
             if key.kind == "output":
-                present = ", ".join(list(theirs.outputs)[:8]) or "no tensor"
-                message = f"is missing from the candidate, which returns {present}"
-                return structural_row(key.name, key.kind, shape, message)
-            if reason := self._why_unchecked(key, theirs):
+                problem = wording.missing_output(list(found.outputs))
+            elif reason := self._why_unchecked(key, found):
                 self.unchecked[key.name] = reason
                 return None
-            if key.kind == "input":
-                return structural_row(key.name, key.kind, shape, "is nothing, unlike the reference")
-            if not self._is_zero(key, reference):
-                return structural_row(key.name, key.kind, shape, "is missing from the candidate")
+            elif key.kind == "input":
+                problem = wording.NOT_WRITTEN
+            elif not self._is_zero(key, reference):
+                problem = wording.MISSING
         elif candidate.shape != reference.shape:
-            return structural_row(key.name, key.kind, shape, shape_mismatch(reference, candidate))
+            problem = wording.other_shape(list(reference.shape), list(candidate.shape))
         elif candidate.is_floating_point() != reference.is_floating_point():
-            kinds = f"{dtype_name(candidate.dtype)}, not {dtype_name(reference.dtype)}"
-            return structural_row(key.name, key.kind, shape, f"is {kinds}")
+            problem = wording.OTHER_DTYPE.format(
+                *(dtype_name(t.dtype) for t in (candidate, reference))
+            )
+        if problem:
+            return structural_row(key.name, key.kind, list(reference.shape), problem)
         return self.judge(self.sample(key, grad), grad)
 
-    def _why_unchecked(self, key: Key, theirs: Results) -> str | None:
+    def _why_unchecked(self, key: Key, found: Result) -> str | None:
         """Why a tensor that the candidate did not give is no fault; None if it is one."""
         if key.kind == "input":
             scratch = key.name in self.trial.example.data[:1]
             return "only the reference works in place on it" if scratch else None
-        if key in theirs.tensors:
-            derived = key.kind != "input_grad" and theirs.spare_gradients
+        if key in found.tensors:
+            derived = key.kind != "input_grad" and found.has_extra_trainable_weights
         else:
-            derived = theirs.has_derived or theirs.unlinked_gradients
-            if not derived and self._may_be_folded(key, theirs):
+            derived = found.has_derived_weights or found.has_unmapped_gradients
+            if not derived and self._may_be_folded(key, found):
                 return "it is a norm's, still at 1 or 0, and may have been folded into a matrix"
         return "no tensor of the candidate's is known to stand for it" if derived else None
 
-    def _may_be_folded(self, key: Key, theirs: Results) -> bool:
+    def _may_be_folded(self, key: Key, found: Result) -> bool:
         """Folding a norm weight of ones leaves no trace in a finished module's other weights."""
         name = ".".join([*key.name.split(".")[:-1], "weight"])
-        weight = self.reference.side.weights.get(name)
-        if weight is None or key.kind != "param_grad" or Key(key.kind, name) in theirs.tensors:
+        weight = self.reference.runner.weights.get(name)
+        if weight is None or key.kind != "param_grad" or Key(key.kind, name) in found.tensors:
             return False
-        matrices = (t for k, t in theirs.tensors.items() if k.kind == key.kind and t is not None)
+        has_matrix = any(k.kind == key.kind and t.ndim > 1 for k, t in found.gradients.items())
         ones = weight.ndim == 1 and bool((weight == 1).all())
-        finished = isinstance(self.candidate.side, GivenSide)
-        return finished and ones and any(tensor.ndim > 1 for tensor in matrices)
+        return ones and has_matrix and not self.candidate.runner.abilities.rebuilds
 
     def _is_zero(self, key: Key, reference: Tensor) -> bool:
         """Whether a gradient that the candidate lacks is zero anyway."""
         if not reference.any():
             return True
-        if self.tolerance != "auto" or key.kind == "buffer":
+        if not self.rule.is_automatic or key.kind == "buffer":
             return False
-        exact = self.reference.oracle(True).tensors.get(key)
-        return (
-            exact is None
-            or size_of(exact) <= limits.oracle_noise(exact.dtype) * self.inquiry.scales.greatest
-        )
+        oracle, largest = self.reference.oracle(True).tensors.get(key), self.evidence.scales.largest
+        return oracle is None or is_zero_gradient(size_of(oracle), largest, oracle.dtype)
 
     def sample(self, key: Key, grad: bool) -> Sample:
         """A tensor that at least one side gave. An absent gradient counts as zero."""
-        reference = self.reference.results(grad).tensors[key]
-        candidate = self.candidate.results(grad).tensors.get(key)
+        reference = self.reference.result(grad).tensors[key]
+        candidate = self.candidate.result(grad).tensors.get(key)
         if reference is None:
             assert candidate is not None
             reference = torch.zeros_like(candidate)
@@ -184,40 +168,28 @@ class Comparison:
             axes=None if key.kind == "param_grad" else example.axes.get(key.name),
         )
 
-    def closeness(self, sample: Sample) -> Closeness | None:
-        """The `rtol` and `atol` that were stated for this tensor, if any."""
-        stated = isinstance(self.tolerance, Tolerance) and self.tolerance
-        return stated.for_tensor(sample.name, sample.kind) if stated else None
-
     def judge(self, sample: Sample, grad: bool, scale: float = 1.0) -> TensorRow | None:
         """The verdict on `sample`, or on what it would be with the candidate's values scaled."""
         if scale != 1:
             sample = replace(sample, candidate=sample.candidate * scale)
-        if isinstance(self.tolerance, Budget):
-            return self._judge_budget(sample, grad, self.tolerance)
-        if closeness := self.closeness(sample):
+        if budget := self.rule.budget:
+            return self._judge_budget(sample, grad, budget)
+        if closeness := self.rule.closeness(sample):
             return judge_fixed(sample, closeness)
-        evidence = self.inquiry.evidence(sample, grad, scale)
-        if not self.trial.finite:  # The job's own runs may have overflowed: go by wider ones.
-            if evidence.candidate64 is not None:
-                sample = replace(sample, reference=evidence.oracle, candidate=evidence.candidate64)
-                evidence = replace(evidence, precision=False)
-            elif wider := evidence.in_float32():
-                return logic_in_float32(*wider)
-        return judge(sample, evidence)
+        return self.evidence.judge(sample, grad, scale)
 
     def _judge_budget(self, sample: Sample, grad: bool, budget: Budget) -> TensorRow | None:
-        outputs = self.reference.results(grad).outputs
-        # A lone output is what a budget on predictions must mean, whatever it is called.
+        outputs = self.reference.result(grad).outputs
+        # A budget on predictions must mean a lone output, whatever that is called.
         lone = sample.kind == "output" and len(outputs) == 1 and sample.reference.ndim > 0
         floor = 0.0
-        if sample.is_gradient and self._own_scales.is_noise(sample.reference, sample.name):
-            floor = self._own_scales.neighbours(sample.kind, sample.name)
+        if sample.is_gradient and self._reference_scales.is_noise(sample.reference, sample.name):
+            floor = self._reference_scales.nearby(sample.kind, sample.name)
         row = judge_budget(sample, budget, logits=lone or is_logits(sample), floor=floor)
         if row is None:
             self.unchecked[sample.name] = "the budget says nothing of it"
         return row
 
     @cached_property
-    def _own_scales(self) -> GradientScales:
-        return GradientScales(self.reference.results(True).tensors)
+    def _reference_scales(self) -> GradientScales:
+        return GradientScales(self.reference.result(True).tensors)

@@ -59,19 +59,19 @@ def _read_npz(path: str, field: str) -> dict[str, Tensor]:
     return {name: torch.from_numpy(array) for name, array in native.items()}
 
 
-def with_inputs(model: Model, example: Example, given: dict[str, Tensor]) -> Example:
+def with_inputs(model: Model, example: Example, loaded: dict[str, Tensor]) -> Example:
     """`example` with the user's tensors as its arguments, and the other arguments sized to them."""
-    example = _resized(model, example, given)
+    example = _resized(model, example, loaded)
     slots = {**example.tensors(), **{k: v for k, v in example.kwargs.items() if v is None}}
-    for name in given:
+    for name in loaded:
         if name not in slots:
             raise SpecError.at("data.inputs", unknown_name("input", name, slots))
 
     def put(name: str, old: Any) -> Any:
-        if name not in given:
+        if name not in loaded:
             # Labels that were drawn with other tokens do not fit these, nor their padding.
-            return None if name == "labels" and given.keys() & set(example.data) else old
-        new = given[name]
+            return None if name == "labels" and loaded.keys() & set(example.data) else old
+        new = loaded[name]
         if isinstance(old, Tensor) and name in example.data:
             if new.ndim != old.ndim or new.is_floating_point() != old.is_floating_point():
                 raise SpecError.at(
@@ -85,18 +85,18 @@ def with_inputs(model: Model, example: Example, given: dict[str, Tensor]) -> Exa
     return replace(example.map_leaves(put), real={})
 
 
-def _resized(model: Model, example: Example, given: dict[str, Tensor]) -> Example:
-    name = next((name for name in example.data if name in given and name in example.axes), None)
+def _resized(model: Model, example: Example, loaded: dict[str, Tensor]) -> Example:
+    name = next((name for name in example.data if name in loaded and name in example.axes), None)
     if name is None:
         return example
-    sizes = dict(zip(example.axes[name], given[name].shape, strict=False))
+    sizes = dict(zip(example.axes[name], loaded[name].shape, strict=False))
     changes = {"batch": sizes.get("batch"), "seq_len": sizes.get("position"), "padding": "none"}
     known = model.case.family.inputs.model_fields
     return model.example(model.vary({k: v for k, v in changes.items() if v and k in known}))
 
 
-def with_upstream(example: Example, given: dict[str, Tensor], outputs: list[str]) -> Example:
-    for name in given:
+def with_upstream(example: Example, loaded: dict[str, Tensor], outputs: list[str]) -> Example:
+    for name in loaded:
         if name not in outputs:
             raise SpecError.at("data.upstream", unknown_name("output", name, outputs))
-    return replace(example, upstream=given)
+    return replace(example, upstream=loaded)

@@ -1,14 +1,12 @@
 """One set of weights and inputs to run both sides on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from parity.runners.example import Example
-
-Call = Callable[[nn.Module, Example], Any]
+from parity.runners.request import Caller
 
 
 class NotApplicable(Exception):
@@ -18,7 +16,7 @@ class NotApplicable(Exception):
 @dataclass(frozen=True, kw_only=True)
 class Trial:
     example: Example
-    #: The probe that made it, and what it changed. None for the case as it was given.
+    #: The probe that made it, and what it changed. None for the original weights and inputs.
     probe: str | None = None
     label: str = ""
     #: Replacements for some of the reference's weights, in their dtype.
@@ -35,7 +33,7 @@ class Trial:
     #: False to leave out the pass under no_grad.
     no_grad: bool = True
     #: By role, what to run in the place of one call of the module.
-    calls: Mapping[str, Call] = field(default_factory=dict)
+    calls: Mapping[str, Caller] = field(default_factory=dict)
 
     def of(self, probe: str) -> "Trial":
         return replace(self, probe=probe)

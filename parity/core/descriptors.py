@@ -6,6 +6,9 @@ from typing import Any
 
 from parity.core.settings import NoSettings, Settings
 
+#: The `evidence` that code from `torch.compile` ran.
+COMPILED = r"Torch-Compiled Region|CompiledFunction"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Implementation:
@@ -89,8 +92,8 @@ class Check:
 class Probe:
     name: str
     summary: str
-    #: `module:function`. From a `Pair`, it yields `Trial`s for the engine to run and judge, or
-    #: `Finding`s of its own. It raises `NotApplicable` with the reason where it does not suit.
+    #: `module:function`. From a `Pair`, it yields `Trial`s for the engine to run and judge, `Finding`s
+    #: of its own, or notes. It raises `NotApplicable` with the reason where it does not suit.
     run: str
     #: It also runs after a failure, because what it finds would explain that.
     explains: bool = False

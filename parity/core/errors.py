@@ -41,6 +41,10 @@ class Refusal(Exception):
     """The reference or candidate does not support the request. Shown without a traceback."""
 
 
+class Unsupported(Refusal):
+    """A request needs an ability that the side's runner does not have."""
+
+
 class SideError(Exception):
     """The reference or candidate (`side`) raised `cause` while it was being built or run."""
 

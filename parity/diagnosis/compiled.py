@@ -1,15 +1,12 @@
 """Narrows down a failure that is gone once a compiled candidate runs eagerly."""
 
 import re
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
+from parity.core.descriptors import COMPILED
 from parity.core.errors import SideError
 from parity.diagnosis.scene import Scene
-from parity.runners.tracing import COMPILED
 
 # Each does what the one before it does, and more.
 _BACKENDS = {
@@ -18,19 +15,9 @@ _BACKENDS = {
 }
 
 
-def is_compiled(scene: Scene) -> bool:
-    events = scene.pair.given.candidate.trace.events
-    return "torch._dynamo" in sys.modules and any(re.search(COMPILED, event) for event in events)
-
-
-@contextmanager
-def eagerly() -> Iterator[None]:
-    """The compiler would trace our instruments, or skip them."""
-    if "torch._dynamo" not in sys.modules:
-        yield
-        return
-    with torch.compiler.set_stance("force_eager"):
-        yield
+def ran_compiled(scene: Scene) -> bool:
+    events = scene.pair.original.candidate.events
+    return any(re.search(COMPILED, event) for event in events)
 
 
 def narrow_by_backend(scene: Scene) -> str:

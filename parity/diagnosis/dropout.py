@@ -8,7 +8,8 @@ from torch import nn
 
 from parity.checks.randomness import DropoutWatcher
 from parity.comparison.pair import Pair
-from parity.runners.torch.calls import Call, Invocation, intercepted
+from parity.runners.request import ModuleCall, Request
+from parity.runners.torch.calls import Invocation, intercepted
 from parity.runners.torch.instance import Instance
 from parity.runners.torch.pairing import paired_modules
 
@@ -27,7 +28,7 @@ def other_dropout(pair: Pair) -> str | None:
 
 def _rates(
     pair: Pair, instance: Instance, modules: dict[str, nn.Module]
-) -> dict[Call, list[float]]:
+) -> dict[ModuleCall, list[float]]:
     watcher, found = DropoutWatcher(), {}
 
     def around(invocation: Invocation) -> Any:
@@ -37,5 +38,5 @@ def _rates(
         return result
 
     with intercepted(modules, around), watcher.active():
-        instance.run(pair.example)
+        instance.run(Request(example=pair.example))
     return found

@@ -12,11 +12,12 @@ from functools import cached_property
 import torch
 
 from parity.core.errors import SideError
-from parity.diagnosis.scene import LOGIC_LIMIT
 from parity.diagnosis.survey import Survey
 from parity.diagnosis.tape import Port
+from parity.judge.rule import LOGIC_LIMIT
 from parity.report.diagnosis import ModuleError
-from parity.runners.torch.calls import MAIN, Call
+from parity.runners.request import ModuleCall
+from parity.runners.torch.calls import MAIN
 
 # An error this many times smaller than the largest is not where the failure comes from. In float64
 # one fault varies that much from layer to layer; in the job's dtype rounding is close behind it.
@@ -30,17 +31,17 @@ _CHART_POSITIONS = 64
 
 @dataclass(frozen=True)
 class Evidence:
-    culprit: Call
+    culprit: ModuleCall
     ratio: float
     #: The boundary at which it shows.
-    call: Call
+    call: ModuleCall
     port: Port
 
 
 @dataclass
 class Location:
     survey: Survey
-    #: Forcing made the candidate raise, so modules are judged as they were observed.
+    #: Forcing outgoing the candidate raise, so modules are judged as they were observed.
     unforced: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
@@ -49,29 +50,31 @@ class Location:
         except SideError:
             self.unforced = True
 
-    def _is_forced(self, call: Call) -> bool:
+    def _is_forced(self, call: ModuleCall) -> bool:
         return not self.unforced and call in self.survey.forced_calls
 
-    def _result(self, call: Call) -> float | None:
+    def _result(self, call: ModuleCall) -> float | None:
         """The error of a call's results that is its own; None where that cannot be told."""
         survey = self.survey
         view = survey.forced if self._is_forced(call) else survey.observed
         if view.candidate.records[call].detaches:
             return survey.error(call, view).ratio
-        given = [triple for _, triple in survey.tensors(call, survey.given, view)]
-        if any(truth and not theirs for truth, _, theirs in given):
+        incoming = [triple for _, triple in survey.tensors(call, survey.incoming, view)]
+        if any(truth and not theirs for truth, _, theirs in incoming):
             return None  # No gradient reached it.
-        if not self._is_forced(call) and survey.port_error(call, survey.given, view).ratio > 1:
+        if not self._is_forced(call) and survey.port_error(call, survey.incoming, view).ratio > 1:
             return None
         return survey.error(call, view).ratio
 
-    def _handed(self, call: Call, *, main: bool = False) -> float:
+    def _handed(self, call: ModuleCall, *, main: bool = False) -> float:
         """The error of what its parent gives to a call."""
         if not self._is_forced(call) or self.survey.parents[call] is None:
             return 0.0
         if self.survey.forced.candidate.records[call].detaches:
             return 0.0
-        return self.survey.port_error(call, self.survey.given, self.survey.forced, main=main).ratio
+        return self.survey.port_error(
+            call, self.survey.incoming, self.survey.forced, main=main
+        ).ratio
 
     @cached_property
     def _faint(self) -> float:
@@ -82,7 +85,7 @@ class Location:
         return min(1.0, max(self.survey.gap / LOGIC_LIMIT / _DILUTED, _NOISE))
 
     @cached_property
-    def _suspects(self) -> list[Call]:
+    def _suspects(self) -> list[ModuleCall]:
         """Calls whose error reaches the end. One that is gone by the time that an enclosing module
         returns only means that the two sides draw their inner boundaries differently."""
         survey = self.survey
@@ -92,7 +95,7 @@ class Location:
         if survey.scene.backward:
             return [call for call in survey.calls if call in wrong or self._handed(call) > 1]
         wrong |= {call for call in survey.calls if survey.parents[call] is None}
-        found: list[Call] = []
+        found: list[ModuleCall] = []
         for call in survey.calls:
             if call in wrong and wrong.issuperset(survey.ancestors(call)):
                 found.append(call)
@@ -100,7 +103,7 @@ class Location:
                 found = [each for each in found if survey.parents[each] != survey.parents[call]]
         return found
 
-    def _completes_a_sibling(self, call: Call) -> bool:
+    def _completes_a_sibling(self, call: ModuleCall) -> bool:
         """It is right on its own side's input, which is not ours, and wrong on ours."""
         other_input = self.survey.port_error(call, "input", self.survey.observed, main=True)
         return other_input.ratio > 1 and (self._result(call) or 0) > 1 and self._handed(call) <= 1
@@ -110,7 +113,7 @@ class Location:
         for call in self._suspects:
             found = list(self._handed_down(call, main=True))
             if (own := self._result(call) or 0.0) > self._faint:
-                found.append(Evidence(call, own, call, self.survey.made))
+                found.append(Evidence(call, own, call, self.survey.outgoing))
             # A mask or a table may come in another form, so it is blamed only for a first
             # difference that nothing else explains.
             if not found and not seen and self.survey.scene.regime != "precision":
@@ -118,13 +121,13 @@ class Location:
             yield from (each for each in found if each not in seen)
             seen.update(found)
 
-    def _handed_down(self, call: Call, *, main: bool) -> Iterator[Evidence]:
+    def _handed_down(self, call: ModuleCall, *, main: bool) -> Iterator[Evidence]:
         """Errors in what the modules around a call hand to the next one in, from the top."""
         survey = self.survey
         for inner in reversed([call, *survey.ancestors(call)]):
             error = self._handed(inner, main=main)
             if error > self._faint and (parent := survey.parents[inner]):
-                yield Evidence(parent, error, inner, survey.given)
+                yield Evidence(parent, error, inner, survey.incoming)
 
     @cached_property
     def evidence(self) -> list[Evidence]:
@@ -135,12 +138,12 @@ class Location:
         return [each for each in found if each.ratio >= least]
 
     @cached_property
-    def culprits(self) -> list[Call]:
+    def culprits(self) -> list[ModuleCall]:
         """Every call that is wrong by itself, however little."""
         return list(dict.fromkeys(each.culprit for each in self._evidence()))
 
     @cached_property
-    def changes_input(self) -> Call | None:
+    def changes_input(self) -> ModuleCall | None:
         """A call that overwrites a tensor which its caller still needs. Forcing hides that, since
         it hands out copies."""
         survey, view = self.survey, self.survey.observed
@@ -152,7 +155,7 @@ class Location:
         return None
 
     @cached_property
-    def culprit(self) -> Call | None:
+    def culprit(self) -> ModuleCall | None:
         survey = self.survey
         if self.evidence:
             first = self.evidence[0]
@@ -174,11 +177,11 @@ class Location:
             return self.changes_input
         for call in self._suspects[:1]:
             for each in (call, *survey.ancestors(call)):
-                if survey.port_error(each, survey.given, survey.observed).ratio <= 1:
+                if survey.port_error(each, survey.incoming, survey.observed).ratio <= 1:
                     return each
         return survey.calls[-1] if survey.calls else None
 
-    def _is_folded(self, call: Call, into: Call) -> bool:
+    def _is_folded(self, call: ModuleCall, into: ModuleCall) -> bool:
         """A sibling that has lost its weights, as a batch norm does to its convolution."""
         survey = self.survey
         ours, theirs = (list(side[call.name].parameters()) for side in (survey.ours, survey.theirs))
@@ -205,9 +208,9 @@ class Location:
             for call in survey.calls
         ]
 
-    def _by_position(self, call: Call) -> list[float]:
+    def _by_position(self, call: ModuleCall) -> list[float]:
         survey = self.survey
-        truth, ours, theirs = survey.observed.at(call, survey.made, MAIN)
+        truth, ours, theirs = survey.observed.at(call, survey.outgoing, MAIN)
         if not truth or not theirs or truth.shape != theirs.shape or not truth.values.numel():
             return []
         axis = survey.scene.layout.position_axis(truth.shape)

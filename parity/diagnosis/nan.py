@@ -4,17 +4,16 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from parity.diagnosis.scene import Scene
 from parity.runners import tree
 from parity.runners.torch.calls import Invocation, intercepted
+from parity.runners.torch.internals import DispatchMode, in_backward
 from parity.runners.torch.pairing import paired_modules
-from parity.runners.torch.widening import Watcher
 
 
-class _Finder(Watcher):
+class _Finder(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.places: list[str] = []
@@ -42,7 +41,7 @@ class _Finder(Watcher):
         return result
 
     def _where(self, name: str) -> str:
-        if torch._C._current_graph_task_id() != -1:
+        if in_backward():
             return f"{name} during backward"
         return f"{name} in {self.places[-1]}" if self.places and self.places[-1] else name
 
@@ -64,8 +63,8 @@ def first_nan(scene: Scene) -> str | None:
     rows = [row for row in scene.failed_rows if row.question == "finite" and row.worst]
     if not rows or rows[0].worst is None or math.isfinite(rows[0].worst.candidate):
         return None
-    instance = scene.comparison.candidate.instance()
-    modules: Mapping[str, nn.Module] = paired_modules(scene.pair.reference.given, instance)[1]
+    instance = scene.pair.candidate.instance(None, scene.trial.weights)
+    modules: Mapping[str, nn.Module] = paired_modules(scene.pair.reference.instance(), instance)[1]
     finder = _Finder()
     with intercepted(modules, finder.around), finder.active():
         scene.run(instance)

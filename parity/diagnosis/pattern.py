@@ -12,12 +12,13 @@ from parity.comparison.rows import Comparison
 from parity.diagnosis.causes.fitting import plainest
 from parity.diagnosis.location import Location, binned
 from parity.diagnosis.scene import Scene
-from parity.judge import limits
 from parity.judge.budget import is_logits, token_divergence
+from parity.judge.masks import mask_fill
 from parity.judge.sample import Sample
+from parity.judge.statistics import Gap
 from parity.report.diagnosis import TokenAgreement
+from parity.runners.result import Key
 from parity.runners.torch.calls import MAIN
-from parity.runners.torch.instance import Key
 
 # A factor or an offset is the error only if it leaves no more than this of it.
 _LEFT = 0.02
@@ -134,8 +135,9 @@ def _noise(scene: Scene, reference: Tensor, candidate: Tensor, truth: Tensor | N
         return 0.0
 
     def peak(tensor: Tensor) -> float:
-        values = tensor.nan_to_num(0, 0, 0).abs()
-        return float(values.where(values < 9e3, 0).max()) if tensor.numel() else 0.0
+        if not tensor.numel():
+            return 0.0
+        return float(tensor.nan_to_num(0, 0, 0).masked_fill(mask_fill(tensor), 0).abs().max())
 
     if scene.regime == "logic":
         # Float64's own noise, unless a constant rounded to float32 puts that higher everywhere.
@@ -144,8 +146,7 @@ def _noise(scene: Scene, reference: Tensor, candidate: Tensor, truth: Tensor | N
         floor = 1e-12 if exact.sum() * 100 > exact.numel() else 1e-6
         return min(floor * peak(reference), peak(error) / 100)
     own = 0.0 if truth is None else peak(reference - truth.to(reference.device))
-    times = limits.precision(reference.device, scene.rounding, gradient=False).largest
-    return times * (own + peak(reference) * limits.rounding_unit(scene.rounding))
+    return scene.precision_limit(Gap(0, peak(reference)), Gap(0, own), gradient=False).largest
 
 
 def _final(scene: Scene) -> Iterator[tuple[str, Difference]]:
@@ -160,7 +161,7 @@ def _final(scene: Scene) -> Iterator[tuple[str, Difference]]:
         ours, theirs = sample.reference, sample.candidate
         if scene.dtype:
             sides = (comparison.reference, comparison.candidate)
-            one, other = (runs.results(grad, scene.dtype).tensors.get(key) for runs in sides)
+            one, other = (runs.result(grad, scene.dtype).tensors.get(key) for runs in sides)
             if one is not None and other is not None:
                 ours, theirs = one, other.to(one.device)
         axes = sample.axes if sample.axes and len(sample.axes) == ours.ndim else ()
@@ -218,8 +219,8 @@ def find_pattern(scene: Scene, location: Location | None) -> str | None:
 
 def token_agreement(comparison: Comparison, *, grad: bool) -> TokenAgreement | None:
     """Of the first output that holds logits, in the job's dtype."""
-    theirs = comparison.candidate.results(grad).outputs
-    for name, ours in comparison.reference.results(grad).outputs.items():
+    theirs = comparison.candidate.result(grad).outputs
+    for name, ours in comparison.reference.result(grad).outputs.items():
         if name in theirs and theirs[name].shape == ours.shape and ours.numel():
             sample = comparison.sample(Key("output", name), grad)
             if ours.is_floating_point() and is_logits(sample):

@@ -13,13 +13,15 @@ from parity.comparison.rows import Comparison
 from parity.comparison.trial import Trial
 from parity.diagnosis.clock import Clock
 from parity.diagnosis.sketch import Layout, Sketch, sketch
-from parity.judge import limits
-from parity.judge.statistics import ratio
+from parity.judge.rule import FLOAT64_NOISE, LOGIC_LIMIT, Limit, Rule
+from parity.judge.statistics import Gap, ratio
 from parity.probes.values import moved
 from parity.report.base import Verdict
-from parity.report.tensors import TensorRow
-from parity.runners.torch.instance import Instance, Key, Results, real_part
-from parity.spec.tolerance import Budget
+from parity.report.tensors import TensorRow, is_gradient
+from parity.runners.example import real_part
+from parity.runners.request import Request, call_once
+from parity.runners.result import Key, Result
+from parity.runners.torch.instance import Instance
 
 Stage = Literal["forward", "backward", "no_grad"]
 #: logic: the sides differ in float64, where they are then studied. precision: they agree there.
@@ -27,40 +29,40 @@ Stage = Literal["forward", "backward", "no_grad"]
 #: budget: the candidate is inexact on purpose, and is measured against the reference as it is.
 Regime = Literal["logic", "precision", "opaque", "budget"]
 
-#: The judge's own least limit on a relative error in float64.
-LOGIC_LIMIT = limits.LOGIC.rms * limits.rounding_unit(torch.float32)
 #: Share of the largest gradient that is added to each one's size, so that the float64 noise in a
 #: gradient that is exactly zero stays under the limit.
-GRADIENT_FLOOR = limits.FLOAT64_NOISE / LOGIC_LIMIT
+GRADIENT_FLOOR = FLOAT64_NOISE / LOGIC_LIMIT
 # A gap in float64 explains a failure in the job's dtype if it is at least this share of it.
 _EXPLAINS = 0.05
 # Gradients amplify a fault in forward, so a gap in outputs this much smaller is still their source.
 _AMPLIFIED = 100.0
 
 
-def sketches(results: Results, trial: Trial, *, gradients: bool) -> dict[Key, Sketch]:
+def sketches(results: Result, trial: Trial, *, gradients: bool) -> dict[Key, Sketch]:
     """Either the outputs or the gradients."""
     return {
         key: sketch(t, real_part(trial.example, key.name, t) if key.kind == "output" else None)
         for key, t in results.tensors.items()
-        if t is not None and key.kind.endswith("_grad") == gradients
+        if t is not None and key.is_gradient == gradients
     }
 
 
 def scales(truth: Mapping[Key, Sketch]) -> dict[Key, float]:
     """What each tensor's error is relative to."""
-    greatest = max((s.size.rms for k, s in truth.items() if k.kind.endswith("_grad")), default=0.0)
+    greatest = max((s.size.rms for k, s in truth.items() if k.is_gradient), default=0.0)
     return {key: each.size.rms + GRADIENT_FLOOR * greatest for key, each in truth.items()}
 
 
-def comparable(key: Key, results: Results) -> bool:
+def comparable(key: Key, results: Result) -> bool:
     """False for a gradient that may have gone to a tensor that stands for none of ours."""
     if key.kind == "output" or results.tensors.get(key) is not None:
         return True
-    return key in results.tensors and not (key.kind == "param_grad" and results.unlinked_gradients)
+    return key in results.tensors and not (
+        key.kind == "param_grad" and results.has_unmapped_gradients
+    )
 
 
-def relative_gap(truth: Results, results: Results, trial: Trial, *, gradients: bool) -> float:
+def relative_gap(truth: Result, results: Result, trial: Trial, *, gradients: bool) -> float:
     """The largest relative error among the outputs, or among the gradients."""
     ours, theirs = (sketches(each, trial, gradients=gradients) for each in (truth, results))
     errors = (
@@ -111,45 +113,57 @@ class Scene:
 
     @cached_property
     def reference(self) -> Instance:
-        return self.comparison.reference.instance(self.dtype)
+        return self.pair.reference.instance(self.dtype, self.trial.weights)
 
     @cached_property
     def candidate(self) -> Instance:
-        return self.comparison.candidate.instance(self.dtype)
+        return self.pair.candidate.instance(self.dtype, self.trial.weights)
 
     @cached_property
     def oracle(self) -> Instance:
         runs = self.comparison.reference
         exact = self.regime in ("logic", "budget")
-        return self.reference if exact else runs.instance(runs.oracle_dtype)
+        return (
+            self.reference if exact else runs.runner.instance(runs.oracle_dtype, self.trial.weights)
+        )
 
     @cached_property
     def budget(self) -> float:
         """The relative error that a budget allows. For one on predictions, that at which the
         outputs would meet it if it went with the square root of what it measures."""
         rows = [row for row in self.comparison.rows if row.kind == "output" and row.ratio]
-        if (decibels := getattr(self.pair.tolerance, "min_snr_db", None)) is not None:
-            return float(10 ** (-decibels / 20))
+        if (budget := self.pair.rule.budget) and budget.min_snr_db is not None:
+            return Rule.snr_limit(budget.min_snr_db)
         return min((row.relative / math.sqrt(row.ratio) for row in rows), default=1.0)
 
-    def run(self, instance: Instance, *, grad: bool | None = None) -> Results:
-        """A cached decode is made on both sides, so that their calls line up."""
-        self.clock.check()
-        return instance.run(
-            self.trial.example,
-            grad=self.grad if grad is None else grad,
-            backward=self.backward,
-            call=self.trial.calls.get("candidate"),
+    def precision_limit(self, size: Gap, reference_error: Gap, *, gradient: bool) -> Limit:
+        """The verdict's limit, for any tensor of this run."""
+        spread = self.comparison.evidence.score_spread if self.pair.rule.is_automatic else 0.0
+        dtype, device = self.rounding, self.pair.candidate.device
+        return Rule.precision_limit(
+            size, reference_error, dtype, device, gradient=gradient, score_spread=spread
         )
 
-    def gap(self, truth: Results, results: Results) -> float:
+    @property
+    def request(self) -> Request:
+        """A cached decode is made on both sides, so that their calls line up."""
+        call = self.trial.calls.get("candidate", call_once)
+        return Request(
+            example=self.trial.example, grad=self.grad, backward=self.backward, call=call
+        )
+
+    def run(self, instance: Instance) -> Result:
+        self.clock.check()
+        return instance.run(self.request)
+
+    def gap(self, truth: Result, results: Result) -> float:
         return relative_gap(truth, results, self.trial, gradients=self.backward)
 
     @cached_property
     def failure(self) -> float:
         """The gap as the check saw it, with no instrumentation."""
         sides = (self.comparison.reference, self.comparison.candidate)
-        return self.gap(*(runs.results(self.grad, self.dtype) for runs in sides))
+        return self.gap(*(runs.result(self.grad, self.dtype) for runs in sides))
 
     @property
     def failed_rows(self) -> list[TensorRow]:
@@ -199,24 +213,24 @@ def _moved_weights(scene: Scene) -> Iterator[dict[str, torch.Tensor]]:
 
 def _float64_gap(comparison: Comparison, grad: bool, *, gradients: bool) -> float:
     sides = (comparison.reference, comparison.candidate)
-    truth, results = (runs.results(grad, torch.float64) for runs in sides)
+    truth, results = (runs.result(grad, torch.float64) for runs in sides)
     return relative_gap(truth, results, comparison.trial, gradients=gradients)
 
 
 def _scene(pair: Pair, comparison: Comparison, clock: Clock) -> Scene | None:
     rows = _failed_rows(comparison)
     stage: Stage = "forward"
-    if rows and rows[0].kind.endswith("_grad"):
+    if rows and is_gradient(rows[0].kind):
         stage = "backward"
     elif rows and all(row.no_grad for row in rows):
         stage = "no_grad"
     scene = Scene(pair=pair, comparison=comparison, regime="opaque", stage=stage, clock=clock)
-    if isinstance(pair.tolerance, Budget) and (
-        pair.candidate.implementation.lossy or comparison.inquiry.logic_refusal
+    if pair.rule.budget and (
+        pair.candidate.implementation.lossy or comparison.evidence.logic_refusal
     ):
         return replace(scene, regime="budget") if rows else None
-    if comparison.inquiry.logic_refusal:
-        if comparison.inquiry.logic_dtype == torch.float32 and rows:
+    if comparison.evidence.logic_refusal:
+        if comparison.evidence.logic_dtype == torch.float32 and rows:
             wider = replace(scene, in_float32=True)
             if (
                 any(r.question == "logic" for r in rows)

@@ -7,17 +7,17 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
+from parity.judge.dtypes import float64_device
+from parity.judge.masks import MASKED, mask_fill
 from parity.judge.statistics import Gap
-from parity.runners.devices import float64_device
+from parity.runners.devices import generator
 from parity.runners.example import Example
-from parity.runners.torch.instance import generator
+from parity.runners.torch.internals import without_dispatch
 
 # 256 kB in float64. Smaller tensors are kept whole, which lets their error's pattern be read.
 _ELEMENTS = 2**15
 # Directions kept of an axis. With 8, a fault in one row is measured to within a factor of two.
 _DIRECTIONS = 8
-# Mask fill, from float16's lowest number down. Which value stands for "hidden" does not matter.
-_FILL = -6e4
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,12 @@ def _size(values: Tensor) -> Gap:
 
 def sketch(tensor: Tensor, real: Tensor | None = None) -> Sketch:
     # A float64 run's dispatch mode would make each of these small operations ten times slower.
-    with torch._C._DisableTorchDispatch():
+    with without_dispatch():
         values = tensor.detach().to(float64_device(tensor.device)).to(torch.float64, copy=True)
         non_finite = 0
-        if values.numel() and not (float(values.min()) > _FILL and float(values.max()) < math.inf):
-            values.masked_fill_(values <= _FILL, -1)
+        if values.numel() and not (float(values.min()) > MASKED and float(values.max()) < math.inf):
+            # Which value stands for "hidden" does not matter.
+            values.masked_fill_(mask_fill(values) | values.isneginf(), -1)
             non_finite = int((~values.isfinite()).count_nonzero())
             values.nan_to_num_(0, 0, 0)
         if real is not None:  # Only now: a NaN at padding reaches real positions in the next layer.

@@ -5,28 +5,29 @@ one past a power of two, and many come and go with the length, which would misle
 above. The gap between the last size that passes and the first that fails is then halved.
 """
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import torch
-
 from parity.checks import decode
 from parity.checks.case import check_pair
-from parity.comparison.from_spec import Group
+from parity.comparison.from_spec import pair_of_case
+from parity.comparison.model import draw_example
 from parity.comparison.pair import Pair
+from parity.comparison.reuse import ReferenceReuse
 from parity.comparison.rows import Comparison
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, SpecError
 from parity.core.registry import PROBES, load
 from parity.diagnosis.clock import OutOfTime
-from parity.diagnosis.compiled import eagerly
 from parity.diagnosis.location import Location
-from parity.diagnosis.scene import LOGIC_LIMIT, Scene
+from parity.diagnosis.scene import Scene
 from parity.diagnosis.survey import Survey
+from parity.judge.rule import LOGIC_LIMIT
 from parity.report.base import Verdict
 from parity.report.diagnosis import Smallest
-from parity.runners.devices import seed_generators
+from parity.runners.torch.internals import uncompiled
 from parity.spec.cases import Case, changed, expand
 from parity.spec.schema import Spec
 
@@ -186,9 +187,9 @@ class _Shrinker:
 
     def _pair(self, case: Case, same_model: bool) -> Pair:
         # A built-in family's other inputs need no new build, unless the candidate traced the old.
-        if same_model and case.family.name != "python" and not self.pair.costly and self.pair.model:
+        if same_model and self.pair.known_model and not self.pair.costly:
             return _with_inputs(self.pair, case)
-        return Group(case, lambda side, stage: None, shared=False).pair(case)
+        return pair_of_case(case)
 
     def _ask(self, pair: Pair) -> Answer:
         answers = set()
@@ -218,7 +219,7 @@ class _Shrinker:
         if self.mark is None:
             gap, same = scene.failure, True
         else:
-            with eagerly():
+            with uncompiled():
                 survey = Survey(scene)
             gap, same = survey.gap, first_difference(survey) == self.mark
         gone = gap <= min(LOGIC_LIMIT, self.scene.failure / _PLAINLY)
@@ -238,11 +239,12 @@ class _Shrinker:
 
 def _with_inputs(pair: Pair, case: Case) -> Pair:
     assert pair.model is not None
-    seed_generators(pair.seed + 1, torch.device("cpu"))
-    example = pair.model.example(case.inputs).to(dtype=pair.dtype)
+    model = copy.copy(pair.model)
+    model.case = case
+    example = draw_example(model, case.inputs).to(dtype=pair.dtype)
     # The copy of the side has no instances, and so none of the state that earlier calls left.
     candidate = replace(pair.candidate)
-    return replace(pair, candidate=candidate, example=example, case=case, shared=None, notes=[])
+    return replace(pair, candidate=candidate, example=example, model=model, reuse=ReferenceReuse())
 
 
 def first_difference(survey: Survey) -> str | None:
@@ -250,14 +252,14 @@ def first_difference(survey: Survey) -> str | None:
 
 
 def _fails(spec: Spec) -> bool:
-    case = expand([spec])[0]
-    pair = Group(case, lambda side, stage: None, shared=False).pair(case)
-    return check_pair(pair, {"name": "", "model": ""}, None).verdict == Verdict.FAIL
+    pair = pair_of_case(expand([spec])[0])
+    return check_pair(pair, name="", model="").report.verdict == Verdict.FAIL
 
 
 def find_smallest(scene: Scene, location: Location | None) -> tuple[Smallest, bool] | None:
     """The smallest case, and whether the search for it came to its end."""
-    case, pair = scene.pair.case, scene.pair
+    pair = scene.pair
+    case = pair.model.case if pair.model else None
     if case is None or case.spec.data.inputs:
         return None
     spec = as_given(case, pair, scene.trial)

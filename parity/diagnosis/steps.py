@@ -11,7 +11,7 @@ from parity.comparison.rows import Comparison
 from parity.core.errors import describe
 from parity.diagnosis.causes.search import find_cause
 from parity.diagnosis.clock import Clock, OutOfTime
-from parity.diagnosis.compiled import eagerly, is_compiled, narrow_by_backend
+from parity.diagnosis.compiled import narrow_by_backend, ran_compiled
 from parity.diagnosis.dropout import other_dropout
 from parity.diagnosis.location import Location
 from parity.diagnosis.nan import first_nan
@@ -20,6 +20,7 @@ from parity.diagnosis.scene import Scene, set_scene
 from parity.diagnosis.smallest import find_smallest
 from parity.diagnosis.survey import Survey
 from parity.report.base import Verdict
+from parity.runners.torch.internals import uncompiled
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Investigation:
         self.found: dict[str, Any] = {}
         self.notes: list[str] = []
         self._location: Location | None = None
+        self._has_modules = pair.reference.abilities.modules and pair.candidate.abilities.modules
 
     @contextmanager
     def step(self, what: str) -> Iterator[None]:
@@ -53,26 +55,32 @@ class Investigation:
             return
         self.found["stage"] = scene.stage
         if scene.failed_rows and all(row.kind == "buffer" for row in scene.failed_rows):
-            # Results agree, so no module inherited anything: each buffer's owner is wrong itself.
+            # Result agree, so no module inherited anything: each buffer's owner is wrong itself.
             first = next(row for row in comparison.rows if row.verdict == Verdict.FAIL)
             self.found["module"] = first.name.rpartition(".")[0]
             return
         with self.step("the effect on tokens"):
             if not scene.backward:
                 self.found["tokens"] = token_agreement(scene.comparison, grad=scene.grad)
-        if reachable := not (self.pair.reference.environment or self.pair.candidate.environment):
+        if self._has_modules:
             with self.step("the module"):
                 scene = self._locate(scene.timed(self.clock.share(0.6))).timed(self.clock)
         else:
-            self.notes.append("A side ran elsewhere, so its modules could not be looked into.")
+            self.notes.append(
+                "A side is not a torch module in this process, so no module is named."
+            )
         with self.step("the error's pattern"):
-            nan = first_nan(scene) if reachable else None
+            nan = first_nan(scene) if self._has_modules else None
             self.found["pattern"] = nan or find_pattern(scene, self._location)
-        if reachable:
+        if self.pair.reference.abilities.modules:
             compiled = self._location is not None and self._location.survey.compiled
-            with self.step("the cause"), nullcontext() if compiled else eagerly():
+            with self.step("the cause"), nullcontext() if compiled else uncompiled():
                 self._explain(scene.timed(self.clock.share(0.6 if shrink else 1)))
-        if reachable and shrink:
+        if (
+            shrink
+            and self.pair.reference.abilities.function
+            and self.pair.candidate.abilities.function
+        ):
             with self.step("the smallest case"):
                 self._shrink(scene, comparison)
 
@@ -83,22 +91,22 @@ class Investigation:
     def profile(self) -> None:
         pair = self.pair
         scene = Scene(
-            pair=pair, comparison=pair.given, regime="budget", stage="forward", clock=self.clock
+            pair=pair, comparison=pair.original, regime="budget", stage="forward", clock=self.clock
         )
         with self.step("the effect on tokens"):
-            self.found["tokens"] = token_agreement(pair.given, grad=scene.grad)
-        if not (pair.reference.environment or pair.candidate.environment):
-            with self.step("the error by module"), eagerly():
+            self.found["tokens"] = token_agreement(pair.original, grad=scene.grad)
+        if self._has_modules:
+            with self.step("the error by module"), uncompiled():
                 self.found["modules"] = Location(Survey(scene)).chart()
 
     def _locate(self, scene: Scene) -> Scene:
-        with eagerly():
+        with uncompiled():
             survey = Survey(scene)
             if survived := self._survives(scene, survey):
                 scene = self._read(survey)
         if survived:
             return scene
-        if not is_compiled(scene):
+        if not ran_compiled(scene):
             how = "in one call" if scene.trial.calls else "with its modules watched"
             self.notes.append(f"The failure does not show {how}, so no module is named.")
             return scene

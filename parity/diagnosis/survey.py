@@ -10,13 +10,16 @@ import torch
 from torch import nn
 
 from parity.diagnosis import tape as tapes
-from parity.diagnosis.scene import GRADIENT_FLOOR, LOGIC_LIMIT, Scene
+from parity.diagnosis.scene import GRADIENT_FLOOR, Scene
 from parity.diagnosis.sketch import Sketch
 from parity.diagnosis.tape import Port, Tape, Values, record
-from parity.judge import limits
+from parity.judge.dtypes import rounding_unit
+from parity.judge.rule import LOGIC_LIMIT, Limit, Rule, is_zero_gradient, typical_size
 from parity.judge.statistics import Gap, ratio
-from parity.runners.torch.calls import MAIN, Call
-from parity.runners.torch.instance import Instance, Key
+from parity.runners.request import ModuleCall
+from parity.runners.result import Key
+from parity.runners.torch.calls import MAIN
+from parity.runners.torch.instance import Instance
 from parity.runners.torch.pairing import outside_compiled, paired_modules
 
 Triple = tuple[Sketch | None, Sketch | None, Sketch | None]
@@ -37,7 +40,7 @@ class View:
     reference: Tape
     candidate: Tape
 
-    def at(self, call: Call, port: Port, key: str) -> Triple:
+    def at(self, call: ModuleCall, port: Port, key: str) -> Triple:
         truth, ours, theirs = (
             tape.records[call].ports[port].get(key) if call in tape.records else None
             for tape in (self.truth, self.reference, self.candidate)
@@ -57,9 +60,9 @@ class Survey:
         candidate = record(scene, scene.candidate, self.theirs)
         self.observed = View(self._truth(reference, None), reference, candidate)
         #: What a module is given and what it makes, in the direction of the scene's pass.
-        self.given: Port = "output_grad" if scene.backward else "input"
-        self.made: Port = "input_grad" if scene.backward else "output"
-        self._errors: dict[tuple[int, Call, Port, bool], Error] = {}
+        self.incoming: Port = "output_grad" if scene.backward else "input"
+        self.outgoing: Port = "input_grad" if scene.backward else "output"
+        self._errors: dict[tuple[int, ModuleCall, Port, bool], Error] = {}
 
     def _truth(self, reference: Tape, forced: Values | None) -> Tape:
         if self.scene.oracle is self.scene.reference:
@@ -75,7 +78,7 @@ class Survey:
         return self.observed.reference.gap(self.observed.candidate)
 
     @cached_property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[ModuleCall]:
         """Those that both sides make alike, in the order that their pass finishes them."""
         ours, theirs = self.observed.reference.records, self.observed.candidate.records
         counts = [Counter(call.name for call in records) for records in (ours, theirs)]
@@ -88,7 +91,7 @@ class Survey:
         ]
         return sorted(calls, key=lambda call: -ours[call].start) if self.scene.backward else calls
 
-    def _alike(self, call: Call) -> bool:
+    def _alike(self, call: ModuleCall) -> bool:
         view = self.observed
         for port in ("input", "output"):
             _, ours, theirs = view.at(call, port, MAIN)
@@ -110,29 +113,29 @@ class Survey:
         scene = self.scene
         if scene.regime != "precision":
             return self.observed if scene.regime == "logic" and scene.backward else None
-        wide = scene.comparison.candidate.instance(torch.float64)
+        wide = scene.pair.candidate.instance(torch.float64, scene.trial.weights)
         modules = paired_modules(scene.reference, wide)[1]
         return replace(self.observed, candidate=record(scene.at("forward"), wide, modules))
 
     @property
     def _folded(self) -> float:
         """The relative error up to which weights that were derived in the job's dtype explain."""
-        return max(LOGIC_LIMIT, 8 * limits.rounding_unit(self.scene.pair.dtype))
+        return max(LOGIC_LIMIT, 8 * rounding_unit(self.scene.pair.dtype))
 
     @cached_property
-    def parents(self) -> dict[Call, Call | None]:
+    def parents(self) -> dict[ModuleCall, ModuleCall | None]:
         alike, tape = set(self.calls), self.observed.reference
         return {
             call: next((each for each in tape.ancestors(call) if each in alike), None)
             for call in self.calls
         }
 
-    def ancestors(self, call: Call) -> Iterator[Call]:
+    def ancestors(self, call: ModuleCall) -> Iterator[ModuleCall]:
         while (parent := self.parents[call]) is not None:
             yield (call := parent)
 
     @cached_property
-    def forced_calls(self) -> frozenset[Call]:
+    def forced_calls(self) -> frozenset[ModuleCall]:
         """As many as fit in memory, nearest to the first difference first."""
         tape = self.observed.reference
         if not tape.overflowed:
@@ -140,7 +143,7 @@ class Survey:
         first = next((c for c in self.calls if self.error(c).ratio > 1), self.calls[-1])
         line = [first, *self.ancestors(first)]
 
-        def distance(call: Call) -> int:
+        def distance(call: ModuleCall) -> int:
             own = [call, *self.ancestors(call)]
             return len(set(own) ^ set(line))
 
@@ -148,7 +151,9 @@ class Survey:
         width = self.scene.dtype.itemsize if self.scene.dtype else 4
         for call in sorted(self.calls, key=distance):
             ports = tape.records[call].ports
-            size = sum(s.shape.numel() for p in (self.given, self.made) for s in ports[p].values())
+            size = sum(
+                s.shape.numel() for p in (self.incoming, self.outgoing) for s in ports[p].values()
+            )
             if size * width <= room:
                 chosen.add(call)
                 room -= size * width
@@ -171,13 +176,13 @@ class Survey:
         candidate = record(scene, scene.candidate, self.theirs, forced=values)
         return View(self._truth(reference, values), reference, candidate)
 
-    def error(self, call: Call, view: View | None = None) -> Error:
+    def error(self, call: ModuleCall, view: View | None = None) -> Error:
         """Of what the call makes: its outputs, or the gradients of its inputs and weights."""
         view = view or self.observed
-        error = self.port_error(call, self.made, view)
+        error = self.port_error(call, self.outgoing, view)
         if not self.scene.backward:
             return error
-        if view.candidate.records[call].detaches and view.at(call, self.given, MAIN)[0]:
+        if view.candidate.records[call].detaches and view.at(call, self.incoming, MAIN)[0]:
             return Error(1 / LOGIC_LIMIT, 1.0)
         tapes_ = (view.truth, view.reference, view.candidate)
         weights = (
@@ -186,7 +191,7 @@ class Survey:
         )
         return max([error, *weights])
 
-    def port_error(self, call: Call, port: Port, view: View, *, main: bool = False) -> Error:
+    def port_error(self, call: ModuleCall, port: Port, view: View, *, main: bool = False) -> Error:
         cached = (id(view), call, port, main)
         if cached not in self._errors:
             errors = (self._measure(*triple) for _, triple in self.tensors(call, port, view, main))
@@ -194,7 +199,7 @@ class Survey:
         return self._errors[cached]
 
     def tensors(
-        self, call: Call, port: Port, view: View, main: bool = False
+        self, call: ModuleCall, port: Port, view: View, main: bool = False
     ) -> Iterator[tuple[str, Triple]]:
         """Those that both sides have at a boundary, by key."""
         carrier: Port = "input" if port.startswith("input") else "output"
@@ -204,7 +209,7 @@ class Survey:
                 yield key, view.at(call, port, key)
 
     @cached_property
-    def _weights(self) -> Mapping[Call, list[Key]]:
+    def _weights(self) -> Mapping[ModuleCall, list[Key]]:
         """Each weight's gradient belongs to the nearest module that holds it and was called."""
         owners, found = {call.name: call for call in self.calls}, defaultdict(list)
         for key in self.observed.reference.final:
@@ -219,20 +224,18 @@ class Survey:
         final: Iterable[Sketch] = self.observed.truth.final.values() if self.scene.backward else ()
         return max((each.size.rms for each in final), default=0.0)
 
-    def allowed(self, truth: Sketch, ours: Sketch | None) -> Gap:
-        floor = Gap(self._greatest, 3 * self._greatest)
+    def allowed(self, truth: Sketch, ours: Sketch | None) -> Limit:
         if self.scene.regime == "logic":
-            return (truth.size + floor * GRADIENT_FLOOR) * LOGIC_LIMIT
+            return Rule.logic_limit(truth.size, self._greatest, Gap())
         if self.scene.regime == "budget":
-            return Gap((truth.size.rms + floor.rms / 100) * self.scene.budget, math.inf)
-        dtype = self.scene.rounding
-        zero = truth.size.rms <= limits.FLOAT64_NOISE * self._greatest
-        own = truth.distance(ours)
-        unit = (floor if zero else truth.size) * limits.rounding_unit(dtype)
-        step = limits.smallest_step(dtype)
-        noise = (own if own.finite else Gap()) + unit + Gap(step, step)
-        times = limits.precision(self.scene.candidate.device, dtype, gradient=self.scene.backward)
-        return Gap(noise.rms * times.rms, noise.largest * times.largest)
+            return Limit(
+                Gap(self.scene.budget, math.inf), Gap(truth.size.rms + self._greatest / 100, 1)
+            )
+        zero = is_zero_gradient(truth.size.rms, self._greatest, torch.float64)
+        size, error = typical_size(self._greatest) if zero else truth.size, truth.distance(ours)
+        return self.scene.precision_limit(
+            size, error if error.finite else Gap(), gradient=self.scene.backward
+        )
 
     def _measure(self, truth: Sketch | None, ours: Sketch | None, theirs: Sketch | None) -> Error:
         if truth is None:  # A gradient that the reference stops.

@@ -11,11 +11,15 @@ from torch import Tensor, nn
 from parity.diagnosis.scene import Scene, comparable, scales, sketches
 from parity.diagnosis.sketch import Sketch, sketch
 from parity.judge.statistics import ratio
-from parity.runners.torch.calls import Call, Invocation, intercepted, with_outputs
-from parity.runners.torch.instance import Instance, Key, same_layout
+from parity.runners.inputs import same_layout
+from parity.runners.request import ModuleCall
+from parity.runners.result import Key
+from parity.runners.torch.calls import Invocation, intercepted, with_outputs
+from parity.runners.torch.instance import Instance
+from parity.runners.torch.internals import version
 
 Port = Literal["input", "output", "output_grad", "input_grad"]
-Values = dict[tuple[Call, Port, str], Tensor]
+Values = dict[tuple[ModuleCall, Port, str], Tensor]
 
 # Whole tensors that one run keeps, to give to the other side. BERT-base on 2 x 128 tokens has
 # 1.0 GB of them in float64, and so is taken in part: the modules nearest the first difference.
@@ -26,7 +30,7 @@ _CALLS = 2048
 
 @dataclass
 class Record:
-    parent: Call | None
+    parent: ModuleCall | None
     #: Its place among the calls in the order that they start.
     start: int
     ports: dict[Port, dict[str, Sketch]] = field(
@@ -42,7 +46,7 @@ class Record:
 @dataclass
 class Tape:
     #: In the order that the calls end, so children come before their parent.
-    records: dict[Call, Record] = field(default_factory=dict)
+    records: dict[ModuleCall, Record] = field(default_factory=dict)
     values: Values = field(default_factory=dict)
     #: Some tensors did not fit in `values`.
     overflowed: bool = False
@@ -60,7 +64,7 @@ class Tape:
         )
         return max(errors, default=0.0)
 
-    def ancestors(self, call: Call) -> list[Call]:
+    def ancestors(self, call: ModuleCall) -> list[ModuleCall]:
         found = []
         while (parent := self.records[call].parent) is not None:
             found.append(call := parent)
@@ -72,7 +76,7 @@ def record(
     instance: Instance,
     modules: Mapping[str, nn.Module],
     *,
-    keep: bool | Collection[Call] = False,
+    keep: bool | Collection[ModuleCall] = False,
     forced: Values | None = None,
 ) -> Tape:
     """One run. It `keep`s whole tensors of all calls or of some; `forced` ones take the place of
@@ -92,11 +96,11 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 class _Recorder:
-    def __init__(self, scene: Scene, keep: bool | Collection[Call], forced: Values) -> None:
+    def __init__(self, scene: Scene, keep: bool | Collection[ModuleCall], forced: Values) -> None:
         self.scene, self.keep, self.forced = scene, keep, forced
         self.tape = Tape()
         self._reference = dict(scene.reference.module.named_modules())
-        self._open: list[Call] = []
+        self._open: list[ModuleCall] = []
         self._started = self._bytes = 0
         # One module's output is mostly the next one's input, and need not be stored twice.
         self._last: tuple[Tensor, int, Sketch, Tensor | None] | None = None
@@ -113,7 +117,7 @@ class _Recorder:
 
         def going_in(key: str, tensor: Tensor) -> Tensor:
             tensor = self._cross(call, entry, "input", key, tensor)
-            passed.append((tensor, _version(tensor)))
+            passed.append((tensor, version(tensor)))
             return tensor
 
         def coming_out(key: str, tensor: Tensor) -> Tensor:
@@ -129,10 +133,12 @@ class _Recorder:
         finally:
             self._open.pop()
             self.tape.records[call] = entry
-        entry.changes_input = any(_version(tensor) != version for tensor, version in passed)
+        entry.changes_input = any(version(tensor) != before for tensor, before in passed)
         return result
 
-    def _cross(self, call: Call, entry: Record, port: Port, key: str, tensor: Tensor) -> Tensor:
+    def _cross(
+        self, call: ModuleCall, entry: Record, port: Port, key: str, tensor: Tensor
+    ) -> Tensor:
         if not _is_ordinary(tensor):
             return tensor
         if not self.scene.backward:
@@ -148,12 +154,14 @@ class _Recorder:
 
     def _sketch(self, tensor: Tensor) -> Sketch:
         last = self._last
-        if last is None or last[0] is not tensor or last[1] != _version(tensor):
+        if last is None or last[0] is not tensor or last[1] != version(tensor):
             made = sketch(tensor, self.scene.layout.real(tensor.shape))
-            last = self._last = (tensor, _version(tensor), made, None)
+            last = self._last = (tensor, version(tensor), made, None)
         return last[2]
 
-    def _note(self, call: Call, entry: Record, port: Port, key: str, tensor: Tensor) -> Tensor:
+    def _note(
+        self, call: ModuleCall, entry: Record, port: Port, key: str, tensor: Tensor
+    ) -> Tensor:
         if tensor is None or not _is_ordinary(tensor):  # An undefined gradient is None.
             return tensor
         entry.ports[port][key] = self._sketch(tensor)
@@ -167,7 +175,7 @@ class _Recorder:
         copy.detach().copy_(other)
         return copy
 
-    def _keep(self, place: tuple[Call, Port, str], tensor: Tensor) -> None:
+    def _keep(self, place: tuple[ModuleCall, Port, str], tensor: Tensor) -> None:
         assert self._last is not None
         if (copy := self._last[3]) is None:
             self._bytes += tensor.nbytes
@@ -177,10 +185,6 @@ class _Recorder:
             copy = tensor.detach().clone()
             self._last = (*self._last[:3], copy)
         self.tape.values[place] = copy
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _same_kind(first: Tensor, second: Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from parity.judge.sample import Sample
 from parity.report.tensors import HeatMap, Histogram, TensorDetail, TensorRow
+from parity.report.wording import is_rms_limit
 
 _ROWS, _COLUMNS, _WORST = 32, 64, 10
 _LOWEST, _HIGHEST = -20, 6
@@ -75,9 +76,11 @@ def detail(sample: Sample, row: TensorRow) -> TensorDetail:
     worst: list[tuple[float, int]] = []
     step = max(1, _BLOCK // columns)
     for start in range(0, rows, step):
-        ours, theirs, real = (None if t is None else t[start : start + step] for t in tables)
-        assert ours is not None and theirs is not None
-        gap = _difference(ours, theirs, real)
+        reference, candidate, real = (
+            None if t is None else t[start : start + step] for t in tables
+        )
+        assert reference is not None and candidate is not None
+        gap = _difference(reference, candidate, real)
         binned.append(_binned(gap.T, _COLUMNS).T)
         worst += [(value, flat + start * columns) for value, flat in _worst(gap)]
         equal += int(numpy.count_nonzero(gap == 0))
@@ -88,7 +91,7 @@ def detail(sample: Sample, row: TensorRow) -> TensorDetail:
     axes = row.axes or [f"axis {axis}" for axis in range(len(shape))]
     # The limits of a budget, a count and a slope are not differences.
     limit = row.limit if row.question in ("logic", "precision", "tolerance") else math.nan
-    if "RMS:" in row.limit_origin:
+    if is_rms_limit(row.limit_origin):
         limit = math.nan  # Single elements may well exceed a limit on the RMS.
     if row.question == "logic" and row.ratio <= 1:
         limit = math.nan  # It was a limit on the float64 runs, and these are the job's.

@@ -7,11 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from parity.judge.sample import Answer, Sample
+from parity.judge.dtypes import dtype_name
+from parity.judge.sample import ErrorAndLimit, Sample
 from parity.judge.statistics import Gap, Measured, blocks_of, index_of_greatest
+from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
-from parity.runners.devices import dtype_name
 from parity.spec.tolerance import Closeness
 
 # Below this share of the limit, no rounding in 32 bits or more could make torch's own test fail.
@@ -22,20 +23,19 @@ _SAFE_SUMS = 1e-25, 1e35
 
 def judge_fixed(sample: Sample, closeness: Closeness) -> TensorRow:
     reference, candidate = sample.reference, sample.candidate
-    origin = f"atol {closeness.atol:g} + rtol {closeness.rtol:g} x |reference|"
+    origin = wording.fixed_limit(closeness.atol, closeness.rtol)
     if reference.dtype != candidate.dtype:
-        message = (
-            f"is {dtype_name(candidate.dtype)} in the candidate and {dtype_name(reference.dtype)} "
-            "in the reference"
+        message = wording.OTHER_DTYPE.format(
+            dtype_name(candidate.dtype), dtype_name(reference.dtype)
         )
-        return sample.row(Answer("structure", math.inf, 0, "dtypes must match"), message=message)
+        return sample.row(ErrorAndLimit("structure", math.inf, 0, wording.SAME_DTYPE, message))
     if not reference.numel():
-        return sample.row(Answer("tolerance", 0, closeness.atol, origin))
+        return sample.row(ErrorAndLimit("tolerance", 0, closeness.atol, origin))
     if measured := _clear_pass(sample, closeness):
         worst = sample.element(measured.where)
         allowed = closeness.atol + closeness.rtol * abs(worst.reference)
         error = abs(worst.candidate - worst.reference)
-        return sample.row(Answer("tolerance", error, allowed, origin), measured)
+        return sample.row(ErrorAndLimit("tolerance", error, allowed, origin), measured)
     return _by_torch(sample, closeness, origin)
 
 
@@ -97,14 +97,16 @@ def _by_torch(sample: Sample, closeness: Closeness, origin: str) -> TensorRow:
         excess.masked_fill_(~sample.real, 0)
     passed = bool(close.all())
     at = index_of_greatest(excess if passed else excess.masked_fill_(close, -1))
-    answer = Answer("tolerance", float(error.flatten()[at]), float(allowed.flatten()[at]), origin)
-    row = sample.row(answer, verdict=Verdict.PASS if passed else Verdict.FAIL)
+    found = ErrorAndLimit(
+        "tolerance", float(error.flatten()[at]), float(allowed.flatten()[at]), origin
+    )
+    row = sample.row(found, verdict=Verdict.PASS if passed else Verdict.FAIL)
     return row.model_copy(update={"worst": sample.element(at)})
 
 
 def deciding_elements(sample: Sample, closeness: Closeness) -> Sample:
-    """Of a passing sample, the two elements on which a wrong factor fails first: one too large,
-    and zero. The rule is one of single elements, so judging these is judging the whole."""
+    """Of a passing sample, the element that fails first if the candidate is scaled up, and the one
+    that fails first if it is zero. The rule is element-wise, so these two stand for the whole."""
     wide = torch.float64 if sample.reference.dtype == torch.float64 else torch.float32
     reference, candidate = sample.reference.to(wide), sample.candidate.to(wide)
     allowed = _allowed(reference, closeness)
@@ -115,8 +117,8 @@ def deciding_elements(sample: Sample, closeness: Closeness) -> Sample:
         chosen.append(
             index_of_greatest(need if sample.real is None else need.where(sample.real, 0))
         )
-    ours, theirs = (
+    reference, candidate = (
         tensor.take(torch.tensor(chosen, device=tensor.device))
         for tensor in (sample.reference, sample.candidate)
     )
-    return replace(sample, reference=ours, candidate=theirs, real=None, axes=None)
+    return replace(sample, reference=reference, candidate=candidate, real=None, axes=None)

@@ -1,20 +1,22 @@
-"""One tensor from each side, and how a judgement of it becomes a row of the report."""
+"""One tensor from each side, and the row of the report that describes the two."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy
 from torch import Tensor
 
+from parity.judge.dtypes import dtype_name
 from parity.judge.statistics import Measured, measure, ratio
+from parity.report import wording
 from parity.report.base import Verdict
-from parity.report.tensors import Element, TensorRow
-from parity.runners.devices import dtype_name
+from parity.report.tensors import Element, TensorRow, is_gradient
 
 
 @dataclass(frozen=True)
-class Answer:
-    """What one question measured, against its limit."""
+class ErrorAndLimit:
+    """What one question measured, and the limit that it is held to."""
 
     question: str
     error: float
@@ -28,8 +30,15 @@ class Answer:
         return ratio(self.error, self.limit)
 
 
+def closest(found: Iterable[ErrorAndLimit]) -> ErrorAndLimit:
+    """The one nearest its limit, or furthest over it."""
+    return max(found, key=lambda each: each.ratio)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sample:
+    """The same output or gradient, from the two sides."""
+
     name: str
     kind: str
     reference: Tensor
@@ -41,11 +50,11 @@ class Sample:
 
     @property
     def is_gradient(self) -> bool:
-        return self.kind not in ("output", "decode_output", "loss", "buffer", "input")
+        return is_gradient(self.kind)
 
     def row(
         self,
-        answer: Answer,
+        found: ErrorAndLimit,
         measured: Measured | None = None,
         *,
         message: str | None = None,
@@ -57,20 +66,20 @@ class Sample:
         return TensorRow(
             name=self.name,
             kind=self.kind,
-            verdict=verdict or (Verdict.PASS if answer.ratio <= 1 else Verdict.FAIL),
+            verdict=verdict or (Verdict.PASS if found.ratio <= 1 else Verdict.FAIL),
             shape=list(self.reference.shape),
             axes=list(axes) if axes else None,
             dtype=dtype_name(self.candidate.dtype),
             max_abs=measured.between.largest,
             relative=ratio(measured.between.rms, measured.size.rms),
             worst=self.element(measured.where) if measured.count else None,
-            question=answer.question,
-            error=answer.error,
-            limit=answer.limit,
-            limit_origin=answer.origin,
-            ratio=answer.ratio,
+            question=found.question,
+            error=found.error,
+            limit=found.limit,
+            limit_origin=found.origin,
+            ratio=found.ratio,
             left_out=self.reference.numel() - measured.count,
-            message=message or (answer.failure if answer.ratio > 1 else None),
+            message=message or (found.failure if found.ratio > 1 else None),
         )
 
     def element(self, flat: int) -> Element:
@@ -94,17 +103,7 @@ def structural_row(name: str, kind: str, shape: list[int], message: str) -> Tens
         question="structure",
         error=math.inf,
         limit=0,
-        limit_origin="both sides must give this tensor, in one shape",
+        limit_origin=wording.SAME_SHAPE,
         ratio=math.inf,
         message=message,
     )
-
-
-def shape_mismatch(reference: Tensor, candidate: Tensor) -> str:
-    ours, theirs = list(reference.shape), list(candidate.shape)
-    text = f"has shape {theirs} in the candidate and {ours} in the reference"
-    if len(ours) == len(theirs):
-        axes = [axis for axis, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a != b]
-        if len(axes) == 1:
-            return f"{text}; only axis {axes[0]} differs"
-    return text

@@ -13,7 +13,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from parity.runners.devices import float64_device
+from parity.judge.dtypes import float64_device
 
 # The fastest measured on a CPU, where the buffers stay in cache; a GPU wants fewer launches.
 _CHUNK = {"cpu": 2**18}
@@ -52,12 +52,12 @@ class Gap:
 @dataclass(frozen=True)
 class Measured:
     count: int
-    #: Of the truth.
+    #: Of the oracle.
     size: Gap
     lowest: float
-    #: Of each tensor from the truth.
+    #: Of each tensor from the oracle.
     gaps: tuple[Gap, ...]
-    #: Of the first tensor from the second or, if it is alone, from the truth.
+    #: Of the first tensor from the second or, if it is alone, from the oracle.
     between: Gap
     #: The flat index at which `between` is largest.
     where: int
@@ -81,17 +81,17 @@ def _blocks(tensors: Sequence[Tensor], size: int) -> Iterator[Sequence[Tensor]]:
 
 
 def measure(
-    truth: Tensor, *others: Tensor, keep: Tensor | None = None, locate: bool = True
+    oracle: Tensor, *others: Tensor, keep: Tensor | None = None, locate: bool = True
 ) -> Measured:
-    """Compare one or two tensors with `truth`, over the elements in `keep`."""
-    count = truth.numel() if keep is None else int(keep.count_nonzero())
+    """Compare one or two tensors with `oracle`, over the elements in `keep`."""
+    count = oracle.numel() if keep is None else int(keep.count_nonzero())
     if count == 0:
         return Measured(0, Gap(), 0.0, (Gap(),) * len(others), Gap(), 0)
-    tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in (truth, *others)]
+    tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in (oracle, *others)]
     blocks = blocks_of(tensors if keep is None else [*tensors, keep])
-    # Rows: the truth, each tensor's difference from it, and the difference of the two.
+    # Rows: the oracle, each tensor's difference from it, and the difference of the two.
     shape = (1, 2, 4)[len(others)], max(block[0].numel() for block in blocks)
-    buffer = torch.empty(shape, dtype=torch.float64, device=float64_device(truth.device))
+    buffer = torch.empty(shape, dtype=torch.float64, device=float64_device(oracle.device))
     worst = 0
     if len(blocks) == 1:
         table = _summary(work := _differences(buffer, blocks[0], len(others)))
@@ -157,8 +157,8 @@ def _differences(buffer: Tensor, block: Sequence[Tensor], others: int) -> Tensor
     return work
 
 
-def gap(values: Tensor, truth: Tensor, keep: Tensor | None = None) -> Gap:
-    return measure(truth, values, keep=keep, locate=False).between
+def gap(values: Tensor, oracle: Tensor, keep: Tensor | None = None) -> Gap:
+    return measure(oracle, values, keep=keep, locate=False).between
 
 
 def size_of(tensor: Tensor) -> float:
@@ -177,3 +177,13 @@ def ratio(error: float, limit: float) -> float:
     if error == 0:
         return 0.0
     return error / limit if limit > 0 and not math.isnan(error / limit) else math.inf
+
+
+def identical(first: Tensor, second: Tensor) -> bool:
+    """Equal in every element, NaN included."""
+    if first.shape != second.shape or first.layout != torch.strided:
+        return first.shape == second.shape
+    first, second = first.detach(), second.detach().to(first.device)
+    return torch.equal(first, second) or bool(
+        ((first == second) | (first.isnan() & second.isnan())).all()
+    )

@@ -41,11 +41,11 @@ def is_projection(name: str) -> bool:
 
 
 def _trial(pair: Pair, target: float) -> Trial:
-    weights = {name: t for name, t in pair.reference.weights.items() if name in pair.movable}
+    weights = {name: t for name, t in pair.reference.weights.items() if name in pair.changeable}
     names = [name for name in weights if _NORM.search(name)] or [
         name for name, tensor in weights.items() if is_projection(name) and tensor.ndim > 1
     ]
-    spread = pair.given.reference.spread
+    spread = pair.original.reference.typical_spread
     if spread is None and not names and not pair.example.queries_and_keys:
         raise NotApplicable("no attention was seen in the reference")
     # Where the softmax is written by hand, assume the scores of a usual initialisation.
@@ -72,12 +72,14 @@ def _trial(pair: Pair, target: float) -> Trial:
 
 def _projections_by_shape(pair: Pair) -> list[str]:
     """For unfamiliar names: the matrices that the scores grow with, found by trying each."""
-    matrices = [n for n, t in pair.reference.weights.items() if n in pair.movable and t.ndim == 2]
-    before, found = pair.given.reference.spread, []
+    matrices = [
+        n for n, t in pair.reference.weights.items() if n in pair.changeable and t.ndim == 2
+    ]
+    before, found = pair.original.reference.typical_spread, []
     for name in matrices[:8] if before else ():
         doubled = {name: pair.reference.weights[name].detach() * 2}
         runs = pair.compare(Trial(example=pair.example, weights=doubled, gradients=False, probe=""))
-        first = pair.given.reference.oracle(pair.grad).spreads[0]
+        first = pair.original.reference.oracle(pair.plan.grad).spreads[0]
         if (runs.reference.oracle(False).spreads or [0])[0] > 1.5 * first:
             found.append(name)
     # The same module in the other layers has the same name but for its numbers.
@@ -98,9 +100,11 @@ def extreme(pair: Pair) -> Iterator[Trial]:
 
 
 def saturated(pair: Pair) -> Iterator[Trial]:
-    if pair.model is None or pair.model.case.family.name in ("python", "hf"):
+    if pair.model is None or not pair.model.case.family.one_architecture:
         raise NotApplicable("an unknown module may rely on scores that are not this large")
-    if pair.tolerance != "auto" or not (pair.given.inquiry.logic_dtype or pair.dtype.itemsize > 2):
+    if not pair.rule.is_automatic or not (
+        pair.original.evidence.logic_dtype or pair.dtype.itemsize > 2
+    ):
         raise NotApplicable("16 bits are not exact enough at such scores")
     yield replace(_trial(pair, _SATURATED), precision=False, finite=False, gradients=False)
 
@@ -108,11 +112,11 @@ def saturated(pair: Pair) -> Iterator[Trial]:
 def large_weights(pair: Pair) -> Iterator[Trial]:
     """The other matrices. As initialised they keep activations near 0.1, where every activation
     function is a straight line and no cap is reached."""
-    if pair.case and pair.case.spec.pretrained:
+    if pair.model and pair.model.case.spec.pretrained:
         raise NotApplicable("trained weights are large already")
     weights = {}
     for name, tensor in pair.reference.weights.items():
-        if name in pair.movable and tensor.ndim > 1 and not is_projection(name):
+        if name in pair.changeable and tensor.ndim > 1 and not is_projection(name):
             gain = size_of(tensor.detach()) * tensor[0].numel() ** 0.5
             if 0 < gain < _GAIN / 2:
                 weights[name] = scaled(tensor, 2.0 ** round(math.log2(_GAIN / gain)))

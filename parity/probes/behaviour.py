@@ -8,14 +8,16 @@ from torch import Tensor, nn
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable
-from parity.judge import limits
+from parity.judge.rule import Rule
 from parity.judge.special import ordinary
-from parity.judge.statistics import measure, ratio
+from parity.judge.statistics import identical, measure, ratio
 from parity.probes.values import other_values
 from parity.report.base import Verdict
 from parity.report.schema import Finding
-from parity.runners.example import Example
-from parity.runners.torch.instance import Key, identical, real_part
+from parity.runners.example import Example, real_part
+from parity.runners.request import Request, call_once
+from parity.runners.result import Key
+from parity.runners.runner import Runner
 
 
 def movement(
@@ -24,7 +26,7 @@ def movement(
     after: Mapping[str, Tensor],
     where: Mapping[str, Tensor] | None = None,
 ) -> tuple[float, str]:
-    """How far outputs moved, within `where`, over what rounding allows; and which moved most."""
+    """How far outputs moved within `where`, in multiples of the limit; and which moved most."""
     worst = (0.0, "")
     for name, first in before.items():
         second = after.get(name)
@@ -32,21 +34,28 @@ def movement(
             continue
         if first.shape != second.shape or identical(first, second):
             continue
-        reference = pair.given.reference.results(False).tensors.get(Key("output", name))
-        oracle = pair.given.reference.oracle(False).tensors.get(Key("output", name))
+        reference = pair.original.reference.result(False).tensors.get(Key("output", name))
+        oracle = pair.original.reference.oracle(False).tensors.get(Key("output", name))
         if reference is None or oracle is None or reference.shape != first.shape:
             continue
         reference, oracle, first, second = (t.cpu() for t in (reference, oracle, first, second))
         keep = ordinary(reference, oracle, real_part(pair.example, name, reference))
-        own = measure(oracle, reference, keep=keep)
-        noise = own.between.largest + own.size.largest * limits.rounding_unit(pair.dtype)
-        multiple = limits.precision(first.device, pair.dtype, gradient=False).largest
-        multiple *= limits.slack(pair.given.reference.widest_spread)
+        measured, spread = (
+            measure(oracle, reference, keep=keep),
+            pair.original.reference.widest_spread,
+        )
+        limit = Rule.precision_limit(
+            measured.size, measured.between, pair.dtype, first.device, score_spread=spread
+        )
         keep = first.isfinite() if keep is None else keep & first.isfinite()
         keep &= where[name].cpu() if where else True
         moved = measure(first, second, keep=keep).between.largest
-        worst = max(worst, (ratio(moved, multiple * noise), name))
+        worst = max(worst, (ratio(moved, limit.largest), name))
     return worst
+
+
+def outputs_of(runner: Runner, example: Example, seed: int | None = None) -> dict[str, Tensor]:
+    return runner.run(Request(example=example, seed=seed)).outputs
 
 
 def finding(probe: str, excess: float, passed: str, failed: str) -> Finding:
@@ -56,12 +65,12 @@ def finding(probe: str, excess: float, passed: str, failed: str) -> Finding:
 
 
 def repeat(pair: Pair) -> Iterator[Finding]:
-    first = pair.given.candidate.results(False).outputs
-    ours = pair.given.reference.results(False).outputs
-    if movement(pair, ours, pair.reference.given.run(pair.example, seed=pair.seed + 1).outputs)[0]:
+    first = pair.original.candidate.result(False).outputs
+    expected = pair.original.reference.result(False).outputs
+    if movement(pair, expected, outputs_of(pair.reference, pair.example, pair.seed + 1))[0]:
         raise NotApplicable("the reference itself changes from call to call")
     excess, name = max(
-        movement(pair, first, pair.candidate.given.run(pair.example, seed=pair.seed + n).outputs)
+        movement(pair, first, outputs_of(pair.candidate, pair.example, pair.seed + n))
         for n in (1, 2)
     )
     yield finding(
@@ -75,8 +84,9 @@ def repeat(pair: Pair) -> Iterator[Finding]:
 def stale(pair: Pair) -> Iterator[Finding]:
     """A cache keyed on a tensor's identity, address or shape returns the previous call's result."""
     other = other_values(pair)
-    before = pair.given.reference.results(False).outputs
-    if movement(pair, before, pair.reference.given.run(other).outputs)[0] <= 2:
+    before = pair.original.reference.result(False).outputs
+    changed = outputs_of(pair.reference, other)
+    if movement(pair, before, changed)[0] <= 2:
         raise NotApplicable("other inputs hardly change the reference's outputs")
 
     def twice(module: nn.Module, ready: Example) -> Any:
@@ -84,13 +94,12 @@ def stale(pair: Pair) -> Iterator[Finding]:
         for tensor, new in zip(ready.tensors().values(), other.tensors().values(), strict=True):
             if tensor.is_contiguous():
                 tensor.copy_(new)
-        return ready.select(module(*ready.args, **ready.kwargs))
+        return call_once(module, ready)
 
     dense = pair.example.map(lambda _, t: t.contiguous() if t.layout == torch.strided else t)
-    first = pair.given.candidate.results(False).outputs
-    second = pair.candidate.given.run(dense, call=twice).outputs
+    first = pair.original.candidate.result(False).outputs
+    second = pair.candidate.run(Request(example=dense, call=twice)).outputs
     same = [name for name, t in first.items() if name in second and identical(t, second[name])]
-    changed = pair.reference.given.run(other).outputs
     stuck = [n for n in same if n in before and movement(pair, {n: before[n]}, changed)[0] > 2]
     yield finding(
         "stale-result",

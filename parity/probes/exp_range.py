@@ -11,7 +11,7 @@ import torch
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.probes.attention import is_projection
-from parity.probes.ranges import SQUARE_FITS, Reach, reach_on
+from parity.probes.ranges import SQUARE_FITS, ValueRanges, value_ranges
 from parity.probes.values import activation_inputs, scaled, with_scaled
 
 # exp overflows at 88.7 in float32, and in bfloat16.
@@ -20,12 +20,12 @@ _LEAST, _AIM, _MOST = 100.0, 160.0, 400.0
 _TRIES = 3
 
 
-def _levers(pair: Pair) -> Iterator[Callable[[float], Trial]]:
+def _ways_to_enlarge(pair: Pair) -> Iterator[Callable[[float], Trial]]:
     """The inputs; then, since a norm undoes their size, the matrices that may be a head."""
     example, weights = pair.example, pair.reference.weights
     if inputs := activation_inputs(pair):
         yield lambda factor: Trial(example=with_scaled(example, inputs, factor))
-    matrices = [name for name, t in weights.items() if name in pair.movable and t.ndim == 2]
+    matrices = [name for name, t in weights.items() if name in pair.changeable and t.ndim == 2]
     for name in dict.fromkeys([*matrices[-1:], *matrices[:1]]):
 
         def enlarged(factor: float, name: str = name) -> Trial:
@@ -35,31 +35,31 @@ def _levers(pair: Pair) -> Iterator[Callable[[float], Trial]]:
 
 
 def exp_range(pair: Pair) -> Iterator[Trial]:
-    attends = pair.example.queries_and_keys or any(map(is_projection, pair.movable))
+    attends = pair.example.queries_and_keys or any(map(is_projection, pair.changeable))
 
-    def peak(reach: Reach) -> float:
-        return max(reach.exponential, 0.0 if attends else reach.softmax)
+    def peak(ranges: ValueRanges) -> float:
+        return max(ranges.exponential, 0.0 if attends else ranges.softmax)
 
-    given = reach_on(pair, Trial(example=pair.example))
-    if not peak(given):
+    original = value_ranges(pair, Trial(example=pair.example))
+    if not peak(original):
         raise NotApplicable("no softmax or its like was seen, other than in attention")
-    if peak(given) >= _LEAST:
+    if peak(original) >= _LEAST:
         raise NotApplicable("its arguments are that large already")
-    for lever in _levers(pair):
-        factor, step = 1.0, _AIM / peak(given)
+    for enlarge in _ways_to_enlarge(pair):
+        factor, step = 1.0, _AIM / peak(original)
         for _ in range(_TRIES):
-            reach = reach_on(pair, trial := lever(factor := factor * step))
-            if _LEAST <= peak(reach) <= _MOST and _is_fair(pair, reach, given):
-                label = f"arguments of up to {peak(reach):.0f} under exp"
+            ranges = value_ranges(pair, trial := enlarge(factor := factor * step))
+            if _LEAST <= peak(ranges) <= _MOST and _is_fair(pair, ranges, original):
+                label = f"arguments of up to {peak(ranges):.0f} under exp"
                 yield replace(trial, label=label, gradients=False, precision=False, enlarged=True)
                 return
-            if not _MOST < peak(reach) < torch.inf:
+            if not _MOST < peak(ranges) < torch.inf:
                 break
-            step = (_AIM / peak(reach)) ** 0.5
+            step = (_AIM / peak(ranges)) ** 0.5
     raise NotApplicable("no input or matrix is known to make its arguments that large")
 
 
-def _is_fair(pair: Pair, reach: Reach, given: Reach) -> bool:
+def _is_fair(pair: Pair, ranges: ValueRanges, original: ValueRanges) -> bool:
     """In float16, sound code must not overflow on the way."""
-    fits = reach.fits_float16 and reach.norm <= max(SQUARE_FITS, given.norm)
+    fits = ranges.fits_float16 and ranges.norm <= max(SQUARE_FITS, original.norm)
     return fits or pair.dtype != torch.float16

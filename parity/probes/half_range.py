@@ -14,9 +14,9 @@ from torch import Tensor
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
-from parity.judge import limits
+from parity.judge.rule import SHARP_SPREAD
 from parity.probes.attention import is_projection
-from parity.probes.ranges import SQUARE_FITS, Reach, reach_on
+from parity.probes.ranges import SQUARE_FITS, ValueRanges, value_ranges
 from parity.probes.values import activation_inputs, is_embedding, scaled, with_scaled
 
 # Most rows then hold a value whose square overflows. Trained models reach thousands.
@@ -27,15 +27,20 @@ _AIM, _LEAST = 6 / 7, 5 / 7
 _TRIES = 5
 
 
-def _enlarged(pair: Pair, factor: float, calm: float) -> Trial:
-    """Inputs or embeddings times `factor`, and query and key weights divided by `calm`."""
+def _enlarged(pair: Pair, factor: float, query_divisor: float) -> Trial:
+    """Inputs or embeddings times `factor`, and query and key weights divided by `query_divisor`."""
     example, inputs = pair.example, activation_inputs(pair)
     weights: dict[str, Tensor] = {}
     for name, tensor in pair.reference.weights.items():
-        if name in pair.movable and not inputs and is_embedding(pair, name):
+        if name in pair.changeable and not inputs and is_embedding(pair, name):
             weights[name] = scaled(tensor, factor)
-        elif name in pair.movable and calm > 1 and is_projection(name) and tensor.ndim > 1:
-            weights[name] = scaled(tensor, 1 / calm)
+        elif (
+            name in pair.changeable
+            and query_divisor > 1
+            and is_projection(name)
+            and tensor.ndim > 1
+        ):
+            weights[name] = scaled(tensor, 1 / query_divisor)
     if inputs:
         example = with_scaled(example, inputs, factor)
     elif not any(is_embedding(pair, name) for name in weights):
@@ -43,18 +48,18 @@ def _enlarged(pair: Pair, factor: float, calm: float) -> Trial:
     return Trial(example=example, weights=weights, gradients=False, enlarged=True)
 
 
-def _reaching(pair: Pair, given: Reach, most: float) -> Trial | None:
+def _reaching(pair: Pair, original: ValueRanges, most: float) -> Trial | None:
     # One-hot attention would turn any rounding into a gross difference.
-    widest, factor, calm = 2 * max(given.spread, limits.SHARP_SPREAD), 1.0, 1.0
-    reach = given
+    widest, factor, query_divisor = 2 * max(original.spread, SHARP_SPREAD), 1.0, 1.0
+    ranges = original
     for _ in range(_TRIES):
-        factor *= _AIM * most / reach.norm
-        reach = reach_on(pair, trial := _enlarged(pair, factor, calm))
-        if reach.spread > widest:
-            calm *= 2.0 ** math.ceil(math.log2(2 * reach.spread / widest) / 2)
-        elif _LEAST * most <= reach.norm <= most and reach.fits_float16:
-            return replace(trial, label=f"activations of up to {reach.norm:.0f} before a norm")
-        if not 0 < reach.norm < math.inf:
+        factor *= _AIM * most / ranges.norm
+        ranges = value_ranges(pair, trial := _enlarged(pair, factor, query_divisor))
+        if ranges.spread > widest:
+            query_divisor *= 2.0 ** math.ceil(math.log2(2 * ranges.spread / widest) / 2)
+        elif _LEAST * most <= ranges.norm <= most and ranges.fits_float16:
+            return replace(trial, label=f"activations of up to {ranges.norm:.0f} before a norm")
+        if not 0 < ranges.norm < math.inf:
             break
     return None
 
@@ -62,13 +67,13 @@ def _reaching(pair: Pair, given: Reach, most: float) -> Trial | None:
 def half_range(pair: Pair) -> Iterator[Trial]:
     if pair.dtype != torch.float16:
         raise NotApplicable("only float16 has so small a range")
-    given = reach_on(pair, Trial(example=pair.example))
-    if not given.norm:
+    original = value_ranges(pair, Trial(example=pair.example))
+    if not original.norm:
         raise NotApplicable("no norm was seen in the reference")
-    sizes = [SQUARE_FITS] if given.fused_norm else [SQUARE_FITS, _SQUARE_OVERFLOWS]
-    if given.norm >= _LEAST * sizes[-1]:
+    sizes = [SQUARE_FITS] if original.fused_norm else [SQUARE_FITS, _SQUARE_OVERFLOWS]
+    if original.norm >= _LEAST * sizes[-1]:
         raise NotApplicable("the activations are that large already")
-    for most in (size for size in sizes if given.norm < _LEAST * size):
-        if (trial := _reaching(pair, given, most)) is None:
+    for most in (size for size in sizes if original.norm < _LEAST * size):
+        if (trial := _reaching(pair, original, most)) is None:
             raise NotApplicable("sound code could overflow elsewhere before the norms do")
         yield trial

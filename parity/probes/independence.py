@@ -1,4 +1,4 @@
-"""Probes of what must not influence what. They need no float64 run, and no word from the user.
+"""Probes of what must not influence what. They need no float64 run, and no setting.
 
 Part of the input is changed by a lot. Whatever the reference leaves exactly as it was, the
 candidate may move by no more than rounding. The large change makes a faint leak visible.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable
-from parity.probes.behaviour import finding, movement
+from parity.probes.behaviour import finding, movement, outputs_of
 from parity.probes.values import is_unbounded, other_values, scaled, with_data
 from parity.report.schema import Finding
 
@@ -37,10 +37,13 @@ def _leak(pair: Pair, region: Region) -> tuple[float, str]:
         return new.where(where.to(tensor.device), tensor)
 
     example = with_data(pair.example, disturb)
-    before, after = pair.given.reference.results(False), pair.reference.given.run(example)
+    before, after = (
+        pair.original.reference.result(False).outputs,
+        outputs_of(pair.reference, example),
+    )
     still = {}
-    for name, first in before.outputs.items():
-        second = after.outputs.get(name)
+    for name, first in before.items():
+        second = after.get(name)
         if second is not None and second.shape == first.shape and first.ndim > 1:
             # Whole rows only: single elements stay the same by chance in 16 bits.
             same = (first == second).all(-1, keepdim=True).expand(first.shape)
@@ -48,8 +51,8 @@ def _leak(pair: Pair, region: Region) -> tuple[float, str]:
                 still[name] = same
     if not still:
         raise NotApplicable("in the reference too, that change moves every output")
-    first_run = pair.given.candidate.results(False).outputs
-    return movement(pair, first_run, pair.candidate.given.run(example).outputs, still)
+    first_run = pair.original.candidate.result(False).outputs
+    return movement(pair, first_run, outputs_of(pair.candidate, example), still)
 
 
 def _tail(pair: Pair, word: str, guess: Callable[[Tensor], int | None], share: int) -> Region:

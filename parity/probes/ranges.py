@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import Trial
-from parity.runners.torch.widening import Watcher
+from parity.runners.request import Request
+from parity.runners.torch.internals import DispatchMode
 
 _FUSED_NORMS = {"native_layer_norm", "native_group_norm", "linalg_vector_norm", "var", "var_mean"}
 _BATCH_NORMS = {"native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm"}
@@ -23,7 +24,7 @@ SQUARE_FITS = 224.0
 
 
 @dataclass
-class Reach:
+class ValueRanges:
     """The largest value that enters, or leaves, each kind of operator."""
 
     #: Into a norm that is one operator, and into one that squares, averages and takes a root.
@@ -49,10 +50,10 @@ class Reach:
         return self.product <= _HALF_MAX / 16 and self.total <= _HALF_MAX / 2
 
 
-class _Watcher(Watcher):
+class _Watcher(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.reach = Reach()
+        self.ranges = ValueRanges()
         self._squares: Tensor | None = None
         self._squared = 0.0
 
@@ -63,23 +64,23 @@ class _Watcher(Watcher):
         return result
 
     def _see(self, name: str, args: Any, result: Any) -> None:
-        reach, first = self.reach, args[0]
+        ranges, first = self.ranges, args[0]
         power = args[1] if name == "pow" and isinstance(args[1], int | float) else None
         if power == 2 or (name == "mul" and first is args[1]):
             self._squares, self._squared = result, float(first.abs().max())
         elif name in ("sqrt", "rsqrt") or power in (0.5, -0.5):
-            reach.written_norm, self._squared = max(reach.written_norm, self._squared), 0.0
+            ranges.written_norm, self._squared = max(ranges.written_norm, self._squared), 0.0
         elif name in _FUSED_NORMS or (name in _BATCH_NORMS and any(arg is True for arg in args)):
-            reach.fused_norm = max(reach.fused_norm, float(first.abs().max()))
+            ranges.fused_norm = max(ranges.fused_norm, float(first.abs().max()))
         elif name in _SOFTMAXES:  # The least values may be a mask.
-            reach.softmax = max(reach.softmax, float(first.max()))
+            ranges.softmax = max(ranges.softmax, float(first.max()))
         elif name in _EXPONENTIALS:
-            reach.exponential = max(reach.exponential, float(first.max()))
+            ranges.exponential = max(ranges.exponential, float(first.max()))
         elif name in _PRODUCTS and result.numel():
-            reach.product = max(reach.product, float(result.max()))
+            ranges.product = max(ranges.product, float(result.max()))
         elif name in _SUMS and first is not self._squares and result.numel():
             terms = 1 if name == "sum" else first.numel() / result.numel()
-            reach.total = max(reach.total, float(result.abs().max()) * terms)
+            ranges.total = max(ranges.total, float(result.abs().max()) * terms)
 
 
 class _RmsNorms(TorchFunctionMode):
@@ -93,11 +94,11 @@ class _RmsNorms(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def reach_on(pair: Pair, trial: Trial) -> Reach:
+def value_ranges(pair: Pair, trial: Trial) -> ValueRanges:
     """From the reference in float32 or wider, with gradients on, which turns fused layers off."""
     dtype = torch.promote_types(pair.dtype, torch.float32)
-    instance, watcher = pair.reference.instance(dtype, trial.weights), _Watcher()
+    instance, watcher = pair.reference.instance(dtype, trial.weights, fresh=True), _Watcher()
     with watcher.active(), _RmsNorms() as rms_norms:
-        spreads = instance.run(trial.example, grad=pair.grad).spreads
-    fused = max(watcher.reach.fused_norm, rms_norms.largest)
-    return replace(watcher.reach, fused_norm=fused, spread=max(spreads, default=0.0))
+        spreads = instance.run(Request(example=trial.example, grad=pair.plan.grad)).spreads
+    fused = max(watcher.ranges.fused_norm, rms_norms.largest)
+    return replace(watcher.ranges, fused_norm=fused, spread=max(spreads, default=0.0))

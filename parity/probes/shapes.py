@@ -51,7 +51,7 @@ def lengths(pair: Pair) -> Iterator[Trial]:
     if (model := pair.known_model) is None:
         yield from _guessed_lengths(pair)
         return
-    large = pair.reference.elements > _LARGE_MODEL
+    large = pair.reference.weight_count > _LARGE_MODEL
     batch = getattr(model.case.inputs, "batch", 0)
     # The batch of a case may be large; these trials are about the length.
     rows = {"batch": 1 if large else min(batch, 3)} if batch else {}
@@ -66,7 +66,7 @@ def lengths(pair: Pair) -> Iterator[Trial]:
 
 def _guessed_lengths(pair: Pair) -> Iterator[Trial]:
     """For an unknown module: every input axis as long as the sequence is cut or repeated."""
-    if not pair.probes_explicit:
+    if not pair.plan.probes_named:
         raise NotApplicable(
             "another length could be invalid for an unknown module; if it is not, "
             "ask for it with probes: [auto, lengths]"
@@ -111,7 +111,7 @@ def strided(pair: Pair) -> Iterator[Trial]:
     names = [n for n, t in example.tensors().items() if n in example.data and t.numel() > 1]
     if not names:
         raise NotApplicable("no input holds data")
-    if pair.costly and not pair.probes_explicit:
+    if pair.costly and not pair.plan.probes_named:
         raise NotApplicable(
             "each layout costs this candidate a new build; name the probe to run it"
         )

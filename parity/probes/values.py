@@ -8,9 +8,9 @@ from torch import Tensor
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
-from parity.judge.statistics import size_of
+from parity.judge.statistics import identical, size_of
+from parity.runners.devices import generator
 from parity.runners.example import Example
-from parity.runners.torch.instance import generator, identical
 from parity.runners.torch.weights.inference import is_constant
 from parity.runners.torch.weights.mapping import is_learnt
 
@@ -81,10 +81,10 @@ def fresh_inputs(pair: Pair) -> Iterator[Trial]:
 
 def small_outputs(pair: Pair) -> Iterator[Trial]:
     """In one backward pass, the gradient of a loss is drowned by that of the logits beside it."""
-    outputs = pair.given.reference.results(False).outputs
+    outputs = pair.original.reference.result(False).outputs
     sizes = {name: t.numel() for name, t in outputs.items() if t.is_floating_point()}
     large = [name for name, size in sizes.items() if size >= _DROWNS * min(sizes.values())]
-    if not large or len(large) == len(sizes) or not pair.given.candidate.backward:
+    if not large or len(large) == len(sizes) or not pair.original.candidate.backward:
         raise NotApplicable("no output's gradient is drowned by another's")
     silent = {name: torch.zeros((), device="cpu").expand(outputs[name].shape) for name in large}
     yield Trial(
@@ -98,7 +98,7 @@ def moved(pair: Pair) -> dict[str, Tensor]:
     """Replacements for the weights that still hold one value throughout, as initialised."""
     weights = {}
     for name, tensor in pair.reference.weights.items():
-        if name in pair.movable and tensor.numel() and is_constant(tensor):
+        if name in pair.changeable and tensor.numel() and is_constant(tensor):
             source = generator(pair.seed, "moved", name)
             drawn = torch.rand(tensor.shape, generator=source, dtype=torch.float32) - 0.5
             if value := float(tensor.detach().flatten()[0]):
@@ -111,15 +111,15 @@ def moved(pair: Pair) -> dict[str, Tensor]:
     return weights
 
 
-def moved_weights(pair: Pair) -> Iterator[Trial]:
+def moved_weights(pair: Pair) -> Iterator[Trial | str]:
     weights = moved(pair)
     unmoved = [
         name
         for name, tensor in pair.reference.weights.items()
         if name not in weights and is_learnt(name, tensor) and is_constant(tensor)
     ]
-    if unmoved and not pair.given.candidate.backward:
-        pair.note(
+    if unmoved and not pair.original.candidate.backward:
+        yield (
             f"{', '.join(unmoved[:3])} still hold their initial constant and could not be paired, "
             "so a candidate that ignores them would pass."
         )
@@ -141,7 +141,7 @@ def small_inputs(pair: Pair) -> Iterator[Trial]:
     weights = {
         name: scaled(tensor, _SMALL)
         for name, tensor in pair.reference.weights.items()
-        if name in pair.movable
+        if name in pair.changeable
         and (name.endswith("bias") or (not floats and is_embedding(pair, name)))
         and size_of(tensor.detach()) > 0
     }

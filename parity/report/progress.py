@@ -25,3 +25,15 @@ class Undiagnosed(CaseReport):
 #: The environment comes once, first; then stages, and each case's report as it is finished.
 Event = Environment | Stage | CaseReport
 Listener = Callable[[Event], None]
+
+
+@dataclass
+class Progress:
+    """Where a job is now, and who is told."""
+
+    listener: Listener = lambda event: None
+    case: int = 0
+    probe: str | None = None
+
+    def announce(self, side: str | None, stage: str) -> None:
+        self.listener(Stage(self.case, side, stage, self.probe))

@@ -5,6 +5,11 @@ from pydantic import Field
 from parity.report.base import Number, Numbers, Part, Verdict
 
 
+def is_gradient(kind: str) -> bool:
+    """Whether a row of this kind is of a gradient."""
+    return kind.endswith("_grad")
+
+
 class Element(Part):
     index: list[int]
     reference: Number

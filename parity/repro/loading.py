@@ -11,25 +11,18 @@ from safetensors.torch import load_file
 from torch import nn
 
 from parity.checks.case import check_pair
-from parity.comparison.from_spec import Group
+from parity.comparison.from_spec import pair_of_case
 from parity.comparison.pair import Pair
-from parity.diagnosis import diagnose
+from parity.diagnosis.diagnoser import Diagnoser
 from parity.report.assembly import assemble, resolved
 from parity.report.schema import Report
 from parity.runners.environment import describe_environment
 from parity.runners.isolation import isolated
+from parity.runners.torch.copying import as_module
 from parity.spec.cases import Case, expand
 from parity.spec.loading import load_specs
 
 SPEC, WEIGHTS, INPUTS, CODE = "spec.json", "weights.safetensors", "inputs.safetensors", "code"
-
-
-def pair_of(case: Case) -> Pair:
-    return Group(case, lambda side, stage: None, shared=False).pair(case)
-
-
-def identity(case: Case) -> dict[str, Any]:
-    return {"name": case.name, "model": case.spec.model_name}
 
 
 @dataclass(frozen=True)
@@ -41,11 +34,11 @@ class Reproduction:
 
     @property
     def reference(self) -> nn.Module:
-        return self._pair.reference.given.module
+        return as_module(self._pair.reference.function())
 
     @property
     def candidate(self) -> nn.Module:
-        return self._pair.candidate.given.module
+        return as_module(self._pair.candidate.function())
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -58,7 +51,9 @@ class Reproduction:
     def check(self, *, explain: bool = True) -> Report:
         """Compare the two sides on the stored weights and inputs."""
         with isolated():
-            case = check_pair(self._pair, identity(self._case), diagnose if explain else None)
+            checked = check_pair(self._pair, name=self._case.name, model=self._case.spec.model_name)
+            # A smaller case would draw other tensors than the stored ones.
+            case = Diagnoser(shrink=False).diagnose(checked) if explain else checked.report
         return assemble(resolved([self._case.spec]), [case], describe_environment())
 
 
@@ -69,7 +64,7 @@ def load(folder: str | os.PathLike[str]) -> Reproduction:
         sys.path.insert(0, str(home / CODE))
     case = expand(load_specs(home / SPEC))[0]
     with isolated():
-        pair = pair_of(case)
+        pair = pair_of_case(case)
     weights, inputs = (
         load_file(home / name) if (home / name).exists() else {} for name in (WEIGHTS, INPUTS)
     )
@@ -77,9 +72,11 @@ def load(folder: str | os.PathLike[str]) -> Reproduction:
         for side in (pair.reference, pair.candidate):
             for name in weights.keys() & side.weights.keys():
                 side.weights[name].copy_(weights[name])
-            side.instances.clear()
     example = pair.example.map(
         lambda name, old: inputs[name].requires_grad_(old.requires_grad) if name in inputs else old
     )
-    # With no case, diagnosis does not shrink: that would draw other tensors than the stored ones.
-    return Reproduction(case, replace(pair, example=example, case=None))
+    # New runners, since the old ones may have been built on the weights as they were.
+    reference, candidate = replace(pair.reference), replace(pair.candidate)
+    return Reproduction(
+        case, replace(pair, reference=reference, candidate=candidate, example=example)
+    )

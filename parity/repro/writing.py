@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from parity import __version__
 from parity.checks.case import check_pair
-from parity.checks.outcome import Outcome
+from parity.comparison.from_spec import pair_of_case
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import shown_sample
 from parity.comparison.rows import Comparison
@@ -24,7 +24,7 @@ from parity.comparison.trial import Trial
 from parity.core.errors import Refusal, SideError
 from parity.core.registry import PROBES
 from parity.core.settings import validate
-from parity.diagnosis import diagnose
+from parity.diagnosis.diagnoser import Diagnoser
 from parity.report.assembly import assemble, resolved
 from parity.report.schema import CaseReport, Report, Verdict
 from parity.repro import loading
@@ -94,22 +94,17 @@ def _run(spec: Spec) -> tuple[Pair, Comparison | None, CaseReport]:
     cases = expand([spec])
     if len(cases) != 1:
         raise Refusal(f"A reproduction is of one case, and this spec has {len(cases)}.")
-    failures: list[Comparison | None] = []
-
-    def explain(pair: Pair, outcome: Outcome, report: CaseReport) -> CaseReport:
-        failures.append(outcome.failure)
-        return diagnose(pair, outcome, report) if spec.diagnose else report
-
     try:
-        pair = loading.pair_of(cases[0])
+        pair = pair_of_case(cases[0])
     except SideError as error:
         raise Refusal(f"The {error.side} could not be built: {error}") from None
-    report = check_pair(pair, loading.identity(cases[0]), explain)
+    checked = check_pair(pair, name=cases[0].name, model=spec.model_name)
+    report = Diagnoser().diagnose(checked) if spec.diagnose else checked.report
     if report.verdict != Verdict.FAIL:
         raise Refusal(
             f"There is nothing to reproduce: the verdict is {report.verdict}. {report.summary}"
         )
-    return pair, failures[0], report
+    return checked.pair, checked.failure.failure if checked.failure else None, report
 
 
 def _save_tensors(folder: Path, spec: Spec, pair: Pair, failure: Comparison | None) -> None:

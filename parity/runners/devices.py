@@ -1,5 +1,7 @@
 """Choosing a device, and the few things that differ between kinds of device."""
 
+import zlib
+
 import torch
 
 from parity.core.errors import SpecError
@@ -21,11 +23,6 @@ def resolve_device(name: str, field: str = "device") -> torch.device:
             f"Use auto, or one of: {', '.join(present)}.",
         )
     return torch.device(name)
-
-
-def float64_device(device: torch.device) -> torch.device:
-    """Where float64 work for tensors on `device` is done. MPS has no float64."""
-    return torch.device("cpu") if device.type == "mps" else device
 
 
 def synchronize(device: torch.device) -> None:
@@ -51,5 +48,6 @@ def generator_state(device: torch.device) -> bytes:
     return b"".join(state.numpy().tobytes() for state in states)
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def generator(seed: int, *purpose: object) -> torch.Generator:
+    """A CPU generator for one purpose, so that a draw depends on no other draw and no device."""
+    return torch.Generator().manual_seed(zlib.crc32(repr((seed, *purpose)).encode()))

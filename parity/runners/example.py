@@ -76,3 +76,14 @@ def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
         wide = tensor if tensor.element_size() > 2 else tensor.float()
         tensor = torch.where(wide.isfinite(), wide.clamp(-limit, limit), wide)
     return tensor.to(dtype)
+
+
+def real_part(example: Example, name: str, tensor: Tensor) -> Tensor | None:
+    """Where the named tensor is not padding, in its shape; None if that is everywhere."""
+    real = example.real.get(name)
+    if real is None or real.ndim > tensor.ndim:
+        return None
+    sizes = zip(reversed(real.shape), reversed(tensor.shape), strict=False)
+    if any(size not in (1, full) for size, full in sizes) or real.all():
+        return None
+    return real.to(tensor.device).expand(tensor.shape)

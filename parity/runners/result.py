@@ -1,26 +1,118 @@
-"""A reference's results as data that a bundle can hold, and back."""
+"""What a runner gives back, and its form as plain data for a file or another process."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from parity.runners.devices import float64_device
-from parity.runners.torch.instance import Key, Results
-
-
-def as_data(results: Results) -> dict[str, Any]:
-    return {
-        "tensors": {tuple(key): tensor for key, tensor in results.tensors.items()},
-        "others": {name: text for name, text in results.others.items() if isinstance(text, str)},
-        "changed_inputs": results.changed_inputs,
-        "in_bfloat16": results.in_bfloat16,
-        "spreads": results.spreads,
-        "peaks": results.peaks,
-    }
+from parity.judge.dtypes import float64_device
+from parity.judge.statistics import Gap
+from parity.report.tensors import is_gradient
+from parity.runners import tree
+from parity.runners.example import Example
+from parity.runners.request import ModuleCall
 
 
-def from_data(data: Mapping[str, Any], device: torch.device) -> Results:
-    device = float64_device(device)
-    tensors = {Key(*key): t if t is None else t.to(device) for key, t in data["tensors"].items()}
-    return Results(**{**data, "tensors": tensors})
+class Key(NamedTuple):
+    """Identifies a tensor. `kind` is that of its row in the report."""
+
+    kind: str
+    name: str
+
+    @property
+    def is_gradient(self) -> bool:
+        return is_gradient(self.kind)
+
+
+@dataclass
+class NoiseEstimate:
+    """What reruns of the reference on slightly perturbed values showed."""
+
+    #: The worst error that rounding caused, or could have caused, in each tensor.
+    errors: dict[Key, Gap] = field(default_factory=dict)
+    #: Where integer outputs changed.
+    unstable: dict[Key, Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class Result:
+    """Bundles store these fields by name, so a name must not change."""
+
+    #: A gradient that was asked for and did not come is None.
+    tensors: dict[Key, Tensor | None] = field(default_factory=dict)
+    #: Outputs that are text, by name; and the type of each that cannot be compared.
+    others: dict[str, str] = field(default_factory=dict)
+    objects: dict[str, str] = field(default_factory=dict)
+    changed_inputs: list[str] = field(default_factory=list)
+    drew_random: bool = False
+    #: Gradients also reached trainable tensors that stand for none of the reference's.
+    has_unmapped_gradients: bool = False
+    #: Those tensors hold more numbers than the reference's unpaired weights do, so some may be
+    #: derived from a paired weight that the side keeps and never uses.
+    has_extra_trainable_weights: bool = False
+    #: The side stores tensors that stand for none of the reference's.
+    has_derived_weights: bool = False
+    events: list[str] = field(default_factory=list)
+    module_inputs: dict[ModuleCall, Example] = field(default_factory=dict)
+    #: From a widened run. Dtypes that results came in even so: from NumPy, say, or a kernel.
+    narrow_dtypes: list[str] = field(default_factory=list)
+    #: What was cast to bfloat16: `tables`, other `values`, or both.
+    in_bfloat16: list[str] = field(default_factory=list)
+    #: For each attention softmax, the standard deviation of a row's scores, and the RMS of each
+    #: row's largest score.
+    spreads: list[float] = field(default_factory=list)
+    peaks: list[float] = field(default_factory=list)
+    #: From a runner that cannot make the reruns now, and has them recorded.
+    noise: NoiseEstimate | None = None
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        return {k.name: t for k, t in self.tensors.items() if k.kind == "output" and t is not None}
+
+    @property
+    def gradients(self) -> dict[Key, Tensor]:
+        return {k: t for k, t in self.tensors.items() if k.is_gradient and t is not None}
+
+    def add_outputs(self, returned: object) -> dict[str, Tensor]:
+        """Store a copy of all that a side returned. Returns the tensors, with their graph."""
+        outputs = {}
+        for name, leaf in named_outputs(returned).items():
+            if isinstance(leaf, int | float) or hasattr(leaf, "__array_interface__"):
+                leaf = torch.as_tensor(leaf)
+            if isinstance(leaf, Tensor):
+                outputs[name] = dense_and_real(leaf)
+                # A copy, since a side may write its next result to the same memory.
+                self.tensors[Key("output", name)] = outputs[name].detach().clone()
+            elif isinstance(leaf, str | bytes | torch.dtype):
+                self.others[name] = leaf if isinstance(leaf, str) else repr(leaf)
+            elif leaf is not None:
+                self.objects[name] = type(leaf).__name__
+        return outputs
+
+    def to_data(self) -> dict[str, Any]:
+        tensors = {tuple(key): t if t is None else t.cpu() for key, t in self.tensors.items()}
+        return {name: value for name, value in vars(self).items() if value} | {"tensors": tensors}
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any], device: torch.device) -> "Result":
+        place = float64_device(device)
+        tensors = {Key(*k): t if t is None else t.to(place) for k, t in data["tensors"].items()}
+        return cls(**{**data, "tensors": tensors})
+
+
+def dense_and_real(tensor: Tensor) -> Tensor:
+    tensor = tensor.to_padded_tensor(0.0) if tensor.is_nested else tensor.to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def named_outputs(returned: object) -> dict[str, Any]:
+    has_names = isinstance(returned, Mapping) or not isinstance(returned, tuple | list | Tensor)
+    found: dict[str, Any] = {}
+    for name, leaf in tree.leaves(returned, "" if has_names else "output"):
+        # A cache's layout is up to each implementation; the decode check tests what it holds.
+        opaque = isinstance(leaf, Tensor) or callable(leaf) or "Cache" in type(leaf).__name__
+        inside = {} if opaque else tree.tensors(getattr(leaf, "__dict__", None), name)
+        found |= inside or {name or "output": leaf}
+    return found

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-import torch
+from parity.runners.torch.internals import profiled
 
-COMPILED = r"Torch-Compiled Region|CompiledFunction"
 _NOTABLE = re.compile(
     r"aten::.*(attention|softmax|norm(?!al)|mm$|conv|transformer|rnn|lstm|gru|cross_entropy)"
     # Anything that is not torch's own: a custom operator or autograd function, or a marked region.
@@ -25,12 +24,11 @@ class Trace:
     #: The most bytes of CPU tensors alive at once, among those allocated during the run.
     cpu_peak: int = 0
 
-    def kernels(self) -> list[str]:
-        """The events worth a reader's time."""
-        names = dict.fromkeys(
-            re.sub(r"(Region): .*", r"\1", event) for event in dict.fromkeys(self.events)
-        )
-        return [name[:120] for name in names if _NOTABLE.match(name)][:40]
+
+def notable_kernels(events: list[str]) -> list[str]:
+    """The events worth a reader's time."""
+    names = dict.fromkeys(re.sub(r"(Region): .*", r"\1", event) for event in dict.fromkeys(events))
+    return [name[:120] for name in names if _NOTABLE.match(name)][:40]
 
 
 def _names(events: list[Any]) -> Iterator[str]:
@@ -50,25 +48,9 @@ def _names(events: list[Any]) -> Iterator[str]:
 @contextmanager
 def traced(*, memory: bool = False) -> Iterator[Trace]:
     """Yields a trace that is filled on exit. Inside a user's own profiler it stays empty."""
-    # The older profiler, because the newer one prints to stderr each time that it starts.
-    autograd: Any = torch.autograd
     trace = Trace()
-    if autograd._profiler_enabled():
+    with profiled(memory=memory) as threads:
         yield trace
-        return
-    extra = torch._C._profiler._ExperimentalConfig()
-    autograd._enable_profiler_legacy(
-        autograd.ProfilerConfig(
-            autograd.ProfilerState.CPU, False, memory, False, False, False, extra
-        )
-    )
-    # Compiled code marks its regions only when it is told that a profiler runs.
-    autograd.profiler._set_is_profiler_enabled(True)
-    try:
-        yield trace
-    finally:
-        autograd.profiler._set_is_profiler_enabled(False)
-        threads = autograd._disable_profiler_legacy()
     trace.events = [name for thread in threads for name in _names(thread)]
     if memory:
         events = [event for thread in threads for event in thread]

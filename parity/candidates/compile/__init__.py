@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from parity.core.descriptors import Implementation
+from parity.core.descriptors import COMPILED, Implementation
 from parity.core.errors import SpecError
 from parity.core.settings import Settings, canonical
 
@@ -37,6 +37,6 @@ ENTRIES = (
         build=f"{__name__}.compiled:build",
         options=Options,
         costly=True,
-        evidence="Torch-Compiled Region|CompiledFunction",
+        evidence=COMPILED,
     ),
 )

@@ -12,9 +12,8 @@ from parity.candidates.building import kept_for, wrap_forward
 from parity.core.errors import SpecError, unknown_name
 from parity.runners.torch.compiler_cache import use_persistent_cache
 from parity.runners.torch.context import Context
+from parity.runners.torch.internals import always_compiled
 
-# Past its limit of 8, torch runs a new shape uncompiled, and the probes would pass on eager code.
-_RECOMPILATIONS = 128
 _serial = itertools.count()
 
 
@@ -48,12 +47,7 @@ def build(module: nn.Module, context: Context) -> nn.Module:
     compiled = kept["call"]
 
     def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(
-            recompile_limit=_RECOMPILATIONS,
-            accumulated_recompile_limit=2**16,
-            fail_on_recompile_limit_hit=True,
-            suppress_errors=False,
-        ):
+        with always_compiled():
             return compiled(forward, *args, **kwargs)
 
     return wrap_forward(module, run)

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from parity.candidates.building import put_tensors, take_tensors
 from parity.core.errors import Refusal
 from parity.runners import tree
+from parity.runners.torch.internals import tensor_registers, without_modes
 
 _CONSTANTS = (int, float, str, torch.dtype, type(None))
 
 
-class Call:
+class FlatCall:
     """One call of a module, with its tensors set apart from its other arguments."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -76,7 +76,7 @@ class Call:
 @contextmanager
 def _holding(module: nn.Module, replacements: dict[int, Tensor]) -> Iterator[None]:
     """As `functional_call`, which the TorchScript tracer refuses. Tensors are found by `id`."""
-    tables: list[Any] = [t for part in module.modules() for t in (part._parameters, part._buffers)]
+    tables = [table for part in module.modules() for table in tensor_registers(part)]
     before = [dict(table) for table in tables]
     try:
         for table in tables:
@@ -96,7 +96,7 @@ def without_objects(outline: Any) -> Any:
 def exporting() -> Iterator[None]:
     """Outside any float64 mode, and without the exporters' chatter."""
     with ExitStack() as stack:
-        stack.enter_context(_disable_current_modes())
+        stack.enter_context(without_modes())
         stack.enter_context(torch.enable_grad())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.callback(logging.disable, logging.root.manager.disable)

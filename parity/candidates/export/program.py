@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from parity.candidates.building import kept_for, put_tensors
-from parity.candidates.export.capture import Call, exporting
+from parity.candidates.export.capture import FlatCall, exporting
 from parity.runners.torch.context import Context
+from parity.runners.torch.internals import exporting_ones_as_dynamic
 
 
 class Exported(nn.Module):
@@ -16,7 +17,7 @@ class Exported(nn.Module):
         self.model = module
         options, graphs = context.options, kept_for(context)
 
-        def graph_for(call: Call) -> tuple[Any, Any]:
+        def graph_for(call: FlatCall) -> tuple[Any, Any]:
             signature = call.signature
             if signature not in graphs:
                 graphs[signature] = _export(call, options)
@@ -26,18 +27,16 @@ class Exported(nn.Module):
         self._graph_for = graph_for
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(self.model, args, kwargs)
+        call = FlatCall(self.model, args, kwargs)
         graph, outline = self._graph_for(call)
         with torch.profiler.record_function("exported program"):
             return put_tensors(outline, graph(*call.weights.values(), *call.inputs))
 
 
-def _export(call: Call, options: Any) -> tuple[Any, Any]:
+def _export(call: FlatCall, options: Any) -> tuple[Any, Any]:
     function, outlines = call.function()
-    # Otherwise an axis that happens to be 1 in the example is fixed at 1.
     ones = options.dynamic and any(1 in tensor.shape for tensor in call.inputs)
-    settings: Any = torch.fx.experimental._config
-    with exporting(), settings.patch(backed_size_oblivious=ones):
+    with exporting(), exporting_ones_as_dynamic(ones):
         shapes = call.dynamic_shapes() if options.dynamic else None
         program = torch.export.export(function, call.examples(), dynamic_shapes=shapes)
         graph = (program.run_decompositions() if options.decompose else program).module()
@@ -46,5 +45,5 @@ def _export(call: Call, options: Any) -> tuple[Any, Any]:
 
 def build(module: nn.Module, context: Context) -> nn.Module:
     exported = Exported(module, context)
-    exported._graph_for(Call(module, context.example.args, dict(context.example.kwargs)))
+    exported._graph_for(FlatCall(module, context.example.args, dict(context.example.kwargs)))
     return exported

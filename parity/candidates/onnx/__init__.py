@@ -39,7 +39,7 @@ ENTRIES = (
     Implementation(
         name="onnx",
         summary="The model in ONNX Runtime, with or without its transformer optimiser.",
-        build=f"{__name__}.runner:build",
+        runner=f"{__name__}.loading:make_runner",
         options=Options,
         backward=False,
         float64=False,

@@ -11,19 +11,19 @@ from parity.core.errors import Refusal
 from parity.runners import tree
 
 
-def feed(wanted: Sequence[str], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def feed(wanted: Sequence[str], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """By name, or by position if no name is shared. What a tokenizer would add is filled in."""
-    if not given.keys() & set(wanted):
-        given = dict(zip(wanted, given.values(), strict=False))
-    tensors = dict(given)
-    if (ids := given.get("input_ids")) is not None:
+    if not inputs.keys() & set(wanted):
+        inputs = dict(zip(wanted, inputs.values(), strict=False))
+    tensors = dict(inputs)
+    if (ids := inputs.get("input_ids")) is not None:
         tensors.setdefault("attention_mask", torch.ones_like(ids))
         tensors.setdefault("token_type_ids", torch.zeros_like(ids))
         tensors.setdefault("position_ids", torch.arange(ids.shape[-1]).expand(ids.shape))
     if missing := [name for name in wanted if name not in tensors]:
         raise Refusal(
             f"the file takes {', '.join(missing[:4])}, and the model's inputs are "
-            f"{', '.join(given)}; export it with those alone, and without a cache"
+            f"{', '.join(inputs)}; export it with those alone, and without a cache"
         )
     return tensors
 

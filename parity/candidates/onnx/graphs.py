@@ -11,7 +11,7 @@ import onnx
 import torch
 from torch import nn
 
-from parity.candidates.export.capture import Call, exporting
+from parity.candidates.export.capture import FlatCall, exporting
 from parity.core.errors import SpecError, unknown_name
 
 # The first with LayerNormalization.
@@ -35,7 +35,7 @@ def input_name(number: int) -> str:
     return f"input:{number}"
 
 
-def export(call: Call, options: Any) -> Graph:
+def export(call: FlatCall, options: Any) -> Graph:
     # The optimiser finds attention only in the older exporter's graphs, and that exporter does
     # not take every model.
     if options.exporter == "auto" and options.optimize:
@@ -44,14 +44,14 @@ def export(call: Call, options: Any) -> Graph:
     return _export(call, options, _torchscript if options.exporter == "torchscript" else _dynamo)
 
 
-def _export(call: Call, options: Any, exporter: Callable[..., Any]) -> Graph:
+def _export(call: FlatCall, options: Any, exporter: Callable[..., Any]) -> Graph:
     function, outlines = call.function()
     names = [*map(weight_name, call.weights), *map(input_name, range(len(call.inputs)))]
     with exporting():
         return Graph(exporter(function, call, names, options), outlines[-1])
 
 
-def _dynamo(function: nn.Module, call: Call, names: list[str], options: Any) -> Any:
+def _dynamo(function: nn.Module, call: FlatCall, names: list[str], options: Any) -> Any:
     program: Any = torch.onnx.export(
         function,
         call.examples(),
@@ -64,7 +64,7 @@ def _dynamo(function: nn.Module, call: Call, names: list[str], options: Any) -> 
     return program.model_proto
 
 
-def _torchscript(function: nn.Module, call: Call, names: list[str], options: Any) -> Any:
+def _torchscript(function: nn.Module, call: FlatCall, names: list[str], options: Any) -> Any:
     # Fusions need to know that two axes are equal, which ONNX says by giving them one name.
     axes = {
         input_name(number): {axis: f"axis{axis}_was{n}" for axis, n in enumerate(tensor.shape)}
@@ -83,7 +83,7 @@ def _torchscript(function: nn.Module, call: Call, names: list[str], options: Any
     return onnx.load_from_string(buffer.getvalue())
 
 
-def save(graph: Graph, call: Call, path: Path) -> None:
+def save(graph: Graph, call: FlatCall, path: Path) -> None:
     """With the weights as constants, which is what the runtime folds and fuses."""
     model = onnx.ModelProto()
     model.CopyFrom(graph.model)

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from parity.diagnosis.causes.fitting import factor_text, fit
 from parity.diagnosis.causes.lab import Hypothesis, Lab, Site
-from parity.diagnosis.causes.operations import SAFE_SOFTMAX, Alteration, Op
+from parity.diagnosis.causes.operations import Alteration, Op
+from parity.judge.masks import MASKED
+from parity.runners.torch.internals import SAFE_SOFTMAX
 
-# Mask values in use start at -1000.
-_MASKED = -900.0
 # Far above any score, and leaves a float64 score exact to 1e-10.
 _STEP = 2.0**20
 # Finite, so that a padded query with no key gives no NaN.
@@ -32,7 +32,7 @@ def _is_softmax(op: Op) -> bool:
 
 def _is_fill(value: Any) -> bool:
     lone = isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
-    return lone and float(value) < _MASKED
+    return lone and float(value) < MASKED
 
 
 def _as_steps(value: Any) -> Any:
@@ -40,10 +40,10 @@ def _as_steps(value: Any) -> Any:
     if not isinstance(value, Tensor) or not value.is_floating_point() or not value.numel():
         return value
     low = float(value.detach().min())
-    if not low < _MASKED or -8 * _STEP < low < -_STEP / 2:
+    if not low < MASKED or -8 * _STEP < low < -_STEP / 2:
         return value
-    hidden = value <= _MASKED
-    apart = bool((value[hidden] <= max(low / 2, -1e5)).all()) and float(value.max()) < -_MASKED
+    hidden = value <= MASKED
+    apart = bool((value[hidden] <= max(low / 2, -1e5)).all()) and float(value.max()) < -MASKED
     return value.masked_fill(hidden, -_STEP) if apart else value
 
 
@@ -132,7 +132,7 @@ def _on_scores(change: Callable[[_Scores], Tensor], site: Site) -> Alteration:
 def _on_visible(change: Callable[[Tensor, float], Tensor], site: Site, value: float) -> Alteration:
     def apply(op: Op) -> Any:
         scores = op.args[0]
-        hidden = scores <= _MASKED
+        hidden = scores <= MASKED
         changed = scores.where(hidden, change(scores.masked_fill(hidden, 0), value))
         return op.with_argument(0, "input", changed).run()
 
@@ -174,7 +174,7 @@ def _unmasked(op: Op) -> Any:
     if op.name == "masked_fill":
         return op.args[0] if _is_fill(op.argument(2, "value")) else op.run()
     mask = op.argument(1, "mask")
-    return op.args[0] + mask.masked_fill(mask <= _MASKED, 0)
+    return op.args[0] + mask.masked_fill(mask <= MASKED, 0)
 
 
 def _shifted(by: int, scores: _Scores) -> Tensor:

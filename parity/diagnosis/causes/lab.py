@@ -15,11 +15,14 @@ from parity.diagnosis.causes.operations import Alteration, Op, altered
 from parity.diagnosis.scene import Scene, comparable, scales, sketches
 from parity.diagnosis.sketch import Sketch, sketch
 from parity.diagnosis.tape import Values, record
-from parity.judge import limits
+from parity.judge.dtypes import rounding_unit
+from parity.judge.statistics import Gap
 from parity.runners import tree
-from parity.runners.example import Example
-from parity.runners.torch.calls import MAIN, ROOT, Call, Invocation, intercepted, role
-from parity.runners.torch.instance import Instance, Key, Results
+from parity.runners.request import ModuleCall, Request
+from parity.runners.result import Key, Result
+from parity.runners.torch.calls import MAIN, ROOT, Invocation, layer_pattern
+from parity.runners.torch.instance import Instance
+from parity.runners.torch.internals import without_dispatch
 
 # What may be left of the gap. Near misses leave far more: an output scaled in the place of an
 # epsilon leaves a tenth. Through rounding, less can be asked.
@@ -28,7 +31,7 @@ _LEFT_THROUGH_ROUNDING = 1 / 20
 # Rounding errors are as good as random, so to predict 7/8 of them is to have found their source.
 _LEFT_OF_ROUNDING = 1 / 8
 # A constant that one side rounds to float32 leaves this much whatever the cause.
-_CONSTANTS = 2 * limits.rounding_unit(torch.float32)
+_CONSTANTS = 2 * rounding_unit(torch.float32)
 # With fewer numbers than this to explain, a fitted value could close the gap by chance.
 _FEWEST = 8
 # Operations that are tried one at a time.
@@ -59,7 +62,7 @@ class Lab:
     """Experiments on the whole model."""
 
     def __init__(
-        self, scene: Scene, instance: Instance, culprit: Call, scope: Collection[Call]
+        self, scene: Scene, instance: Instance, culprit: ModuleCall, scope: Collection[ModuleCall]
     ) -> None:
         self.scene, self.instance, self.culprit, self.scope = scene, instance, culprit, scope
         self.module = instance.module.get_submodule(culprit.name)
@@ -71,8 +74,8 @@ class Lab:
         return sketches(self._theirs, self.scene.trial, gradients=self.scene.backward)
 
     @cached_property
-    def _theirs(self) -> Results:
-        return self.scene.comparison.candidate.results(self.scene.grad, self.scene.dtype)
+    def _theirs(self) -> Result:
+        return self.scene.comparison.candidate.result(self.scene.grad, self.scene.dtype)
 
     def _run(self, alteration: Alteration, places: bool) -> Mapping[Key, Sketch]:
         scope = [ROOT] if alteration.everywhere else self.scope
@@ -94,7 +97,7 @@ class Lab:
             return None if isinstance(value, list | tuple) and tree.tensors(value) else value
 
         def note(op: Op) -> Any:
-            with torch._C._DisableTorchDispatch():
+            with without_dispatch():
                 kwargs = {name: light(value) for name, value in op.kwargs.items()}
                 ops.append(replace(op, args=tuple(map(light, op.args)), kwargs=kwargs))
             return op.run()
@@ -119,7 +122,7 @@ class Lab:
         seen: dict[tuple[str, str], int] = defaultdict(int)
         for number, op in enumerate(found):
             seen[op.place, op.name] += 1
-            groups[role(op.place), op.name, seen[op.place, op.name]].append(number)
+            groups[layer_pattern(op.place), op.name, seen[op.place, op.name]].append(number)
         shared = [
             group for group in groups.values() if 1 < len(group) < len(found) + (not together)
         ]
@@ -128,7 +131,7 @@ class Lab:
             yield Site(frozenset(numbers), found[numbers[0]], self._within(places))
 
     def _within(self, places: set[str]) -> str:
-        names = places if len(places) == 1 else {role(place) for place in places}
+        names = places if len(places) == 1 else {layer_pattern(place) for place in places}
         return f" in {min(names)}" if len(names) == 1 and names != {self.culprit.name} else ""
 
     def _residual(self, results: Mapping[Key, Sketch]) -> Tensor:
@@ -187,20 +190,19 @@ class Lab:
     @cached_property
     def tolerated(self) -> float:
         """The most that may be left of the gap."""
-        if not self.instance.promoted or self.scene.regime == "precision":
+        if self.instance.dtype != torch.float64 or self.scene.regime == "precision":
             return self.gap * _LEFT_OF_ROUNDING
         if self.scene.regime == "logic":
             return max(self.gap * _LEFT, min(_CONSTANTS, self.gap / 30))
         # What is left has to be the candidate's rounding, and so of the size that it may have.
-        dtype = self.scene.rounding
-        times = limits.precision(self.scene.candidate.device, dtype, gradient=self.scene.backward)
-        noise = times.rms * limits.rounding_unit(dtype) * math.sqrt(len(self._scales))
+        limit = self.scene.precision_limit(Gap(1, 1), Gap(), gradient=self.scene.backward)
+        noise = limit.rms * math.sqrt(len(self._scales))
         return max(self.gap * _LEFT, min(self.gap * _LEFT_THROUGH_ROUNDING, noise))
 
     def closes(self, alteration: Alteration) -> bool:
         return float(self.residual(alteration).norm()) <= self.tolerated
 
-    def within(self, scope: Collection[Call]) -> "Lab":
+    def within(self, scope: Collection[ModuleCall]) -> "Lab":
         other = copy.copy(self)
         other.scope, other._last = scope, None
         return other
@@ -227,27 +229,24 @@ class Lab:
 class ModuleLab(Lab):
     """Experiments on one call of the module at fault, which take a fraction of the time."""
 
-    def __init__(self, scene: Scene, instance: Instance, culprit: Call, theirs: nn.Module) -> None:
-        super().__init__(scene, instance, culprit, [Call(culprit.name)])
+    def __init__(
+        self, scene: Scene, instance: Instance, culprit: ModuleCall, theirs: nn.Module
+    ) -> None:
+        super().__init__(scene, instance, culprit, [ModuleCall(culprit.name)])
         self._counterpart = theirs
-        self._forced: Values = {}
-        self._examples: list[Example] = []
         # A cache can be copied only without gradients, but a fast path may then skip the module.
         for grad in (False, scene.grad):
-            if not self._examples:
-                with intercepted({culprit.name: self.module}, self._capture):
-                    scene.run(instance, grad=grad)
+            request = replace(scene.request, grad=grad, record=[culprit])
+            if recorded := instance.run(request).module_inputs:
+                break
+        self._example = replace(recorded[culprit], select=_first_tensor)
+        self._forced: Values = {}
 
-    def _capture(self, invocation: Invocation) -> Any:
         def keep(key: str, tensor: Tensor) -> Tensor:
-            self._forced[self.culprit, "input", key] = tensor.detach().clone()
-            return tensor
+            return self._forced.setdefault((culprit, "input", key), tensor)
 
-        if invocation.call == self.culprit:
-            invocation.with_inputs(keep)
-            example = Example(args=invocation.args, kwargs=invocation.kwargs, select=_first_tensor)
-            self._examples.append(self.instance.prepared(example, grad=False)[0])
-        return invocation.run()
+        args, kwargs = self._example.args, dict(self._example.kwargs)
+        Invocation(culprit, self.module, args, kwargs, self.module).with_inputs(keep)
 
     @cached_property
     def target(self) -> Mapping[Key, Sketch]:
@@ -259,8 +258,8 @@ class ModuleLab(Lab):
         self.scene.clock.check()
         name = self.culprit.name
         modules = dict(self.module.named_modules(prefix=name)) if places else {name: self.module}
-        with altered(modules, [Call(name)], alteration):
-            output = replace(self.instance, module=self.module).run(self._examples[0]).outputs
+        with altered(modules, [ModuleCall(name)], alteration):
+            output = self.instance.run(Request(example=self._example, module=name)).outputs
         result = output[_RESULT.name]
         return {_RESULT: sketch(result, self.scene.layout.real(result.shape))}
 

@@ -18,12 +18,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from parity.runners.torch.calls import Call, Invocation, intercepted, with_outputs
+from parity.runners.request import ModuleCall
+from parity.runners.torch.calls import Invocation, intercepted, with_outputs
+from parity.runners.torch.internals import SAFE_SOFTMAX
 
 #: The names of the two operations that stand for a module's boundary.
 INPUT, OUTPUT = "input", "output"
-#: The softmax that gives zeros, not NaN, for a query with no key.
-SAFE_SOFTMAX = torch._safe_softmax
 # These compute nothing.
 _PLUMBING = re.compile(
     r"[gs]et(item)?|size|dim|numel|stride|len|is_?\w+|element_size|(view|reshape|expand)(_as)?|t|"
@@ -150,7 +150,7 @@ def _same(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def altered(
-    modules: Mapping[str, nn.Module], scope: Collection[Call], alteration: Alteration
+    modules: Mapping[str, nn.Module], scope: Collection[ModuleCall], alteration: Alteration
 ) -> Iterator[None]:
     """Apply `alteration` during the calls in `scope`. `modules` are those that name a place."""
     places: list[str] = []

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from parity.diagnosis.causes.lab import Hypothesis, Lab
 from parity.diagnosis.causes.operations import CASTS, INPUT, OUTPUT, Alteration, Op
-from parity.judge.limits import rounding_unit
-from parity.runners.devices import dtype_name
+from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.runners.example import cast
 
 _PRODUCTS = ("linear", "matmul", "bmm", "mm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d")

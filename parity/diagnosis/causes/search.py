@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
+import torch
+
 from parity.core.descriptors import Cause
 from parity.core.errors import SideError
 from parity.core.registry import CAUSES, load
@@ -12,7 +14,8 @@ from parity.diagnosis.causes.lab import Hypothesis, Lab, ModuleLab
 from parity.diagnosis.causes.widening import widened
 from parity.diagnosis.location import Location
 from parity.diagnosis.scene import Scene
-from parity.runners.torch.calls import ROOT, Call, role
+from parity.runners.request import ModuleCall
+from parity.runners.torch.calls import ROOT, layer_pattern
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ def find_cause(scene: Scene, location: Location | None) -> Explanation | None:
     def labs(rounding: bool) -> tuple[Lab, Lab] | None:
         """One to try hypotheses in, and one to confirm them in."""
         instance = scene.reference if rounding else scene.oracle
-        if not rounding and not instance.promoted:
+        if not rounding and instance.dtype != torch.float64:
             return None
         whole = screen = Lab(scene, instance, culprit, scopes[0])
         if location and culprit.name and not scene.backward:
@@ -68,9 +71,9 @@ def _suits(cause: Cause, scene: Scene) -> bool:
     return scene.regime == "opaque" or cause.rounding == (scene.regime == "precision")
 
 
-def _scopes(culprit: Call, culprits: list[Call]) -> list[frozenset[Call]]:
+def _scopes(culprit: ModuleCall, culprits: list[ModuleCall]) -> list[frozenset[ModuleCall]]:
     """Where the same fault may be: in its like, in all that are wrong, or anywhere."""
-    alike = [call for call in culprits if role(call.name) == role(culprit.name)]
+    alike = [call for call in culprits if layer_pattern(call.name) == layer_pattern(culprit.name)]
     options = ([culprit, *alike], [culprit, *culprits], [ROOT], [culprit])
     return list(dict.fromkeys(map(frozenset, options)))
 
@@ -87,7 +90,7 @@ def _closing(cause: Cause, lab: Lab) -> Iterator[Hypothesis]:
                     yield replace(hypothesis, text=hypothesis.text + suffix)
 
 
-def _confirmed(hypothesis: Hypothesis, whole: Lab, scopes: list[frozenset[Call]]) -> bool:
+def _confirmed(hypothesis: Hypothesis, whole: Lab, scopes: list[frozenset[ModuleCall]]) -> bool:
     if not 0 < whole.gap < float("inf"):
         return False
     for scope in scopes:

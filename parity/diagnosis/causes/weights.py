@@ -10,7 +10,7 @@ from torch import Tensor
 from parity.diagnosis.causes.fitting import factor_text, fit
 from parity.diagnosis.causes.lab import Hypothesis, Lab
 from parity.diagnosis.causes.operations import OUTPUT, Alteration, Op
-from parity.runners.torch.calls import MAIN, role
+from parity.runners.torch.calls import MAIN, layer_pattern
 
 # Kinds of weight that are tried, and pairs of them: a transformer layer has up to 16 and 20.
 _WEIGHTS, _PAIRS = 32, 64
@@ -30,8 +30,8 @@ class _Weights:
         names = [name for name in self.used if wanted(name, self.all[name])][:_WEIGHTS]
         for name in names:
             yield name, [name]
-        for label in dict.fromkeys(map(role, names)):
-            if len(like := [name for name in self.all if role(name) == label]) > 1:
+        for label in dict.fromkeys(map(layer_pattern, names)):
+            if len(like := [name for name in self.all if layer_pattern(name) == label]) > 1:
                 yield label, like
 
     def replaced(self, values: Mapping[str, Callable[[], Tensor]]) -> Alteration:
@@ -65,7 +65,9 @@ def bias(lab: Lab) -> Iterator[Hypothesis]:
     for label, names in groups:
         yield Hypothesis(f"the bias {label} is dropped", weights.changed(names, torch.zeros_like))
     if len(every := [label for label, names in groups if len(names) == 1]) > 1:
-        like = [name for name in weights.all if role(name) in set(map(role, every))]
+        like = [
+            name for name in weights.all if layer_pattern(name) in set(map(layer_pattern, every))
+        ]
         yield Hypothesis("every bias in it is dropped", weights.changed(like, torch.zeros_like))
     for label, names in groups:
         if weights.all[names[0]].ndim == 1 and _packed_axis(weights.all[names[0]]) == 0:
@@ -142,9 +144,12 @@ def _swaps(lab: Lab, weights: _Weights) -> Iterator[Hypothesis]:
 
 def _sets_of(weights: _Weights, first: str, second: str) -> Iterator[tuple[list[str], list[str]]]:
     """The two weights, with their biases and without, in this layer and in all."""
-    layers = [[n for n in weights.all if role(n) == role(name)] for name in (first, second)]
+    layers = [
+        [n for n in weights.all if layer_pattern(n) == layer_pattern(name)]
+        for name in (first, second)
+    ]
     options = [([first], [second])]
-    if role(first) != role(second) and 1 < len(layers[0]) == len(layers[1]):
+    if layer_pattern(first) != layer_pattern(second) and 1 < len(layers[0]) == len(layers[1]):
         options.append((layers[0], layers[1]))
     for ones, others in options:
         wider = _with_bias(weights, ones), _with_bias(weights, others)

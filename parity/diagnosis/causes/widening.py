@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from parity.diagnosis.scene import Scene
-from parity.judge.limits import rounding_unit
+from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.report.base import Verdict
-from parity.runners.devices import dtype_name
-from parity.runners.torch.instance import Key
-from parity.runners.torch.widening import Watcher
+from parity.runners.result import Key
+from parity.runners.torch.internals import CAST, DispatchMode, version
 
 
-class _Widening(Watcher):
+class _Widening(DispatchMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
@@ -36,25 +35,26 @@ class _Widening(Watcher):
             self.undone.add(asked)
             wide = torch.promote_types(self.dtype, torch.float32)
             return func(*args, **{**kwargs, "dtype": wide})
-        if func is not torch.ops.aten._to_copy.default:
+        if func is not CAST:
             return func(*args, **kwargs)
         # In 16 bits the job's own dtype is the narrow one: undo a trip there and straight back.
         tensor: Tensor = args[0]
-        source, version = self._sources.get(tensor, (None, 0))
-        if source is not None and source.dtype == asked and version == tensor._version:
+        source, written = self._sources.get(tensor, (None, 0))
+        if source is not None and source.dtype == asked and written == version(tensor):
             self.undone.add(tensor.dtype)
             return func(source, **kwargs)
         result = func(*args, **kwargs)
         if tensor.is_floating_point() and asked.itemsize < tensor.element_size():
-            self._sources[result] = tensor.clone(), result._version
+            self._sources[result] = tensor.clone(), version(result)
         return result
 
 
 def widened(scene: Scene) -> str | None:
     comparison, mode = scene.comparison, _Widening(scene.pair.dtype)
     rows = scene.failed_rows
+    instance = scene.candidate
     with mode.active():
-        results = comparison.candidate.run(scene.candidate, scene.trial, scene.grad)
+        results = instance.run(comparison.candidate.request(scene.grad))
     if len(mode.undone) != 1 or not rows:
         return None
     for row in rows:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers import utils as installed
 
@@ -14,6 +13,7 @@ from parity.core.errors import Refusal, describe
 from parity.models.python.model import load_function
 from parity.runners.torch.compiler_cache import use_persistent_cache
 from parity.runners.torch.context import Context
+from parity.runners.torch.internals import without_modes
 
 _INSTEAD = "try compile or export, or candidate: eager with checks: [decode] to test its cache"
 
@@ -29,7 +29,7 @@ def flex(module: Any, context: Context) -> nn.Module:
         # No dispatch mode can enter FlexAttention; uncompiled, it keeps float64 by itself.
         attend, mask = AttentionInterface()[name], AttentionMaskInterface()[name]
         name = "parity_float64_flex_attention"
-        AttentionInterface.register(name, _disable_current_modes()(attend))
+        AttentionInterface.register(name, without_modes()(attend))
         AttentionMaskInterface.register(name, mask)
     return _switched(module, name, module._supports_flex_attn)
 

@@ -1,6 +1,6 @@
 """Run as a script by another environment's Python: lends it our packages, then serves requests.
 
-Only the standard library can be imported until the loan is in place.
+Only the standard library can be imported until the import hook is in place.
 """
 
 import importlib.util
@@ -28,7 +28,7 @@ def main() -> None:
     advice = "It needs torch and the model's own libraries."
     if list(sys.version_info[:2]) != lent["version"]:
         # Part of pydantic is compiled for one version of Python.
-        origins = {"parity": origins["parity"]}
+        origins = {name: origins[name] for name in ("parity", "platformdirs")}
         advice = "It needs Python 3.11 or later, torch, pydantic and the model's own libraries."
     sys.meta_path.insert(0, _Lender(origins))
     try:

@@ -1,68 +1,60 @@
-"""A recorded reference, in the place of a live one."""
+"""The runner that replays a recorded reference, and the settings that it was recorded under."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-
-from parity.comparison.runs import Look, ReferenceRuns
-from parity.comparison.trial import Trial
 from parity.core.errors import Refusal, SideError, SpecError, shown
+from parity.judge.dtypes import dtype_name
 from parity.judge.statistics import Gap
 from parity.report.schema import Environment
-from parity.runners.devices import dtype_name
 from parity.runners.example import Example
 from parity.runners.recorded.bundle import read_bundle
-from parity.runners.result import from_data
-from parity.runners.torch.instance import Key, Results
-from parity.runners.torch.runner import Side, Weights
-from parity.runners.torch.weights.mapping import WeightMap
+from parity.runners.request import Request
+from parity.runners.result import Key, NoiseEstimate, Result
+from parity.runners.runner import Abilities, Runner
+from parity.runners.torch.weights.mapping import load_parameters
 from parity.spec.cases import Case, changed, expand
 from parity.spec.paths import local_paths
 
 #: The keys that a spec takes from its bundle.
 INHERITED = ("config", "pretrained", "size", "inputs", "dtype", "mode", "seed")
-_NO_NEW_RUNS = "a bundle holds only the runs that were recorded"
 
 
-@dataclass(kw_only=True)
-class RecordedSide(Side):
-    def _make(
-        self, dtype: torch.dtype | None, device: torch.device, weights: Weights, own: bool
-    ) -> tuple[nn.Module, WeightMap]:
-        raise Refusal(_NO_NEW_RUNS)
+@dataclass(kw_only=True, eq=False)
+class RecordedRunner(Runner):
+    #: Each recorded trial's inputs and its entry in the bundle. The original inputs come first.
+    trials: list[tuple[Example, Mapping[str, Any]]]
 
+    @property
+    def abilities(self) -> Abilities:
+        grad = self.trials[0][1]["grad"]
+        return Abilities(gradients=grad, float64=True, new_inputs=False, new_weights=False)
 
-class RecordedRuns(ReferenceRuns):
-    def __init__(self, side: Side, trial: Trial, record: Mapping[str, Any]) -> None:
-        super().__init__(side, trial, grad=record["grad"], backward=record["backward"])
-        self._record = record
-
-    def _run(self, grad: bool, dtype: torch.dtype | None) -> Results:
-        found = self._record["results"].get((dtype and dtype_name(dtype), grad))
-        if found is None:
-            reason = self._record["oracle_refusal"] if dtype else None
-            raise SideError("reference", "replay", Refusal(reason or _NO_NEW_RUNS))
-        return from_data(found, self.side.device)
-
-    def second_look(self, grad: bool, dtype: torch.dtype | None = None) -> Look:
-        errors, unstable = self._record["looks"][dtype and dtype_name(dtype), grad]
-        return Look(
+    def _run(self, request: Request) -> Result:
+        entry = next((entry for example, entry in self.trials if example is request.example), None)
+        weights = entry and entry["trial"]["weights"]
+        other_weights = (weights or request.weights) and weights is not request.weights
+        if entry is None or other_weights or request.seed is not None:
+            raise self.cannot("make a run that was not recorded")
+        run = request.dtype and dtype_name(request.dtype), request.grad
+        if run not in entry["results"]:
+            if request.dtype and entry["oracle_refusal"]:
+                raise SideError(self.role, "replay", Refusal(entry["oracle_refusal"]))
+            raise self.cannot("make a run that was not recorded")
+        result = Result.from_data(entry["results"][run], self.device)
+        errors, unstable = entry["looks"].get(run, ({}, {}))
+        result.noise = NoiseEstimate(
             {Key(*key): Gap(*gap) for key, gap in errors.items()},
             {Key(*key): where for key, where in unstable.items()},
         )
-
-    def stored_rounding(
-        self, grad: bool, names: tuple[str, ...], dtype: torch.dtype
-    ) -> Mapping[Key, Gap]:
-        return {}
+        return result
 
 
-class Replay:
+class Recording:
+    """An opened bundle."""
+
     def __init__(self, path: str) -> None:
         self._content = read_bundle(path)
         self._name = Path(path).name
@@ -74,14 +66,14 @@ class Replay:
             raise SpecError.at(
                 "model", f"{self._name} records {self._content['model']}. Name that."
             )
-        ours = spec.model_dump(mode="json", include=set(INHERITED))
+        stated = spec.model_dump(mode="json", include=set(INHERITED))
         defaults = type(spec)(model=spec.model).model_dump(mode="json", include=set(INHERITED))
         for key in INHERITED:
             # A checkpoint may lie in another folder here; its weights come from the bundle.
-            if ours[key] not in (recorded[key], defaults[key]) and key != "pretrained":
+            if stated[key] not in (recorded[key], defaults[key]) and key != "pretrained":
                 raise SpecError.at(
                     key,
-                    f"Got {shown(ours[key])}, but {self._name} was recorded with "
+                    f"Got {shown(stated[key])}, but {self._name} was recorded with "
                     f"{shown(recorded[key])}. Leave the key out, or record again.",
                 )
         if "backward" in case.checks and not self._content["trials"][0]["backward"]:
@@ -97,56 +89,17 @@ class Replay:
         (whole,) = expand([merged])
         return replace(whole, index=case.index, group=case.group, parameters=case.parameters)
 
-    def load_into(self, plain: nn.Module) -> None:
-        load_parameters(plain, self._content["weights"], "reference.bundle", self._name)
-
-    def side(self, live: Side) -> RecordedSide:
-        """The recorded stand-in for `live`."""
-        return RecordedSide(
-            role=live.role,
-            name=f"{self._content['name']} from {self._name}",
-            implementation=live.implementation,
-            plain=live.plain,
-            device=live.device,
-            dtype=live.dtype,
-            seed=live.seed,
-            train=live.train,
-            settings={**self._content["settings"], "recorded_on": self._content["device"]},
-            environment=Environment.model_validate(self._content["environment"]),
-        )
-
-    def runs(self, side: Side, live: Example) -> list[RecordedRuns]:
-        """The case as given, then each probe's trials."""
-        return [
-            RecordedRuns(
-                side,
-                Trial(
-                    example=replace(live, **record["example"], upstream=record["upstream"]),
-                    **record["trial"],
-                ),
-                record,
-            )
-            for record in self._content["trials"]
+    def runner(self, live: Runner, example: Example) -> RecordedRunner:
+        """The stand-in for `live`, whose plain module gets the recorded weights."""
+        content = self._content
+        load_parameters(live.plain, content["weights"], "reference.bundle", self._name)
+        recorded = {
+            "name": f"{content['name']} from {self._name}",
+            "settings": {**content["settings"], "recorded_on": content["device"]},
+            "environment": Environment.model_validate(content["environment"]),
+        }
+        trials = [
+            (replace(example, **trial["example"], upstream=trial["upstream"]), trial)
+            for trial in content["trials"]
         ]
-
-
-def by_probe(runs: list[RecordedRuns]) -> dict[str, list[Trial]]:
-    trials = defaultdict(list)
-    for each in runs:
-        if each.trial.probe:
-            trials[each.trial.probe].append(each.trial)
-    return dict(trials)
-
-
-def load_parameters(module: nn.Module, weights: Weights, field: str, source: str) -> None:
-    """Give `module` weights from elsewhere, all of them or none."""
-    own = dict(module.named_parameters())
-    unequal = own.keys() ^ weights.keys() or {n for n in own if own[n].shape != weights[n].shape}
-    if unequal:
-        raise SpecError.at(
-            field,
-            f"The model's parameters differ between here and {source}, in name or shape: "
-            f"{', '.join(sorted(unequal)[:5])}. They cannot be given the same weights.",
-        )
-    for name, parameter in own.items():
-        parameter.data = weights[name].to(parameter.dtype)
+        return RecordedRunner(**live.common_fields() | recorded, trials=trials)

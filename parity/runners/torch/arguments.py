@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parity.judge.masks import mask_fill
 from parity.runners.example import Example
 from parity.runners.torch.copying import Function
+from parity.runners.torch.internals import before_compiling
 
 _CONSTANT_NAME = re.compile(r"mask|(^|[._])(cos|sin|freqs?|slopes?|alibi)($|[._])", re.IGNORECASE)
 _TOKEN_NAME = re.compile(r"(^|[._])(input_ids|tokens?|ids|idx|token_ids|x|input|src)$")
@@ -35,7 +37,7 @@ def example_of(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _names(module: nn.Module, count: int, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
-    inner: Any = getattr(module, "_orig_mod", module)
+    inner: Any = before_compiling(module)
     function: Callable[..., Any] = inner.function if isinstance(inner, Function) else inner.forward
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -48,7 +50,7 @@ def _names(module: nn.Module, count: int, kwargs: Mapping[str, Any]) -> tuple[st
 
 
 def _is_data(name: str, tensor: Tensor, *, first: bool) -> bool:
-    """Whether the values are free: whether other values like them would be as valid."""
+    """Whether any other values like these would be as valid an input."""
     if tensor.layout != torch.strided or tensor.is_nested or _CONSTANT_NAME.search(name):
         return False
     if not tensor.numel():
@@ -66,11 +68,9 @@ def _is_data(name: str, tensor: Tensor, *, first: bool) -> bool:
 
 
 def is_mask(name: str, tensor: Tensor) -> bool:
-    """By its name, or by its values: mask fill starts at -1000, and is one number."""
     if "mask" in name.lower() or not tensor.numel() or not tensor.isfinite().all():
         return True
-    fill = tensor[tensor < -900]
-    return bool(fill.numel()) and float(fill.max() / fill.min()) > 0.9
+    return bool(mask_fill(tensor.detach()).any())
 
 
 def _is_sorted(tensor: Tensor) -> bool:

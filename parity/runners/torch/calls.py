@@ -1,4 +1,4 @@
-"""Steps in between a module and its caller.
+"""Intercepts the calls of chosen modules.
 
 Not with hooks: torch's transformer layers leave their fast path when they find one, and a side's
 own hooks are part of the module that we want to judge.
@@ -12,38 +12,33 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from parity.runners import tree
+from parity.runners.request import ModuleCall
+from parity.runners.torch.internals import CALL_OVERRIDE, in_backward, plain_call
 
 #: The key of a call's first tensor, going in or coming out, whatever each side calls it.
 MAIN = ""
 Change = Callable[[str, Tensor], Tensor]
 
 
-class Call(NamedTuple):
-    """One call of a module: its name in the reference, and how many calls of it came before."""
-
-    name: str
-    number: int = 0
+ROOT = ModuleCall("")
 
 
-ROOT = Call("")
-
-
-def role(name: str) -> str:
-    """What the same module has in common across layers."""
+def layer_pattern(name: str) -> str:
+    """The name with `*` for each index, which is the same for a module in every layer."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
 @dataclass(frozen=True)
 class Invocation:
-    call: Call
+    call: ModuleCall
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -115,27 +110,23 @@ def intercepted(
 
     def wrap(name: str, compiled: Any) -> Callable[..., Any]:
         def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            function = compiled or partial(type(module)._call_impl, module)
-            if (
-                torch.compiler.is_compiling()
-                or torch._C._current_graph_task_id() != -1
-                or threading.get_ident() != thread
-            ):
+            function = compiled or plain_call(module)
+            if torch.compiler.is_compiling() or in_backward() or threading.get_ident() != thread:
                 return function(*args, **kwargs)
             counts[name] += 1
-            return around(Invocation(Call(name, counts[name] - 1), module, args, kwargs, function))
+            return around(
+                Invocation(ModuleCall(name, counts[name] - 1), module, args, kwargs, function)
+            )
 
         return wrapper
 
-    # `Module.__call__` prefers this attribute, which is where `Module.compile` puts its result.
-    slot = "_compiled_call_impl"
-    before = {name: vars(module).get(slot) for name, module in modules.items()}
+    before = {name: vars(module).get(CALL_OVERRIDE) for name, module in modules.items()}
     try:
         for name, module in modules.items():
-            vars(module)[slot] = types.MethodType(wrap(name, before[name]), module)
+            vars(module)[CALL_OVERRIDE] = types.MethodType(wrap(name, before[name]), module)
         yield
     finally:
         for name, module in modules.items():
-            vars(module).pop(slot, None)
+            vars(module).pop(CALL_OVERRIDE, None)
             if before[name] is not None:
-                vars(module)[slot] = before[name]
+                vars(module)[CALL_OVERRIDE] = before[name]

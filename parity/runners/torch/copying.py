@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from parity.runners.torch.closures import PLAIN, fill, functions_in, held, holds, shell
+from parity.runners.torch.internals import CALL_OVERRIDE, REGISTERS, copy_hooks, tensor_registers
 
 _CONTAINERS = frozenset({dict, OrderedDict, set, list})
-_INTERNALS = frozenset({"_parameters", "_buffers", "_modules"})
 
 
 class Function(nn.Module):
@@ -47,7 +47,7 @@ def _attributes(module: nn.Module) -> list[tuple[str, Any]]:
         (name, value)
         for name, value in vars(module).items()
         if (value if type(value) in _CONTAINERS else not isinstance(value, PLAIN))
-        and name not in _INTERNALS
+        and name not in REGISTERS
     ]
 
 
@@ -86,7 +86,7 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
         own: list[tuple[str, Tensor | None]] = (
             [("", part)]
             if isinstance(part, Tensor)
-            else [*part._parameters.items(), *part._buffers.items()]
+            else [item for register in tensor_registers(part) for item in register.items()]
         )
         for name, tensor in own:
             if tensor is not None and id(tensor) not in registered:
@@ -166,9 +166,9 @@ class Template:
         for key, function in self._functions.items():
             fill(memo[key], function, memo)
         for child in self._children:
-            # A copy drops `Module.compile`, and would then pass for want of being compiled.
-            if compiled := vars(child).get("_compiled_call_impl"):
-                memo[id(child)]._compiled_call_impl = memo.get(id(compiled), compiled)
+            # A copy drops `Module.compile`, and the uncompiled copy would then be tested.
+            if compiled := vars(child).get(CALL_OVERRIDE):
+                vars(memo[id(child)])[CALL_OVERRIDE] = memo.get(id(compiled), compiled)
         return twin
 
     def _uncopyable(self, tensors: dict[int, Tensor]) -> dict[int, Any]:
@@ -201,10 +201,7 @@ def _like(tensor: Tensor, values: Tensor) -> Tensor:
     elif tensor.requires_grad and tensor.is_leaf:
         values = values.detach().requires_grad_()
     vars(values).update(vars(tensor))
-    for hook in (tensor._backward_hooks or {}).values():
-        values.register_hook(hook)
-    for hook in (tensor._post_accumulate_grad_hooks or {}).values():
-        values.register_post_accumulate_grad_hook(hook)
+    copy_hooks(tensor, values)
     return values
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from parity.runners.torch.instance import Instance
+from parity.runners.torch.internals import is_compiled
 
 # Wrappers nest: a function that holds a compiled module that holds a checkpointed one.
 _WRAPPERS = 3
@@ -88,10 +89,3 @@ def outside_compiled(modules: dict[str, nn.Module], root: nn.Module) -> dict[str
         if child is not module
     }
     return {name: module for name, module in modules.items() if id(module) not in inside}
-
-
-def is_compiled(module: nn.Module) -> bool:
-    parts = (vars(module).get(name) for name in ("function", "forward", "_compiled_call_impl"))
-    return type(module).__name__ == "OptimizedModule" or any(
-        hasattr(part, "_torchdynamo_orig_callable") for part in parts
-    )

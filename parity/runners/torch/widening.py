@@ -1,72 +1,36 @@
-"""True float64.
+"""Runs a model with every operator in float64, or in float32 for one that refuses float64.
 
 `.double()` is not enough: models cast to float32 inside, for a softmax, a norm or a loss. Here
 every operator's floating-point arguments and dtypes are widened. It is a dispatch mode, because a
 function mode does not reach the backward of a custom autograd function.
-
-The same gives true float32, for a 16-bit candidate that refuses float64.
 """
 
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from parity.core.errors import Refusal
+from parity.judge.dtypes import dtype_name
+from parity.judge.masks import MASKED
+from parity.runners.result import Result
+from parity.runners.torch.internals import CAST, SOFTMAXES, DispatchMode, written_arguments
 
 _NARROW = frozenset({torch.float32, torch.float16, torch.bfloat16})
-_aten = torch.ops.aten
-_VIEW_AS_DTYPE, _CONSTANT, _CAST = (
-    _aten.view.dtype,
-    _aten.lift_fresh.default,
-    _aten._to_copy.default,
-)
-_SOFTMAX = frozenset({_aten._softmax.default, _aten._safe_softmax.default})
-# Scores this far below zero are masks, which in use start at -1000.
-_MASKED = -900.0
+_VIEW_AS_DTYPE, _CONSTANT = torch.ops.aten.view.dtype, torch.ops.aten.lift_fresh.default
 # Enough to know their spread to a percent.
 _SAMPLED_SCORES = 2**16
 
 
-class Watcher(TorchDispatchMode):
-    """The base of our dispatch modes."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # torch would import its compiler, for over a second, to hide the handler from it.
-        return False
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:
-                # A compiled function that meets a dispatch mode stays uncompiled for good.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(self)
-            yield
-
-
-@cache
-def _written(func: Any) -> frozenset[int | str]:
-    """The arguments that an operator writes to, by position and by name."""
-    return frozenset(
-        key
-        for position, argument in enumerate(func._schema.arguments)
-        if argument.alias_info and argument.alias_info.is_write
-        for key in (position, argument.name)
-    )
+def _add(names: list[str], name: str) -> None:
+    if name not in names:
+        names.append(name)
 
 
 def _casts_to_bfloat16(func: Any, kwargs: Any) -> bool:
-    return func is _CAST and kwargs.get("dtype") is torch.bfloat16
+    return func is CAST and kwargs.get("dtype") is torch.bfloat16
 
 
 def _is_table(tensor: Tensor) -> bool:
@@ -75,36 +39,32 @@ def _is_table(tensor: Tensor) -> bool:
     return torch.is_grad_enabled() and type(tensor) is Tensor and not tensor.requires_grad
 
 
-class Bfloat16Watcher(Watcher):
-    """Sees whether a run that is not widened casts anything to bfloat16."""
+class Bfloat16Watcher(DispatchMode):
+    """Notes in `result` whether a run that is not widened casts anything to bfloat16."""
 
-    seen = False
+    def __init__(self, result: Result) -> None:
+        super().__init__()
+        self._result = result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= _casts_to_bfloat16(func, kwargs or {})
+        if _casts_to_bfloat16(func, kwargs or {}):
+            _add(self._result.in_bfloat16, "values")
         return func(*args, **(kwargs or {}))
 
 
-class Float64(Watcher):
+class Widening(DispatchMode):
     def __init__(
         self,
-        dtype: torch.dtype = torch.float64,
+        dtype: torch.dtype,
+        result: Result,
         *,
         watch_scores: bool = False,
         keep_bfloat16: bool = False,
     ) -> None:
-        """With `keep_bfloat16`, a cast to that still rounds its values."""
+        """What it sees on the way goes into `result`."""
         super().__init__()
-        self._dtype, self._narrow, self._keep_bfloat16 = dtype, _NARROW - {dtype}, keep_bfloat16
-        #: What was cast to bfloat16: `tables`, other `values`, or both.
-        self.in_bfloat16: set[str] = set()
-        #: Narrow dtypes that results came in even so: from NumPy, say, or a custom kernel.
-        self.leaks: set[torch.dtype] = set()
-        #: For each attention softmax, the standard deviation of the scores within a row.
-        self.spreads: list[float] = []
-        #: And the RMS of each row's largest score.
-        self.peaks: list[float] = []
-        self._watch_scores = watch_scores
+        self._dtype, self._narrow, self._result = dtype, _NARROW - {dtype}, result
+        self._watch_scores, self._keep_bfloat16 = watch_scores, keep_bfloat16
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -123,15 +83,15 @@ class Float64(Watcher):
         if func is _CONSTANT:
             # One number is a constant, whose rounding the logic limit allows for.
             if args[0].dtype in self._narrow and args[0].numel() > 1:
-                self.leaks.add(args[0].dtype)
+                _add(self._result.narrow_dtypes, dtype_name(args[0].dtype))
             return self._widen(args[0])
         if func.is_view:
             return func(*args, **kwargs)
         if _casts_to_bfloat16(func, kwargs):
-            self.in_bfloat16.add("tables" if _is_table(args[0]) else "values")
+            _add(self._result.in_bfloat16, "tables" if _is_table(args[0]) else "values")
             if self._keep_bfloat16:
                 return func(*args, **kwargs).to(self._dtype)
-        written, widen = _written(func), self._widen
+        written, widen = written_arguments(func), self._widen
         args = [a if i in written else widen(a) for i, a in enumerate(args)]
         if kwargs:
             kwargs = {k: v if k in written else widen(v) for k, v in kwargs.items()}
@@ -139,7 +99,7 @@ class Float64(Watcher):
             self._watch(func, args, kwargs)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and result.dtype in self._narrow:
-            self.leaks.add(result.dtype)
+            _add(self._result.narrow_dtypes, dtype_name(result.dtype))
         return result
 
     def _widen(self, value: Any) -> Any:
@@ -152,7 +112,7 @@ class Float64(Watcher):
         return value
 
     def _watch(self, func: Any, args: Any, kwargs: Any) -> None:
-        if func in _SOFTMAX and args[0].ndim >= 3:
+        if func in SOFTMAXES and args[0].ndim >= 3:
             scores = args[0].movedim(args[1], -1)
         elif func.__name__.startswith("_scaled_dot_product") and "backward" not in func.__name__:
             # A sample is enough: the last queries of the first head.
@@ -164,8 +124,8 @@ class Float64(Watcher):
             return
         scores = scores.flatten(0, -2)[-max(64, _SAMPLED_SCORES // scores.shape[-1]) :][-4096:]
         top = scores.amax(-1)
-        self.peaks.append(float(top.where(top > _MASKED, 0).square().mean().sqrt()))
-        scores = scores.where(scores > _MASKED, torch.nan)
+        self._result.peaks.append(float(top.where(top > MASKED, 0).square().mean().sqrt()))
+        scores = scores.where(scores > MASKED, torch.nan)
         spread = (scores - scores.nanmean(-1, keepdim=True)).square().nanmean().sqrt()
         if spread > 0:
-            self.spreads.append(float(spread))
+            self._result.spreads.append(float(spread))

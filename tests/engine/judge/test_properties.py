@@ -7,8 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parity.judge.auto import Evidence, judge
+from parity.judge.auto import judge
 from parity.judge.detail import detail
+from parity.judge.evidence import Evidence
 from parity.judge.fixed import deciding_elements, judge_fixed
 from parity.judge.sample import Sample
 from parity.judge.statistics import measure
@@ -81,7 +82,9 @@ def test_the_noise_of_a_gradient_that_is_zero_may_lie_in_one_element(noise, verd
     zeros = torch.zeros(512, 512)
     candidate = zeros.index_put((torch.tensor(3), torch.tensor(7)), torch.tensor(noise))
     sample = Sample(name="t", kind="param_grad", reference=zeros, candidate=candidate)
-    evidence = Evidence(oracle=zeros.double(), dtype=torch.float32, neighbours=0.5, greatest=1.0)
+    evidence = Evidence(
+        oracle=zeros.double(), dtype=torch.float32, nearby_gradient=0.5, largest_gradient=1.0
+    )
     assert judge(sample, evidence).verdict == verdict
 
 

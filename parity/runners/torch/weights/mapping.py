@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from parity.core.errors import SpecError, unknown_name
 from parity.runners.torch.copying import distinct, is_plain, stored_tensors
+from parity.runners.torch.internals import without_wrappers
 from parity.runners.torch.weights.inference import infer_links, is_constant, same_values
 from parity.runners.torch.weights.links import Link, Piece, joined
 from parity.spec.schema import WeightSource
@@ -187,11 +188,8 @@ def _unexplained(links: list[Link], targets: dict[str, Tensor]) -> list[str]:
 def _namesakes(sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> dict[str, str]:
     """By target, the source of the same name, seeing through a wrapper on either side."""
 
-    def bare(name: str) -> str:
-        return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
-
     def views(names: Mapping[str, Tensor]) -> list[dict[str, str]]:
-        whole = {bare(name): name for name in names}
+        whole = {without_wrappers(name): name for name in names}
         prefixes = {"".join(f"{p}." for p in n.split(".")[:-1][:d]) for n in whole for d in (1, 2)}
         return [
             {short.removeprefix(p): name for short, name in whole.items() if short.startswith(p)}
@@ -241,3 +239,21 @@ def _untied(
             if tensor.data_ptr() != targets[target].data_ptr():
                 pairs.append((first, name))
     return tuple(pairs)
+
+
+def load_parameters(
+    module: nn.Module, weights: Mapping[str, Tensor], field: str, source: str
+) -> None:
+    """Give `module` weights from elsewhere, all of them or none."""
+    parameters = dict(module.named_parameters())
+    unequal = parameters.keys() ^ weights.keys() or {
+        n for n in parameters if parameters[n].shape != weights[n].shape
+    }
+    if unequal:
+        raise SpecError.at(
+            field,
+            f"The model's parameters differ between here and {source}, in name or shape: "
+            f"{', '.join(sorted(unequal)[:5])}. They cannot be given the same weights.",
+        )
+    for name, parameter in parameters.items():
+        parameter.data = weights[name].to(parameter.dtype)

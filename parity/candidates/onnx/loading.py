@@ -1,5 +1,6 @@
-"""Modules that stand for the model and call ONNX Runtime. Its packages are an extra."""
+"""Opens an exported graph, or a user's file, as a function with the model's signature."""
 
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -8,45 +9,39 @@ import torch
 from torch import nn
 
 from parity.candidates.building import kept_for, put_tensors, require, take_tensors
-from parity.candidates.export.capture import Call, without_objects
+from parity.candidates.export.capture import FlatCall, without_objects
 from parity.candidates.onnx import foreign
 from parity.core.errors import Refusal
 from parity.runners.example import Example
+from parity.runners.onnx.runner import OnnxRunner
+from parity.runners.request import Weights
+from parity.runners.torch.built import BuiltRunner
 from parity.runners.torch.context import Context
 
 if TYPE_CHECKING:
-    from parity.candidates.onnx.session import Session
+    from parity.runners.onnx.session import Session
 
 
-def build(module: nn.Module, context: Context) -> Any:
-    require("onnx", "onnx", "onnxruntime", "onnxscript")
-    if context.dtype == torch.bfloat16:
-        raise Refusal("ONNX Runtime takes no bfloat16 tensors here; use float32 or float16")
-    if module.training:
-        raise Refusal("an ONNX graph is for inference; leave mode at eval")
-    return (_from_file if context.options.file else _exported)(module, context)
+def make_runner(plain: BuiltRunner) -> OnnxRunner:
+    def load(dtype: torch.dtype | None, weights: Weights) -> Callable[..., Any]:
+        require("onnx", "onnx", "onnxruntime", "onnxscript")
+        if (dtype or plain.dtype) == torch.bfloat16:
+            raise Refusal("ONNX Runtime takes no bfloat16 tensors here; use float32 or float16")
+        if plain.train:
+            raise Refusal("an ONNX graph is for inference; leave mode at eval")
+        module = plain.plain_copy(dtype, plain.device, weights, shared=False)
+        opened = _from_file if plain.options.file else _exported
+        return opened(module, plain.context(dtype, plain.device))
+
+    return OnnxRunner(**plain.common_fields(), load=load, takes_weights=not plain.options.file)
 
 
-class _Runner(nn.Module):
-    """It has no children: none of the module's layers runs, and its weights are not the graph's."""
-
-    def __init__(self, run: Any) -> None:
-        super().__init__()
-        self._run = [run]
-
-    def __deepcopy__(self, memo: object) -> "_Runner":
-        return self
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run[0](args, kwargs)
-
-
-def _exported(module: nn.Module, context: Context) -> nn.Module:
+def _exported(module: nn.Module, context: Context) -> Callable[..., Any]:
     from parity.candidates.onnx import graphs
 
     exports, sessions = kept_for(context), dict[object, "Session"]()
 
-    def prepared(call: Call) -> tuple["Session", Any]:
+    def prepared(call: FlatCall) -> tuple["Session", Any]:
         signature = call.signature
         if signature not in exports:
             exports[signature] = graphs.export(call, context.options)
@@ -56,17 +51,17 @@ def _exported(module: nn.Module, context: Context) -> nn.Module:
                 sessions[signature] = _open(path, module, context)
         return sessions[signature], exports[signature].outline
 
-    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = Call(module, args, kwargs)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = FlatCall(module, args, kwargs)
         session, outline = prepared(call)
         feed = {graphs.input_name(number): tensor for number, tensor in enumerate(call.inputs)}
         return put_tensors(outline, session.run(feed))
 
-    prepared(Call(module, context.example.args, dict(context.example.kwargs)))
-    return _Runner(run)
+    prepared(FlatCall(module, context.example.args, dict(context.example.kwargs)))
+    return run
 
 
-def _from_file(module: nn.Module, context: Context) -> nn.Module:
+def _from_file(module: nn.Module, context: Context) -> Callable[..., Any]:
     kept, example = kept_for(context), context.example
     if "file" not in kept:
         session = _open(Path(context.options.file), module, context)
@@ -75,17 +70,17 @@ def _from_file(module: nn.Module, context: Context) -> nn.Module:
         kept["file"] = session, without_objects(take_tensors(returned)[0])
     session, outline = kept["file"]
 
-    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = Example(args=args, kwargs=kwargs, names=example.names).tensors()
-        results = session.run(foreign.feed(list(session.inputs), given))
+    def run(*args: Any, **kwargs: Any) -> Any:
+        inputs = Example(args=args, kwargs=kwargs, names=example.names).tensors()
+        results = session.run(foreign.feed(list(session.inputs), inputs))
         return foreign.arrange(outline, dict(zip(session.outputs, results, strict=True)))
 
-    return _Runner(run)
+    return run
 
 
 def _open(path: Path, module: nn.Module, context: Context) -> "Session":
     from parity.candidates.onnx.graphs import fuse
-    from parity.candidates.onnx.session import Session
+    from parity.runners.onnx.session import Session
 
     if not context.options.optimize:
         return Session(path, context.device, None)

@@ -36,9 +36,6 @@ class Session:
         self.inputs = {value.name: _dtype(value.type) for value in self._session.get_inputs()}
         self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
 
-    def __deepcopy__(self, memo: object) -> "Session":
-        return self
-
     def run(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         feed = {
             name: tensors[name].detach().to("cpu", dtype).contiguous().numpy()
@@ -47,7 +44,7 @@ class Session:
         for operator in self._fused or ():
             with torch.profiler.record_function(f"onnxruntime::{operator}"):
                 pass
-        # An optimiser that fused nothing has not been tested, and the path check should say so.
+        # An optimiser that fused nothing has not been tested, and the report should say so.
         region = "onnxruntime" if self._fused != [] else "onnxruntime, with nothing fused"
         with torch.profiler.record_function(region):
             arrays = self._session.run(None, feed)

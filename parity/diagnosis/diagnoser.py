@@ -1,0 +1,47 @@
+"""Adds a diagnosis to a checked case, within a limit of time."""
+
+import time
+
+from parity.checks.case import Checked, summarised
+from parity.diagnosis.clock import Clock
+from parity.diagnosis.steps import Investigation
+from parity.report.base import Verdict
+from parity.report.diagnosis import Diagnosis
+from parity.report.schema import CaseReport
+
+# A tenth of a job's default time limit, and enough for BERT-base on one core.
+CASE_SECONDS = 60.0
+# A sweep's later failures mostly repeat its first ones. Past the first figure they get no smallest
+# case and a few seconds each, which names the module; past the second, nothing.
+_SWEEP_SECONDS, _LATE_CASE_SECONDS = (90.0, 240.0), 5.0
+
+
+class Diagnoser:
+    """One serves a whole job, whose cases share its time."""
+
+    def __init__(self, *, shrink: bool = True) -> None:
+        self._shrink, self._spent = shrink, 0.0
+
+    def diagnose(self, checked: Checked) -> CaseReport:
+        """The report with its diagnosis. Raises nothing, and never changes the verdict."""
+        pair, report, outcome = checked.pair, checked.report, checked.failure
+        if not outcome and not (pair.rule.budget and report.verdict == Verdict.PASS):
+            return report
+        start, early = time.perf_counter(), not outcome or self._spent < _SWEEP_SECONDS[0]
+        investigation = Investigation(pair, Clock(CASE_SECONDS if early else _LATE_CASE_SECONDS))
+        if not outcome:
+            investigation.profile()  # Within a budget, users still want the error by module.
+        elif self._spent >= _SWEEP_SECONDS[1]:
+            investigation.notes.append(
+                "The job's time for diagnosis is spent; run this case alone."
+            )
+        elif any(each.check == "dropout" and each.verdict == "fail" for each in outcome.findings):
+            investigation.locate_dropout()
+        elif outcome.failure or pair.plan.checks.keys() & {"forward", "backward"}:
+            # With no failing tensor, a finding failed, and no smaller case is known to show it.
+            shrink = self._shrink and early and outcome.failure is not None
+            investigation.run(outcome.failure or pair.original, shrink=shrink)
+        seconds = round(time.perf_counter() - start, 3)
+        self._spent += seconds if outcome else 0
+        diagnosis = Diagnosis(**investigation.found, notes=investigation.notes, seconds=seconds)
+        return summarised(report.model_copy(update={"diagnosis": diagnosis}))

@@ -1,0 +1,68 @@
+"""What goes into one pass: a private copy of the arguments, and the upstream gradients."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity.core.errors import SpecError
+from parity.runners.devices import generator
+from parity.runners.example import Example, real_part
+from parity.runners.torch.internals import without_modes
+
+
+def private_inputs(example: Example, *, grad: bool = False) -> tuple[Example, dict[str, Tensor]]:
+    """Copies of the arguments that a side may change, and the leaves that get their gradients."""
+    leaves: dict[str, Tensor] = {}
+
+    def copy_tensor(name: str, tensor: Tensor) -> Tensor:
+        wanted = tensor.requires_grad or name in example.data
+        tensor = same_layout(tensor) if tensor.is_inference() else tensor.detach()
+        if grad and wanted and (tensor.is_floating_point() or tensor.is_complex()):
+            tensor = leaves[name] = tensor.requires_grad_()
+        return same_layout(tensor)
+
+    def copy_object(name: str, leaf: Any) -> Any:
+        # A cache object that one run has filled would change the next.
+        if not hasattr(leaf, "__dict__") or isinstance(leaf, Tensor) or callable(leaf):
+            return leaf
+        try:
+            return copy.deepcopy(leaf)
+        except Exception:
+            return copy.copy(leaf)
+
+    with torch.enable_grad():
+        copied = example.map(copy_tensor)
+    return copied.map_leaves(copy_object), leaves
+
+
+def same_layout(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, which `clone` keeps only for a dense tensor."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous():
+        return tensor.clone()
+    core = tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+    return core.new_empty_strided(core.shape, core.stride()).copy_(core).expand(tensor.shape)
+
+
+@without_modes()  # In a float64 run, the draw and its rounding must not be widened.
+def upstream_gradient(
+    name: str, output: Tensor, example: Example, seed: int, dtype: torch.dtype
+) -> Tensor:
+    """The same values for every side and dtype: drawn by name, contiguous, rounded to the job's
+    `dtype`, and zero at padding."""
+    if name in example.upstream:
+        drawn = example.upstream[name]
+        if drawn.shape != output.shape:
+            raise SpecError.at(
+                "upstream",
+                f"{name} has shape {list(output.shape)}, but its gradient {list(drawn.shape)}.",
+            )
+    else:
+        source = generator(seed, "upstream", name)
+        drawn = torch.randn(output.shape, generator=source, dtype=torch.float32, device="cpu")
+        # A lone number near 0 would silence the output, and one near 1 hide its being ignored.
+        drawn = drawn.abs() + 1.5 if drawn.numel() == 1 else drawn
+    drawn = drawn.to(dtype).to(output.dtype).to(output.device)
+    real = real_part(example, name, output)
+    return drawn if real is None else drawn.where(real, 0)

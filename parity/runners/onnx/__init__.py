@@ -1,0 +1,1 @@
+"""Runs a side in ONNX Runtime, whose packages are an extra."""

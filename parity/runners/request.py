@@ -1,0 +1,55 @@
+"""What a runner is asked to do."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from parity.runners.example import Example
+
+#: Tensors under the names that they have in the plain module.
+Weights = Mapping[str, Tensor]
+#: From the side's module and its own copy of the inputs, to the outputs to compare.
+Caller = Callable[[Any, Example], Any]
+
+
+def call_once(module: Any, inputs: Example) -> Any:
+    return inputs.select(module(*inputs.args, **inputs.kwargs))
+
+
+class ModuleCall(NamedTuple):
+    """One call of a submodule: its name, and how many calls of it came before."""
+
+    name: str
+    number: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One pass of one side."""
+
+    #: The inputs, with any upstream gradients that are not to be drawn from the seed.
+    example: Example
+    #: Replacements for some of the weights.
+    weights: Weights = field(default_factory=dict)
+    #: Widen every operator to this dtype. None runs the side untouched, in the job's dtype.
+    dtype: torch.dtype | None = None
+    #: Casts to bfloat16 still round, and `Result.in_bfloat16` says if there were any.
+    keep_bfloat16: bool = False
+    #: Whether gradients are enabled, and whether the backward pass is then made.
+    grad: bool = False
+    backward: bool = False
+    #: For dropout and the like. Default: the job's.
+    seed: int | None = None
+    #: Run on a new copy of the side, which no earlier call has left state in.
+    fresh: bool = False
+    #: List the operators and compiled regions that run, in `Result.events`.
+    trace: bool = False
+    #: How the side is called. Another function may make several steps of cached decoding, say.
+    call: Caller = call_once
+    #: Call only the submodule of this name. The example then holds that submodule's arguments.
+    module: str = ""
+    #: Copy the arguments of these calls to `Result.module_inputs`.
+    record: Collection[ModuleCall] = ()

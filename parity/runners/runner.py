@@ -1,0 +1,144 @@
+"""The one interface to a side of a comparison, wherever and however it runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from parity.core.descriptors import Implementation
+from parity.core.errors import SideError, SpecError, Unsupported
+from parity.report.progress import Progress
+from parity.report.schema import Environment
+from parity.runners.request import Request, Weights, call_once
+from parity.runners.result import Result
+from parity.runners.torch.copying import distinct
+from parity.runners.torch.weights.mapping import WeightMap, weights_of
+
+if TYPE_CHECKING:
+    from parity.runners.torch.instance import Instance
+
+# From this many weights on, a spare copy of the model is worth freeing: 128 MB in float64.
+_LARGE = 2**24
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """What a runner can be asked. It raises `SideError`, from `Unsupported`, for the rest."""
+
+    gradients: bool
+    float64: bool
+    #: It takes any inputs and seed, and not only those that were recorded.
+    new_inputs: bool = True
+    new_weights: bool = True
+    #: It is built anew from new weights, so whatever it derives from them follows them.
+    rebuilds: bool = True
+    #: It is a Python callable in this process: `Runner.function`, and `Request.call`.
+    function: bool = False
+    #: It is a torch module in this process: `Runner.instance`, `Request.module` and `record`.
+    modules: bool = False
+
+
+@dataclass(kw_only=True, eq=False)
+class Runner(ABC):
+    #: `reference` or `candidate`.
+    role: str
+    name: str
+    implementation: Implementation
+    #: The model's plain module in the job's dtype, under this side's config. It is never run or
+    #: changed: it gives the weights, and the names that results are reported under.
+    plain: nn.Module
+    device: torch.device
+    dtype: torch.dtype
+    seed: int
+    train: bool = False
+    #: Its config and options, for the report; and its overrides of the training check's optimiser.
+    settings: dict[str, Any] = field(default_factory=dict)
+    optimizer: Mapping[str, Any] = field(default_factory=dict)
+    progress: Progress = field(default_factory=Progress)
+    #: Where it runs or was recorded, if that is not this process.
+    environment: Environment | None = None
+
+    @property
+    @abstractmethod
+    def abilities(self) -> Abilities: ...
+
+    @abstractmethod
+    def _run(self, request: Request) -> Result: ...
+
+    def run(self, request: Request) -> Result:
+        """Make one pass. The request's tensors stay unchanged. Raises `SideError`."""
+        able = self.abilities
+        needs = {
+            "compute gradients": request.backward and not able.gradients,
+            "run in float64": request.dtype == torch.float64 and not able.float64,
+            "be called from this process": request.call is not call_once and not able.function,
+            "show its modules": (request.module or request.record) and not able.modules,
+        }
+        for what, lacking in needs.items():
+            if lacking:
+                raise self.cannot(what)
+        return self._run(request)
+
+    def function(self) -> Callable[..., Any]:
+        """The side as its user would call it, with the original weights."""
+        raise self.cannot("be called from this process")
+
+    def instance(
+        self,
+        dtype: torch.dtype | None = None,
+        weights: Weights | None = None,
+        *,
+        fresh: bool = False,
+        writable: bool = False,
+    ) -> "Instance":
+        """The module that serves requests with this dtype and these weights, or a `fresh` one.
+
+        Its parameters may share memory with other instances', unless it is `writable`.
+        """
+        raise self.cannot("show its modules")
+
+    def running(self, stage: str) -> AbstractContextManager[None]:
+        """To be entered around a call of `function`."""
+        return running(self.progress, self.role, stage)
+
+    def cannot(self, what: str) -> SideError:
+        return SideError(self.role, "forward", Unsupported(f"{self.name} cannot {what}"))
+
+    @property
+    def weight_map(self) -> WeightMap:
+        """Which of its tensors are which of the plain module's, where that can be seen."""
+        return WeightMap()
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """The plain module's floating-point tensors, each under its first name."""
+        return distinct(weights_of(self.plain))
+
+    @cached_property
+    def weight_count(self) -> int:
+        return sum(tensor.numel() for tensor in self.weights.values())
+
+    @property
+    def is_large(self) -> bool:
+        return self.weight_count >= _LARGE
+
+    def common_fields(self) -> dict[str, Any]:
+        """The arguments that make another kind of runner for the same side."""
+        return {each.name: getattr(self, each.name) for each in fields(Runner)}
+
+
+@contextmanager
+def running(progress: Progress, role: str, stage: str) -> Iterator[None]:
+    """Announce that a side's code is about to run, and attribute any exception to that side."""
+    progress.announce(role, stage)
+    try:
+        yield
+    except (SideError, SpecError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise SideError(role, stage, error) from error

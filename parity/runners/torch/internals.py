@@ -1,0 +1,159 @@
+"""Every use of an interface that torch keeps private. Check this file when torch is upgraded."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+CAST = torch.ops.aten._to_copy.default
+#: The softmax that gives zeros, not NaN, for a query with no key.
+SAFE_SOFTMAX = torch._safe_softmax
+SOFTMAXES = frozenset({torch.ops.aten._softmax.default, torch.ops.aten._safe_softmax.default})
+#: `Module.__call__` prefers this attribute, which is where `Module.compile` puts its result.
+CALL_OVERRIDE = "_compiled_call_impl"
+#: The attributes in which a module registers its tensors and children.
+REGISTERS = frozenset({"_parameters", "_buffers", "_modules"})
+
+
+class DispatchMode(TorchDispatchMode):
+    """The base of our dispatch modes, which see every operator that runs."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # torch would import its compiler, for over a second, to hide the handler from it.
+        return False
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        # A compiled function that meets a dispatch mode stays uncompiled for good.
+        with uncompiled(), self:
+            yield
+
+
+def without_modes() -> Any:
+    """A context or decorator within which no dispatch mode is active."""
+    return _disable_current_modes()
+
+
+def without_dispatch() -> Any:
+    """As `without_modes`, much cheaper, and for plain tensors only."""
+    return torch._C._DisableTorchDispatch()
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """A context in which compiled code runs eagerly. It does not import the compiler."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
+
+
+def always_compiled() -> Any:
+    """A context in which the compiler raises where it would fall back to eager."""
+    # Past its default limit of 8, torch runs each new shape uncompiled.
+    return torch._dynamo.config.patch(
+        recompile_limit=128,
+        accumulated_recompile_limit=2**16,
+        fail_on_recompile_limit_hit=True,
+        suppress_errors=False,
+    )
+
+
+def exporting_ones_as_dynamic(enabled: bool) -> Any:
+    """A context in which an axis of size 1 in the example is not fixed at 1."""
+    settings: Any = torch.fx.experimental._config
+    return settings.patch(backed_size_oblivious=enabled)
+
+
+def inductor_default_cache() -> str:
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    return default_cache_dir()
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether a call of this module itself goes through `torch.compile`."""
+    parts = (vars(module).get(name) for name in ("function", "forward", CALL_OVERRIDE))
+    return type(module).__name__ == "OptimizedModule" or any(
+        hasattr(part, "_torchdynamo_orig_callable") for part in parts
+    )
+
+
+def before_compiling(module: Any) -> Any:
+    """The module that `torch.compile` wrapped; any other as it is."""
+    return getattr(module, "_orig_mod", module)
+
+
+def without_wrappers(name: str) -> str:
+    """A tensor's dotted name, less the steps that compiling and checkpointing add."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """The module's call with its hooks, ignoring `CALL_OVERRIDE`."""
+    return partial(type(module)._call_impl, module)
+
+
+def tensor_registers(module: nn.Module) -> tuple[Any, Any]:
+    """The dictionaries that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def copy_hooks(source: Tensor, target: Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+def version(tensor: Tensor) -> int:
+    """Grows with each write to the tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@cache
+def written_arguments(operator: Any) -> frozenset[int | str]:
+    """The arguments that an operator writes to, by position and by name."""
+    return frozenset(
+        key
+        for position, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+        for key in (position, argument.name)
+    )
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+@contextmanager
+def profiled(*, memory: bool) -> Iterator[list[Any]]:
+    """Yields a list that afterwards holds each thread's events. It stays empty inside a user's own
+    profiler. This is the older profiler, because the newer prints to stderr whenever it starts."""
+    autograd: Any = torch.autograd
+    threads: list[Any] = []
+    if autograd._profiler_enabled():
+        yield threads
+        return
+    extra = torch._C._profiler._ExperimentalConfig()
+    state = autograd.ProfilerState.CPU
+    autograd._enable_profiler_legacy(
+        autograd.ProfilerConfig(state, False, memory, False, False, False, extra)
+    )
+    # Compiled code marks its regions only when it is told that a profiler runs.
+    autograd.profiler._set_is_profiler_enabled(True)
+    try:
+        yield threads
+    finally:
+        autograd.profiler._set_is_profiler_enabled(False)
+        threads += autograd._disable_profiler_legacy()
