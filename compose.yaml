@@ -1,4 +1,4 @@
-# The API, Postgres and workers. docs/operations.md has the steps; in short:
+# The API, Postgres and workers. docs/service.md has the steps; in short:
 #   echo "POSTGRES_PASSWORD=$(openssl rand -hex 24)" > .env
 #   docker compose run --rm api token create admin --scope admin
 #   docker compose up --detach --scale worker=3       # with --profile gpu for a CUDA worker too

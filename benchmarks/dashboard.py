@@ -30,6 +30,10 @@ from parity_service.startup import open_service
 from parity_service.store.columns import now
 from parity_service.store.tables import cases, documents, jobs
 
+import parity
+from parity.report.assembly import assemble
+from parity.report.schema import Report
+
 TARGET_MS = 200
 SPECS, REPEATS = 40, 11
 SOUND = {"model": "bert-attention"}

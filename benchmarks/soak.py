@@ -23,8 +23,8 @@ from pathlib import Path
 
 import psutil
 import psycopg
-
 from parity_service.client import Client
+
 from tests.service.harness import FAILING, TINY, Process, Server
 from tests.service.postgres import Postgres
 

@@ -7,13 +7,15 @@ reading a spec or a report never imports torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from parity.core.version import VERSION
+
 if TYPE_CHECKING:
     from parity.core.errors import SpecError
     from parity.library import assert_parity, compare, run
     from parity.report.schema import Report, Verdict
     from parity.spec.schema import Spec
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["Report", "Spec", "SpecError", "Verdict", "assert_parity", "compare", "run"]
 
 _HOMES = {

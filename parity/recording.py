@@ -26,7 +26,8 @@ from parity.spec.cases import expand
 from parity.spec.schema import Spec
 
 # Each trial stores three copies of every gradient, so that probes would make the bundle of a
-# larger model gigabytes. Such a model is recorded on its original inputs, unless its spec names probes.
+# larger model gigabytes. Such a model is recorded on its original inputs only, unless its spec
+# names probes.
 _PROBED_ELEMENTS = 2**20
 
 

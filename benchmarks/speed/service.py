@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from benchmarks.speed.work import BERT, FIXED, GPT2, SMALL_GPT2, SWEEP, TRAINING, faster, medians
 from parity_service.settings import Settings
+
+from benchmarks.speed.work import BERT, FIXED, GPT2, SMALL_GPT2, SWEEP, TRAINING, faster, medians
 from tests.service.harness import PARITY, Server
 
 _SEEDS = itertools.count()

@@ -1,1 +1,1 @@
-"""Keeps a reference's runs from one job to the next. docs/speed.md says what the key covers."""
+"""Keeps a reference's runs from one job to the next. docs/service.md says what the key covers."""

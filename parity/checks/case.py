@@ -57,7 +57,8 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
         if comparable and checks.keys() <= {"memory", "speed"}:
             # A pass says that the model is the same, which a measurement alone cannot.
             outcomes[0].notes.append(
-                "Outputs were compared on the original inputs; add forward to the checks for the probes."
+                "Outputs were compared on the original inputs only. "
+                "Add forward to the checks to run the probes."
             )
             forward = replace(pair, plan=Plan(checks={"forward": None}, grad=False))
             outcomes.append(passes.check(forward, None))

@@ -18,6 +18,7 @@ from parity.runners.example import cast
 from parity.runners.torch.arguments import example_of
 from parity.runners.torch.copying import Function, as_module, is_plain, private_copy
 from parity.runners.torch.internals import before_compiling, is_compiled
+from parity.runners.torch.runner import ModuleRunner
 from parity.runners.torch.weights.links import push
 from parity.runners.torch.weights.mapping import (
     establish,

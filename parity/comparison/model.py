@@ -45,8 +45,8 @@ class Model(ABC):
 
     def vary(self, changes: Mapping[str, Any]) -> Any:
         """The case's inputs with a probe's `changes`. Raises `SpecError` if they do not apply."""
-        given = self.case.inputs.model_dump(exclude_unset=True)
-        return validate(self.case.family.inputs, {**given, **changes}, "inputs")
+        stated = self.case.inputs.model_dump(exclude_unset=True)
+        return validate(self.case.family.inputs, {**stated, **changes}, "inputs")
 
     def variations(self) -> Mapping[str, Mapping[str, Any]]:
         """Further changes of the inputs worth a probe, by label, beyond lengths and padding."""

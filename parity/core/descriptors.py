@@ -92,8 +92,8 @@ class Check:
 class Probe:
     name: str
     summary: str
-    #: `module:function`. From a `Pair`, it yields `Trial`s for the engine to run and judge, `Finding`s
-    #: of its own, or notes. It raises `NotApplicable` with the reason where it does not suit.
+    #: `module:function`. From a `Pair`, it yields `Trial`s to be run and judged, `Finding`s of
+    #: its own, or notes. It raises `NotApplicable` with the reason where it does not suit.
     run: str
     #: It also runs after a failure, because what it finds would explain that.
     explains: bool = False
@@ -103,8 +103,8 @@ class Probe:
 class Cause:
     name: str
     summary: str
-    #: `module:function`. From a `Lab`, it yields `Hypothesis`es. They are only suggestions: one is
-    #: reported if it closes the gap.
+    #: `module:function`. From `Experiments`, it yields each `Hypothesis` worth trying. One is
+    #: reported only if it closes the gap.
     run: str
     #: It changes nothing but gradients.
     backward: bool = False

@@ -1,7 +1,7 @@
-"""Stage 4: after a failure, where it starts, why, and the smallest case that shows it.
+"""After a failure: where it starts, why, and the smallest case that shows it.
 
-`scene` picks the pass and the arithmetic to study. `tape`, `survey` and `location` find the module,
-`pattern` and `nan` the error's shape, `causes` the reason and `smallest` the trigger.
+`failure` picks the pass and the dtype to study. `run_log`, `module_errors` and `location` find the
+module, `pattern` and `nan` the error's shape, `causes` the reason and `smallest` the trigger.
 
 Importing this package does not import torch, so that the registry of causes can be listed.
 """

@@ -6,7 +6,7 @@ import torch
 
 from parity.core.descriptors import COMPILED
 from parity.core.errors import SideError
-from parity.diagnosis.scene import Scene
+from parity.diagnosis.failure import Failure
 
 # Each does what the one before it does, and more.
 _BACKENDS = {
@@ -15,18 +15,18 @@ _BACKENDS = {
 }
 
 
-def ran_compiled(scene: Scene) -> bool:
-    events = scene.pair.original.candidate.events
+def ran_compiled(failure: Failure) -> bool:
+    events = failure.pair.original.candidate.events
     return any(re.search(COMPILED, event) for event in events)
 
 
-def narrow_by_backend(scene: Scene) -> str:
+def narrow_by_backend(failure: Failure) -> str:
     passing: list[str] = []
     for backend, meaning in _BACKENDS.items():
-        scene.clock.check()
+        failure.clock.check()
         try:
             with torch.compiler.set_stance("default", force_backend=backend):
-                failed = scene.pair.compare(scene.trial.of("diagnosis")).failed
+                failed = failure.pair.compare(failure.trial.of("diagnosis")).failed
         except SideError:
             continue
         if failed:

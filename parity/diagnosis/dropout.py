@@ -18,12 +18,14 @@ def other_dropout(pair: Pair) -> str | None:
     """The first module within which the two sides drop at different rates, in train mode."""
     sides = [replace(side, train=True).instance() for side in (pair.reference, pair.candidate)]
     modules = paired_modules(*sides)
-    ours, theirs = (_rates(pair, *side) for side in zip(sides, modules, strict=True))
+    reference, candidate = (_rates(pair, *side) for side in zip(sides, modules, strict=True))
     # A rate that could not be read is NaN, and proves no difference.
     known = (
-        call for call in ours if call in theirs and math.isfinite(sum(ours[call] + theirs[call]))
+        call
+        for call in reference
+        if call in candidate and math.isfinite(sum(reference[call] + candidate[call]))
     )
-    return next((call.name for call in known if ours[call] != theirs[call]), None)
+    return next((call.name for call in known if reference[call] != candidate[call]), None)
 
 
 def _rates(

@@ -12,8 +12,8 @@ from functools import cached_property
 import torch
 
 from parity.core.errors import SideError
-from parity.diagnosis.survey import Survey
-from parity.diagnosis.tape import Port
+from parity.diagnosis.module_errors import ModuleErrors
+from parity.diagnosis.run_log import Boundary
 from parity.judge.rule import LOGIC_LIMIT
 from parity.report.diagnosis import ModuleError
 from parity.runners.request import ModuleCall
@@ -30,194 +30,211 @@ _CHART_POSITIONS = 64
 
 
 @dataclass(frozen=True)
-class Evidence:
+class WrongCall:
     culprit: ModuleCall
     ratio: float
     #: The boundary at which it shows.
     call: ModuleCall
-    port: Port
+    boundary: Boundary
 
 
 @dataclass
 class Location:
-    survey: Survey
-    #: Forcing outgoing the candidate raise, so modules are judged as they were observed.
+    errors: ModuleErrors
+    #: The candidate raised when given the reference's values, so it is judged on its own.
     unforced: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         try:
-            self.unforced = not self.survey.forced.candidate.records.keys() >= {*self.survey.calls}
+            self.unforced = not self.errors.forced.candidate.records.keys() >= {*self.errors.calls}
         except SideError:
             self.unforced = True
 
     def _is_forced(self, call: ModuleCall) -> bool:
-        return not self.unforced and call in self.survey.forced_calls
+        return not self.unforced and call in self.errors.forced_calls
 
-    def _result(self, call: ModuleCall) -> float | None:
+    def _own_error(self, call: ModuleCall) -> float | None:
         """The error of a call's results that is its own; None where that cannot be told."""
-        survey = self.survey
-        view = survey.forced if self._is_forced(call) else survey.observed
-        if view.candidate.records[call].detaches:
-            return survey.error(call, view).ratio
-        incoming = [triple for _, triple in survey.tensors(call, survey.incoming, view)]
-        if any(truth and not theirs for truth, _, theirs in incoming):
+        errors = self.errors
+        logs = errors.forced if self._is_forced(call) else errors.observed
+        if logs.candidate.records[call].detaches:
+            return errors.error(call, logs).ratio
+        incoming = [triple for _, triple in errors.tensors(call, errors.incoming, logs)]
+        if any(oracle and not candidate for oracle, _, candidate in incoming):
             return None  # No gradient reached it.
-        if not self._is_forced(call) and survey.port_error(call, survey.incoming, view).ratio > 1:
+        if (
+            not self._is_forced(call)
+            and errors.boundary_error(call, errors.incoming, logs).ratio > 1
+        ):
             return None
-        return survey.error(call, view).ratio
+        return errors.error(call, logs).ratio
 
-    def _handed(self, call: ModuleCall, *, main: bool = False) -> float:
+    def _input_error(self, call: ModuleCall, *, main: bool = False) -> float:
         """The error of what its parent gives to a call."""
-        if not self._is_forced(call) or self.survey.parents[call] is None:
+        if not self._is_forced(call) or self.errors.parents[call] is None:
             return 0.0
-        if self.survey.forced.candidate.records[call].detaches:
+        if self.errors.forced.candidate.records[call].detaches:
             return 0.0
-        return self.survey.port_error(
-            call, self.survey.incoming, self.survey.forced, main=main
+        return self.errors.boundary_error(
+            call, self.errors.incoming, self.errors.forced, main=main
         ).ratio
 
     @cached_property
-    def _faint(self) -> float:
+    def _least_ratio(self) -> float:
         """The least error over limit that counts. In float64 it follows the failure down: a fault
         that fails only the gradients may stay under the limit all through forward."""
-        if self.survey.scene.regime != "logic":
+        if self.errors.failure.kind != "logic":
             return 1.0
-        return min(1.0, max(self.survey.gap / LOGIC_LIMIT / _DILUTED, _NOISE))
+        return min(1.0, max(self.errors.gap / LOGIC_LIMIT / _DILUTED, _NOISE))
 
     @cached_property
     def _suspects(self) -> list[ModuleCall]:
         """Calls whose error reaches the end. One that is gone by the time that an enclosing module
         returns only means that the two sides draw their inner boundaries differently."""
-        survey = self.survey
-        if survey.scene.regime == "precision":
-            return survey.calls
-        wrong = {call for call in survey.calls if survey.error(call).ratio > self._faint}
-        if survey.scene.backward:
-            return [call for call in survey.calls if call in wrong or self._handed(call) > 1]
-        wrong |= {call for call in survey.calls if survey.parents[call] is None}
+        errors = self.errors
+        if errors.failure.kind == "precision":
+            return errors.calls
+        wrong = {call for call in errors.calls if errors.error(call).ratio > self._least_ratio}
+        if errors.failure.backward:
+            return [call for call in errors.calls if call in wrong or self._input_error(call) > 1]
+        wrong |= {call for call in errors.calls if errors.parents[call] is None}
         found: list[ModuleCall] = []
-        for call in survey.calls:
-            if call in wrong and wrong.issuperset(survey.ancestors(call)):
+        for call in errors.calls:
+            if call in wrong and wrong.issuperset(errors.ancestors(call)):
                 found.append(call)
-            elif call not in wrong and self._completes_a_sibling(call):
-                found = [each for each in found if survey.parents[each] != survey.parents[call]]
+            elif call not in wrong and self._compensates_for_previous_module(call):
+                found = [each for each in found if errors.parents[each] != errors.parents[call]]
         return found
 
-    def _completes_a_sibling(self, call: ModuleCall) -> bool:
-        """It is right on its own side's input, which is not ours, and wrong on ours."""
-        other_input = self.survey.port_error(call, "input", self.survey.observed, main=True)
-        return other_input.ratio > 1 and (self._result(call) or 0) > 1 and self._handed(call) <= 1
+    def _compensates_for_previous_module(self, call: ModuleCall) -> bool:
+        """It expects another input than the reference's module does, and is right on that input."""
+        other_input = self.errors.boundary_error(call, "input", self.errors.observed, main=True)
+        return (
+            other_input.ratio > 1
+            and (self._own_error(call) or 0) > 1
+            and self._input_error(call) <= 1
+        )
 
-    def _evidence(self) -> Iterator[Evidence]:
-        seen: set[Evidence] = set()
+    def _all_wrong_calls(self) -> Iterator[WrongCall]:
+        seen: set[WrongCall] = set()
         for call in self._suspects:
-            found = list(self._handed_down(call, main=True))
-            if (own := self._result(call) or 0.0) > self._faint:
-                found.append(Evidence(call, own, call, self.survey.outgoing))
+            found = list(self._wrong_inputs(call, main=True))
+            if (own := self._own_error(call) or 0.0) > self._least_ratio:
+                found.append(WrongCall(call, own, call, self.errors.outgoing))
             # A mask or a table may come in another form, so it is blamed only for a first
             # difference that nothing else explains.
-            if not found and not seen and self.survey.scene.regime != "precision":
-                found = list(self._handed_down(call, main=False))
+            if not found and not seen and self.errors.failure.kind != "precision":
+                found = list(self._wrong_inputs(call, main=False))
             yield from (each for each in found if each not in seen)
             seen.update(found)
 
-    def _handed_down(self, call: ModuleCall, *, main: bool) -> Iterator[Evidence]:
+    def _wrong_inputs(self, call: ModuleCall, *, main: bool) -> Iterator[WrongCall]:
         """Errors in what the modules around a call hand to the next one in, from the top."""
-        survey = self.survey
-        for inner in reversed([call, *survey.ancestors(call)]):
-            error = self._handed(inner, main=main)
-            if error > self._faint and (parent := survey.parents[inner]):
-                yield Evidence(parent, error, inner, survey.incoming)
+        errors = self.errors
+        for inner in reversed([call, *errors.ancestors(call)]):
+            error = self._input_error(inner, main=main)
+            if error > self._least_ratio and (parent := errors.parents[inner]):
+                yield WrongCall(parent, error, inner, errors.incoming)
 
     @cached_property
-    def evidence(self) -> list[Evidence]:
+    def wrong_calls(self) -> list[WrongCall]:
         """In the order of the pass, without what is minor."""
-        found = list(self._evidence())
+        found = list(self._all_wrong_calls())
         top = max((each.ratio for each in found), default=0)
-        least = max(top / _MINOR[self.survey.scene.regime], min(1, top / _MINOR["precision"]))
+        least = max(top / _MINOR[self.errors.failure.kind], min(1, top / _MINOR["precision"]))
         return [each for each in found if each.ratio >= least]
 
     @cached_property
     def culprits(self) -> list[ModuleCall]:
         """Every call that is wrong by itself, however little."""
-        return list(dict.fromkeys(each.culprit for each in self._evidence()))
+        return list(dict.fromkeys(each.culprit for each in self._all_wrong_calls()))
 
     @cached_property
     def changes_input(self) -> ModuleCall | None:
         """A call that overwrites a tensor which its caller still needs. Forcing hides that, since
         it hands out copies."""
-        survey, view = self.survey, self.survey.observed
-        for call in survey.calls:
-            theirs, ours = view.candidate.records[call], view.reference.records[call]
-            parent = survey.parents[call]
-            if theirs.changes_input and not ours.changes_input and parent in self._suspects:
+        errors, logs = self.errors, self.errors.observed
+        for call in errors.calls:
+            candidate, reference = logs.candidate.records[call], logs.reference.records[call]
+            parent = errors.parents[call]
+            if candidate.changes_input and not reference.changes_input and parent in self._suspects:
                 return call
         return None
 
     @cached_property
     def culprit(self) -> ModuleCall | None:
-        survey = self.survey
-        if self.evidence:
-            first = self.evidence[0]
-            parent = survey.parents[first.culprit]
+        errors = self.errors
+        if self.wrong_calls:
+            first = self.wrong_calls[0]
+            parent = errors.parents[first.culprit]
             # If its parent is wrong with this one put right, the parent may be making up for it.
             if (
                 parent
-                and first.port == "output"
+                and first.boundary == "output"
                 and any(
                     e.culprit == parent or self._is_folded(e.culprit, first.culprit)
-                    for e in self.evidence
+                    for e in self.wrong_calls
                 )
             ):
                 return parent
             return first.culprit
-        if survey.scene.regime != "logic":
+        if errors.failure.kind != "logic":
             return None
         if self.changes_input:
             return self.changes_input
         for call in self._suspects[:1]:
-            for each in (call, *survey.ancestors(call)):
-                if survey.port_error(each, survey.incoming, survey.observed).ratio <= 1:
+            for each in (call, *errors.ancestors(call)):
+                if errors.boundary_error(each, errors.incoming, errors.observed).ratio <= 1:
                     return each
-        return survey.calls[-1] if survey.calls else None
+        return errors.calls[-1] if errors.calls else None
 
     def _is_folded(self, call: ModuleCall, into: ModuleCall) -> bool:
         """A sibling that has lost its weights, as a batch norm does to its convolution."""
-        survey = self.survey
-        ours, theirs = (list(side[call.name].parameters()) for side in (survey.ours, survey.theirs))
-        siblings = call != into and survey.parents[call] == survey.parents[into]
-        return siblings and bool(ours) and not theirs
+        errors = self.errors
+        reference, candidate = (
+            list(side[call.name].parameters())
+            for side in (errors.in_reference, errors.in_candidate)
+        )
+        siblings = call != into and errors.parents[call] == errors.parents[into]
+        return siblings and bool(reference) and not candidate
 
     def chart(self) -> list[ModuleError]:
-        survey = self.survey
-        own = {call: self._result(call) for call in survey.calls}
-        for call in survey.calls:
-            if (parent := survey.parents[call]) and (known := own[parent]) is not None:
-                own[parent] = max(known, self._handed(call, main=True))
-        for each in self.evidence:
+        errors = self.errors
+        own = {call: self._own_error(call) for call in errors.calls}
+        for call in errors.calls:
+            if (parent := errors.parents[call]) and (known := own[parent]) is not None:
+                own[parent] = max(known, self._input_error(call, main=True))
+        for each in self.wrong_calls:
             own[each.culprit] = max(own[each.culprit] or 0.0, each.ratio)
         return [
             ModuleError(
                 name=call.name,
-                stage=survey.scene.stage,
-                relative=_short(survey.error(call).relative),
-                ratio=_short(survey.error(call).ratio),
+                stage=errors.failure.stage,
+                relative=_short(errors.error(call).relative),
+                ratio=_short(errors.error(call).ratio),
                 own_ratio=None if (ratio := own[call]) is None else _short(ratio),
                 by_position=self._by_position(call),
             )
-            for call in survey.calls
+            for call in errors.calls
         ]
 
     def _by_position(self, call: ModuleCall) -> list[float]:
-        survey = self.survey
-        truth, ours, theirs = survey.observed.at(call, survey.outgoing, MAIN)
-        if not truth or not theirs or truth.shape != theirs.shape or not truth.values.numel():
+        errors = self.errors
+        oracle, reference, candidate = errors.observed.at(call, errors.outgoing, MAIN)
+        if (
+            not oracle
+            or not candidate
+            or oracle.shape != candidate.shape
+            or not oracle.values.numel()
+        ):
             return []
-        axis = survey.scene.layout.position_axis(truth.shape)
-        if axis is None or truth.values.shape[axis] != truth.shape[axis]:
+        axis = errors.failure.layout.position_axis(oracle.shape)
+        if axis is None or oracle.values.shape[axis] != oracle.shape[axis]:
             return []
-        error = (theirs.values.to(truth.values.device) - truth.values).movedim(axis, 0).flatten(1)
-        limit = survey.allowed(truth, ours).rms
+        error = (
+            (candidate.values.to(oracle.values.device) - oracle.values).movedim(axis, 0).flatten(1)
+        )
+        limit = errors.allowed(oracle, reference).rms
         return binned(error.square().mean(1).sqrt() / limit, _CHART_POSITIONS) if limit else []
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from parity.diagnosis.scene import Scene
+from parity.diagnosis.failure import Failure
 from parity.runners import tree
 from parity.runners.torch.calls import Invocation, intercepted
 from parity.runners.torch.internals import DispatchMode, in_backward
@@ -58,16 +58,18 @@ def _special(value: object) -> set[str]:
     return found
 
 
-def first_nan(scene: Scene) -> str | None:
+def first_nan(failure: Failure) -> str | None:
     """Of the candidate in the job's dtype, where its results are not finite."""
-    rows = [row for row in scene.failed_rows if row.question == "finite" and row.worst]
+    rows = [row for row in failure.failed_rows if row.question == "finite" and row.worst]
     if not rows or rows[0].worst is None or math.isfinite(rows[0].worst.candidate):
         return None
-    instance = scene.pair.candidate.instance(None, scene.trial.weights)
-    modules: Mapping[str, nn.Module] = paired_modules(scene.pair.reference.instance(), instance)[1]
+    instance = failure.pair.candidate.instance(None, failure.trial.weights)
+    modules: Mapping[str, nn.Module] = paired_modules(failure.pair.reference.instance(), instance)[
+        1
+    ]
     finder = _Finder()
     with intercepted(modules, finder.around), finder.active():
-        scene.run(instance)
+        failure.run(instance)
     value = "NaN" if math.isnan(rows[0].worst.candidate) else "infinity"
     text = f"the first {value} is at {rows[0].name}{rows[0].worst.index}"
     if finder.nan:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from parity.comparison.rows import Comparison
 from parity.diagnosis.causes.fitting import plainest
+from parity.diagnosis.failure import Failure
 from parity.diagnosis.location import Location, binned
-from parity.diagnosis.scene import Scene
 from parity.judge.budget import is_logits, token_divergence
 from parity.judge.masks import mask_fill
 from parity.judge.sample import Sample
@@ -119,8 +119,8 @@ def _indices(hit: Tensor, live: Tensor, word: str, axis: int) -> str | None:
     return f"only {nouns} {', '.join(map(str, found))}{of}" if len(found) <= 3 else None
 
 
-def _padded_rows(scene: Scene) -> Tensor | None:
-    example = scene.trial.example
+def _padded_rows(failure: Failure) -> Tensor | None:
+    example = failure.trial.example
     rows = None
     for name, real in example.real.items():
         axes = example.axes.get(name, ("batch",))
@@ -130,7 +130,7 @@ def _padded_rows(scene: Scene) -> Tensor | None:
     return rows
 
 
-def _noise(scene: Scene, reference: Tensor, candidate: Tensor, truth: Tensor | None) -> float:
+def _noise(failure: Failure, reference: Tensor, candidate: Tensor, oracle: Tensor | None) -> float:
     if not reference.is_floating_point():
         return 0.0
 
@@ -139,36 +139,39 @@ def _noise(scene: Scene, reference: Tensor, candidate: Tensor, truth: Tensor | N
             return 0.0
         return float(tensor.nan_to_num(0, 0, 0).masked_fill(mask_fill(tensor), 0).abs().max())
 
-    if scene.regime == "logic":
+    if failure.kind == "logic":
         # Float64's own noise, unless a constant rounded to float32 puts that higher everywhere.
         error = (candidate - reference).abs().nan_to_num(0, 0, 0)
         exact = error <= 1e-12 * peak(reference)
         floor = 1e-12 if exact.sum() * 100 > exact.numel() else 1e-6
         return min(floor * peak(reference), peak(error) / 100)
-    own = 0.0 if truth is None else peak(reference - truth.to(reference.device))
-    return scene.precision_limit(Gap(0, peak(reference)), Gap(0, own), gradient=False).largest
+    own = 0.0 if oracle is None else peak(reference - oracle.to(reference.device))
+    return failure.precision_limit(Gap(0, peak(reference)), Gap(0, own), gradient=False).largest
 
 
-def _final(scene: Scene) -> Iterator[tuple[str, Difference]]:
+def _final(failure: Failure) -> Iterator[tuple[str, Difference]]:
     """The first few tensors that failed."""
-    comparison, grad = scene.comparison, scene.grad
-    rows = [row for row in scene.failed_rows if row.worst and row.shape]
+    comparison, grad = failure.comparison, failure.grad
+    rows = [row for row in failure.failed_rows if row.worst and row.shape]
     for row in sorted(rows, key=lambda row: row.kind == "param_grad")[:2]:
-        if (row.kind != "output") != scene.backward:
+        if (row.kind != "output") != failure.backward:
             continue
         key, sample = Key(row.kind, row.name), comparison.sample(Key(row.kind, row.name), grad)
-        truth = comparison.reference.oracle(grad).tensors.get(key)
-        ours, theirs = sample.reference, sample.candidate
-        if scene.dtype:
+        oracle = comparison.reference.oracle(grad).tensors.get(key)
+        reference, candidate = sample.reference, sample.candidate
+        if failure.dtype:
             sides = (comparison.reference, comparison.candidate)
-            one, other = (runs.result(grad, scene.dtype).tensors.get(key) for runs in sides)
+            one, other = (runs.result(grad, failure.dtype).tensors.get(key) for runs in sides)
             if one is not None and other is not None:
-                ours, theirs = one, other.to(one.device)
-        axes = sample.axes if sample.axes and len(sample.axes) == ours.ndim else ()
-        real = None if sample.real is None else sample.real.to(ours.device)
-        noise = _noise(scene, ours, theirs, truth)
-        label = f"the gradient of {row.name}" if scene.backward else ""
-        yield label, Difference(ours, theirs, noise, real, axes, None, _padded_rows(scene))
+                reference, candidate = one, other.to(one.device)
+        axes = sample.axes if sample.axes and len(sample.axes) == reference.ndim else ()
+        real = None if sample.real is None else sample.real.to(reference.device)
+        noise = _noise(failure, reference, candidate, oracle)
+        label = f"the gradient of {row.name}" if failure.backward else ""
+        yield (
+            label,
+            Difference(reference, candidate, noise, real, axes, None, _padded_rows(failure)),
+        )
 
 
 def _heads(module: nn.Module) -> int | None:
@@ -177,40 +180,40 @@ def _heads(module: nn.Module) -> int | None:
     return next((count for count in counts if isinstance(count, int)), None)
 
 
-def _first(scene: Scene, location: Location) -> Iterator[tuple[str, Difference]]:
+def _first(failure: Failure, location: Location) -> Iterator[tuple[str, Difference]]:
     """The boundary where the error first shows, before later layers smear it."""
-    survey = location.survey
-    for evidence in location.evidence[:1]:
-        truth, ours, theirs = survey.observed.at(evidence.call, evidence.port, MAIN)
-        if not (evidence.call.name and truth and ours and theirs and theirs.whole):
+    errors = location.errors
+    for wrong in location.wrong_calls[:1]:
+        oracle, reference, candidate = errors.observed.at(wrong.call, wrong.boundary, MAIN)
+        if not (wrong.call.name and oracle and reference and candidate and candidate.whole):
             return
-        if theirs.shape != truth.shape or theirs.non_finite:
+        if candidate.shape != oracle.shape or candidate.non_finite:
             return
-        first, second = ours.values, theirs.values.to(ours.values.device)
-        layout, real = scene.layout, scene.layout.real(truth.shape)
-        known = layout.position_axis(truth.shape) is not None and layout.axes
-        port = evidence.port.replace("_grad", " gradient")
+        first, second = reference.values, candidate.values.to(reference.values.device)
+        layout, real = failure.layout, failure.layout.real(oracle.shape)
+        known = layout.position_axis(oracle.shape) is not None and layout.axes
+        boundary = wrong.boundary.replace("_grad", " gradient")
         yield (
-            f"the {port} of {evidence.call.name}",
+            f"the {boundary} of {wrong.call.name}",
             Difference(
                 first,
                 second,
-                _noise(scene, first, second, truth.values),
+                _noise(failure, first, second, oracle.values),
                 None if real is None else real.to(first.device).expand(first.shape),
                 (*layout.axes, "feature") if known and first.ndim == 3 else (),
-                _heads(survey.ours[evidence.culprit.name]),
-                _padded_rows(scene),
+                _heads(errors.in_reference[wrong.culprit.name]),
+                _padded_rows(failure),
             ),
         )
 
 
-def find_pattern(scene: Scene, location: Location | None) -> str | None:
+def find_pattern(failure: Failure, location: Location | None) -> str | None:
     def first_of(differences: Iterator[tuple[str, Difference]]) -> tuple[str, str]:
         described = ((label, describe(difference)) for label, difference in differences)
         return next(((label, text) for label, text in described if text), ("", ""))
 
-    final = first_of(_final(scene))
-    inner = first_of(_first(scene, location)) if location else ("", "")
+    final = first_of(_final(failure))
+    inner = first_of(_first(failure, location)) if location else ("", "")
     # The inner one is worth its words only if it says what the outputs no longer show.
     telling = any(word in inner[1] and word not in final[1] for word in ("head", "constant"))
     label, text = inner if telling or not final[1] else final
@@ -219,11 +222,11 @@ def find_pattern(scene: Scene, location: Location | None) -> str | None:
 
 def token_agreement(comparison: Comparison, *, grad: bool) -> TokenAgreement | None:
     """Of the first output that holds logits, in the job's dtype."""
-    theirs = comparison.candidate.result(grad).outputs
-    for name, ours in comparison.reference.result(grad).outputs.items():
-        if name in theirs and theirs[name].shape == ours.shape and ours.numel():
+    candidate = comparison.candidate.result(grad).outputs
+    for name, reference in comparison.reference.result(grad).outputs.items():
+        if name in candidate and candidate[name].shape == reference.shape and reference.numel():
             sample = comparison.sample(Key("output", name), grad)
-            if ours.is_floating_point() and is_logits(sample):
+            if reference.is_floating_point() and is_logits(sample):
                 return _agreement(sample)
     return None
 

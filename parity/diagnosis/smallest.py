@@ -21,9 +21,9 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, SpecError
 from parity.core.registry import PROBES, load
 from parity.diagnosis.clock import OutOfTime
+from parity.diagnosis.failure import Failure
 from parity.diagnosis.location import Location
-from parity.diagnosis.scene import Scene
-from parity.diagnosis.survey import Survey
+from parity.diagnosis.module_errors import ModuleErrors
 from parity.judge.rule import LOGIC_LIMIT
 from parity.report.base import Verdict
 from parity.report.diagnosis import Smallest
@@ -32,7 +32,7 @@ from parity.spec.cases import Case, changed, expand
 from parity.spec.schema import Spec
 
 #: "other": it is refused, raises, or fails somewhere else.
-Answer = Literal["fails", "passes", "other"]
+Attempt = Literal["fails", "passes", "other"]
 
 # The usual names, for a family that does not list these sizes itself.
 _CONFIG_SIZES = {
@@ -43,7 +43,7 @@ _CONFIG_SIZES = {
 _PLAINLY = 100.0
 
 
-def as_given(case: Case, pair: Pair, trial: Trial) -> Spec:
+def spec_of_trial(case: Case, pair: Pair, trial: Trial) -> Spec:
     """The case's spec, changed to run the failing trial and little else."""
     changes: dict[str, Any] = {"probes": [trial.probe] if trial.probe in PROBES else "none"}
     if trial.calls:
@@ -62,26 +62,25 @@ def as_given(case: Case, pair: Pair, trial: Trial) -> Spec:
 
 
 def _batch_of(case: Case, trial: Trial) -> dict[str, int]:
-    example = trial.example
+    example, stated = trial.example, case.inputs.model_fields_set
+    has_batch = getattr(case.inputs, "batch", None) and "leading" not in stated
     for name, axes in example.axes.items():
-        if "batch" in axes and name in example.data and getattr(case.inputs, "batch", None):
-            given = case.inputs.model_fields_set
-            if "leading" not in given:
-                return {"batch": example.tensors()[name].shape[axes.index("batch")]}
+        if "batch" in axes and name in example.data and has_batch:
+            return {"batch": example.tensors()[name].shape[axes.index("batch")]}
     return {}
 
 
 @dataclass
 class _Shrinker:
-    scene: Scene
-    #: Where the two sides are first seen to differ, as the mark of the same failure.
-    mark: str | None
+    failure: Failure
+    #: Where the two sides are first seen to differ. A smaller case must differ there too.
+    first_module: str | None
     spec: Spec
     case: Case
     pair: Pair
     sizes: dict[str, int] = field(default_factory=dict)
     needed: list[str] = field(default_factory=list)
-    idle: list[str] = field(default_factory=list)
+    irrelevant: list[str] = field(default_factory=list)
     #: The specs that failed, the last of them the smallest.
     history: list[Spec] = field(default_factory=list)
 
@@ -124,7 +123,7 @@ class _Shrinker:
         return value if type(value) is int else None
 
     def _shrink(self, key: str, word: str, value: int) -> int:
-        answers: dict[int, Answer] = {}
+        answers: dict[int, Attempt] = {}
         low, high = 0, value
 
         def attempt(size: int) -> None:
@@ -144,7 +143,7 @@ class _Shrinker:
         if answers.get(low) == "passes":
             self.needed.append(f"{word} {high} fails, {low} passes")
         elif high == 1 < value:
-            self.idle.append(word)
+            self.irrelevant.append(word)
         elif high < value:
             self.needed.append(f"{word} {high} still fails")
         return high
@@ -169,10 +168,10 @@ class _Shrinker:
         if answer == "passes":
             self.needed.append(f"it passes without {label}")
         elif answer == "fails":
-            self.idle.append(label.partition(":")[0])
+            self.irrelevant.append(label.partition(":")[0])
 
-    def _try(self, changes: Mapping[str, Any]) -> Answer:
-        self.scene.clock.check()
+    def _try(self, changes: Mapping[str, Any]) -> Attempt:
+        self.failure.clock.check()
         try:
             spec = changed(self.spec, changes)
             case = expand([spec])[0]
@@ -191,7 +190,7 @@ class _Shrinker:
             return _with_inputs(self.pair, case)
         return pair_of_case(case)
 
-    def _ask(self, pair: Pair) -> Answer:
+    def _ask(self, pair: Pair) -> Attempt:
         answers = set()
         for trial in self._trials(pair):
             answers.add(answer := self._judge(pair, pair.compare(trial)))
@@ -200,7 +199,7 @@ class _Shrinker:
         return "passes" if answers == {"passes"} else "other"
 
     def _trials(self, pair: Pair) -> Iterator[Trial]:
-        failing = self.scene.trial
+        failing = self.failure.trial
         if failing.calls and pair.model:
             yield from (t for t in decode.trials(pair, pair.model) if t.probe == failing.probe)
         elif isinstance(self.spec.probes, list):
@@ -210,19 +209,23 @@ class _Shrinker:
         else:
             yield Trial(example=pair.example, probe="diagnosis")
 
-    def _judge(self, pair: Pair, comparison: Comparison) -> Answer:
-        scene = replace(self.scene, pair=pair, comparison=comparison)
-        if scene.regime != "logic":
+    def _judge(self, pair: Pair, comparison: Comparison) -> Attempt:
+        failure = replace(self.failure, pair=pair, comparison=comparison)
+        if failure.kind != "logic":
             if not comparison.failed:
                 return "passes"
-            return "fails" if (scene.failed_rows[0].kind != "output") == scene.backward else "other"
-        if self.mark is None:
-            gap, same = scene.failure, True
+            return (
+                "fails"
+                if (failure.failed_rows[0].kind != "output") == failure.backward
+                else "other"
+            )
+        if self.first_module is None:
+            gap, same = failure.observed_gap, True
         else:
             with uncompiled():
-                survey = Survey(scene)
-            gap, same = survey.gap, first_difference(survey) == self.mark
-        gone = gap <= min(LOGIC_LIMIT, self.scene.failure / _PLAINLY)
+                errors = ModuleErrors(failure)
+            gap, same = errors.gap, first_difference(errors) == self.first_module
+        gone = gap <= min(LOGIC_LIMIT, self.failure.observed_gap / _PLAINLY)
         if gone or (gap < LOGIC_LIMIT * _PLAINLY and not comparison.failed):
             return "passes"
         return "fails" if same else "other"
@@ -230,8 +233,8 @@ class _Shrinker:
     @property
     def trigger(self) -> str:
         parts = list(self.needed)
-        if self.idle:
-            *most, last = self.idle
+        if self.irrelevant:
+            *most, last = self.irrelevant
             subject = f"{', '.join(most)} and {last} make" if most else f"{last} makes"
             parts.append(f"{subject.replace('s makes', 's make')} no difference")
         return "; ".join(parts) or "no smaller case fails"
@@ -247,8 +250,8 @@ def _with_inputs(pair: Pair, case: Case) -> Pair:
     return replace(pair, candidate=candidate, example=example, model=model, reuse=ReferenceReuse())
 
 
-def first_difference(survey: Survey) -> str | None:
-    return next((call.name for call in survey.calls if survey.error(call).ratio > 1), None)
+def first_difference(errors: ModuleErrors) -> str | None:
+    return next((call.name for call in errors.calls if errors.error(call).ratio > 1), None)
 
 
 def _fails(spec: Spec) -> bool:
@@ -256,15 +259,17 @@ def _fails(spec: Spec) -> bool:
     return check_pair(pair, name="", model="").report.verdict == Verdict.FAIL
 
 
-def find_smallest(scene: Scene, location: Location | None) -> tuple[Smallest, bool] | None:
+def find_smallest(failure: Failure, location: Location | None) -> tuple[Smallest, bool] | None:
     """The smallest case, and whether the search for it came to its end."""
-    pair = scene.pair
+    pair = failure.pair
     case = pair.model.case if pair.model else None
     if case is None or case.spec.data.inputs:
         return None
-    spec = as_given(case, pair, scene.trial)
-    mark = first_difference(location.survey) if location and scene.regime == "logic" else None
-    shrinker = _Shrinker(scene, mark, spec, expand([spec])[0], pair)
+    spec = spec_of_trial(case, pair, failure.trial)
+    first_module = (
+        first_difference(location.errors) if location and failure.kind == "logic" else None
+    )
+    shrinker = _Shrinker(failure, first_module, spec, expand([spec])[0], pair)
     finished = True
     try:
         shrinker.run()

@@ -14,7 +14,6 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from parity import __version__
 from parity.checks.case import check_pair
 from parity.comparison.from_spec import pair_of_case
 from parity.comparison.pair import Pair
@@ -24,6 +23,7 @@ from parity.comparison.trial import Trial
 from parity.core.errors import Refusal, SideError
 from parity.core.registry import PROBES
 from parity.core.settings import validate
+from parity.core.version import VERSION
 from parity.diagnosis.diagnoser import Diagnoser
 from parity.report.assembly import assemble, resolved
 from parity.report.schema import CaseReport, Report, Verdict
@@ -157,7 +157,7 @@ def _readme(report: Report, folder: Path, outside: list[str]) -> str:
     lines = [
         "# Reproduction",
         "",
-        f"With parity {__version__} or later installed, run `python repro.py`. It exits with 1 for "
+        f"With parity {VERSION} or later installed, run `python repro.py`. It exits with 1 for "
         "as long as the two sides differ.",
         "",
         *(f"    {line}".rstrip() for line in str(report).splitlines()),

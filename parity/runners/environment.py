@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-from parity import __version__
+from parity.core.version import VERSION
 from parity.report.schema import Environment
 from parity.runners.devices import available_devices
 
@@ -16,7 +16,7 @@ _LIBRARIES = ("transformers", "numpy", "onnxruntime", "optimum-quanto", "triton"
 
 @cache
 def library_versions() -> dict[str, str]:
-    versions = {"parity": __version__, "python": platform.python_version()}
+    versions = {"parity": VERSION, "python": platform.python_version()}
     versions["torch"] = str(torch.__version__)
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):

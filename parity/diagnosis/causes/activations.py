@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from parity.diagnosis.causes.lab import Hypothesis, Lab
+from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.operations import Alteration, Op
 
 _ROOT, _CUBIC, _QUICK = math.sqrt(2 / math.pi), 0.044715, 1.702
@@ -50,8 +50,8 @@ def _gated(gate: Gate, stretch: float, op: Op) -> Tensor:
     return gate(x / stretch) if op.name == "sigmoid" else x * gate(x)
 
 
-def other(lab: Lab) -> Iterator[Hypothesis]:
-    for site in lab.sites(_is_activation):
+def other(experiments: Experiments) -> Iterator[Hypothesis]:
+    for site in experiments.sites(_is_activation):
         readings = {_own(site.op): _QUICK} | ({"SiLU": 1.0} if site.op.name == "sigmoid" else {})
         for own, stretch in readings.items():
             for name, gate in _GATES.items():

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parity.diagnosis.causes.experiments import Experiments, Hypothesis, Site
 from parity.diagnosis.causes.fitting import factor_text, fit
-from parity.diagnosis.causes.lab import Hypothesis, Lab, Site
 from parity.diagnosis.causes.operations import Alteration, Op
 from parity.judge.masks import MASKED
 from parity.runners.torch.internals import SAFE_SOFTMAX
@@ -139,25 +139,25 @@ def _on_visible(change: Callable[[Tensor, float], Tensor], site: Site, value: fl
     return Alteration(_is_softmax, apply, site.numbers)
 
 
-def scale(lab: Lab) -> Iterator[Hypothesis]:
-    for site in lab.sites(_is_softmax):
+def scale(experiments: Experiments) -> Iterator[Hypothesis]:
+    for site in experiments.sites(_is_softmax):
         make = partial(_on_visible, torch.mul, site)
-        if (factor := fit(lab, make, given=1, first=1.05, lowest=0)) is not None:
+        if (factor := fit(experiments, make, given=1, first=1.05, lowest=0)) is not None:
             text = f"attention scores{site.where} are scaled by {factor_text(factor)}"
             yield Hypothesis(f"{text} times the reference's scale", make(factor))
 
 
-def _tame_sites(lab: Lab) -> Iterator[Site]:
+def _tame_sites(experiments: Experiments) -> Iterator[Site]:
     """Under extreme scores a mask value that is too small acts like no mask at all."""
-    return lab.sites(_is_softmax) if lab.scene.trial.precision else iter(())
+    return experiments.sites(_is_softmax) if experiments.failure.trial.precision else iter(())
 
 
-def padding(lab: Lab) -> Iterator[Hypothesis]:
-    for site in _tame_sites(lab):
+def padding(experiments: Experiments) -> Iterator[Hypothesis]:
+    for site in _tame_sites(experiments):
         ignored = _on_scores(lambda s: s.hiding(s.future(s.diagonal), s.others), site)
         yield Hypothesis(f"the padding mask{site.where} is ignored", ignored)
     # Under another mask that hides keys too, padding can be told apart only as it is applied.
-    for site in lab.sites(_masks_keys) if lab.scene.trial.precision else ():
+    for site in experiments.sites(_masks_keys) if experiments.failure.trial.precision else ():
         skipped = Alteration(_masks_keys, _unmasked, site.numbers)
         yield Hypothesis(f"the padding mask{site.where} is ignored", skipped)
 
@@ -188,12 +188,12 @@ def _without_self(scores: _Scores) -> Tensor:
     return values.where((values > _HIDDEN).any(-1, keepdim=True), scores.hiding(scores.hidden))
 
 
-def causal(lab: Lab) -> Iterator[Hypothesis]:
-    for site in _tame_sites(lab):
+def causal(experiments: Experiments) -> Iterator[Hypothesis]:
+    for site in _tame_sites(experiments):
         mask, (queries, keys) = f"the causal mask{site.where}", site.op.args[0].shape[-2:]
         changes: list[tuple[str, Callable[[_Scores], Tensor]]] = []
         # In a cached decode the first call is square, and the later ones are not.
-        if 1 < queries != keys or lab.scene.trial.calls:
+        if 1 < queries != keys or experiments.failure.trial.calls:
             changes += [
                 (f"{mask} is anchored top left", lambda s: s.with_diagonal(0)),
                 (f"{mask} is anchored bottom right", lambda s: s.with_diagonal(s.corner)),
@@ -234,8 +234,8 @@ def _finite(value: float, way: str, scores: _Scores) -> Tensor:
     return scores.values + value * scores.hidden
 
 
-def mask_value(lab: Lab) -> Iterator[Hypothesis]:
-    for site in lab.sites(_is_softmax):
+def mask_value(experiments: Experiments) -> Iterator[Hypothesis]:
+    for site in experiments.sites(_is_softmax):
         hard = _on_scores(lambda s: s.hiding(s.hidden), site)
         yield Hypothesis(f"the reference's mask value{site.where} is finite, and this is not", hard)
         for way in ("added", "written", "causal", "padding"):
@@ -243,26 +243,30 @@ def mask_value(lab: Lab) -> Iterator[Hypothesis]:
             def make(value: float, way: str = way, site: Site = site) -> Alteration:
                 return _on_scores(partial(_finite, value, way), site)
 
-            if (value := _find_mask_value(lab, make)) is not None:
-                exact = not lab.closes(make(value * 1.5)) and not lab.closes(make(value / 1.5))
+            if (value := _find_mask_value(experiments, make)) is not None:
+                exact = not experiments.closes(make(value * 1.5)) and not experiments.closes(
+                    make(value / 1.5)
+                )
                 number = f"{value:g}" if exact else "number, and lets hidden keys through"
                 yield Hypothesis(f"the mask value{site.where} is a finite {number}", make(value))
 
 
-def _find_mask_value(lab: Lab, make: Callable[[float], Alteration]) -> float | None:
-    if not lab.scene.trial.precision:
-        return next((value for value in _MASK_VALUES if lab.closes(make(value))), None)
+def _find_mask_value(experiments: Experiments, make: Callable[[float], Alteration]) -> float | None:
+    if not experiments.failure.trial.precision:
+        return next((value for value in _MASK_VALUES if experiments.closes(make(value))), None)
 
     # What leaks through is linear in the exponential of the value.
     def leaking(leak: float) -> Alteration:
         return make(math.log(leak) if leak > 0 else _HIDDEN)
 
-    if leak := fit(lab, leaking, given=0, first=math.exp(-10), lowest=0):
+    if leak := fit(experiments, leaking, given=0, first=math.exp(-10), lowest=0):
         options = (round(math.log(leak), digits) for digits in range(5))
-        return next((value for value in options if value < 0 and lab.closes(make(value))), None)
+        return next(
+            (value for value in options if value < 0 and experiments.closes(make(value))), None
+        )
     # A large one shows in a query that has no key and, less linearly, under a probe's sharp scores.
-    values = _MASK_VALUES[:5] if lab.scene.trial.probe else _MASK_VALUES[:1]
-    return next((value for value in values if lab.closes(make(value))), None)
+    values = _MASK_VALUES[:5] if experiments.failure.trial.probe else _MASK_VALUES[:1]
+    return next((value for value in values if experiments.closes(make(value))), None)
 
 
 def _windowed(width: int, scores: _Scores) -> Tensor:
@@ -270,12 +274,12 @@ def _windowed(width: int, scores: _Scores) -> Tensor:
     return scores.hiding(scores.future(scores.diagonal), scores.padding, distance >= width)
 
 
-def window(lab: Lab) -> Iterator[Hypothesis]:
-    for site in _tame_sites(lab):
+def window(experiments: Experiments) -> Iterator[Hypothesis]:
+    for site in _tame_sites(experiments):
         none = _on_scores(lambda s: s.hiding(s.future(s.diagonal), s.padding), site)
         yield Hypothesis(f"the sliding window{site.where} is ignored", none)
         # A window first shows at the position that equals the narrower of the two widths.
-        if (first := lab.first_position) is not None and first > 0:
+        if (first := experiments.first_position) is not None and first > 0:
             for width in (first, first + 1):
                 text = f"the sliding window{site.where} is {width} positions wide"
                 yield Hypothesis(text, _on_scores(partial(_windowed, width), site))
@@ -286,14 +290,14 @@ def _capped(scores: Tensor, bend: float) -> Tensor:
     return torch.tanh(scores * math.sqrt(bend)) / math.sqrt(bend) if bend else scores
 
 
-def soft_cap(lab: Lab) -> Iterator[Hypothesis]:
+def soft_cap(experiments: Experiments) -> Iterator[Hypothesis]:
     def is_tanh(op: Op) -> bool:
         return op.name == "tanh"
 
-    for site in lab.sites(is_tanh):
+    for site in experiments.sites(is_tanh):
         dropped = Alteration(is_tanh, lambda op: op.args[0], site.numbers)
         yield Hypothesis(f"the tanh{site.where}, as of a soft cap, is left out", dropped)
-    for site in lab.sites(_is_softmax):
+    for site in experiments.sites(_is_softmax):
         make = partial(_on_visible, _capped, site)
-        if bend := fit(lab, make, given=0, first=50**-2, lowest=0):
+        if bend := fit(experiments, make, given=0, first=50**-2, lowest=0):
             yield Hypothesis(f"scores{site.where} are soft-capped at {bend**-0.5:.4g}", make(bend))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from parity.diagnosis.causes.lab import Lab
+from parity.diagnosis.causes.experiments import Experiments
 from parity.diagnosis.causes.operations import Alteration
 
 _STEPS = 12
@@ -14,7 +14,7 @@ _EXACT = 1e-13
 
 
 def fit(
-    lab: Lab,
+    experiments: Experiments,
     make: Callable[[float], Alteration],
     *,
     given: float,
@@ -27,7 +27,7 @@ def fit(
     `first` try. The effect of most parameters is nearly linear, so one run refutes a wrong cause
     and three or four settle a right one.
     """
-    points = [(given, lab.residual(None)), (first, lab.residual(make(first)))]
+    points = [(given, experiments.residual(None)), (first, experiments.residual(make(first)))]
     slope = 0.0
     for _ in range(_STEPS):
         if not all(math.isfinite(residual.norm()) for _, residual in points):
@@ -43,9 +43,9 @@ def fit(
         value = max(best + step * (other - best), lowest)
         if value in (best, other):
             break
-        points = [points[0], (value, lab.residual(make(value)))]
+        points = [points[0], (value, experiments.residual(make(value)))]
     best, left = min(points, key=lambda point: float(point[1].norm()))
-    if not slope or not left.norm() <= lab.tolerated:
+    if not slope or not left.norm() <= experiments.tolerated:
         return None
     return plainest(best, max(float(left.norm()), _EXACT) / slope)
 

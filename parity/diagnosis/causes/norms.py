@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.fitting import fit
-from parity.diagnosis.causes.lab import Hypothesis, Lab
 from parity.diagnosis.causes.operations import Alteration, Op
 
 # By function: where its epsilon is among the arguments, and the default.
@@ -46,10 +46,10 @@ def _with_epsilon(sites: frozenset[int] | None, value: float) -> Alteration:
     return Alteration(_has_epsilon, apply, sites)
 
 
-def epsilon(lab: Lab) -> Iterator[Hypothesis]:
-    for site in lab.sites(_has_epsilon):
+def epsilon(experiments: Experiments) -> Iterator[Hypothesis]:
+    for site in experiments.sites(_has_epsilon):
         given, make = _epsilon_of(site.op) or 0.0, partial(_with_epsilon, site.numbers)
-        value = fit(lab, make, given=given, first=given + 1e-6, lowest=0)
+        value = fit(experiments, make, given=given, first=given + 1e-6, lowest=0)
         if value is not None:
             yield Hypothesis(f"epsilon is {value:g}{site.where}, not {given:g}", make(value))
 
@@ -108,13 +108,13 @@ def _adds_epsilon(op: Op) -> bool:
     return op.name == "add" and _has_epsilon(op)
 
 
-def formula(lab: Lab) -> Iterator[Hypothesis]:
-    for site in lab.sites(is_layer_norm):
+def formula(experiments: Experiments) -> Iterator[Hypothesis]:
+    for site in experiments.sites(is_layer_norm):
         for text, normalise in _FORMULAS.items():
             apply = partial(layer_norm_with, normalise)
             yield Hypothesis(
                 text.format(site.where), Alteration(is_layer_norm, apply, site.numbers)
             )
-    for site in lab.sites(_adds_epsilon):
+    for site in experiments.sites(_adds_epsilon):
         text = f"the norm{site.where} adds its epsilon outside the square root"
         yield Hypothesis(text, Alteration(_adds_epsilon, _root_apart, site.numbers))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parity.diagnosis.causes.lab import Hypothesis, Lab
+from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.operations import CASTS, INPUT, OUTPUT, Alteration, Op
 from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.runners.example import cast
@@ -69,25 +69,26 @@ def _stays_narrow(op: Op) -> Any:
     return op.args[0] if op.name in CASTS else op.with_argument(9, "dtype", None).run()
 
 
-def _dtypes(lab: Lab) -> list[torch.dtype]:
+def _dtypes(experiments: Experiments) -> list[torch.dtype]:
     """Those narrower than the module computes in, the likeliest for this gap first."""
-    finest = min(rounding_unit(tensor.dtype) for op in lab.ops for tensor in op.floats)
+    finest = min(rounding_unit(tensor.dtype) for op in experiments.ops for tensor in op.floats)
     options = (torch.bfloat16, torch.float16, torch.float32)
     narrower = [dtype for dtype in options if rounding_unit(dtype) > finest]
     return sorted(
-        narrower, key=lambda d: max(rounding_unit(d) / lab.gap, lab.gap / rounding_unit(d))
+        narrower,
+        key=lambda d: max(rounding_unit(d) / experiments.gap, experiments.gap / rounding_unit(d)),
     )
 
 
-def narrower(lab: Lab) -> Iterator[Hypothesis]:
-    for site in lab.sites(_widens):
+def narrower(experiments: Experiments) -> Iterator[Hypothesis]:
+    for site in experiments.sites(_widens):
         text = f"it stays in {dtype_name(site.op.floats[0].dtype)}{site.where}"
         alteration = Alteration(_widens, _stays_narrow, site.numbers)
         yield Hypothesis(f"{text} where the reference widens to float32", alteration)
-    for dtype in _dtypes(lab):
+    for dtype in _dtypes(experiments):
         name = dtype_name(dtype)
-        narrow = partial(_gradient_rounded if lab.scene.backward else _rounded, dtype)
-        of = "the gradient of " if lab.scene.backward else ""
+        narrow = partial(_gradient_rounded if experiments.failure.backward else _rounded, dtype)
+        of = "the gradient of " if experiments.failure.backward else ""
         for text, matches, way in (
             (f"it computes {of}everything in {name}", _computes, _throughout),
             (f"it computes {of}everything in {name}", _computes, _activations),
@@ -101,7 +102,7 @@ def narrower(lab: Lab) -> Iterator[Hypothesis]:
             ("it computes {} in {}", _throughout),
             ("it computes {} from operands rounded to {}", _operands),
         ):
-            for site in lab.sites(_computes, together=False):
+            for site in experiments.sites(_computes, together=False):
                 boundary = site.op.name in (INPUT, OUTPUT)
                 if way is _result or not boundary:
                     what = f"its {site.op.name}" if boundary else f"the result of {site.op.name}"

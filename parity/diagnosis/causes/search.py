@@ -10,10 +10,10 @@ import torch
 from parity.core.descriptors import Cause
 from parity.core.errors import SideError
 from parity.core.registry import CAUSES, load
-from parity.diagnosis.causes.lab import Hypothesis, Lab, ModuleLab
+from parity.diagnosis.causes.experiments import Experiments, Hypothesis, ModuleExperiments
 from parity.diagnosis.causes.widening import widened
+from parity.diagnosis.failure import Failure
 from parity.diagnosis.location import Location
-from parity.diagnosis.scene import Scene
 from parity.runners.request import ModuleCall
 from parity.runners.torch.calls import ROOT, layer_pattern
 
@@ -26,26 +26,28 @@ class Explanation:
     complete: bool = True
 
 
-def find_cause(scene: Scene, location: Location | None) -> Explanation | None:
+def find_cause(failure: Failure, location: Location | None) -> Explanation | None:
     culprit = (location and location.culprit) or ROOT
     scopes = _scopes(culprit, location.culprits if location else [])
 
     @cache
-    def labs(rounding: bool) -> tuple[Lab, Lab] | None:
+    def experiments_for(rounding: bool) -> tuple[Experiments, Experiments] | None:
         """One to try hypotheses in, and one to confirm them in."""
-        instance = scene.reference if rounding else scene.oracle
+        instance = failure.reference if rounding else failure.oracle
         if not rounding and instance.dtype != torch.float64:
             return None
-        whole = screen = Lab(scene, instance, culprit, scopes[0])
-        if location and culprit.name and not scene.backward:
+        whole = screen = Experiments(failure, instance, culprit, scopes[0])
+        if location and culprit.name and not failure.backward:
             with suppress(SideError, LookupError):  # Its arguments may refuse to be copied.
-                part = ModuleLab(scene, instance, culprit, location.survey.theirs[culprit.name])
+                part = ModuleExperiments(
+                    failure, instance, culprit, location.errors.in_candidate[culprit.name]
+                )
                 screen = part if part.usable and part.gap > 1e-9 else whole
         return (screen, whole) if screen.usable else None
 
     partial = None
     for cause in CAUSES.values():
-        if not _suits(cause, scene) or (both := labs(cause.rounding)) is None:
+        if not _suits(cause, failure) or (both := experiments_for(cause.rounding)) is None:
             continue
         screen, whole = both
         for hypothesis in _closing(cause, screen):
@@ -56,19 +58,19 @@ def find_cause(scene: Scene, location: Location | None) -> Explanation | None:
             partial = partial or Explanation(cause.name, hypothesis.text, complete=False)
         if partial:
             return partial
-    if location and not location.survey.compiled and scene.regime != "budget" and not scene.dtype:
+    if location and not location.errors.compiled and failure.kind != "budget" and not failure.dtype:
         with suppress(SideError):
-            if text := widened(scene):
+            if text := widened(failure):
                 return Explanation("narrow-dtype", text)
     return None
 
 
-def _suits(cause: Cause, scene: Scene) -> bool:
-    if scene.regime == "budget" or (cause.backward and not scene.backward):
+def _suits(cause: Cause, failure: Failure) -> bool:
+    if failure.kind == "budget" or (cause.backward and not failure.backward):
         return False
-    if scene.in_float32:
+    if failure.in_float32:
         return not cause.rounding
-    return scene.regime == "opaque" or cause.rounding == (scene.regime == "precision")
+    return failure.kind == "opaque" or cause.rounding == (failure.kind == "precision")
 
 
 def _scopes(culprit: ModuleCall, culprits: list[ModuleCall]) -> list[frozenset[ModuleCall]]:
@@ -78,19 +80,21 @@ def _scopes(culprit: ModuleCall, culprits: list[ModuleCall]) -> list[frozenset[M
     return list(dict.fromkeys(map(frozenset, options)))
 
 
-def _closing(cause: Cause, lab: Lab) -> Iterator[Hypothesis]:
+def _closing(cause: Cause, experiments: Experiments) -> Iterator[Hypothesis]:
     suffix = ""
-    if lab.scene.backward and not (cause.backward or cause.rounding):
-        lab, suffix = lab.in_backward_only(), ", in backward only"
+    if experiments.failure.backward and not (cause.backward or cause.rounding):
+        experiments, suffix = experiments.in_backward_only(), ", in backward only"
     # An alteration that does not fit this model may raise anything, and is then no cause.
     with suppress(Exception):
-        for hypothesis in load(cause.run)(lab):
+        for hypothesis in load(cause.run)(experiments):
             with suppress(SideError):
-                if lab.closes(hypothesis.alteration):
+                if experiments.closes(hypothesis.alteration):
                     yield replace(hypothesis, text=hypothesis.text + suffix)
 
 
-def _confirmed(hypothesis: Hypothesis, whole: Lab, scopes: list[frozenset[ModuleCall]]) -> bool:
+def _confirmed(
+    hypothesis: Hypothesis, whole: Experiments, scopes: list[frozenset[ModuleCall]]
+) -> bool:
     if not 0 < whole.gap < float("inf"):
         return False
     for scope in scopes:

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.fitting import factor_text, fit
-from parity.diagnosis.causes.lab import Hypothesis, Lab
 from parity.diagnosis.causes.operations import OUTPUT, Alteration, Op
 from parity.runners.torch.calls import MAIN, layer_pattern
 
@@ -18,10 +18,10 @@ _THIRDS = ("first", "second", "last")
 
 
 class _Weights:
-    def __init__(self, lab: Lab) -> None:
-        self.all: Mapping[str, Tensor] = dict(lab.instance.module.named_parameters())
+    def __init__(self, experiments: Experiments) -> None:
+        self.all: Mapping[str, Tensor] = dict(experiments.instance.module.named_parameters())
         names = {id(tensor): name for name, tensor in self.all.items()}
-        used = (names.get(id(tensor)) for op in lab.ops for tensor in op.floats)
+        used = (names.get(id(tensor)) for op in experiments.ops for tensor in op.floats)
         #: Those that the module at fault computes with.
         self.used = [name for name in dict.fromkeys(used) if name]
 
@@ -57,8 +57,8 @@ def _without_third(third: int, tensor: Tensor) -> Tensor:
     return torch.cat([part * (n != third) for n, part in enumerate(tensor.chunk(3))])
 
 
-def bias(lab: Lab) -> Iterator[Hypothesis]:
-    weights = _Weights(lab)
+def bias(experiments: Experiments) -> Iterator[Hypothesis]:
+    weights = _Weights(experiments)
     groups = list(
         weights.groups(lambda name, t: "bias" in name.rpartition(".")[2] and bool(t.any()))
     )
@@ -88,11 +88,11 @@ def _thirds_swapped(first: int, second: int, tensor: Tensor) -> Tensor:
     return torch.cat(parts, axis)
 
 
-def misplaced(lab: Lab) -> Iterator[Hypothesis]:
-    weights = _Weights(lab)
+def misplaced(experiments: Experiments) -> Iterator[Hypothesis]:
+    weights = _Weights(experiments)
     for label, names in weights.groups(lambda _, t: t.ndim > 1 and t.shape[-1] == t.shape[-2] > 1):
         yield Hypothesis(f"{label} is transposed", weights.changed(names, lambda t: t.mT))
-    yield from _swaps(lab, weights)
+    yield from _swaps(experiments, weights)
     for label, names in weights.groups(lambda _, t: t.ndim == 2 and _packed_axis(t) is not None):
         for first, second in itertools.combinations(range(3), 2):
             text = f"the {_THIRDS[first]} and {_THIRDS[second]} thirds of {label} are swapped"
@@ -101,8 +101,8 @@ def misplaced(lab: Lab) -> Iterator[Hypothesis]:
                 yield Hypothesis(text, weights.changed(chosen, swap))
 
 
-def ignored(lab: Lab) -> Iterator[Hypothesis]:
-    weights = _Weights(lab)
+def ignored(experiments: Experiments) -> Iterator[Hypothesis]:
+    weights = _Weights(experiments)
     for label, names in weights.groups(lambda name, t: t.ndim == 1 and "bias" not in name):
         yield Hypothesis(f"{label} is ignored", weights.changed(names, torch.ones_like))
         if len(both := _with_bias(weights, names)) > len(names):
@@ -113,19 +113,23 @@ def ignored(lab: Lab) -> Iterator[Hypothesis]:
             yield Hypothesis(f"{label} and its bias are ignored", weights.replaced(plain))
 
 
-def _swaps(lab: Lab, weights: _Weights) -> Iterator[Hypothesis]:
+def _swaps(experiments: Experiments, weights: _Weights) -> Iterator[Hypothesis]:
     # A layer's partner in a swap is its sibling, and so outside it.
-    around = lab.culprit.name.rpartition(".")[0] if len(weights.used) <= 2 else lab.culprit.name
+    around = (
+        experiments.culprit.name.rpartition(".")[0]
+        if len(weights.used) <= 2
+        else experiments.culprit.name
+    )
     near = [name for name in weights.all if not around or name.startswith(f"{around}.")]
     pairs = [
-        (ours, other)
-        for ours in weights.used
+        (reference, other)
+        for reference in weights.used
         for other in near
-        if other != ours
-        and weights.all[ours].shape == weights.all[other].shape
-        and not ours.endswith("bias")
+        if other != reference
+        and weights.all[reference].shape == weights.all[other].shape
+        and not reference.endswith("bias")
         and not other.endswith("bias")
-        and (other not in weights.used or ours < other)
+        and (other not in weights.used or reference < other)
     ]
     for first, second in pairs[:_PAIRS]:
         for ones, others in _sets_of(weights, first, second):
@@ -164,14 +168,14 @@ def _output_times(value: float) -> Alteration:
     )
 
 
-def factor(lab: Lab) -> Iterator[Hypothesis]:
-    if (value := fit(lab, _output_times, given=1, first=1.01)) is not None:
+def factor(experiments: Experiments) -> Iterator[Hypothesis]:
+    if (value := fit(experiments, _output_times, given=1, first=1.01)) is not None:
         yield Hypothesis(f"its output is scaled by {factor_text(value)}", _output_times(value))
-    weights = _Weights(lab)
+    weights = _Weights(experiments)
     for label, names in itertools.islice(weights.groups(lambda _, t: bool(t.any())), 4):
 
         def make(times: float, names: list[str] = names) -> Alteration:
             return weights.changed(names, lambda tensor: tensor * times)
 
-        if value := fit(lab, make, given=1, first=1.01):
+        if value := fit(experiments, make, given=1, first=1.01):
             yield Hypothesis(f"{label} is scaled by {factor_text(value)}", make(value))

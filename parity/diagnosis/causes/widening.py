@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from parity.diagnosis.scene import Scene
+from parity.diagnosis.failure import Failure
 from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.report.base import Verdict
 from parity.runners.result import Key
@@ -49,20 +49,20 @@ class _Widening(DispatchMode):
         return result
 
 
-def widened(scene: Scene) -> str | None:
-    comparison, mode = scene.comparison, _Widening(scene.pair.dtype)
-    rows = scene.failed_rows
-    instance = scene.candidate
+def widened(failure: Failure) -> str | None:
+    comparison, mode = failure.comparison, _Widening(failure.pair.dtype)
+    rows = failure.failed_rows
+    instance = failure.candidate
     with mode.active():
-        results = instance.run(comparison.candidate.request(scene.grad))
+        results = instance.run(comparison.candidate.request(failure.grad))
     if len(mode.undone) != 1 or not rows:
         return None
     for row in rows:
         key = Key(row.kind, row.name)
         if (values := results.tensors.get(key)) is None or row.worst is None:
             return None
-        sample = comparison.sample(key, scene.grad)
+        sample = comparison.sample(key, failure.grad)
         sample = replace(sample, candidate=values.to(sample.candidate))
-        if (judged := comparison.judge(sample, scene.grad)) and judged.verdict != Verdict.PASS:
+        if (judged := comparison.judge(sample, failure.grad)) and judged.verdict != Verdict.PASS:
             return None
     return f"it rounds an intermediate to {dtype_name(mode.undone.pop())}, and passes without that"

@@ -16,7 +16,7 @@ from parity.runners.tracing import Trace, traced
 
 @dataclass(kw_only=True, eq=False)
 class OnnxRunner(Runner):
-    #: From a dtype and replaced weights, to a function with the model's signature that runs a graph.
+    #: From a dtype and replaced weights, to a function that is called as the model is.
     load: Callable[[torch.dtype | None, Weights], Callable[..., Any]]
     #: False for a finished file, which holds its own weights.
     takes_weights: bool

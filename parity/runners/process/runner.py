@@ -88,14 +88,14 @@ class ProcessRunner(Runner):
     def start(
         cls, local: Runner, environment: str, factory: str, **arguments: Any
     ) -> "ProcessRunner":
-        """The counterpart of `local` in `environment`, with the same parameters. There, the function
-        that `factory` names makes the runner and its example from `arguments`."""
+        """The counterpart of `local` in `environment`, with the same parameters. There, the
+        function that `factory` names makes the runner and its example from `arguments`."""
         host = Host(_python_of(environment, f"{local.role}.environment"))
         weights = {name: tensor.detach() for name, tensor in local.plain.named_parameters()}
         with running(local.progress, local.role, "build"):
             facts, carried = host.ask("open", factory, arguments, local.role, weights)
-        common = local.common_fields() | {"environment": Environment.model_validate(facts)}
-        return cls(**common, host=host, carried=carried)
+        there = replace(local, environment=Environment.model_validate(facts))
+        return cls(**there.common_fields(), host=host, carried=carried)
 
     @property
     def abilities(self) -> Abilities:

@@ -93,7 +93,7 @@ class Recording:
         """The stand-in for `live`, whose plain module gets the recorded weights."""
         content = self._content
         load_parameters(live.plain, content["weights"], "reference.bundle", self._name)
-        recorded = {
+        recorded: dict[str, Any] = {
             "name": f"{content['name']} from {self._name}",
             "settings": {**content["settings"], "recorded_on": content["device"]},
             "environment": Environment.model_validate(content["environment"]),

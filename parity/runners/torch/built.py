@@ -105,7 +105,7 @@ class BuiltRunner(TorchRunner):
 
     def _find_map(self) -> tuple[WeightMap, nn.Module | None]:
         """Pair the weights on a build in which they all differ: ones and zeros would be ambiguous.
-        If no weight had to be changed for that, as in a trained model, the build is returned too."""
+        If no weight had to change for that, as in a trained model, the build is returned too."""
         if not self.implementation.backward and not self.requested_map:
             return WeightMap(), None
         marked = {

@@ -38,9 +38,11 @@ class DispatchMode(TorchDispatchMode):
             yield
 
 
-def without_modes() -> Any:
+@contextmanager
+def without_modes() -> Iterator[None]:
     """A context or decorator within which no dispatch mode is active."""
-    return _disable_current_modes()
+    with _disable_current_modes():
+        yield
 
 
 def without_dispatch() -> Any:

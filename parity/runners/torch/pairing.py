@@ -21,20 +21,20 @@ def paired_modules(
     """
     names = {id(module): name for name, module in reference.module.named_modules()}
     holdings = _holdings(reference), _holdings(candidate)
-    ours: dict[str, nn.Module] = {}
-    theirs: dict[str, nn.Module] = {}
+    in_reference: dict[str, nn.Module] = {}
+    in_candidate: dict[str, nn.Module] = {}
     taken: set[nn.Module] = set()
 
     def add(first: nn.Module, second: nn.Module) -> None:
         one, other = holdings[0].get(first), holdings[1].get(second)
         # Weights say more than a name does: a fused `Sequential` numbers its children afresh.
         if (
-            (name := names[id(first)]) in ours
+            (name := names[id(first)]) in in_reference
             or second in taken
             or (one and other and not one & other)
         ):
             return
-        ours[name], theirs[name] = first, second
+        in_reference[name], in_candidate[name] = first, second
         taken.add(second)
         left, right = _children(first, second)
         for child in (child for child in left if child in right):
@@ -48,7 +48,7 @@ def paired_modules(
         if free := [other for other in holders[weights] if other not in taken]:
             # A layer's counterpart is the innermost holder of its weights, a block's the outermost.
             add(module, free[-1] if next(module.children(), None) is None else free[0])
-    return ours, theirs
+    return in_reference, in_candidate
 
 
 def _children(first: nn.Module, second: nn.Module) -> tuple[dict[str, nn.Module], ...]:

@@ -4,7 +4,7 @@ from parity_service.forges.source import Source
 from parity_service.jobs import lifecycle
 from parity_service.jobs.baseline import compare_with_baseline
 
-from tests.engine.render.made_reports import case, report
+from tests.engine.report.made_reports import case, report
 from tests.service.forges.projects import Project, any_commit
 
 

@@ -12,7 +12,7 @@ from parity_service.cli import build_app
 from parity_service.cli.ci import ci_tags, write_ci_outputs
 from typer.main import get_command
 
-from tests.engine.render.made_reports import case, report
+from tests.engine.report.made_reports import case, report
 from tests.programs import require
 from tests.service.harness import FAILING, parity
 

@@ -13,8 +13,10 @@ from parity.runners.torch.weights.links import Link, Piece
 _FEWEST = 3
 
 
-def same_values(ours: Tensor, theirs: Tensor) -> bool:
-    return ours.shape == theirs.shape and torch.equal(ours, theirs.to(ours.device, ours.dtype))
+def same_values(in_source: Tensor, in_target: Tensor) -> bool:
+    return in_source.shape == in_target.shape and torch.equal(
+        in_source, in_target.to(in_source.device, in_source.dtype)
+    )
 
 
 def is_constant(tensor: Tensor) -> bool:
@@ -31,11 +33,11 @@ def infer_links(
     but may be stored a second time."""
     if not targets:
         return []
-    telling = {n: t for n, t in sources.items() if t.numel() >= _FEWEST and not is_constant(t)}
+    varied = {n: t for n, t in sources.items() if t.numel() >= _FEWEST and not is_constant(t)}
     claims: dict[Piece, list[Link]] = defaultdict(list)
-    for target, theirs in targets.items():
-        for source, ours in telling.items():
-            if link := next(_matches(source, ours, target, theirs), None):
+    for target, in_target in targets.items():
+        for source, in_source in varied.items():
+            if link := next(_matches(source, in_source, target, in_target), None):
                 claims[link.target].append(link)
     # Layers cloned from one prototype hold equal values; then the values settle nothing.
     links = [claim[0] for claim in claims.values() if len(claim) == 1]
@@ -44,7 +46,7 @@ def infer_links(
     rest = {name: tensor for name, tensor in sources.items() if name not in done}
     links += _biases(links, sources, targets, done)
     done, used = {k.source.name for k in links}, {k.target.name for k in links}
-    return links + _sole_survivors(
+    return links + _last_equal_pairs(
         {name: tensor for name, tensor in rest.items() if name not in done},
         {name: tensor for name, tensor in targets.items() if name not in used},
     )
@@ -55,19 +57,21 @@ def _is_covered(name: str, links: list[Link], sources: Mapping[str, Tensor]) -> 
     return sum(piece.of(sources[name]).numel() for piece in pieces) >= sources[name].numel()
 
 
-def _matches(source: str, ours: Tensor, target: str, theirs: Tensor) -> Iterator[Link]:
-    for transposed in (False, True) if theirs.ndim == 2 else (False,):
-        turned = theirs.mT if transposed else theirs
-        if ours.numel() == theirs.numel():
-            fits = ours.shape == turned.shape or (ours.ndim != turned.ndim and not transposed)
-            if fits and same_values(ours, turned.reshape(ours.shape)):
+def _matches(source: str, in_source: Tensor, target: str, in_target: Tensor) -> Iterator[Link]:
+    for transposed in (False, True) if in_target.ndim == 2 else (False,):
+        turned = in_target.mT if transposed else in_target
+        if in_source.numel() == in_target.numel():
+            fits = in_source.shape == turned.shape or (
+                in_source.ndim != turned.ndim and not transposed
+            )
+            if fits and same_values(in_source, turned.reshape(in_source.shape)):
                 yield Link(Piece(source), Piece(target), transposed)
-        elif ours.numel() < theirs.numel():
-            for dim, start in _places(ours, turned):
-                piece = Piece(target, 1 - dim if transposed else dim, start, ours.shape[dim])
+        elif in_source.numel() < in_target.numel():
+            for dim, start in _places(in_source, turned):
+                piece = Piece(target, 1 - dim if transposed else dim, start, in_source.shape[dim])
                 yield Link(Piece(source), piece, transposed)
-        elif theirs.numel() >= _FEWEST:
-            for dim, start in _places(turned, ours):
+        elif in_target.numel() >= _FEWEST:
+            for dim, start in _places(turned, in_source):
                 yield Link(Piece(source, dim, start, turned.shape[dim]), Piece(target), transposed)
 
 
@@ -99,17 +103,17 @@ def _biases(
             for piece in (link.source, link.target)
         )
         if source.name in sources and source.name not in done and target.name in targets:
-            ours, theirs = sources[source.name], targets[target.name]
+            in_source, in_target = sources[source.name], targets[target.name]
             inside = all(
                 t.ndim == 1 and p.start + (p.length or 0) <= len(t)
-                for p, t in ((source, ours), (target, theirs))
+                for p, t in ((source, in_source), (target, in_target))
             )
-            if inside and same_values(source.of(ours), target.of(theirs)):
+            if inside and same_values(source.of(in_source), target.of(in_target)):
                 found.append(Link(source, target))
     return found
 
 
-def _sole_survivors(sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> list[Link]:
+def _last_equal_pairs(sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> list[Link]:
     """Equal tensors that have no rival, once nothing else on either side is unaccounted for."""
     sources = {name: tensor for name, tensor in sources.items() if tensor.requires_grad}
     targets = {name: tensor for name, tensor in targets.items() if tensor.requires_grad}

@@ -38,9 +38,9 @@ class Link:
 
     def views(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The two pieces in one shape; the target's is always a view."""
-        ours, theirs = self.source.of(source), self.target.of(target)
-        theirs = theirs.mT if self.transposed else theirs
-        return ours.reshape(theirs.shape), theirs
+        in_source, in_target = self.source.of(source), self.target.of(target)
+        in_target = in_target.mT if self.transposed else in_target
+        return in_source.reshape(in_target.shape), in_target
 
     def renamed(self, sources: Mapping[str, str], targets: Mapping[str, str]) -> "Link":
         return Link(
@@ -68,8 +68,8 @@ def push(
     """Copy those of the plain module's tensors that are in `sources` into an implementation's."""
     for link in links:
         if link.source.name in sources:
-            ours, theirs = link.views(sources[link.source.name], targets[link.target.name])
-            theirs.copy_(ours)
+            in_source, in_target = link.views(sources[link.source.name], targets[link.target.name])
+            in_target.copy_(in_source)
 
 
 @torch.no_grad()
@@ -89,6 +89,6 @@ def pull(
         return (piece.mT if present[0].transposed else piece).reshape(shape)
     whole = first.new_zeros(shape)
     for link in present:
-        ours, theirs = link.views(whole, targets[link.target.name])
-        ours.add_(theirs) if add else ours.copy_(theirs)
+        in_source, in_target = link.views(whole, targets[link.target.name])
+        in_source.add_(in_target) if add else in_source.copy_(in_target)
     return whole

@@ -79,7 +79,7 @@ def requested_links(
             links += joined(target, lengths, dim=source.dim, transposed=transposed)
         else:
             links.append(Link(Piece(source.concat[0]), Piece(target), transposed))
-    for target, name in _namesakes(sources, targets).items():
+    for target, name in _same_names(sources, targets).items():
         if target not in requested and sources[name].shape == targets[target].shape:
             links.append(Link(Piece(name), Piece(target)))
     return links
@@ -92,12 +92,12 @@ def establish(plain: nn.Module, module: nn.Module, known: list[Link]) -> WeightM
     """
     sources, targets = weights_of(plain), weights_of(module)
     source_name, target_name = _first_names(sources), _first_names(targets)
-    namesakes = _namesakes(sources, targets)
+    same_names = _same_names(sources, targets)
     stated = [*known, *_declared(module, sources, targets)]
     spoken_for = {target_name[link.target.name] for link in stated}
     named = [
         Link(Piece(name), Piece(target))
-        for target, name in namesakes.items()
+        for target, name in same_names.items()
         if target_name[target] not in spoken_for and sources[name].shape == targets[target].shape
     ]
     holds = {
@@ -112,8 +112,8 @@ def establish(plain: nn.Module, module: nn.Module, known: list[Link]) -> WeightM
         if not holds[link] and is_learnt(link.source.name, sources[link.source.name])
     }
     # A namesake may hold the same numbers transposed, or another parameter's by mistake.
-    telling = {name: targets[name] for name in unequal if not is_constant(targets[name])}
-    links += (moved := infer_links(sources_once, telling, sources_once.keys()))
+    varied = {name: targets[name] for name in unequal if not is_constant(targets[name])}
+    links += (moved := infer_links(sources_once, varied, sources_once.keys()))
     differing = [n for t, n in unequal.items() if all(link.target.name != t for link in moved)]
     # Beside a folded weight, a bias of zeros equals its namesake only by chance.
     folded = {name.rpartition(".")[0] for name in differing}
@@ -123,7 +123,7 @@ def establish(plain: nn.Module, module: nn.Module, known: list[Link]) -> WeightM
         if link.source.name.rpartition(".")[0] not in folded
         or not is_constant(sources[link.source.name])
     ]
-    closed = {target_name[t] for t, n in namesakes.items() if n.rpartition(".")[0] in folded}
+    closed = {target_name[t] for t, n in same_names.items() if n.rpartition(".")[0] in folded}
     open_targets = {
         name: targets[name] for name in _unexplained(links, targets_once) if name not in closed
     }
@@ -142,18 +142,18 @@ def establish(plain: nn.Module, module: nn.Module, known: list[Link]) -> WeightM
             for target, source in unequal.items()
             if source in differing
             and (
-                set(namesakes.values()) >= sources.keys()
-                or not _akin(sources[source], targets[target])
+                set(same_names.values()) >= sources.keys()
+                or not _is_correlated(sources[source], targets[target])
             )
         ),
-        untied=_untied(sources, targets, namesakes),
+        untied=_untied(sources, targets, same_names),
     )
 
 
-def _akin(ours: Tensor, theirs: Tensor) -> bool:
+def _is_correlated(in_source: Tensor, in_target: Tensor) -> bool:
     """Whether one could be the other with a norm or an adapter folded in. Two initialisations
     have a cosine near 0."""
-    first, second = (tensor.detach().cpu().float().flatten() for tensor in (ours, theirs))
+    first, second = (tensor.detach().cpu().float().flatten() for tensor in (in_source, in_target))
     return len(first) < 64 or bool(torch.cosine_similarity(first, second, dim=0).abs() > 0.5)
 
 
@@ -185,7 +185,7 @@ def _unexplained(links: list[Link], targets: dict[str, Tensor]) -> list[str]:
     return [name for name, tensor in targets.items() if covered[name] < tensor.numel()]
 
 
-def _namesakes(sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> dict[str, str]:
+def _same_names(sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> dict[str, str]:
     """By target, the source of the same name, seeing through a wrapper on either side."""
 
     def views(names: Mapping[str, Tensor]) -> list[dict[str, str]]:
@@ -196,12 +196,12 @@ def _namesakes(sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> 
             for p in sorted({"", *prefixes}, key=lambda prefix: (len(prefix), prefix))
         ]
 
-    ours, theirs = views(sources), views(targets)
-    if ours[0].keys() & theirs[0].keys():
-        return {theirs[0][n]: ours[0][n] for n in theirs[0] if n in ours[0]}
+    in_source, in_target = views(sources), views(targets)
+    if in_source[0].keys() & in_target[0].keys():
+        return {in_target[0][n]: in_source[0][n] for n in in_target[0] if n in in_source[0]}
     # Under a wrapper the whole of one side must be found, or `fc1.weight` would pair with `weight`.
-    wrapped = [(ours[0], view) for view in theirs if _mostly_in(ours[0], view)]
-    wrapped += [(view, theirs[0]) for view in ours if _mostly_in(theirs[0], view)]
+    wrapped = [(in_source[0], view) for view in in_target if _mostly_in(in_source[0], view)]
+    wrapped += [(view, in_target[0]) for view in in_source if _mostly_in(in_target[0], view)]
     if len(wrapped) != 1:
         return {}
     return {name: wrapped[0][0][n] for n, name in wrapped[0][1].items() if n in wrapped[0][0]}
@@ -229,11 +229,11 @@ def _declared(
 
 
 def _untied(
-    sources: dict[str, Tensor], targets: dict[str, Tensor], namesakes: Mapping[str, str]
+    sources: dict[str, Tensor], targets: dict[str, Tensor], same_names: Mapping[str, str]
 ) -> tuple[tuple[str, str], ...]:
     seen: dict[int, tuple[str, Tensor]] = {}
     pairs = []
-    for target, name in namesakes.items():
+    for target, name in same_names.items():
         if isinstance(sources[name], nn.Parameter) and sources[name].requires_grad:
             first, tensor = seen.setdefault(id(sources[name]), (name, targets[target]))
             if tensor.data_ptr() != targets[target].data_ptr():

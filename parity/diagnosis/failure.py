@@ -23,11 +23,11 @@ from parity.runners.request import Request, call_once
 from parity.runners.result import Key, Result
 from parity.runners.torch.instance import Instance
 
-Stage = Literal["forward", "backward", "no_grad"]
+Pass = Literal["forward", "backward", "no_grad"]
 #: logic: the sides differ in float64, where they are then studied. precision: they agree there.
 #: opaque: one of them cannot run there, so a fault of either kind has to be read through rounding.
 #: budget: the candidate is inexact on purpose, and is measured against the reference as it is.
-Regime = Literal["logic", "precision", "opaque", "budget"]
+FailureKind = Literal["logic", "precision", "opaque", "budget"]
 
 #: Share of the largest gradient that is added to each one's size, so that the float64 noise in a
 #: gradient that is exactly zero stays under the limit.
@@ -47,14 +47,14 @@ def sketches(results: Result, trial: Trial, *, gradients: bool) -> dict[Key, Ske
     }
 
 
-def scales(truth: Mapping[Key, Sketch]) -> dict[Key, float]:
+def scales(oracle: Mapping[Key, Sketch]) -> dict[Key, float]:
     """What each tensor's error is relative to."""
-    greatest = max((s.size.rms for k, s in truth.items() if k.is_gradient), default=0.0)
-    return {key: each.size.rms + GRADIENT_FLOOR * greatest for key, each in truth.items()}
+    greatest = max((s.size.rms for k, s in oracle.items() if k.is_gradient), default=0.0)
+    return {key: each.size.rms + GRADIENT_FLOOR * greatest for key, each in oracle.items()}
 
 
 def comparable(key: Key, results: Result) -> bool:
-    """False for a gradient that may have gone to a tensor that stands for none of ours."""
+    """False for a gradient that may have gone to a tensor with no counterpart."""
     if key.kind == "output" or results.tensors.get(key) is not None:
         return True
     return key in results.tensors and not (
@@ -62,23 +62,25 @@ def comparable(key: Key, results: Result) -> bool:
     )
 
 
-def relative_gap(truth: Result, results: Result, trial: Trial, *, gradients: bool) -> float:
+def relative_gap(oracle: Result, results: Result, trial: Trial, *, gradients: bool) -> float:
     """The largest relative error among the outputs, or among the gradients."""
-    ours, theirs = (sketches(each, trial, gradients=gradients) for each in (truth, results))
+    reference, candidate = (
+        sketches(each, trial, gradients=gradients) for each in (oracle, results)
+    )
     errors = (
-        ratio(ours[key].distance(theirs.get(key)).rms, scale)
-        for key, scale in scales(ours).items()
+        ratio(reference[key].distance(candidate.get(key)).rms, scale)
+        for key, scale in scales(reference).items()
         if comparable(key, results)
     )
     return max(errors, default=0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scene:
+class Failure:
     pair: Pair
     comparison: Comparison
-    regime: Regime
-    stage: Stage
+    kind: FailureKind
+    stage: Pass
     clock: Clock
     #: An opaque 16-bit candidate can run in float32, and differs there too.
     in_float32: bool = False
@@ -90,7 +92,7 @@ class Scene:
     @property
     def dtype(self) -> torch.dtype | None:
         """What the sides are run in; None for the job's dtype."""
-        if self.regime == "logic":
+        if self.kind == "logic":
             return torch.float64
         return torch.float32 if self.in_float32 else None
 
@@ -122,7 +124,7 @@ class Scene:
     @cached_property
     def oracle(self) -> Instance:
         runs = self.comparison.reference
-        exact = self.regime in ("logic", "budget")
+        exact = self.kind in ("logic", "budget")
         return (
             self.reference if exact else runs.runner.instance(runs.oracle_dtype, self.trial.weights)
         )
@@ -156,11 +158,11 @@ class Scene:
         self.clock.check()
         return instance.run(self.request)
 
-    def gap(self, truth: Result, results: Result) -> float:
-        return relative_gap(truth, results, self.trial, gradients=self.backward)
+    def gap(self, oracle: Result, results: Result) -> float:
+        return relative_gap(oracle, results, self.trial, gradients=self.backward)
 
     @cached_property
-    def failure(self) -> float:
+    def observed_gap(self) -> float:
         """The gap as the check saw it, with no instrumentation."""
         sides = (self.comparison.reference, self.comparison.candidate)
         return self.gap(*(runs.result(self.grad, self.dtype) for runs in sides))
@@ -169,14 +171,14 @@ class Scene:
     def failed_rows(self) -> list[TensorRow]:
         return _failed_rows(self.comparison)
 
-    def at(self, stage: Stage) -> "Scene":
+    def at(self, stage: Pass) -> "Failure":
         """The same in another pass, keeping the instances that were built."""
         other = replace(self, stage=stage)
         built = ("reference", "candidate", "oracle")
         vars(other).update({name: vars(self)[name] for name in built if name in vars(self)})
         return other
 
-    def timed(self, clock: Clock) -> "Scene":
+    def timed(self, clock: Clock) -> "Failure":
         other = replace(self, clock=clock)
         vars(other).update({**vars(self), "clock": clock})
         return other
@@ -187,63 +189,65 @@ def _failed_rows(comparison: Comparison) -> list[TensorRow]:
     return sorted(failed, key=lambda row: (row.kind != "output", -row.ratio))
 
 
-def set_scene(pair: Pair, comparison: Comparison, clock: Clock) -> Scene | None:
+def choose_failure(pair: Pair, comparison: Comparison, clock: Clock) -> Failure | None:
     """None if the two sides' tensors do not differ, as when a budget of memory was missed."""
-    scene = _scene(pair, comparison, clock)
-    if scene and scene.backward and scene.regime in ("logic", "opaque"):
+    failure = _failure_in(pair, comparison, clock)
+    if failure and failure.backward and failure.kind in ("logic", "opaque"):
         # A bias of zeros that is dropped shows only in its gradient, yet the fault is in forward.
-        for weights in _moved_weights(scene):
-            trial = replace(scene.trial, weights=weights, probe="diagnosis", label="")
-            if scene.regime == "opaque":
+        for weights in _moved_weights(failure):
+            trial = replace(failure.trial, weights=weights, probe="diagnosis", label="")
+            if failure.kind == "opaque":
                 other = pair.compare(replace(trial, gradients=False))
-                return _scene(pair, other, clock) or scene
+                return _failure_in(pair, other, clock) or failure
             other = pair.compare(trial)
             if _float64_gap(other, True, gradients=False) > LOGIC_LIMIT * _AMPLIFIED:
-                return replace(scene, comparison=other, stage="forward")
-    return scene
+                return replace(failure, comparison=other, stage="forward")
+    return failure
 
 
-def _moved_weights(scene: Scene) -> Iterator[dict[str, torch.Tensor]]:
-    rows = scene.failed_rows
+def _moved_weights(failure: Failure) -> Iterator[dict[str, torch.Tensor]]:
+    rows = failure.failed_rows
     if any(row.kind == "param_grad" and len(row.shape) == 1 for row in rows):
-        weights = {n: t for n, t in moved(scene.pair).items() if n not in scene.trial.weights}
+        weights = {n: t for n, t in moved(failure.pair).items() if n not in failure.trial.weights}
         if any(row.name in weights for row in rows):
-            yield {**scene.trial.weights, **weights}
+            yield {**failure.trial.weights, **weights}
 
 
 def _float64_gap(comparison: Comparison, grad: bool, *, gradients: bool) -> float:
     sides = (comparison.reference, comparison.candidate)
-    truth, results = (runs.result(grad, torch.float64) for runs in sides)
-    return relative_gap(truth, results, comparison.trial, gradients=gradients)
+    oracle, results = (runs.result(grad, torch.float64) for runs in sides)
+    return relative_gap(oracle, results, comparison.trial, gradients=gradients)
 
 
-def _scene(pair: Pair, comparison: Comparison, clock: Clock) -> Scene | None:
+def _failure_in(pair: Pair, comparison: Comparison, clock: Clock) -> Failure | None:
     rows = _failed_rows(comparison)
-    stage: Stage = "forward"
+    stage: Pass = "forward"
     if rows and is_gradient(rows[0].kind):
         stage = "backward"
     elif rows and all(row.no_grad for row in rows):
         stage = "no_grad"
-    scene = Scene(pair=pair, comparison=comparison, regime="opaque", stage=stage, clock=clock)
+    failure = Failure(pair=pair, comparison=comparison, kind="opaque", stage=stage, clock=clock)
     if pair.rule.budget and (
         pair.candidate.implementation.lossy or comparison.evidence.logic_refusal
     ):
-        return replace(scene, regime="budget") if rows else None
+        return replace(failure, kind="budget") if rows else None
     if comparison.evidence.logic_refusal:
         if comparison.evidence.logic_dtype == torch.float32 and rows:
-            wider = replace(scene, in_float32=True)
+            wider = replace(failure, in_float32=True)
             if (
                 any(r.question == "logic" for r in rows)
-                or wider.failure >= _EXPLAINS * scene.failure
+                or wider.observed_gap >= _EXPLAINS * failure.observed_gap
             ):
                 return wider
-        return scene if rows else None
-    gap = _float64_gap(comparison, scene.grad, gradients=scene.backward)
+        return failure if rows else None
+    gap = _float64_gap(comparison, failure.grad, gradients=failure.backward)
     judged = not rows or any(row.question == "logic" for row in rows)
-    if gap <= LOGIC_LIMIT or not (judged or gap == math.inf or gap >= _EXPLAINS * scene.failure):
-        return replace(scene, regime="precision") if rows else None
-    if scene.backward:
+    if gap <= LOGIC_LIMIT or not (
+        judged or gap == math.inf or gap >= _EXPLAINS * failure.observed_gap
+    ):
+        return replace(failure, kind="precision") if rows else None
+    if failure.backward:
         ahead = _float64_gap(comparison, True, gradients=False)
         if ahead > LOGIC_LIMIT or ahead * _AMPLIFIED > gap:
             stage = "forward"
-    return replace(scene, regime="logic", stage=stage)
+    return replace(failure, kind="logic", stage=stage)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from parity.report.base import Verdict
 from parity.report.junit import render_junit
-from tests.engine.render.made_reports import case, report
+from tests.engine.report.made_reports import case, report
 
 
 def parsed(made, **more):

@@ -1,4 +1,7 @@
-"""Records what crosses each module's boundary in one run, and can put other values there."""
+"""Logs the tensors that enter and leave each module in one run.
+
+It can also *force* them: put another run's values in their place.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from parity.diagnosis.scene import Scene, comparable, scales, sketches
+from parity.diagnosis.failure import Failure, comparable, scales, sketches
 from parity.diagnosis.sketch import Sketch, sketch
 from parity.judge.statistics import ratio
 from parity.runners.inputs import same_layout
@@ -18,8 +21,8 @@ from parity.runners.torch.calls import Invocation, intercepted, with_outputs
 from parity.runners.torch.instance import Instance
 from parity.runners.torch.internals import version
 
-Port = Literal["input", "output", "output_grad", "input_grad"]
-Values = dict[tuple[ModuleCall, Port, str], Tensor]
+Boundary = Literal["input", "output", "output_grad", "input_grad"]
+Values = dict[tuple[ModuleCall, Boundary, str], Tensor]
 
 # Whole tensors that one run keeps, to give to the other side. BERT-base on 2 x 128 tokens has
 # 1.0 GB of them in float64, and so is taken in part: the modules nearest the first difference.
@@ -29,11 +32,11 @@ _CALLS = 2048
 
 
 @dataclass
-class Record:
+class CallLog:
     parent: ModuleCall | None
     #: Its place among the calls in the order that they start.
     start: int
-    ports: dict[Port, dict[str, Sketch]] = field(
+    boundaries: dict[Boundary, dict[str, Sketch]] = field(
         default_factory=lambda: {"input": {}, "output": {}, "output_grad": {}, "input_grad": {}}
     )
     changes_input: bool = False
@@ -44,18 +47,18 @@ class Record:
 
 
 @dataclass
-class Tape:
+class RunLog:
     #: In the order that the calls end, so children come before their parent.
-    records: dict[ModuleCall, Record] = field(default_factory=dict)
+    records: dict[ModuleCall, CallLog] = field(default_factory=dict)
     values: Values = field(default_factory=dict)
     #: Some tensors did not fit in `values`.
     overflowed: bool = False
-    #: The run's outputs or, in a scene of the backward pass, its gradients.
+    #: The run's outputs or, for a failure in the backward pass, its gradients.
     final: dict[Key, Sketch] = field(default_factory=dict)
     #: Those of the reference's that this side has a counterpart for, even if it gave no value.
     known: frozenset[Key] = frozenset()
 
-    def gap(self, other: "Tape") -> float:
+    def gap(self, other: "RunLog") -> float:
         """The largest relative error among the other's final tensors."""
         errors = (
             ratio(self.final[key].distance(other.final.get(key)).rms, scale)
@@ -72,22 +75,22 @@ class Tape:
 
 
 def record(
-    scene: Scene,
+    failure: Failure,
     instance: Instance,
     modules: Mapping[str, nn.Module],
     *,
     keep: bool | Collection[ModuleCall] = False,
     forced: Values | None = None,
-) -> Tape:
+) -> RunLog:
     """One run. It `keep`s whole tensors of all calls or of some; `forced` ones take the place of
     the run's own, after those have been recorded."""
-    recorder = _Recorder(scene, keep, forced or {})
+    recorder = _Recorder(failure, keep, forced or {})
     with intercepted(modules, recorder.around):
-        results = scene.run(instance)
-    tape = recorder.tape
-    tape.final = sketches(results, scene.trial, gradients=scene.backward)
-    tape.known = frozenset(key for key in results.tensors if comparable(key, results))
-    return tape
+        results = failure.run(instance)
+    log = recorder.log
+    log.final = sketches(results, failure.trial, gradients=failure.backward)
+    log.known = frozenset(key for key in results.tensors if comparable(key, results))
+    return log
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -96,21 +99,23 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 class _Recorder:
-    def __init__(self, scene: Scene, keep: bool | Collection[ModuleCall], forced: Values) -> None:
-        self.scene, self.keep, self.forced = scene, keep, forced
-        self.tape = Tape()
-        self._reference = dict(scene.reference.module.named_modules())
+    def __init__(
+        self, failure: Failure, keep: bool | Collection[ModuleCall], forced: Values
+    ) -> None:
+        self.failure, self.keep, self.forced = failure, keep, forced
+        self.log = RunLog()
+        self._reference = dict(failure.reference.module.named_modules())
         self._open: list[ModuleCall] = []
         self._started = self._bytes = 0
         # One module's output is mostly the next one's input, and need not be stored twice.
         self._last: tuple[Tensor, int, Sketch, Tensor | None] | None = None
 
     def around(self, invocation: Invocation) -> Any:
-        self.scene.clock.check()
+        self.failure.clock.check()
         if self._started >= _CALLS:
             return invocation.run()
         call = invocation.call
-        entry = Record(self._open[-1] if self._open else None, self._started)
+        entry = CallLog(self._open[-1] if self._open else None, self._started)
         entry.tracked = torch.is_grad_enabled()
         self._started += 1
         passed: list[tuple[Tensor, int]] = []
@@ -121,7 +126,7 @@ class _Recorder:
             return tensor
 
         def coming_out(key: str, tensor: Tensor) -> Tensor:
-            if self.scene.backward and not key and not tensor.requires_grad:
+            if self.failure.backward and not key and not tensor.requires_grad:
                 sources = (*(t for t, _ in passed), *invocation.module.parameters())
                 entry.detaches = any(source.requires_grad for source in sources)
             return self._cross(call, entry, "output", key, tensor)
@@ -132,42 +137,42 @@ class _Recorder:
             result = with_outputs(invocation.run(), coming_out)
         finally:
             self._open.pop()
-            self.tape.records[call] = entry
+            self.log.records[call] = entry
         entry.changes_input = any(version(tensor) != before for tensor, before in passed)
         return result
 
     def _cross(
-        self, call: ModuleCall, entry: Record, port: Port, key: str, tensor: Tensor
+        self, call: ModuleCall, entry: CallLog, boundary: Boundary, key: str, tensor: Tensor
     ) -> Tensor:
         if not _is_ordinary(tensor):
             return tensor
-        if not self.scene.backward:
-            return self._note(call, entry, port, key, tensor)
-        entry.ports[port][key] = self._sketch(tensor)
+        if not self.failure.backward:
+            return self._note(call, entry, boundary, key, tensor)
+        entry.boundaries[boundary][key] = self._sketch(tensor)
         if not (tensor.requires_grad and torch.is_grad_enabled()):
             return tensor
         # On a copy, the hook gets this module's share of the gradient and not a residual's too.
         tensor = same_layout(tensor)
-        back: Port = "input_grad" if port == "input" else "output_grad"
+        back: Boundary = "input_grad" if boundary == "input" else "output_grad"
         tensor.register_hook(partial(self._note, call, entry, back, key))
         return tensor
 
     def _sketch(self, tensor: Tensor) -> Sketch:
         last = self._last
         if last is None or last[0] is not tensor or last[1] != version(tensor):
-            made = sketch(tensor, self.scene.layout.real(tensor.shape))
+            made = sketch(tensor, self.failure.layout.real(tensor.shape))
             last = self._last = (tensor, version(tensor), made, None)
         return last[2]
 
     def _note(
-        self, call: ModuleCall, entry: Record, port: Port, key: str, tensor: Tensor
+        self, call: ModuleCall, entry: CallLog, boundary: Boundary, key: str, tensor: Tensor
     ) -> Tensor:
         if tensor is None or not _is_ordinary(tensor):  # An undefined gradient is None.
             return tensor
-        entry.ports[port][key] = self._sketch(tensor)
+        entry.boundaries[boundary][key] = self._sketch(tensor)
         if self.keep is True or (self.keep and call in self.keep):
-            self._keep((call, port, key), tensor)
-        other = self.forced.get((call, port, key))
+            self._keep((call, boundary, key), tensor)
+        other = self.forced.get((call, boundary, key))
         if other is None or other.shape != tensor.shape or not _same_kind(other, tensor):
             return tensor
         # With this side's own strides and need of a gradient, since either may select its path.
@@ -175,16 +180,16 @@ class _Recorder:
         copy.detach().copy_(other)
         return copy
 
-    def _keep(self, place: tuple[ModuleCall, Port, str], tensor: Tensor) -> None:
+    def _keep(self, place: tuple[ModuleCall, Boundary, str], tensor: Tensor) -> None:
         assert self._last is not None
         if (copy := self._last[3]) is None:
             self._bytes += tensor.nbytes
             if self._bytes > KEPT_BYTES:
-                self.tape.overflowed = True
+                self.log.overflowed = True
                 return
             copy = tensor.detach().clone()
             self._last = (*self._last[:3], copy)
-        self.tape.values[place] = copy
+        self.log.values[place] = copy
 
 
 def _same_kind(first: Tensor, second: Tensor) -> bool:

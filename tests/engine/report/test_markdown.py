@@ -2,7 +2,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from parity.report.markdown import render_markdown
-from tests.engine.render.made_reports import case, report
+from tests.engine.report.made_reports import case, report
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
