@@ -44,6 +44,8 @@ class RecordedRunner(Runner):
                 raise SideError(self.role, "replay", Refusal(entry["oracle_refusal"]))
             raise self.cannot("make a run that was not recorded")
         result = Result.from_data(entry["results"][run], self.device)
+        if not request.backward:  # One recorded run may stand for both modes.
+            result.tensors = {k: t for k, t in result.tensors.items() if not k.is_gradient}
         errors, unstable = entry["looks"].get(run, ({}, {}))
         result.noise = NoiseEstimate(
             {Key(*key): Gap(*gap) for key, gap in errors.items()},
