@@ -1,0 +1,1 @@
+"""Trained models, real libraries and one-dtype kernels: the cases that users bring."""
