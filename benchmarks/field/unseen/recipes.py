@@ -36,8 +36,8 @@ class Variant:
 @dataclass(frozen=True)
 class Recipe:
     workload: Callable[[], Workload]
-    #: Every module of this class is replaced.
-    kind: type[nn.Module]
+    #: The class of the modules to replace, or the names of such classes.
+    kind: type[nn.Module] | tuple[str, ...]
     rewrite: Callable[[Any, Variant], nn.Module]
     #: Replace only the module with this dotted name.
     only: str | None = None
@@ -47,8 +47,9 @@ class Recipe:
         workload = self.workload()
         reference = workload.model.to(dtype).train(workload.train)
         candidate = copy.deepcopy(reference)
+        kinds = self.kind if isinstance(self.kind, tuple) else (self.kind.__name__,)
         for name, module in list(candidate.named_modules()):
-            if not isinstance(module, self.kind) or self.only not in (None, name):
+            if type(module).__name__ not in kinds or self.only not in (None, name):
                 continue
             flawed = _holds(name, site) or _holds(site, name)
             replacement = self.rewrite(module, Variant(dtype, flaw if flawed else ""))
