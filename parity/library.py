@@ -8,6 +8,7 @@ from parity.core.errors import SpecError, describe, shown
 from parity.core.settings import validate
 from parity.report.assembly import assemble
 from parity.report.schema import Report, Verdict
+from parity.spec.contract import Contract
 from parity.spec.loading import Source, load_specs
 from parity.spec.schema import Spec
 
@@ -38,6 +39,8 @@ def compare(
     mode: str = "eval",
     weights: Mapping[str, Any] | None = None,
     diagnose: bool = True,
+    scope: str = "auto",
+    contract: Mapping[str, Any] | None = None,
 ) -> Report:
     """Check that `candidate` computes what `reference` does, in outputs and in gradients.
 
@@ -62,6 +65,10 @@ def compare(
             reference's it is made of: `{"qkv.weight": ["q.weight", "k.weight", "v.weight"]}`.
             They are then loaded into it. Default: pair them by name, then by value.
         diagnose: After a failure, look for the module where it starts and for its cause.
+        scope: `"auto"` judges the whole model, and each module that both sides have, on the same
+            inputs. `"model"` and `"modules"` judge only the one or the other.
+        contract: What the candidate promises, such as `{"dtypes": ["float16"], "shapes": "fixed",
+            "overwrites": ["logits"], "omits": ["pooler_output"]}`. Every key is optional.
 
     Returns:
         A report. Its `verdict` is `pass`, `fail`, `inconclusive` or `error`; print it for more.
@@ -90,7 +97,11 @@ def compare(
     stated = {"dtype": dtype, "device": device, "checks": checks}
     options = {
         "model": "compare",
-        "candidate": {"weights": weights or {}},
+        "candidate": {
+            "weights": weights or {},
+            "contract": validate(Contract, contract or {}, "contract"),
+        },
+        "scope": scope,
         "tolerance": tolerance,
         "probes": probes,
         "seed": seed,
@@ -112,7 +123,12 @@ def compare(
     seconds = round(time.perf_counter() - start, 3)
     described = spec.model_dump(mode="json") | {
         "reference": {"name": case.reference.name},
-        "candidate": {"name": case.candidate.name},
+        "candidate": {"name": case.candidate.name}
+        | (
+            {"contract": spec.candidates[0].contract.model_dump(mode="json", exclude_unset=True)}
+            if contract
+            else {}
+        ),
         "dtype": dtype_name(pair.dtype),
         "device": case.reference.device,
         "checks": case.checks,
@@ -135,8 +151,8 @@ def assert_parity(
         candidate: The one to check. It takes the same arguments and holds the same weights.
         args: Positional arguments for both: a tuple, or one value.
         kwargs: Keyword arguments for both.
-        **options: `dtype`, `device`, `checks`, `tolerance`, `probes`, `seed`, `mode`, `weights`
-            and `diagnose`, as for `compare`.
+        **options: `dtype`, `device`, `checks`, `tolerance`, `probes`, `seed`, `mode`, `weights`,
+            `diagnose`, `scope` and `contract`, as for `compare`.
 
     Returns:
         The passing report.

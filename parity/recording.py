@@ -77,16 +77,14 @@ def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
             raise Refusal("The reference draws random numbers, as dropout does. Use mode: eval.")
     modes = sorted({False, runs.grad})
     results = {
-        (dtype and dtype_name(dtype), grad): replace(found, events=[], drew_random=False).to_data()
+        (dtype and dtype_name(dtype), grad): replace(
+            found, events=[], operators=[], drew_random=False
+        ).to_data()
         for grad in modes
         for dtype in (None, torch.float32, torch.float64)
         if (found := runs.attempt(grad, dtype)) is not None
     }
-    noise = {
-        (dtype and dtype_name(dtype), grad): runs.noise(grad, dtype)
-        for grad in modes
-        for dtype in ([None, torch.float32] if pair.dtype.itemsize <= 2 else [None])
-    }
+    noise = {(None, grad): runs.whole_noise(grad) for grad in modes}
     return {
         "trial": {
             key: getattr(trial, key)

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from parity.checks import passes
+from parity.checks.contract import check_contract
 from parity.checks.outcome import Outcome
 from parity.checks.randomness import without_randomness
 from parity.comparison.pair import Pair, Plan
 from parity.comparison.runs import Runs
-from parity.core.errors import Refusal, SideError, SpecError, describe
+from parity.core.errors import Raised, Refusal, SpecError, describe, is_out_of_memory
 from parity.core.registry import CHECKS, load
 from parity.judge.dtypes import dtype_name
 from parity.report.base import Verdict, worst
@@ -21,16 +22,14 @@ from parity.runners.tracing import notable_kernels
 
 
 def case_error(error: BaseException) -> CaseError:
-    cause = error.cause if isinstance(error, SideError) else error
+    cause = error.cause if isinstance(error, Raised) else error
     explained = isinstance(cause, Refusal | SpecError)
     message = describe(error)
-    if isinstance(cause, MemoryError) or any(
-        sign in str(cause) for sign in ("out of memory", "can't allocate memory")
-    ):
+    if is_out_of_memory(cause):
         message = f"it ran out of memory; lower the batch or the length ({message[:200]})"
     return CaseError(
-        side=error.side if isinstance(error, SideError) else None,
-        stage=error.stage if isinstance(error, SideError) else "spec" if explained else "judging",
+        side=error.side if isinstance(error, Raised) else None,
+        stage=error.stage if isinstance(error, Raised) else "spec" if explained else "judging",
         message=message,
         traceback=None if explained else "".join(traceback.format_exception(cause))[-8000:],
     )
@@ -51,6 +50,7 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
     if pair.reuse.cache:
         pair.reuse.cache.open()
     try:
+        check_contract(pair)
         pair, comparable = without_randomness(pair, outcomes[0])
         if comparable and checks.keys() & {"forward", "backward"}:
             pair = passes.with_possible_gradients(pair, outcomes[0])
@@ -60,7 +60,7 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
                 "Outputs were compared on the original inputs only. "
                 "Add forward to the checks to run the probes."
             )
-            forward = replace(pair, plan=Plan(checks={"forward": None}, grad=False))
+            forward = replace(pair, plan=Plan(checks={"forward": None}, grad=False, scope="model"))
             outcomes.append(passes.check(forward, None))
         for run, name in {CHECKS[name].run: name for name in checks if comparable}.items():
             outcomes.append(load(run)(pair, checks[name]))
@@ -105,8 +105,10 @@ def _report(
             total=len(rows) + len(unchecked),
             unchecked=unchecked,
             logic=any(outcome.logic for outcome in outcomes),
+            not_checked={what: why for o in outcomes for what, why in o.not_checked.items()},
+            modules=sum(outcome.modules for outcome in outcomes),
             margin=closest.ratio if closest else None,
-            closest=closest.name if closest else None,
+            closest=closest.place if closest else None,
             sensitivity=next((o.sensitivity for o in outcomes if o.sensitivity), None),
         ),
         error=error,

@@ -76,7 +76,7 @@ def check(pair: Pair, settings: object) -> Outcome:
     worst: dict[str, TensorRow] = {}
     for trial in trials(pair, pair.model):
         comparison = pair.compare(trial)
-        outcome.logic = pair.rule.is_automatic and comparison.evidence.logic_refusal is None
+        outcome.logic = pair.rule.is_automatic and pair.original.evidence.why_logic_is_open is None
         for row in with_details(comparison, 1) if comparison.failed else comparison.rows:
             if row.name not in worst or (
                 row.verdict != Verdict.INCONCLUSIVE and severity(row) > severity(worst[row.name])

@@ -2,26 +2,27 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
-import torch
-
 from parity.checks.fallback import check_fallback
-from parity.checks.outcome import Outcome
+from parity.checks.outcome import DETAILS, Outcome
 from parity.checks.probing import run_probes
 from parity.checks.sensitivity import measure_sensitivity
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
+from parity.comparison.scope import FailedModule, Scope
+from parity.comparison.trial import Trial
 from parity.core.errors import SideError, describe
 from parity.judge.dtypes import dtype_name
 from parity.probes.behaviour import movement, outputs_of
 from parity.report.base import Verdict
 from parity.report.tensors import is_gradient
 from parity.runners.torch.arguments import is_mask
+from parity.runners.torch.calls import layer_pattern
 from parity.runners.torch.copying import distinct
+from parity.spec.contract import UPSTREAM, is_under, line_to_add
 
-# Tensors that get a heat map, in a failing case and in a passing one. Each is about 10 kB.
-_DETAILS = {True: 6, False: 2}
 _NO_BACKWARD = re.compile(
     r"NotImplementedError|derivative .* not implemented|Can't call numpy\(\) on Tensor|"
     r"no autograd formula|Inference tensors cannot",
@@ -31,26 +32,70 @@ _NO_BACKWARD = re.compile(
 
 def check(pair: Pair, settings: object) -> Outcome:
     outcome, original = Outcome(), pair.original
-    failed = original.failed
-    if failed and starts_from_other_weights(pair, outcome):
+    if original.failed and starts_from_other_weights(pair, outcome):
         return outcome
-    outcome.unchecked |= original.unchecked
     _check_side_effects(pair, outcome)
     outcome.notes += _notes(pair)
-    outcome.logic = pair.rule.is_automatic and original.evidence.logic_refusal is None
-    outcome.failure = original if failed else None
-    if not failed:
+    whole = pair.plan.scope != "modules"
+    _report_scope(pair, outcome, outcome.judge(pair, original))
+    if not outcome.failure and pair.unrounded and whole:
+        _check_unrounded(pair.unrounded, outcome)
+    if whole:
+        outcome.unchecked |= original.unchecked
+        outcome.logic = pair.rule.is_automatic and not _open_logic(pair, outcome)
+    if not outcome.failure:
         check_fallback(pair, outcome)
+    if not outcome.failure and whole:
         measure_sensitivity(pair, outcome)
-    outcome.rows = with_details(original, _DETAILS[failed])
+        outcome.rows = with_details(original, DETAILS[False])
     if not outcome.failed:
         original.candidate.release_gradients()
         if pair.reuse.shared is None:
             original.reference.release_gradients()
     run_probes(pair, outcome)
-    if outcome.failure is not None and outcome.failure is not original:
-        outcome.rows = with_details(outcome.failure, _DETAILS[True])
     return outcome
+
+
+def _open_logic(pair: Pair, outcome: Outcome) -> bool:
+    if reason := pair.original.evidence.why_logic_is_open:
+        outcome.not_checked["logic below rounding"] = reason
+        outcome.notes.append(f"A fault far smaller than rounding could pass: {reason}.")
+    return reason is not None
+
+
+def _report_scope(pair: Pair, outcome: Outcome, scope: Scope) -> None:
+    outcome.modules = scope.compared
+    outcome.not_checked |= {f"{name} alone": why for name, why in scope.undecided.items()}
+    if names := list(dict.fromkeys(map(layer_pattern, scope.compensated))):
+        outcome.notes.append(
+            f"{', '.join(names[:3])} gave other results than the reference's, which the modules "
+            "around them made up for."
+        )
+    if pair.plan.scope == "modules" and not scope.failed:
+        outcome.not_checked["the whole model"] = "the scope is modules"
+        if scope.compared:
+            outcome.find("scope", Verdict.PASS, "each module that both sides have agrees")
+        else:
+            message = (
+                "the scope is modules, and the two sides have none in common; set scope to auto"
+            )
+            outcome.find("scope", Verdict.INCONCLUSIVE, message)
+
+
+def _check_unrounded(unrounded: Pair, outcome: Outcome) -> None:
+    """A weight that was derived wrongly may be off by less than the cast to 16 bits moves it."""
+    with suppress(SideError):
+        comparison = unrounded.compare(
+            Trial(example=unrounded.example, precision=False, finite=False)
+        )
+        if comparison.evidence.logic_dtype and any(
+            row.question == "logic" for row in comparison.rows if row.verdict == Verdict.FAIL
+        ):
+            outcome.failure, outcome.failed_module = comparison, FailedModule("", unrounded)
+            outcome.rows = with_details(comparison, DETAILS[True])
+            outcome.notes.append(
+                f"This shows in the modules as given, in {dtype_name(unrounded.dtype)}."
+            )
 
 
 def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:
@@ -100,9 +145,16 @@ def _check_side_effects(pair: Pair, outcome: Outcome) -> None:
         for grad in {False, candidate.grad}
         for name in candidate.result(grad).changed_inputs
         if name not in reference.result(grad).changed_inputs
+        and not is_under(name, pair.candidate.contract.overwrites)
     }
     if changed:
-        message = f"it changes its input {', '.join(sorted(changed))}, and the reference does not"
+        names = sorted(changed)
+        what = ", ".join(
+            "the upstream gradient" if n == UPSTREAM else f"its input {n}" for n in names
+        )
+        message = (
+            f"it changes {what}, and the reference does not; {line_to_add('overwrites', names)}"
+        )
         outcome.find("inputs", Verdict.FAIL, message)
     if candidate.backward:
         find_untied(pair, outcome)
@@ -128,14 +180,6 @@ def _list_constant_inputs(pair: Pair, outcome: Outcome) -> None:
 def _notes(pair: Pair) -> Iterator[str]:
     """What the original run shows besides its verdict."""
     original, rows = pair.original, pair.original.rows
-    if pair.rule.is_automatic and (refusal := original.evidence.logic_refusal):
-        if original.evidence.logic_dtype == torch.float32:
-            yield f"The logic question was asked in float32 only: {refusal}."
-        else:
-            yield (
-                f"The logic question stays open: {refusal}. The verdict rests on precision and on "
-                "the probes."
-            )
     expected, found = (
         runs.result(False).outputs for runs in (original.reference, original.candidate)
     )

@@ -11,6 +11,7 @@ from parity.core.errors import SideError, Unsupported, describe
 from parity.core.registry import PROBES, load
 from parity.report.base import Verdict
 from parity.report.schema import Finding, ProbeResult
+from parity.spec.contract import line_to_add
 
 
 def run_probes(pair: Pair, outcome: Outcome) -> None:
@@ -63,11 +64,19 @@ class _Attempt:
         except SideError as error:
             self._raised("", error)
         detail = "; ".join(filter(None, (*self.refused, *self.tried))) or "; ".join(self.skipped)
+        detail = detail or "nothing here to try it on"
+        if self.refused:
+            self.outcome.not_checked[f"the probe {name}, on which it raised"] = detail
+        if not self.ratios and name in self.pair.plan.required_probes:
+            message = f"the probe {name} was asked for, and could not run ({detail})"
+            if self.refused and name in ("lengths", "widths"):
+                message += f"; {line_to_add('shapes', '{input: {axis: divisor}}')}"
+            self.outcome.find(name, Verdict.INCONCLUSIVE, message)
         return ProbeResult(
             name=name,
             status="refused" if self.refused else "pass" if self.ratios else "not_applicable",
             ratio=max(self.ratios, default=None),
-            detail=detail or "nothing here to try it on",
+            detail=detail,
         )
 
     def _raised(self, label: str, error: SideError) -> None:
@@ -87,22 +96,26 @@ class _Attempt:
         return finding.message
 
     def _trial(self, trial: Trial) -> str | None:
-        comparison = self.pair.compare(trial.of(self.probe.name))
         try:
+            comparison = self.pair.compare(trial.of(self.probe.name))
             # Where the reference itself is NaN, the probe has left what the model accepts.
             rows = [row for row in comparison.rows if row.verdict != Verdict.INCONCLUSIVE]
+        except NotApplicable as reason:
+            self.skipped.append(f"{trial.label}: {reason}")
+            return None
         except SideError as error:
             self._raised(trial.label, error)
             return None
         if not rows:
             self.skipped.append(f"{trial.label}: the reference is not finite")
             return None
-        worst = max(rows, key=severity)
-        self.ratios.append(worst.ratio)
-        if worst.verdict == Verdict.FAIL:
-            self.outcome.failure = comparison
+        before = self.outcome.failure
+        scope = self.outcome.judge(self.pair, comparison)
+        if self.outcome.failure is not before:
+            self.ratios.append(max(self.outcome.rows, key=severity).ratio)
             return trial.label
         self.tried.append(trial.label)
-        if self.outcome.closest is None or worst.ratio > self.outcome.closest.ratio:
-            self.outcome.closest = worst
+        worst = scope.closest if self.pair.plan.scope == "modules" else max(rows, key=severity)
+        self.ratios.append(worst.ratio if worst else 0.0)
+        self.outcome.consider(worst)
         return None

@@ -149,7 +149,7 @@ class _Run:
         self.outcome.unchecked |= comparison.unchecked
         self.outcome.failure = comparison if comparison.failed else None
         if self.pair.rule.is_automatic:
-            self.outcome.logic = comparison.evidence.logic_refusal is None
+            self.outcome.logic = self.pair.original.evidence.why_logic_is_open is None
             gradients = comparison.reference.oracle(True).gradients
             oracle = {key.name: t for key, t in gradients.items() if key.kind == "param_grad"}
             noise = FLOAT64_NOISE * max(map(size_of, oracle.values()), default=0.0)
@@ -252,6 +252,4 @@ def _judge_update(sample: Sample, update: Callable[[int, torch.dtype], Tensor]) 
     # Either side's update is rounded with the weight that it is added to, which swamps it. In
     # float64 it is not, so logic is held to the update's own size.
     oracle = update(0, torch.float64), update(1, torch.float64)
-    return judge(
-        sample, Evidence(oracle=oracle[0], dtype=sample.reference.dtype, candidate64=oracle[1])
-    )
+    return judge(sample, Evidence(oracle=oracle[0], dtype=sample.reference.dtype, wide=oracle[1]))

@@ -33,7 +33,7 @@ def changeable_weights(original: Comparison) -> frozenset[str]:
 def _halved(original: Comparison, names: frozenset[str]) -> Request:
     weights = original.reference.runner.weights
     halved = {name: weights[name].detach() / 2 for name in names}
-    return Request(example=original.trial.example, weights=halved)
+    return replace(original.candidate.request(False), weights=halved)
 
 
 def _has_stale_copy(original: Comparison, names: frozenset[str]) -> bool:

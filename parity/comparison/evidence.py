@@ -1,25 +1,30 @@
 """Collects the evidence for `tolerance: auto`. A costly run is made only if a verdict needs it."""
 
+import math
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from parity.comparison import reruns
 from parity.comparison.runs import ReferenceRuns, Runs
+from parity.comparison.wide_precision import WidePrecision
 from parity.core.errors import SideError, describe
 from parity.judge.auto import judge, judge_widened_runs
 from parity.judge.dtypes import dtype_name
 from parity.judge.evidence import Bfloat16Casts, Costly, Evidence, Unmeasured
-from parity.judge.rule import SHARP_SPREAD
 from parity.judge.sample import Sample
 from parity.judge.scales import GradientScales
-from parity.judge.statistics import Gap
+from parity.judge.statistics import Gap, measure
 from parity.report.tensors import TensorRow
 from parity.runners.result import Key, Result
 
-_COSTLY: frozenset[Costly] = frozenset(get_args(Costly))
+# Relative noise below which a widened run counts as having had float32, which a 16-bit job needs,
+# or float64. Each lies midway, by ratio, between that format's error in a deep model and the
+# rounding of the next narrower one.
+_FLOAT32_RUN, _FLOAT64_RUN = 4e-5, 1e-10
 
 
 class EvidenceCollector:
@@ -28,6 +33,7 @@ class EvidenceCollector:
         self.trial, self.dtype = candidate.trial, reference.runner.dtype
         #: With gradients and without, what has been measured. One run serves every tensor.
         self._measured: dict[bool, dict[Costly, Any]] = {True: {}, False: {}}
+        self._wide_precision: dict[bool, WidePrecision] = {}
         self._with_casts: dict[bool, Result | None] = {}
 
     @cached_property
@@ -60,14 +66,61 @@ class EvidenceCollector:
         return torch.float32 if reference and candidate and not candidate.narrow_dtypes else None
 
     @cached_property
+    def runs_other_code(self) -> bool:
+        """Whether the widened candidate takes another path than the real one: uncompiled, say."""
+        if (dtype := self.logic_dtype) is None:
+            return False
+        real, wide = (self.candidate.result(self.candidate.grad, d) for d in (None, dtype))
+        return real.operators != wide.operators or self.candidate.runner.implementation.costly
+
+    @cached_property
+    def why_logic_is_open(self) -> str | None:
+        """None if the code that really runs was seen to compute in a far wider format."""
+        if (dtype := self.logic_dtype) is None:
+            return self.logic_refusal
+        if self.runs_other_code:
+            return f"in {dtype_name(dtype)} the candidate runs other code than in {dtype_name(self.dtype)}"
+        if self._rounds_when_wide(dtype):
+            return f"the candidate takes {dtype_name(dtype)}, but rounds inside"
+        return None
+
+    def _rounds_when_wide(self, dtype: torch.dtype) -> bool:
+        grad, share = (
+            self.candidate.grad,
+            _FLOAT32_RUN if self.dtype.itemsize <= 2 else _FLOAT64_RUN,
+        )
+        wide, precision = self.candidate.result(grad, dtype).tensors, self._precision_of(grad)
+        for key, exact in self.reference.oracle(grad).tensors.items():
+            values = wide.get(key)
+            if exact is None or values is None or values.shape != exact.shape or not exact.numel():
+                continue
+            keep = (
+                reruns.compared_part(self.trial.example, key, exact, exact)
+                if exact.is_floating_point()
+                else None
+            )
+            measured = measure(exact, values.to(exact.device), keep=keep, locate=False)
+            allowed = share * max(
+                measured.size.rms, self.scales.nearby(*key) if key.is_gradient else 0
+            )
+            if measured.between.rms > allowed and exact.is_floating_point():
+                while not precision.is_complete(exact.numel()):
+                    precision.add_rerun()
+                if key not in precision.found or precision.found[key].noise.rms > allowed:
+                    return True
+        return False
+
+    def _precision_of(self, grad: bool) -> WidePrecision:
+        if grad not in self._wide_precision:
+            dtype = self.logic_dtype or torch.float64
+            self._wide_precision[grad] = WidePrecision(self.reference, self.candidate, grad, dtype)
+        return self._wide_precision[grad]
+
+    @cached_property
     def scales(self) -> GradientScales:
         return GradientScales(self.reference.oracle(True).tensors)
 
-    @cached_property
-    def score_spread(self) -> float:
-        return max(self.reference.widest_spread, SHARP_SPREAD * self.trial.enlarged)
-
-    def judge(self, sample: Sample, grad: bool, scale: float = 1.0) -> TensorRow | None:
+    def judge(self, sample: Sample, grad: bool, scale: float = 1.0) -> TensorRow:
         """The verdict on `sample`, in which the candidate's values are `scale` times its own."""
         decide = judge if self.trial.finite else judge_widened_runs
         while True:
@@ -77,18 +130,15 @@ class EvidenceCollector:
                 self._measure(needed.name, grad)
 
     def _measure(self, name: Costly, grad: bool) -> None:
-        reference, candidate = self.reference, self.candidate
-        found: object
-        if name in ("reference32", "candidate32"):
-            found = (reference if name == "reference32" else candidate).attempt(grad, torch.float32)
-        elif name in ("noise", "noise32"):
-            found = reference.noise(grad, None if name == "noise" else torch.float32)
-        elif name == "untied":
-            sides = reference, candidate
-            found = [reruns.without_ties(s.runner, s.request(grad, torch.float64)) for s in sides]
+        if name == "noise":
+            self.reference.add_noise_rerun(grad)
+        elif name == "wide_reruns":
+            self._precision_of(grad).add_rerun()
+        elif name == "stored_rounding":
+            self._measured[grad][name] = self._stored_rounding(grad)
         else:
-            found = self._stored_rounding(grad)
-        self._measured[grad][name] = found
+            side = self.reference if name == "reference32" else self.candidate
+            self._measured[grad][name] = side.attempt(grad, torch.float32)
 
     def evidence(self, sample: Sample, grad: bool, scale: float = 1.0) -> Evidence:
         """What has been measured so far of one tensor."""
@@ -103,35 +153,37 @@ class EvidenceCollector:
                 return None
             return (tensor if factor == 1 else tensor * factor).to(sample.reference.device)
 
-        oracle = of(self.reference.oracle(grad))
-        wide = None if self.logic_refusal else self.candidate.attempt(grad, torch.float64)
-        if in_float32 := self.logic_dtype == torch.float32:
-            self._measure("reference32", grad)
-            self._measure("candidate32", grad)
-        noise, noise32 = measured.get("noise"), measured.get("noise32")
-        untied = list(map(of, measured.get("untied", (None, None)), (1.0, scale)))
+        oracle, noise = of(self.reference.oracle(grad)), self.reference.noise(grad)
+        wide = self.candidate.attempt(grad, self.logic_dtype) if self.logic_dtype else None
+        # A fault planted in the real run is not in a widened run of other code.
+        wide_scale = 1.0 if scale == 1 or self.runs_other_code else scale
+        precision = self._precision_of(grad)
+        wide_reruns = precision.found.get(key)
+        if wide_reruns and wide_scale != 1:
+            wide_reruns = replace(wide_reruns, error=Gap(math.inf, math.inf))
+        done: dict[Costly, bool] = {
+            "reference32": "reference32" in measured,
+            "candidate32": "candidate32" in measured,
+            "stored_rounding": "stored_rounding" in measured,
+            "noise": not noise.remaining,
+            "wide_reruns": wide_scale != 1 or precision.is_complete(sample.reference.numel()),
+        }
         return Evidence(
             oracle=sample.reference if oracle is None else oracle,
             dtype=self.dtype,
-            candidate64=None if oracle is None else of(wide, scale),
-            logic_in_float32=in_float32,
-            partly_float32=wide is not None and bool(wide.narrow_dtypes),
+            wide=None if oracle is None else of(wide, wide_scale),
             bfloat16_casts=self._bfloat16_casts(key, grad),
-            nearby_gradient=self.scales.nearby(*key) if sample.is_gradient else 0.0,
             largest_gradient=self.scales.largest if sample.is_gradient else 0.0,
-            score_spread=self.score_spread,
-            score_size=self.reference.highest_score,
             precision=self.trial.precision,
-            unmeasured=_COSTLY - frozenset(measured),
+            unmeasured=frozenset(name for name, is_done in done.items() if not is_done),
             reference32=of(measured.get("reference32")),
-            candidate32=of(measured.get("candidate32"), scale),
-            noise=noise.errors.get(key, Gap()) if noise else Gap(),
-            noise32=noise32.errors.get(key, Gap()) if noise32 else Gap(),
-            unstable=noise.unstable.get(key) if noise else None,
+            candidate32=of(measured.get("candidate32"), wide_scale),
+            noise=noise.errors.get(key, Gap()),
+            unstable=noise.unstable.get(key),
             stored_rounding=sum(
                 (e.get(key, Gap()) for e in measured.get("stored_rounding", ())), Gap()
             ),
-            untied=None if untied[0] is None or untied[1] is None else (untied[0], untied[1]),
+            wide_reruns=wide_reruns,
         )
 
     def _bfloat16_casts(self, key: Key, grad: bool) -> Bfloat16Casts | None:

@@ -26,7 +26,8 @@ from parity.runners.torch.weights.mapping import (
     requested_links,
     weights_of,
 )
-from parity.spec.resolve import resolve_checks, resolve_probes
+from parity.spec.contract import Contract
+from parity.spec.resolve import check_contract_dtype, named_probes, resolve_checks, resolve_probes
 from parity.spec.schema import Spec
 
 CHECKS = ("forward", "backward", "training", "memory", "speed")
@@ -75,7 +76,8 @@ def pair_of_modules(
         )
         example = replace(example, notes=(note,))
     dtype = forced or dtypes[0] or _most_common(data, lambda t: t.dtype) or torch.float32
-    example = example.to(dtype=forced)
+    example, contract = example.to(dtype=forced), spec.candidates[0].contract
+    check_contract_dtype(contract, dtype_name(dtype), "contract")
 
     def copied(module: nn.Module, current: torch.dtype | None) -> nn.Module:
         def convert(name: str, tensor: Tensor) -> Tensor:
@@ -108,16 +110,31 @@ def pair_of_modules(
             dtype=dtype,
             seed=spec.seed,
             train=spec.mode == "train",
+            contract=Contract() if module is plain else contract,
             module=module,
             map=identity_map(plain) if module is plain else establish(plain, module, links),
         )
 
     names = [title(module) for module in modules]
     names = ["the reference", "the candidate"] if names[0] == names[1] else names
-    reference_runner = runner("reference", plain, names[0])
+    reference_runner, candidate_runner = (
+        runner("reference", plain, names[0]),
+        runner("candidate", other, names[1]),
+    )
+    unrounded = None
+    narrowed = all(given and given.itemsize > dtype.itemsize for given in dtypes)
+    if (
+        narrowed
+        and candidate_runner.weight_map.derived
+        and spec.tolerance == "auto"
+        and not contract.dtypes
+    ):
+        as_given = spec.model_copy(update={"dtype": dtype_name(dtypes[0])})
+        unrounded = pair_of_modules(reference, candidate, args, kwargs, as_given)
     return Pair(
         reference=reference_runner,
-        candidate=runner("candidate", other, names[1]),
+        candidate=candidate_runner,
+        unrounded=unrounded,
         example=with_padding(example, reference_runner),
         rule=Rule(spec.tolerance),
         plan=Plan(
@@ -125,5 +142,7 @@ def pair_of_modules(
             probes=resolve_probes(spec),
             checks_named=spec.checks is not None,
             probes_named=not isinstance(spec.probes, str),
+            required_probes=named_probes(spec),
+            scope=spec.scope,
         ),
     )

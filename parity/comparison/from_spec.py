@@ -33,7 +33,7 @@ from parity.runners.runner import Runner, running
 from parity.runners.torch.built import BuiltRunner
 from parity.runners.torch.copying import private_copy
 from parity.spec.cases import Case, expand
-from parity.spec.resolve import ResolvedSide, resolve_config
+from parity.spec.resolve import ResolvedSide, named_probes, resolve_config
 from parity.spec.schema import Spec
 
 
@@ -67,8 +67,12 @@ class CaseGroup:
         self.reference = self._runner(case, case.reference, "reference")
         if self._recording:
             self.reference = recorded = self._recording.runner(self.reference, self.example)
+            # Older bundles also say whether a trial was `enlarged`, which nothing reads now.
             trials = [
-                Trial(example=example, **entry["trial"]) for example, entry in recorded.trials
+                Trial(
+                    example=example, **{k: v for k, v in entry["trial"].items() if k != "enlarged"}
+                )
+                for example, entry in recorded.trials
             ]
             self.example, self._recorded_trials = trials[0].example, trials[1:]
         else:
@@ -94,6 +98,8 @@ class CaseGroup:
                 probes=case.probes,
                 checks_named=case.spec.checks is not None,
                 probes_named=not isinstance(case.spec.probes, str),
+                required_probes=named_probes(case.spec),
+                scope=case.spec.scope,
                 recorded=self._recorded_trials,
                 grad=gradients and "backward" in case.family.checks,
             ),
@@ -185,6 +191,7 @@ class CaseGroup:
                 if len(str(value)) <= 200
             },
             optimizer=side.spec.optimizer,
+            contract=side.spec.contract,
             progress=self._progress,
             options=side.options,
             example=self.example,
@@ -192,7 +199,7 @@ class CaseGroup:
             requested_map=side.spec.weights,
         )
         if side.spec.environment:
-            there = side.spec.model_dump(mode="json", exclude={"environment"}) | {
+            there = side.spec.model_dump(mode="json", exclude={"environment", "contract"}) | {
                 "name": side.label
             }
             alone = {"reference": there, "candidate": there, "matrix": {}, "data": {}}

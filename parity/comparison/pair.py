@@ -1,9 +1,9 @@
 """The two sides of a case, with everything that checks and probes need to know."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -16,7 +16,14 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SpecError
 from parity.judge.rule import Rule
 from parity.runners.example import Example
+from parity.runners.request import Caller
 from parity.runners.runner import Runner
+
+
+def shapes_of(example: Example) -> dict[str, torch.Size]:
+    return {
+        name: tensor.shape for name, tensor in example.tensors().items() if not tensor.is_nested
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +36,9 @@ class Plan:
     #: The user listed them, so they are made even where by default they would be left out.
     checks_named: bool = False
     probes_named: bool = False
+    #: The probes in that list other than by `auto`. If one cannot run, the case is inconclusive.
+    required_probes: tuple[str, ...] = ()
+    scope: Literal["auto", "model", "modules"] = "auto"
     #: The probes' trials in a recorded reference, which can be asked about no others.
     recorded: Sequence[Trial] | None = None
     #: Whether a pass is also made with gradients enabled.
@@ -48,6 +58,10 @@ class Pair:
     #: None for modules passed to `compare`, of which nothing is known.
     model: Model | None = None
     reuse: ReferenceReuse = field(default_factory=ReferenceReuse)
+    #: By role, how a side is called on the original inputs, if not as they stand.
+    calls: Mapping[str, Caller] = field(default_factory=dict)
+    #: The caller's modules before they were cast to the job's dtype, if weights were derived.
+    unrounded: "Pair | None" = None
 
     @property
     def seed(self) -> int:
@@ -74,17 +88,22 @@ class Pair:
     @cached_property
     def original(self) -> Comparison:
         """The comparison on the original weights and inputs."""
-        return self.compare(Trial(example=self.example))
+        return self.compare(Trial(example=self.example, calls=self.calls))
 
     def compare(self, trial: Trial) -> Comparison:
-        """Both sides on `trial`. Nothing runs until the comparison is asked for something."""
+        """Both sides on `trial`. Nothing runs until the comparison is asked for something.
+        Raises `NotApplicable` if the candidate's contract rules the trial out."""
+        contract, reuse = self.candidate.contract, self.reuse
+        if objection := contract.objection(shapes_of(trial.example), shapes_of(self.example)):
+            raise NotApplicable(objection)
         checks, grad = self.plan.checks, self.plan.grad and trial.gradients
         backward = grad and "backward" in checks
+        if contract.omits and backward and self.reference.abilities.new_inputs:
+            trial = replace(trial, example=replace(trial.example, omitted=tuple(contract.omits)))
+            reuse = ReferenceReuse()  # The reference's gradients now depend on the candidate.
         original = self.original.reference if trial.probe and self.rule.is_automatic else None
         return Comparison(
-            reference=self.reuse.runs(
-                self.reference, trial, original, grad=grad, backward=backward
-            ),
+            reference=reuse.runs(self.reference, trial, original, grad=grad, backward=backward),
             candidate=Runs(self.candidate, trial, grad=grad, backward=backward),
             rule=self.rule,
             outputs="forward" in checks or not backward,

@@ -16,10 +16,8 @@ def shown_sample(comparison: Comparison, row: TensorRow) -> Sample:
     sample = comparison.sample(Key(row.kind, row.name), grad)
     if row.question == "logic" and row.dtype != dtype_name(sample.candidate.dtype):
         evidence = comparison.evidence.evidence(sample, grad)
-        if evidence.candidate64 is not None:
-            return replace(sample, reference=evidence.oracle, candidate=evidence.candidate64)
-        if wider := evidence.in_float32(sample):
-            return wider[0]
+        if evidence.wide is not None:
+            return replace(sample, reference=evidence.oracle, candidate=evidence.wide)
     return sample
 
 

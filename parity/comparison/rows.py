@@ -21,6 +21,7 @@ from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.runners.example import real_part
 from parity.runners.result import Key, Result
+from parity.spec.contract import is_under, line_to_add
 from parity.spec.tolerance import Budget
 
 _SEVERITY = {Verdict.PASS: 0, Verdict.INCONCLUSIVE: 1, Verdict.ERROR: 1, Verdict.FAIL: 2}
@@ -61,6 +62,13 @@ class Comparison:
                     rows[key] = row.model_copy(update={"no_grad": only, "probe": self.trial.probe})
         return list(rows.values())
 
+    def merge(self, rows: Iterable[TensorRow]) -> None:
+        """Let the rows of a further question replace those of the same tensors that are milder."""
+        places = {Key(row.kind, row.name): at for at, row in enumerate(self.rows)}
+        for row in rows:
+            if (at := places.get(Key(row.kind, row.name))) is not None:
+                self.rows[at] = max(self.rows[at], row, key=severity)
+
     @property
     def failed(self) -> bool:
         return any(row.verdict == Verdict.FAIL for row in self.rows)
@@ -73,8 +81,12 @@ class Comparison:
 
     def _rows(self, grad: bool) -> Iterator[TensorRow]:
         expected, found = self.reference.result(grad), self.candidate.result(grad)
+        contract = self.candidate.runner.contract
+        excused = {"output": contract.omits, "input": contract.overwrites}
         for key, reference in expected.tensors.items():
             if key.is_gradient and not self.candidate.backward:
+                continue
+            if is_under(key.name, excused.get(key.kind, ())):
                 continue
             if key.kind != "output" or self._outputs:
                 row = self._row(key, grad, reference, found)
@@ -83,7 +95,7 @@ class Comparison:
         for name, kind in expected.objects.items():
             self.unchecked[name] = f"it is a {kind}, not a tensor"
         for name, text in expected.others.items():
-            if (other := found.others.get(name)) != text:
+            if (other := found.others.get(name)) != text and not is_under(name, contract.omits):
                 yield structural_row(name, "output", [], wording.other_text(text, other))
 
     def _row(
@@ -97,6 +109,8 @@ class Comparison:
         if candidate is None:
             if key.kind == "output":
                 problem = wording.missing_output(list(found.outputs))
+                if found.outputs.keys() & self.reference.result(grad).outputs.keys():
+                    problem += f"; {line_to_add('omits', [key.name])}"
             elif reason := self._why_unchecked(key, found):
                 self.unchecked[key.name] = reason
                 return None
@@ -122,10 +136,23 @@ class Comparison:
         if key in found.tensors:
             derived = key.kind != "input_grad" and found.has_extra_trainable_weights
         else:
-            derived = found.has_derived_weights or found.has_unmapped_gradients
+            # Only a tensor with as many numbers could hold this weight in another form.
+            size = (
+                self.reference.runner.weights[key.name].numel()
+                if key.name in self.reference.runner.weights
+                else 0
+            )
+            derived = found.has_unmapped_gradients or self._could_be_in_derived(found, size)
             if not derived and self._may_be_folded(key, found):
                 return "it is a norm's, still at 1 or 0, and may have been folded into a matrix"
         return "no tensor of the candidate's is known to stand for it" if derived else None
+
+    def _could_be_in_derived(self, found: Result, size: int) -> bool:
+        runner = self.candidate.runner
+        if not found.has_derived_weights or not runner.abilities.modules:
+            return found.has_derived_weights
+        held = runner.instance().tensors
+        return sum(held[name].numel() for name in runner.weight_map.derived if name in held) >= size
 
     def _may_be_folded(self, key: Key, found: Result) -> bool:
         """Folding a norm weight of ones leaves no trace in a finished module's other weights."""

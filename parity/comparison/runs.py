@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from parity.comparison.reruns import estimate_noise
+from parity.comparison.reruns import NOISE_RERUNS, add_noise_rerun
 from parity.comparison.trial import Trial
 from parity.core.errors import SideError
 from parity.judge.statistics import identical
@@ -54,14 +54,15 @@ class Runs:
             return None
 
     def _run(self, grad: bool, dtype: torch.dtype | None) -> Result:
-        trace = dtype is None and self.trial.probe is None
+        wanted = dtype is None or self.runner.role == "candidate"
+        trace = wanted and self.trial.probe is None and not self.trial.calls
         return self.runner.run(replace(self.request(grad, dtype), trace=trace))
 
     @property
     def events(self) -> list[str]:
         """The operators and compiled regions that have run on the original inputs."""
-        results = (each for each in self._results.values() if isinstance(each, Result))
-        return [event for result in results for event in result.events]
+        results = (each for (dtype, _), each in self._results.items() if dtype is None)
+        return [event for each in results if isinstance(each, Result) for event in each.events]
 
     def release_gradients(self) -> None:
         """Free what a large model's runs hold most of, once it has been judged."""
@@ -91,7 +92,7 @@ class ReferenceRuns(Runs):
 
     def __init__(self, runner: Runner, trial: Trial, *, grad: bool, backward: bool) -> None:
         super().__init__(runner, trial, grad=grad, backward=backward)
-        self._noise: dict[tuple[bool, torch.dtype | None], NoiseEstimate] = {}
+        self._noise: dict[bool, NoiseEstimate] = {}
 
     @cached_property
     def oracle_refusal(self) -> SideError | None:
@@ -119,18 +120,16 @@ class ReferenceRuns(Runs):
         spreads = sorted(filter(math.isfinite, self.oracle(self.grad).spreads))
         return spreads[len(spreads) // 2] if spreads else None
 
-    @property
-    def widest_spread(self) -> float:
-        return max(filter(math.isfinite, self.oracle(self.grad).spreads), default=0.0)
+    def noise(self, grad: bool) -> NoiseEstimate:
+        """What the reruns made so far have shown. A recorded reference has made them all."""
+        if grad not in self._noise:
+            self._noise[grad] = self.result(grad).noise or NoiseEstimate(remaining=NOISE_RERUNS)
+        return self._noise[grad]
 
-    @property
-    def highest_score(self) -> float:
-        return max(filter(math.isfinite, self.oracle(self.grad).peaks), default=0.0)
+    def add_noise_rerun(self, grad: bool) -> None:
+        add_noise_rerun(self.noise(grad), self.runner, self.request(grad), self.oracle(grad))
 
-    def noise(self, grad: bool, dtype: torch.dtype | None = None) -> NoiseEstimate:
-        if (grad, dtype) not in self._noise:
-            result = self.attempt(grad, dtype)
-            self._noise[grad, dtype] = (result and result.noise) or estimate_noise(
-                self.runner, self.request(grad, dtype), self.oracle(grad), self.oracle_dtype
-            )
-        return self._noise[grad, dtype]
+    def whole_noise(self, grad: bool) -> NoiseEstimate:
+        while self.noise(grad).remaining:
+            self.add_noise_rerun(grad)
+        return self.noise(grad)

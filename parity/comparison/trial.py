@@ -25,9 +25,6 @@ class Trial:
     precision: bool = True
     #: False where even finiteness cannot be asked.
     finite: bool = True
-    #: Values were scaled up to reach caps and overflow, which are gross. Sound algorithms differ
-    #: more in accuracy there, so precision gets the slack of sharp attention.
-    enlarged: bool = False
     #: False for a forward pass under no_grad alone.
     gradients: bool = True
     #: False to leave out the pass under no_grad.

@@ -1,8 +1,19 @@
 """The exceptions. A mismatch between reference and candidate is a result, never an exception."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED|MemoryError"
+)
+# A kernel that cannot be launched on these arguments also raises a "CUDA error", and is a refusal.
+_DEVICE_FAULT = re.compile(
+    r"illegal (memory access|instruction)|misaligned address|device-side assert|launch failure"
+    r"|launch timed out|uncorrectable ECC|EXECUTION_FAILED|memory access fault|ended with status",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +56,7 @@ class Unsupported(Refusal):
     """A request needs an ability that the side's runner does not have."""
 
 
-class SideError(Exception):
+class Raised(Exception):
     """The reference or candidate (`side`) raised `cause` while it was being built or run."""
 
     def __init__(self, side: str, stage: str, cause: BaseException) -> None:
@@ -55,10 +66,26 @@ class SideError(Exception):
         self.cause = cause
 
 
+class SideError(Raised):
+    """The side turned the request down. Other requests can still be made of it."""
+
+
+class Crash(Raised):
+    """The device failed, or memory ran out. This is never taken for a refusal: it ends the case."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def is_crash(error: BaseException) -> bool:
+    return is_out_of_memory(error) or _DEVICE_FAULT.search(str(error)) is not None
+
+
 def describe(error: BaseException) -> str:
     """An exception as one line, with its message cut to 1,000 characters."""
     text = " ".join(str(error).split())[:1000]
-    if isinstance(error, Refusal | SpecError | SideError):
+    if isinstance(error, Refusal | SpecError | Raised):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 

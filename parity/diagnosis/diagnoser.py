@@ -28,6 +28,8 @@ class Diagnoser:
         if not outcome and not (pair.rule.budget and report.verdict == Verdict.PASS):
             return report
         start, early = time.perf_counter(), not outcome or self._spent < _SWEEP_SECONDS[0]
+        module = outcome.failed_module if outcome else None
+        pair = module.pair if module else pair
         investigation = Investigation(pair, Clock(CASE_SECONDS if early else _LATE_CASE_SECONDS))
         if not outcome:
             investigation.profile()  # Within a budget, users still want the error by module.
@@ -39,8 +41,11 @@ class Diagnoser:
             investigation.locate_dropout()
         elif outcome.failure or pair.plan.checks.keys() & {"forward", "backward"}:
             # With no failing tensor, a finding failed, and no smaller case is known to show it.
-            shrink = self._shrink and early and outcome.failure is not None
+            shrink = self._shrink and early and outcome.failure is not None and not module
+            shrink = shrink and not pair.candidate.contract.shapes
             investigation.run(outcome.failure or pair.original, shrink=shrink)
+        if module and module.name:
+            investigation.place_in(module.name)
         seconds = round(time.perf_counter() - start, 3)
         self._spent += seconds if outcome else 0
         diagnosis = Diagnosis(**investigation.found, notes=investigation.notes, seconds=seconds)

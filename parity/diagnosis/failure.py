@@ -13,8 +13,8 @@ from parity.comparison.rows import Comparison
 from parity.comparison.trial import Trial
 from parity.diagnosis.clock import Clock
 from parity.diagnosis.sketch import Layout, Sketch, sketch
-from parity.judge.rule import FLOAT64_NOISE, LOGIC_LIMIT, Limit, Rule
-from parity.judge.statistics import Gap, ratio
+from parity.judge.rule import FLOAT64_NOISE, LOGIC_LIMIT, Rule
+from parity.judge.statistics import Gap, Limit, ratio
 from parity.probes.values import moved
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow, is_gradient
@@ -36,6 +36,9 @@ GRADIENT_FLOOR = FLOAT64_NOISE / LOGIC_LIMIT
 _EXPLAINS = 0.05
 # Gradients amplify a fault in forward, so a gap in outputs this much smaller is still their source.
 _AMPLIFIED = 100.0
+# Reruns measure the noise only of a model's results. Inside it, another order of summation is
+# taken to triple the float32 error.
+_ORDER_OF_SUMS = 3.0
 
 
 def sketches(results: Result, trial: Trial, *, gradients: bool) -> dict[Key, Sketch]:
@@ -138,25 +141,23 @@ class Failure:
             return Rule.snr_limit(budget.min_snr_db)
         return min((row.relative / math.sqrt(row.ratio) for row in rows), default=1.0)
 
-    def precision_limit(self, size: Gap, reference_error: Gap, *, gradient: bool) -> Limit:
+    def precision_limit(self, size: Gap, reference_error: Gap) -> Limit:
         """The verdict's limit, for any tensor of this run."""
-        spread = self.comparison.evidence.score_spread if self.pair.rule.is_automatic else 0.0
-        dtype, device = self.rounding, self.pair.candidate.device
-        return Rule.precision_limit(
-            size, reference_error, dtype, device, gradient=gradient, score_spread=spread
-        )
+        limit = Rule.precision_limit(size, reference_error, self.rounding)
+        wide = self.rounding.itemsize > 2
+        return replace(limit, baseline=limit.baseline * _ORDER_OF_SUMS) if wide else limit
 
-    @property
-    def request(self) -> Request:
+    def request(self, instance: Instance) -> Request:
         """A cached decode is made on both sides, so that their calls line up."""
-        call = self.trial.calls.get("candidate", call_once)
+        calls = self.trial.calls
+        call = calls.get(instance.role, calls.get("candidate", call_once))
         return Request(
             example=self.trial.example, grad=self.grad, backward=self.backward, call=call
         )
 
     def run(self, instance: Instance) -> Result:
         self.clock.check()
-        return instance.run(self.request)
+        return instance.run(self.request(instance))
 
     def gap(self, oracle: Result, results: Result) -> float:
         return relative_gap(oracle, results, self.trial, gradients=self.backward)

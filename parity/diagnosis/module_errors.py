@@ -14,8 +14,8 @@ from parity.diagnosis.failure import GRADIENT_FLOOR, Failure
 from parity.diagnosis.run_log import Boundary, RunLog, Values, record
 from parity.diagnosis.sketch import Sketch
 from parity.judge.dtypes import rounding_unit
-from parity.judge.rule import LOGIC_LIMIT, Limit, Rule, is_zero_gradient, typical_size
-from parity.judge.statistics import Gap, ratio
+from parity.judge.rule import LOGIC_LIMIT, Rule, is_zero_gradient, typical_size
+from parity.judge.statistics import Gap, Limit, ratio
 from parity.runners.request import ModuleCall
 from parity.runners.result import Key
 from parity.runners.torch.calls import MAIN
@@ -254,9 +254,7 @@ class ModuleErrors:
             typical_size(self._greatest) if zero else oracle.size,
             oracle.distance(reference),
         )
-        return self.failure.precision_limit(
-            size, error if error.finite else Gap(), gradient=self.failure.backward
-        )
+        return self.failure.precision_limit(size, error if error.finite else Gap())
 
     def _measure(
         self, oracle: Sketch | None, reference: Sketch | None, candidate: Sketch | None

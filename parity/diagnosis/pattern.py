@@ -146,7 +146,7 @@ def _noise(failure: Failure, reference: Tensor, candidate: Tensor, oracle: Tenso
         floor = 1e-12 if exact.sum() * 100 > exact.numel() else 1e-6
         return min(floor * peak(reference), peak(error) / 100)
     own = 0.0 if oracle is None else peak(reference - oracle.to(reference.device))
-    return failure.precision_limit(Gap(0, peak(reference)), Gap(0, own), gradient=False).largest
+    return failure.precision_limit(Gap(0, peak(reference)), Gap(0, own)).largest
 
 
 def _final(failure: Failure) -> Iterator[tuple[str, Difference]]:

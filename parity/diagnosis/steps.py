@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # A failure has survived instrumentation if at least this share of its gap is still there.
 _SURVIVES = 0.25
+_NO_ONE_MODULE = "No one module is less accurate than the reference's."
 
 
 class Investigation:
@@ -84,6 +85,16 @@ class Investigation:
             with self.step("the smallest case"):
                 self._shrink(failure, comparison)
 
+    def place_in(self, module: str) -> None:
+        """The pair was this one module of the model, and none of those inside it had failed."""
+        self.found["module"] = module
+        self.found["modules"] = [
+            each.model_copy(update={"name": f"{module}.{each.name}".rstrip(".")})
+            for each in self.found.get("modules", ())
+        ]
+        self.found.pop("tokens", None)
+        self.notes[:] = [note for note in self.notes if note != _NO_ONE_MODULE]
+
     def locate_dropout(self) -> None:
         with self.step("the module"):
             self.found["module"] = other_dropout(self.pair)
@@ -138,7 +149,7 @@ class Investigation:
     def _remark(self, location: Location) -> None:
         culprit = location.culprit
         if culprit is None:
-            self.notes.append("No one module is less accurate than the reference's.")
+            self.notes.append(_NO_ONE_MODULE)
             return
         if culprit == location.changes_input:
             self.notes.append(f"{culprit.name} changes its input in place, unlike the reference's.")

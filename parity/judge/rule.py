@@ -3,6 +3,7 @@
 `make bench-detection` measures what they catch and what they wrongly flag.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -11,33 +12,22 @@ import torch
 
 from parity.judge.dtypes import rounding_unit, smallest_step
 from parity.judge.sample import Sample
-from parity.judge.statistics import Gap
+from parity.judge.statistics import Gap, Limit
 from parity.report.tensors import TensorRow
 from parity.spec.tolerance import Budget, Closeness, Tolerance
 
 # How many times the reference's own error the candidate's may be, in RMS and at its largest.
 # Sound rewrites of an encoder block stayed under 3 and 4 in 16 bits, where a fault is often
 # only a few times the rounding.
-_16_BITS = Gap(4, 6)
-# A float32 sum taken one term at a time has up to 10 times the error of a blocked one, and the
-# mildest fault of precision, one float16 intermediate, has about 1000 times.
-_32_BITS = Gap(12, 16)
-# The largest allowance that PyTorch's own tests make for fused attention's gradients on NVIDIA
-# GPUs (test_transformers.py, the query gradient). Not measured here.
-_CUDA_GRADIENT = Gap(160, 160)
-# In multiples of the reference's float32 error, which a constant rounded to float32 stays within.
-_LOGIC = Gap(4, 6)
+_MULTIPLES = Gap(4, 6)
 #: The smallest relative error that can fail the logic question.
-LOGIC_LIMIT = _LOGIC.rms * rounding_unit(torch.float32)
-#: Converts an allowance from the logic limit's multiples to those of float32 precision.
-LOGIC_TO_FLOAT32 = _LOGIC.rms / _32_BITS.rms
+LOGIC_LIMIT = _MULTIPLES.rms * rounding_unit(torch.float32)
 
-#: Fused attention recomputes probabilities from a rounded log-sum-exp. Near one-hot, that gave
-#: 17 times the plain backward's error in float32.
-SHARP_SLACK = 4
-#: The standard deviation of a row's scores from which attention counts as sharp: of 12 keys, the
-#: top one then holds about half of the weight.
-SHARP_SPREAD = 2.0
+#: What may repeat of the candidate's error, as a share of the reference's whole error. In a trained
+#: Llama, sound 16-bit kernels reached 0.42, and the smallest of 40 faults 1.4.
+REPEATABLE_SHARE = 0.75
+# A fault in float32 is thousands of roundings, and the bias of a long sum is up to ten.
+_REPEATABLE_SHARE_32 = 12.0
 
 #: Float64 rounding, 1e-16, grown through a deep model. Below this share of the largest gradient,
 #: a gradient is zero in exact arithmetic.
@@ -48,22 +38,6 @@ _FLOAT32_NOISE = 1e-5
 #: Adam turns rounding noise in a small gradient into a whole step, so sound final weights scatter
 #: widely. Each step is judged exactly; these only catch a side that drifts away unseen.
 DRIFT_MULTIPLE, DRIFT_SHARE = 16.0, 0.05
-
-
-@dataclass(frozen=True)
-class Limit:
-    """The most error allowed: `multiples` of a `baseline`."""
-
-    multiples: Gap
-    baseline: Gap
-
-    @property
-    def rms(self) -> float:
-        return self.multiples.rms * self.baseline.rms
-
-    @property
-    def largest(self) -> float:
-        return self.multiples.largest * self.baseline.largest
 
 
 @dataclass(frozen=True)
@@ -94,30 +68,37 @@ class Rule:
         return [pattern for pattern in self.tolerance.tensors if pattern not in used]
 
     @staticmethod
-    def precision_limit(
-        size: Gap,
-        reference_error: Gap,
-        dtype: torch.dtype,
-        device: torch.device,
-        *,
-        gradient: bool = False,
-        score_spread: float = 0.0,
-    ) -> Limit:
+    def precision_limit(size: Gap, reference_error: Gap, dtype: torch.dtype) -> Limit:
         """On the error against the oracle of a tensor of this `size`, computed in `dtype`."""
-        multiples = _CUDA_GRADIENT if gradient and device.type == "cuda" else _32_BITS
-        multiples = _16_BITS if dtype.itemsize <= 2 else multiples
         rounding = size * rounding_unit(dtype) + Gap(smallest_step(dtype), smallest_step(dtype))
-        slack = SHARP_SLACK if score_spread >= SHARP_SPREAD else 1
-        return Limit(multiples * slack, reference_error + rounding)
+        return Limit(_MULTIPLES, reference_error + rounding)
 
     @staticmethod
-    def logic_limit(
-        size: Gap, largest_gradient: float, allowance: Gap, *, partly_float32: bool = False
-    ) -> Limit:
-        """On the gap between the two sides in float64."""
+    def logic_limit(size: Gap, largest_gradient: float, allowance: Gap) -> Limit:
+        """On the gap between the oracle and the widened candidate."""
         noise = typical_size(FLOAT64_NOISE * largest_gradient)
-        baseline = size * rounding_unit(torch.float32) + noise + allowance
-        return Limit(_32_BITS if partly_float32 else _LOGIC, baseline)
+        return Limit(_MULTIPLES, size * rounding_unit(torch.float32) + noise + allowance)
+
+    @staticmethod
+    def repeatable_limit(
+        size: float, count: int, reference_error: float, explained: float, dtype: torch.dtype
+    ) -> float:
+        """On the RMS of the part of the error that changed inputs bring back. `explained` is that
+        of the rounding which repeats in sound code: a constant's, a table's, a folded weight's."""
+        # Rounding a result costs 0.4 units. A lone number, such as a loss, moves too little with
+        # the inputs to round afresh, and a few of its roundings may add up.
+        rounding = size * rounding_unit(dtype) * (0.4 + 3 / math.sqrt(count)) + smallest_step(dtype)
+        share = REPEATABLE_SHARE if dtype.itemsize <= 2 else _REPEATABLE_SHARE_32
+        return math.hypot(share * max(reference_error, rounding), explained)
+
+    @staticmethod
+    def weight_factor_limit(share: float, standard_error: float, dtype: torch.dtype) -> float:
+        """On a fitted factor's distance from 1, for a matrix that makes this `share` of an output."""
+        unit = rounding_unit(dtype)
+        # A merge rounds its scale and its product. An adapter near the size of the base weight's
+        # rounding is partly lost, and soundly so. Five standard errors: once in two million.
+        lost = (unit / share / 2) ** 2 if share else math.inf
+        return 3 * unit + lost + 5 * standard_error
 
     @staticmethod
     def drift_limit(size: Gap, reference_drift: Gap, distance: float, dtype: torch.dtype) -> float:

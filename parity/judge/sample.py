@@ -8,7 +8,7 @@ import numpy
 from torch import Tensor
 
 from parity.judge.dtypes import dtype_name
-from parity.judge.statistics import Measured, measure, ratio
+from parity.judge.statistics import Gap, Limit, Measured, measure, ratio
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import Element, TensorRow, is_gradient
@@ -33,6 +33,18 @@ class ErrorAndLimit:
 def closest(found: Iterable[ErrorAndLimit]) -> ErrorAndLimit:
     """The one nearest its limit, or furthest over it."""
     return max(found, key=lambda each: each.ratio)
+
+
+def against(question: str, error: Gap, limit: Limit, baseline: wording.Baseline) -> ErrorAndLimit:
+    """The worse of RMS and largest error: RMS alone would dilute a fault in one row."""
+    rms = wording.rms_limit(limit.multiples.rms, baseline)
+    largest = wording.largest_limit(limit.multiples.largest, baseline)
+    return closest(
+        [
+            ErrorAndLimit(question, error.rms, limit.rms, rms),
+            ErrorAndLimit(question, error.largest, limit.largest, largest),
+        ]
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

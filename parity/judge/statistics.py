@@ -50,6 +50,22 @@ class Gap:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """The most error allowed: `multiples` of a `baseline`."""
+
+    multiples: Gap
+    baseline: Gap
+
+    @property
+    def rms(self) -> float:
+        return self.multiples.rms * self.baseline.rms
+
+    @property
+    def largest(self) -> float:
+        return self.multiples.largest * self.baseline.largest
+
+
+@dataclass(frozen=True)
 class Measured:
     count: int
     #: Of the oracle.

@@ -129,5 +129,4 @@ def large_weights(pair: Pair) -> Iterator[Trial]:
         weights=weights,
         label="matrices enlarged",
         finite=finite,
-        enlarged=True,
     )

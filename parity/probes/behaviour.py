@@ -10,7 +10,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable
 from parity.judge.rule import Rule
 from parity.judge.special import ordinary
-from parity.judge.statistics import identical, measure, ratio
+from parity.judge.statistics import Gap, identical, measure, ratio
 from parity.probes.values import other_values
 from parity.report.base import Verdict
 from parity.report.schema import Finding
@@ -18,6 +18,9 @@ from parity.runners.example import Example, real_part
 from parity.runners.request import Request, call_once
 from parity.runners.result import Key
 from parity.runners.runner import Runner
+
+# Reruns of the reference have never raised a limit on an output by this much, so they are spared.
+_BEYOND_NOISE = 1000.0
 
 
 def movement(
@@ -40,16 +43,16 @@ def movement(
             continue
         reference, oracle, first, second = (t.cpu() for t in (reference, oracle, first, second))
         keep = ordinary(reference, oracle, real_part(pair.example, name, reference))
-        measured, spread = (
-            measure(oracle, reference, keep=keep),
-            pair.original.reference.widest_spread,
-        )
-        limit = Rule.precision_limit(
-            measured.size, measured.between, pair.dtype, first.device, score_spread=spread
-        )
+        measured = measure(oracle, reference, keep=keep)
         keep = first.isfinite() if keep is None else keep & first.isfinite()
         keep &= where[name].cpu() if where else True
         moved = measure(first, second, keep=keep).between.largest
+        limit = Rule.precision_limit(measured.size, measured.between, pair.dtype)
+        if moved > limit.largest and moved < _BEYOND_NOISE * limit.largest:
+            noise = pair.original.reference.whole_noise(False).errors.get(
+                Key("output", name), Gap()
+            )
+            limit = Rule.precision_limit(measured.size, measured.between | noise, pair.dtype)
         worst = max(worst, (ratio(moved, limit.largest), name))
     return worst
 

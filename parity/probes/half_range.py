@@ -14,7 +14,6 @@ from torch import Tensor
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
-from parity.judge.rule import SHARP_SPREAD
 from parity.probes.attention import is_projection
 from parity.probes.ranges import SQUARE_FITS, ValueRanges, value_ranges
 from parity.probes.values import activation_inputs, is_embedding, scaled, with_scaled
@@ -25,6 +24,8 @@ _SQUARE_OVERFLOWS = 4 * SQUARE_FITS
 _AIM, _LEAST = 6 / 7, 5 / 7
 # Activations grow about in proportion to the inputs, so two or three corrections reach the aim.
 _TRIES = 5
+# With scores of this standard deviation, the top one of 12 keys holds about half of the weight.
+_SHARP_SPREAD = 2.0
 
 
 def _enlarged(pair: Pair, factor: float, query_divisor: float) -> Trial:
@@ -45,12 +46,12 @@ def _enlarged(pair: Pair, factor: float, query_divisor: float) -> Trial:
         example = with_scaled(example, inputs, factor)
     elif not any(is_embedding(pair, name) for name in weights):
         raise NotApplicable("no input or embedding is known to take larger values")
-    return Trial(example=example, weights=weights, gradients=False, enlarged=True)
+    return Trial(example=example, weights=weights, gradients=False)
 
 
 def _reaching(pair: Pair, original: ValueRanges, most: float) -> Trial | None:
     # One-hot attention would turn any rounding into a gross difference.
-    widest, factor, query_divisor = 2 * max(original.spread, SHARP_SPREAD), 1.0, 1.0
+    widest, factor, query_divisor = 2 * max(original.spread, _SHARP_SPREAD), 1.0, 1.0
     ranges = original
     for _ in range(_TRIES):
         factor *= _AIM * most / ranges.norm

@@ -179,4 +179,4 @@ def activation_inputs(pair: Pair) -> list[str]:
 
 def large_inputs(pair: Pair) -> Iterator[Trial]:
     example = with_scaled(pair.example, activation_inputs(pair), _LARGE)
-    yield Trial(example=example, label=f"inputs times {_LARGE:g}", enlarged=True)
+    yield Trial(example=example, label=f"inputs times {_LARGE:g}")

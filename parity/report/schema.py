@@ -68,7 +68,15 @@ class Coverage(Part):
     compared: int = 0
     total: int = 0
     unchecked: dict[str, str] = Field(default={}, description="Tensors left out, with the reason.")
-    logic: bool = Field(default=False, description="Whether both sides ran in true float64.")
+    not_checked: dict[str, str] = Field(
+        default={}, description="Anything else that was left out, such as a probe, with the reason."
+    )
+    logic: bool = Field(
+        default=False,
+        description="Whether the code that really runs was seen to compute in float64 or, in a "
+        "16-bit job, in float32.",
+    )
+    modules: int = Field(default=0, description="Calls of single modules that were compared too.")
     margin: Number | None = Field(
         default=None, description="The largest error divided by limit, over all probes."
     )

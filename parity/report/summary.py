@@ -17,6 +17,7 @@ _KINDS = {
     "weight": "the final value of {}",
     "decode_output": "{} from cached decoding",
 }
+_LISTED = 3
 
 
 def times(ratio: float) -> str:
@@ -39,7 +40,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def tensor_title(row: TensorRow) -> str:
-    return _KINDS.get(row.kind, "{}").format(row.name)
+    return _KINDS.get(row.kind, "{}").format(row.place)
 
 
 def _row_clause(row: TensorRow) -> str:
@@ -103,17 +104,21 @@ def case_summary(case: CaseReport) -> str:
 
 def what_passed(case: CaseReport) -> str:
     text = f" on {compared(case)}" if case.coverage.total else ""
-    if passed := sum(probe.status == "pass" for probe in case.probes):
-        text += f" and {plural(passed, 'probe')}"
-    return text
+    counts = {
+        "module": case.coverage.modules,
+        "probe": sum(p.status == "pass" for p in case.probes),
+    }
+    parts = [plural(count, noun) for noun, count in counts.items() if count]
+    text += "".join(f"{' and' if part == parts[-1] else ','} {part}" for part in parts)
+    left = [*case.coverage.not_checked, *case.coverage.unchecked]
+    more = f" and {len(left) - _LISTED} more" if left[_LISTED:] else ""
+    return f"{text} (not checked: {', '.join(left[:_LISTED])}{more})" if left else text
 
 
 def _pass_details(case: CaseReport) -> str:
     text = what_passed(case)
     if case.coverage.margin is not None:
         text += f", at most {times(case.coverage.margin)} of the limit"
-    if refused := [probe.name for probe in case.probes if probe.status == "refused"]:
-        text += f"; it raised on the probe {', '.join(refused)}"
     for finding in case.findings:
         if finding.check in ("memory", "speed"):
             text += f"; {finding.message.rstrip('.')}"
@@ -138,4 +143,6 @@ def job_summary(cases: Sequence[CaseReport]) -> str:
         return "No case ran."
     margins = [case.coverage.margin for case in cases if case.coverage.margin is not None]
     closest = f", at most {times(max(margins))} of the limit" if margins else ""
-    return f"All {len(cases):,} cases pass{closest}."
+    partly = sum(bool(case.coverage.unchecked or case.coverage.not_checked) for case in cases)
+    left = f"; {partly} left something unchecked" if partly else ""
+    return f"All {len(cases):,} cases pass{closest}{left}."

@@ -46,12 +46,15 @@ class TensorDetail(Part):
 
 class TensorRow(Part):
     """One tensor. The values are those of the run in the job's dtype, unless only the logic
-    question failed: then they are the float64 runs', and `dtype` says so."""
+    question failed: then they are the widened runs', and `dtype` says so."""
 
     name: str
     kind: str = Field(
         description="output, input_grad, param_grad, input (written in place), buffer, loss, "
         "update, weight or decode_output."
+    )
+    module: str | None = Field(
+        default=None, description="Set if this is a tensor of one module, which was run alone."
     )
     verdict: Verdict
     shape: list[int] = []
@@ -61,7 +64,7 @@ class TensorRow(Part):
     relative: Number = Field(description="RMS of the difference over RMS of the reference.")
     worst: Element | None = None
     question: str = Field(
-        description="What came closest to its limit, or failed: logic, precision, slope, "
+        description="What came closest to its limit, or failed: logic, precision, slope, repeatable, "
         "tolerance, budget, exact, finite or structure."
     )
     error: Number = Field(description="What that question measured.")
@@ -74,3 +77,8 @@ class TensorRow(Part):
     left_out: int = Field(default=0, description="Elements not compared, as padding or mask fill.")
     message: str | None = None
     detail: TensorDetail | None = None
+
+    @property
+    def place(self) -> str:
+        """Its name, with that of its module."""
+        return f"{self.name} of {self.module}" if self.module else self.name

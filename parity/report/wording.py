@@ -11,15 +11,20 @@ class Baseline(StrEnum):
 
     ERROR = "(the reference's error against float64 + one rounding unit)"
     WORST_ERROR = "(the reference's worst error over perturbed reruns + one rounding unit)"
-    FLOAT32_UNIT = "one float32 rounding unit, with both sides in float64"
-    FLOAT32_ERROR = "the reference's float32 error, with both sides in float64"
+    FLOAT32_UNIT = "one float32 rounding unit, with both sides widened"
+    FLOAT32_ERROR = "the reference's float32 error, with both sides widened"
     DERIVED_WEIGHTS = (
-        "the effect of rounding the weights that were derived in 16 bits, "
-        "with both sides in float64"
+        "the effect of rounding the weights that were derived in 16 bits, with both sides widened"
     )
+    WIDE_NOISE = "(the reference's float32 error + the rounding left in the widened candidate)"
 
 
 SLOPE = "the fitted factor's distance from 1: rounding of a constant, plus chance"
+REPEATABLE = (
+    "the error that changed inputs bring back: a share of the reference's error, plus the rounding "
+    "of constants and derived weights, plus chance"
+)
+WEIGHT_FACTOR = "the fitted factor on one weight: rounding of a constant, plus chance"
 EXACT = "elements that differ, other than where rounding changes the reference's too"
 SPECIAL_VALUES = "elements that are NaN, infinite or wrongly masked"
 NOT_FINITE = "the reference is not finite"
@@ -45,10 +50,6 @@ def largest_limit(multiple: float, baseline: Baseline) -> str:
 
 def bfloat16_limit(share: float, baseline: Baseline) -> str:
     return f"its casts to bfloat16 alone, {rms_limit(share, baseline)}"
-
-
-def in_float32(origin: str) -> str:
-    return f"{origin}, with both sides in float32"
 
 
 def drift_limit(multiple: float, share: float) -> str:
@@ -80,6 +81,7 @@ ORACLE_NOT_FINITE = (
 )
 ELEMENTS_DIFFER = "differs in {:,} of {:,} elements"
 CAST_TO_BFLOAT16 = "depends on {} cast to bfloat16, which has 3 bits fewer than float16"
+SCALED_WEIGHT = "is as if {} were {:.3g} times what it is in the reference"
 OTHER_DTYPE = "is {} in the candidate and {} in the reference"
 
 

@@ -34,6 +34,8 @@ class Example:
     axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: By output name, the user's own upstream gradient. Other outputs get a seeded random one.
     upstream: Mapping[str, Tensor] = field(default_factory=dict)
+    #: Outputs that the candidate need not give. They get no upstream gradient.
+    omitted: tuple[str, ...] = ()
     #: Said in the report.
     notes: tuple[str, ...] = ()
 

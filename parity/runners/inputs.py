@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from parity.core.errors import SpecError
 from parity.runners.devices import generator
 from parity.runners.example import Example, real_part
 from parity.runners.torch.internals import without_modes
+from parity.spec.contract import is_under
 
 
 def private_inputs(example: Example, *, grad: bool = False) -> tuple[Example, dict[str, Tensor]]:
@@ -37,6 +39,18 @@ def private_inputs(example: Example, *, grad: bool = False) -> tuple[Example, di
     return copied.map_leaves(copy_object), leaves
 
 
+class _SharingTensors(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def snapshot(example: Example) -> Example:
+    """A module's arguments in the middle of a pass. A cache is copied, but not the tensors in it:
+    those are part of the graph, and each layer would hold a copy of all the others'."""
+    with _SharingTensors():
+        return private_inputs(example)[0]
+
+
 def same_layout(tensor: Tensor) -> Tensor:
     """A copy with the same strides, which `clone` keeps only for a dense tensor."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous():
@@ -51,6 +65,8 @@ def upstream_gradient(
 ) -> Tensor:
     """The same values for every side and dtype: drawn by name, contiguous, rounded to the job's
     `dtype`, and zero at padding."""
+    if is_under(name, example.omitted):
+        return torch.zeros(output.shape, dtype=output.dtype, device=output.device)
     if name in example.upstream:
         drawn = example.upstream[name]
         if drawn.shape != output.shape:
@@ -63,6 +79,6 @@ def upstream_gradient(
         drawn = torch.randn(output.shape, generator=source, dtype=torch.float32, device="cpu")
         # A lone number near 0 would silence the output, and one near 1 hide its being ignored.
         drawn = drawn.abs() + 1.5 if drawn.numel() == 1 else drawn
-    drawn = drawn.to(dtype).to(output.dtype).to(output.device)
+    drawn = drawn.to(dtype).to(output.dtype).to(output.device, copy=True)
     real = real_part(example, name, output)
     return drawn if real is None else drawn.where(real, 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,17 @@ class ModuleCall(NamedTuple):
     number: int = 0
 
 
+class Perturbation(NamedTuple):
+    """Small random changes inside a run, of the size of the job's rounding.
+
+    rounding: the operators round as another sound implementation's might, and near ties may flip.
+    choices: only the near ties. constants: each constant and table is off by one rounding.
+    """
+
+    kind: Literal["rounding", "choices", "constants"]
+    draw: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One pass of one side."""
@@ -38,6 +49,7 @@ class Request:
     dtype: torch.dtype | None = None
     #: Casts to bfloat16 still round, and `Result.in_bfloat16` says if there were any.
     keep_bfloat16: bool = False
+    perturbation: Perturbation | None = None
     #: Whether gradients are enabled, and whether the backward pass is then made.
     grad: bool = False
     backward: bool = False

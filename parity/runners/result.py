@@ -34,6 +34,8 @@ class NoiseEstimate:
     errors: dict[Key, Gap] = field(default_factory=dict)
     #: Where integer outputs changed.
     unstable: dict[Key, Tensor] = field(default_factory=dict)
+    #: How many reruns are still to be made.
+    remaining: int = 0
 
 
 @dataclass
@@ -55,17 +57,23 @@ class Result:
     #: The side stores tensors that stand for none of the reference's.
     has_derived_weights: bool = False
     events: list[str] = field(default_factory=list)
+    #: Those of the events that the side's own code called, each once.
+    operators: list[str] = field(default_factory=list)
     module_inputs: dict[ModuleCall, Example] = field(default_factory=dict)
     #: From a widened run. Dtypes that results came in even so: from NumPy, say, or a kernel.
     narrow_dtypes: list[str] = field(default_factory=list)
     #: What was cast to bfloat16: `tables`, other `values`, or both.
     in_bfloat16: list[str] = field(default_factory=list)
-    #: For each attention softmax, the standard deviation of a row's scores, and the RMS of each
-    #: row's largest score.
+    #: For each attention softmax, the standard deviation of a row's scores.
     spreads: list[float] = field(default_factory=list)
-    peaks: list[float] = field(default_factory=list)
     #: From a runner that cannot make the reruns now, and has them recorded.
     noise: NoiseEstimate | None = None
+
+    def __getitem__(self, key: Key) -> Tensor:
+        """A tensor that is known to have come."""
+        tensor = self.tensors[key]
+        assert tensor is not None
+        return tensor
 
     @property
     def outputs(self) -> dict[str, Tensor]:
@@ -99,7 +107,8 @@ class Result:
     def from_data(cls, data: Mapping[str, Any], device: torch.device) -> "Result":
         place = float64_device(device)
         tensors = {Key(*k): t if t is None else t.to(place) for k, t in data["tensors"].items()}
-        return cls(**{**data, "tensors": tensors})
+        # Older bundles also hold `peaks`, which nothing reads now.
+        return cls(**{k: v for k, v in data.items() if k != "peaks"} | {"tensors": tensors})
 
 
 def dense_and_real(tensor: Tensor) -> Tensor:

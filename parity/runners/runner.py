@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from parity.core.descriptors import Implementation
-from parity.core.errors import SideError, SpecError, Unsupported
+from parity.core.errors import Crash, SideError, SpecError, Unsupported, is_crash
+from parity.judge.dtypes import dtype_name
 from parity.report.progress import Progress
 from parity.report.schema import Environment
 from parity.runners.request import Request, Weights, call_once
 from parity.runners.result import Result
 from parity.runners.torch.copying import distinct
 from parity.runners.torch.weights.mapping import WeightMap, weights_of
+from parity.spec.contract import Contract
 
 if TYPE_CHECKING:
     from parity.runners.torch.instance import Instance
@@ -59,6 +61,7 @@ class Runner(ABC):
     #: Its config and options, for the report; and its overrides of the training check's optimiser.
     settings: dict[str, Any] = field(default_factory=dict)
     optimizer: Mapping[str, Any] = field(default_factory=dict)
+    contract: Contract = field(default_factory=Contract)
     progress: Progress = field(default_factory=Progress)
     #: Where it runs or was recorded, if that is not this process.
     environment: Environment | None = None
@@ -82,7 +85,13 @@ class Runner(ABC):
         for what, lacking in needs.items():
             if lacking:
                 raise self.cannot(what)
+        self.check_dtype(request.dtype)
         return self._run(request)
+
+    def check_dtype(self, dtype: torch.dtype | None) -> None:
+        if dtype and self.contract.dtypes and dtype_name(dtype) not in self.contract.dtypes:
+            reason = f"its contract allows only {', '.join(self.contract.dtypes)}"
+            raise SideError(self.role, "forward", Unsupported(reason))
 
     def function(self) -> Callable[..., Any]:
         """The side as its user would call it, with the original weights."""
@@ -138,7 +147,7 @@ def running(progress: Progress, role: str, stage: str) -> Iterator[None]:
     progress.announce(role, stage)
     try:
         yield
-    except (SideError, SpecError):
+    except (SideError, SpecError, Crash):
         raise
     except (Exception, SystemExit) as error:
-        raise SideError(role, stage, error) from error
+        raise (Crash if is_crash(error) else SideError)(role, stage, error) from error

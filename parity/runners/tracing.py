@@ -15,12 +15,21 @@ _NOTABLE = re.compile(
     r"|(?!aten::|autograd::|torch::|detach|__|Pregraph|AOTDisp|PythonDisp|TorchDynamo|entire_)"
     r"(?!.*Backward\d$)"
 )
+# Torch chooses what runs inside these, by dtype among other things.
+_TORCHS_OWN = re.compile(r"aten::|.*Backward\d$|.*(AccumulateGrad|CopySlices|CopyBackwards)")
+# These compute nothing, and come and go with the dtype.
+_BOOKKEEPING = re.compile(
+    r"aten::(to|_to_copy|type_as|copy_|clone|contiguous|detach_?|lift_fresh|empty.*|equal|item)$"
+    r"|detach|PythonDispatchMode|autograd::|.*Backward\d$|torch::autograd"
+)
 
 
 @dataclass
 class Trace:
     #: Operators, autograd functions and compiled regions, in order. Empty if it was not recorded.
     events: list[str] = field(default_factory=list)
+    #: Those that the code called itself, and not torch on its behalf; sorted, each once.
+    operators: list[str] = field(default_factory=list)
     #: The most bytes of CPU tensors alive at once, among those allocated during the run.
     cpu_peak: int = 0
 
@@ -31,18 +40,21 @@ def notable_kernels(events: list[str]) -> list[str]:
     return [name[:120] for name in names if _NOTABLE.match(name)][:40]
 
 
-def _names(events: list[Any]) -> Iterator[str]:
-    """What ran on one thread, leaving out the compiler's own work."""
-    compiling = None
+def _names(events: list[Any]) -> Iterator[tuple[str, bool]]:
+    """What ran on one thread, leaving out the compiler's own work; and whether torch called it."""
+    compiling = inside = None
     for event in events:
         kind = event.kind()
-        if compiling is not None:
-            compiling = None if kind == "pop" and event.handle() == compiling else compiling
-        elif kind == "push":
+        if kind == "pop":
+            compiling = None if event.handle() == compiling else compiling
+            inside = None if event.handle() == inside else inside
+        elif kind == "push" and compiling is None:
             if (name := event.name()).startswith("dynamo") or name.endswith("(dynamo_timed)"):
                 compiling = event.handle()
             else:
-                yield name
+                yield name, inside is not None
+                if inside is None and _TORCHS_OWN.match(name):
+                    inside = event.handle()
 
 
 @contextmanager
@@ -51,7 +63,10 @@ def traced(*, memory: bool = False) -> Iterator[Trace]:
     trace = Trace()
     with profiled(memory=memory) as threads:
         yield trace
-    trace.events = [name for thread in threads for name in _names(thread)]
+    names = [each for thread in threads for each in _names(thread)]
+    trace.events = [name for name, _ in names]
+    called = {name for name, by_torch in names if not by_torch}
+    trace.operators = sorted(name for name in called if not _BOOKKEEPING.match(name))
     if memory:
         events = [event for thread in threads for event in thread]
         changes = [event for event in events if event.kind() == "memory_alloc"]

@@ -9,6 +9,7 @@ from parity.core.descriptors import Family, Implementation
 from parity.core.errors import Problem, SpecError, unknown_name
 from parity.core.registry import CANDIDATES, CHECKS, MODELS, PROBES, load
 from parity.core.settings import canonical, validate
+from parity.spec.contract import Contract
 from parity.spec.optimizer import OptimizerSettings
 from parity.spec.schema import Side, Spec, check_entries
 from parity.spec.tolerance import Budget
@@ -91,6 +92,9 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
             raise SpecError.at(f"{role}.{key}", "The bundle already fixes this. Remove it.")
     if side.bundle and (spec.data.inputs or spec.data.upstream):
         raise SpecError.at("data", "The bundle has its own inputs. Remove this, or record again.")
+    if role == "reference" and side.contract != Contract():
+        raise SpecError.at("reference.contract", "A contract is the candidate's. Move it there.")
+    check_contract_dtype(side.contract, spec.dtype, f"{role}.contract")
     if side.config:
         resolve_config(family, spec, side.config, f"{role}.config")
     validate(OptimizerSettings, side.optimizer, f"{role}.optimizer")
@@ -103,6 +107,15 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
     return ResolvedSide(
         spec=side, implementation=implementation, options=_options(implementation, side, role)
     )
+
+
+def check_contract_dtype(contract: Contract, dtype: str, field: str) -> None:
+    if contract.dtypes and dtype not in contract.dtypes:
+        raise SpecError.at(
+            f"{field}.dtypes",
+            f"It allows only {', '.join(contract.dtypes)}, and the job is in {dtype}. "
+            f"Set dtype to {contract.dtypes[0]}.",
+        )
 
 
 def _options(implementation: Implementation, side: Side, role: str) -> Any:
@@ -159,8 +172,13 @@ def resolve_checks(
     return checks
 
 
+def named_probes(spec: Spec) -> tuple[str, ...]:
+    """Those that the user asked for by name. `auto` in a list asks for whichever suit the case."""
+    names = () if isinstance(spec.probes, str) else spec.probes
+    return tuple(PROBES.find(name, "probes").name for name in names if name != "auto")
+
+
 def resolve_probes(spec: Spec) -> tuple[str, ...]:
     if isinstance(spec.probes, str):
         return tuple(PROBES) if spec.probes == "auto" else ()
-    named = [PROBES.find(name, "probes").name for name in spec.probes if name != "auto"]
-    return tuple(PROBES) if "auto" in spec.probes else tuple(dict.fromkeys(named))
+    return tuple(PROBES) if "auto" in spec.probes else tuple(dict.fromkeys(named_probes(spec)))

@@ -19,6 +19,7 @@ from parity.core.settings import (
     plain,
     validate,
 )
+from parity.spec.contract import Contract
 from parity.spec.tolerance import Budget, Tolerance, read_tolerance
 
 
@@ -110,6 +111,7 @@ class Side(Settings):
     weights: dict[str, WeightSource] = Field(
         default={}, description="For each renamed, transposed or fused parameter, its source."
     )
+    contract: Contract = Field(default=Contract(), description="What the candidate promises.")
     optimizer: FreeForm = Field(
         default={}, description="Overrides of the training check's optimiser for this side."
     )
@@ -176,6 +178,9 @@ class Spec(Settings):
         "auto"
     )
     probes: Literal["auto", "none"] | list[str] = "auto"
+    scope: Annotated[Literal["auto", "model", "modules"], AnyCase] = Field(
+        default="auto", description="`auto` judges the whole model, and each module of both sides."
+    )
     diagnose: bool = Field(default=True, description="After a failure, look for where and why.")
     seed: Annotated[int, Field(ge=0, lt=2**62), NotAFlag] = 0
     matrix: dict[str, list[Any]] = Field(
@@ -220,7 +225,10 @@ class Spec(Settings):
         if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
             raise ValueError(f"Got {shown(value)}. Write auto, none or a list of names.")
         names = [canonical(name) for name in names]
-        return names[0] if names in (["auto"], ["none"]) else names or "none"
+        # `[auto]` is not `auto`: as a list it also runs under a stated tolerance.
+        if names == ["none"] or (names == ["auto"] and isinstance(value, str)):
+            return names[0]
+        return names or "none"
 
     @field_validator("matrix", mode="before")
     @classmethod

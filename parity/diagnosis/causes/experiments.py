@@ -200,7 +200,7 @@ class Experiments:
         if self.failure.kind == "logic":
             return max(self.gap * _LEFT, min(_CONSTANTS, self.gap / 30))
         # What is left has to be the candidate's rounding, and so of the size that it may have.
-        limit = self.failure.precision_limit(Gap(1, 1), Gap(), gradient=self.failure.backward)
+        limit = self.failure.precision_limit(Gap(1, 1), Gap())
         noise = limit.rms * math.sqrt(len(self._scales))
         return max(self.gap * _LEFT, min(self.gap * _LEFT_THROUGH_ROUNDING, noise))
 
@@ -239,9 +239,9 @@ class ModuleExperiments(Experiments):
     ) -> None:
         super().__init__(failure, instance, culprit, [ModuleCall(culprit.name)])
         self._counterpart = candidate
-        # A cache can be copied only without gradients, but a fast path may then skip the module.
+        # Under no_grad a fast path may skip the module.
         for grad in (False, failure.grad):
-            request = replace(failure.request, grad=grad, record=[culprit])
+            request = replace(failure.request(instance), grad=grad, record=[culprit])
             if recorded := instance.run(request).module_inputs:
                 break
         self._example = replace(recorded[culprit], select=_first_tensor)

@@ -21,7 +21,7 @@ _SAMPLE = 4096
 
 def example_of(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Example:
     example = Example(
-        args=tuple(args), kwargs=dict(kwargs), names=_names(module, len(args), kwargs)
+        args=tuple(args), kwargs=dict(kwargs), names=positional_names(module, len(args), kwargs)
     )
     tensors = example.tensors()
     data = [
@@ -36,7 +36,7 @@ def example_of(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     )
 
 
-def _names(module: nn.Module, count: int, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+def positional_names(module: nn.Module, count: int, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
     inner: Any = before_compiling(module)
     function: Callable[..., Any] = inner.function if isinstance(inner, Function) else inner.forward
     try:

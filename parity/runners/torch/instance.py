@@ -1,7 +1,7 @@
 """One side's module, built in one dtype with one set of weights, and a pass through it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,17 +13,28 @@ from parity.judge.statistics import identical
 from parity.report.progress import Progress
 from parity.runners.devices import generator_state, seed_generators
 from parity.runners.example import Example
-from parity.runners.inputs import private_inputs, upstream_gradient
+from parity.runners.inputs import private_inputs, snapshot, upstream_gradient
 from parity.runners.isolation import Switches, switched
-from parity.runners.request import Request
+from parity.runners.request import Perturbation, Request
 from parity.runners.result import Key, Result, dense_and_real
 from parity.runners.runner import running
 from parity.runners.torch.calls import Invocation, intercepted
+from parity.runners.torch.choices import FlippedChoices
+from parity.runners.torch.constants import RoundedConstants
 from parity.runners.torch.copying import distinct
+from parity.runners.torch.internals import DispatchMode
 from parity.runners.torch.patches import Patches, patched
+from parity.runners.torch.rounding import OtherRounding
 from parity.runners.torch.weights.links import pull
 from parity.runners.torch.weights.mapping import WeightMap, is_learnt, weights_of
 from parity.runners.torch.widening import Bfloat16Watcher, Widening
+from parity.spec.contract import UPSTREAM
+
+_PERTURBING: Mapping[str, tuple[Callable[[torch.dtype, int, int], DispatchMode], ...]] = {
+    "rounding": (FlippedChoices, OtherRounding),
+    "choices": (FlippedChoices,),
+    "constants": (RoundedConstants,),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +92,7 @@ class Instance:
             self._restoring_buffers(result),
             self._recording(request, result),
             self.arithmetic(result, request.keep_bfloat16),
+            self._perturbed(request.perturbation),
         ):
             with self.running("forward"), torch.set_grad_enabled(request.grad):
                 outputs = result.add_outputs(request.call(module, inputs))
@@ -94,11 +106,19 @@ class Instance:
                 result.tensors[Key("input", name)] = tensor.detach()
         return result
 
+    @contextmanager
+    def _perturbed(self, perturbation: Perturbation | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            for mode in _PERTURBING[perturbation.kind] if perturbation else ():
+                assert perturbation is not None
+                stack.enter_context(mode(self.job_dtype, self.seed, perturbation.draw).active())
+            yield
+
     def _recording(self, request: Request, result: Result) -> AbstractContextManager[None]:
         def record(invocation: Invocation) -> Any:
             if invocation.call in request.record:
                 arguments = Example(args=invocation.args, kwargs=invocation.kwargs)
-                result.module_inputs[invocation.call] = private_inputs(arguments)[0]
+                result.module_inputs[invocation.call] = snapshot(arguments)
             return invocation.run()
 
         modules = {call.name: self.module.get_submodule(call.name) for call in request.record}
@@ -118,6 +138,7 @@ class Instance:
             upstream_gradient(name, output, example, self.seed, self.job_dtype)
             for name, output in live.items()
         ]
+        given = [gradient.clone() for gradient in upstream]
         foreign = _reaches_other_tensors(list(live.values()), wanted)
         if live and wanted:
             # Not `autograd.grad`, which reentrant checkpointing refuses. `inputs` keeps gradients
@@ -125,6 +146,8 @@ class Instance:
             torch.autograd.backward(
                 list(live.values()), upstream, inputs=wanted if foreign else None
             )
+        if not all(map(identical, upstream, given)):
+            result.changed_inputs.append(UPSTREAM)
         for name, leaf in leaves.items():
             result.tensors[Key("input_grad", name)] = _take_gradient(leaf)
         gradients = {n: g for n, t in trained.items() if (g := _take_gradient(t)) is not None}

@@ -134,6 +134,25 @@ def written_arguments(operator: Any) -> frozenset[int | str]:
     )
 
 
+def is_table(tensor: Tensor) -> bool:
+    """Inside a dispatch mode, whether it depends on no weight or activation: positions, angles, a
+    bias by distance. Only the forward pass of a run with gradients can tell."""
+    return torch.is_grad_enabled() and type(tensor) is Tensor and not tensor.requires_grad
+
+
+@cache
+def norm_decompositions() -> dict[str, Callable[..., Any]]:
+    """By operator, torch's own statement of each fused norm in plain operators."""
+    from torch._decomp import decomposition_table
+
+    names = [
+        f"native_{kind}_norm{end}"
+        for kind in ("layer", "group", "batch")
+        for end in ("", "_backward")
+    ]
+    return {name: decomposition_table[getattr(torch.ops.aten, name).default] for name in names}
+
+
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 

@@ -54,7 +54,9 @@ def paired_modules(
 def _children(first: nn.Module, second: nn.Module) -> tuple[dict[str, nn.Module], ...]:
     """Both modules' children, from inside any wrapper that only one of them has."""
     options = [
-        (left, right) for left in _insides(first, 1) for right in _insides(second, _WRAPPERS)
+        (left, right)
+        for left in _insides(first, _WRAPPERS)
+        for right in _insides(second, _WRAPPERS)
     ]
     return max(options, key=lambda option: len(option[0].keys() & option[1].keys()))
 

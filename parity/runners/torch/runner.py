@@ -46,7 +46,7 @@ class TorchRunner(Runner):
             return instance.run(request)
         with traced() as trace:
             result = instance.run(request)
-        result.events = trace.events
+        result.events, result.operators = trace.events, trace.operators
         return result
 
     def function(self) -> nn.Module:
@@ -67,6 +67,7 @@ class TorchRunner(Runner):
         fresh: bool = False,
         writable: bool = False,
     ) -> Instance:
+        self.check_dtype(dtype)
         if fresh or writable or (dtype and self.is_large):
             return self._new_instance(dtype, weights or {}, writable)
         kept = self._original
@@ -120,6 +121,11 @@ class ModuleRunner(TorchRunner):
     #: A private copy, never run and never changed.
     module: nn.Module
     map: WeightMap
+    #: Those of the side that it is a module of.
+    patches: Patches = field(default_factory=dict)
+
+    def _capturing_patches(self) -> AbstractContextManager[Patches]:
+        return nullcontext(self.patches)
 
     @property
     def abilities(self) -> Abilities:

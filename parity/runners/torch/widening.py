@@ -16,7 +16,13 @@ from parity.core.errors import Refusal
 from parity.judge.dtypes import dtype_name
 from parity.judge.masks import MASKED
 from parity.runners.result import Result
-from parity.runners.torch.internals import CAST, SOFTMAXES, DispatchMode, written_arguments
+from parity.runners.torch.internals import (
+    CAST,
+    SOFTMAXES,
+    DispatchMode,
+    is_table,
+    written_arguments,
+)
 
 _NARROW = frozenset({torch.float32, torch.float16, torch.bfloat16})
 _VIEW_AS_DTYPE, _CONSTANT = torch.ops.aten.view.dtype, torch.ops.aten.lift_fresh.default
@@ -31,12 +37,6 @@ def _add(names: list[str], name: str) -> None:
 
 def _casts_to_bfloat16(func: Any, kwargs: Any) -> bool:
     return func is CAST and kwargs.get("dtype") is torch.bfloat16
-
-
-def _is_table(tensor: Tensor) -> bool:
-    """Whether it depends on no weight or activation: positions, angles, a bias by distance. Only a
-    run with gradients can tell."""
-    return torch.is_grad_enabled() and type(tensor) is Tensor and not tensor.requires_grad
 
 
 class Bfloat16Watcher(DispatchMode):
@@ -88,7 +88,7 @@ class Widening(DispatchMode):
         if func.is_view:
             return func(*args, **kwargs)
         if _casts_to_bfloat16(func, kwargs):
-            _add(self._result.in_bfloat16, "tables" if _is_table(args[0]) else "values")
+            _add(self._result.in_bfloat16, "tables" if is_table(args[0]) else "values")
             if self._keep_bfloat16:
                 return func(*args, **kwargs).to(self._dtype)
         written, widen = written_arguments(func), self._widen
@@ -123,8 +123,6 @@ class Widening(DispatchMode):
         if not scores.numel():
             return
         scores = scores.flatten(0, -2)[-max(64, _SAMPLED_SCORES // scores.shape[-1]) :][-4096:]
-        top = scores.amax(-1)
-        self._result.peaks.append(float(top.where(top > MASKED, 0).square().mean().sqrt()))
         scores = scores.where(scores > MASKED, torch.nan)
         spread = (scores - scores.nanmean(-1, keepdim=True)).square().nanmean().sqrt()
         if spread > 0:

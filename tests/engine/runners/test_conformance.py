@@ -15,7 +15,7 @@ from parity.runners.request import ModuleCall, Request
 from parity.runners.result import Key, Result
 from parity.spec.cases import expand
 
-SPEC = {"model": "bert-attention", "config": {"hidden_size": 16, "num_attention_heads": 2}}
+SPEC = {"model": "bert-attention", "config": {"hidden_size": 16, "num_attention_heads": 4}}
 
 
 def pair_of(**changes):

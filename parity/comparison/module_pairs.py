@@ -1,0 +1,190 @@
+"""The modules that both sides call, each as a pair of its own that is given the same inputs."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parity.comparison.pair import Pair, Plan
+from parity.comparison.rows import Comparison
+from parity.judge.dtypes import dtype_name
+from parity.runners.example import Example
+from parity.runners.inputs import private_inputs
+from parity.runners.request import ModuleCall, call_once
+from parity.runners.result import named_outputs
+from parity.runners.torch.arguments import is_mask
+from parity.runners.torch.internals import without_modes
+from parity.runners.torch.pairing import paired_modules
+from parity.runners.torch.submodules import RecordedCall, module_runner, record_calls
+from parity.spec.contract import Contract
+
+# Two tensors are the same one if a quarter of their rows are this near. Rounding inherited through
+# 30 layers of bfloat16 stays under 5%, and padded rows may hold anything.
+_NEAR = 0.25
+# Of a module that is called many times, such as a recurrent cell.
+_MOST_CALLS = 4
+
+
+@dataclass(frozen=True)
+class ModulePair:
+    #: Within the reference of the pair that holds it.
+    call: ModuleCall
+    pair: Pair
+
+
+def module_pairs(pair: Pair, comparison: Comparison, *, logic: bool) -> Iterator[ModulePair]:
+    """The outermost modules that can be compared alone, on the inputs that they get in the
+    reference's pass. Without `logic`, the candidate's are never widened."""
+    sides = pair.reference, pair.candidate
+    instances = [side.instance(None, comparison.trial.weights) for side in sides]
+    modules = paired_modules(*instances)
+    names = set(modules[0]) - {""}
+    grad, backward = comparison.candidate.grad, comparison.candidate.backward
+    # Gradients show which rows are padding: none reaches them.
+    padded = any(not real.all() for real in comparison.trial.example.real.values())
+    traced = backward or (padded and pair.reference.abilities.gradients and grad)
+    requests = (
+        replace(comparison.reference.request(grad), backward=traced),
+        replace(comparison.candidate.request(grad), backward=False),
+    )
+    contract = pair.candidate.contract
+    contract = Contract(dtypes=contract.dtypes if logic else [dtype_name(pair.dtype)])
+    checks = {name: None for name in ("forward", "backward") if name == "forward" or backward}
+    while names:
+        expected, found = (
+            record_calls(instance, request, {name: side[name] for name in names})
+            for instance, request, side in zip(instances, requests, modules, strict=True)
+        )
+        counts = [Counter(call.name for call in calls) for calls in (expected, found)]
+        passed_over = {name for name in counts[0] | counts[1] if counts[0][name] != counts[1][name]}
+        for call, recorded in expected.items():
+            if call.name in passed_over or call.number >= _MOST_CALLS or call not in found:
+                continue
+            plain, other = (side[call.name] for side in modules)
+            aligned = _aligned(recorded, found[call], padded)
+            if aligned is None or _is_most_of(plain, pair):
+                passed_over.add(call.name)
+                continue
+            candidate = module_runner(pair.candidate, instances[1], other, plain)
+            yield ModulePair(
+                call,
+                Pair(
+                    reference=module_runner(pair.reference, instances[0], plain, plain),
+                    candidate=replace(candidate, contract=contract),
+                    example=aligned[0],
+                    calls={"reference": call_once, "candidate": aligned[1]},
+                    rule=pair.rule,
+                    plan=Plan(checks=checks, grad=grad),
+                ),
+            )
+        names = {name for name in names if any(name.startswith(f"{over}.") for over in passed_over)}
+
+
+def _is_most_of(module: nn.Module, pair: Pair) -> bool:
+    """The backbone of a large model would cost as much as the model, and show no more."""
+    weights = sum(parameter.numel() for parameter in module.parameters())
+    is_leaf = next(module.children(), None) is None
+    return pair.reference.is_large and not is_leaf and 2 * weights > pair.reference.weight_count
+
+
+def _aligned(
+    expected: RecordedCall, found: RecordedCall, padded: bool
+) -> tuple[Example, Any] | None:
+    """The reference's example, and how to call the candidate on it. None if the two modules are
+    given or return other things, or return indices, which only the module around them can judge."""
+    inputs = _matching_inputs(expected.arguments, found.arguments)
+    outputs = _matching_outputs(expected, found)
+    if (
+        inputs is None
+        or not outputs
+        or not all(t.is_floating_point() for t in expected.outputs.values())
+    ):
+        return None
+    upstream = {name: expected.upstream[name] for name in outputs if name in expected.upstream}
+    real = {
+        name: t.ne(0).any(-1, keepdim=True) for name, t in upstream.items() if padded and t.any()
+    }
+    example = replace(
+        expected.arguments,
+        select=partial(_selected, {name: name for name in outputs}),
+        upstream=upstream,
+        real=real,
+    )
+    return example, partial(_call, expected.arguments, found.arguments, inputs, outputs)
+
+
+def _matching_inputs(expected: Example, found: Example) -> dict[str, str] | None:
+    """For each of the candidate's arguments that is one of the reference's, the name of that one.
+    Masks stay each side's own: their forms differ, and a fault in one must show."""
+    theirs, matches = expected.tensors(), {}
+    for name, tensor in found.tensors().items():
+        if tensor.dtype == torch.bool or (name not in found.data and is_mask(name, tensor)):
+            continue
+        free = [other for other in theirs if other not in matches.values()]
+        options = [name] if name in free else free
+        if match := next((other for other in options if _is_near(theirs[other], tensor)), None):
+            matches[name] = match
+    given = {id(theirs[name]) for name in matches.values()}
+    complete = all(id(theirs[name]) in given for name in expected.data)
+    return matches if complete and matches.keys() >= set(found.data) else None
+
+
+def _is_near(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or first.is_floating_point() != second.is_floating_point():
+        return False
+    if torch.equal(first, second := second.to(first)):
+        return True
+    if not first.is_floating_point():  # A router's choices, of which a few may have flipped.
+        return float((first != second).float().mean()) < _NEAR
+    first, second = (torch.atleast_1d(t).float() for t in (first, second))
+    distance = (first - second).norm(dim=-1) / first.norm(dim=-1)
+    return bool(distance.flatten()[:4096].nanquantile(0.25) < _NEAR)
+
+
+def _matching_outputs(expected: RecordedCall, found: RecordedCall) -> dict[str, str]:
+    """By the reference's name, the candidate's. Outputs that nothing used are left out."""
+    matches = {name: name for name in expected.outputs if name in found.outputs}
+    if not matches and expected.outputs and found.outputs:
+        matches = {next(iter(expected.outputs)): next(iter(found.outputs))}
+    return {
+        name: other
+        for name, other in matches.items()
+        if expected.outputs[name].shape == found.outputs[other].shape
+        and found.outputs[other].is_floating_point()
+        and (name in expected.upstream or not expected.upstream)
+    }
+
+
+def _selected(names: Mapping[str, str], returned: Any) -> dict[str, Any]:
+    outputs = named_outputs(returned)
+    return {name: outputs[own] for name, own in names.items()}
+
+
+def _call(
+    recorded: Example,
+    own: Example,
+    inputs: Mapping[str, str],
+    outputs: Mapping[str, str],
+    module: Any,
+    given: Example,
+) -> dict[str, Any]:
+    """Call the candidate's module with its `own` arguments, holding the `given` values."""
+    values, before = given.tensors(), recorded.tensors()
+    widened = next((t.dtype for name, t in values.items() if t.dtype != before[name].dtype), None)
+
+    def fill(name: str, tensor: Tensor) -> Tensor:
+        source = values[inputs[name]] if name in inputs else tensor
+        same = (source.dtype, source.device, source.stride()) == (
+            tensor.dtype,
+            tensor.device,
+            tensor.stride(),
+        )
+        return source if same else torch.empty_like(tensor).copy_(source)
+
+    with without_modes():
+        arguments = private_inputs(own.to(dtype=widened))[0].map(fill)
+    return _selected(outputs, module(*arguments.args, **arguments.kwargs))

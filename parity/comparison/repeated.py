@@ -1,0 +1,167 @@
+"""Asks whether part of the candidate's error repeats, with as few further runs as will settle it."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+from parity.comparison.dither import has_float_data, parameters
+from parity.comparison.errors import (
+    ErrorForm,
+    dithered_request,
+    float_keys,
+    run_candidate,
+    run_oracle,
+)
+from parity.comparison.reruns import with_stored_rounding
+from parity.comparison.rows import Comparison
+from parity.core.errors import SideError
+from parity.judge.dtypes import rounding_unit
+from parity.judge.repeatable import Draws, ask_repeatable, error_sketch
+from parity.judge.sample import ErrorAndLimit
+from parity.judge.statistics import identical
+from parity.report.tensors import TensorRow
+from parity.runners.request import Perturbation
+from parity.runners.result import Key, Result
+
+# After each of these numbers of runs, the tensors that are clearly sound are let go.
+_STAGES = (2, 5, 12)
+# Shares of the limit. Below the first, an early estimate is taken as a pass; above the second, with
+# five runs of a tensor that is not tiny, as a failure.
+_CLEARLY_SOUND, _CLEARLY_WRONG, _NOT_TINY = 0.8, 2.0, 64
+# A folded weight has been through two or three roundings, each of 0.42 units in RMS.
+_DERIVED_UNITS = 1.0
+_CONSTANT_DRAWS = 3
+
+
+def repeatable_rows(
+    comparison: Comparison, changeable: Callable[[], Collection[str]]
+) -> list[TensorRow]:
+    """A row for each tensor that needed more runs. `changeable` names the weights that may move."""
+    reference, candidate = comparison.reference, comparison.candidate
+    if not reference.runner.abilities.new_inputs:
+        return []
+    modes = [candidate.grad]
+    if candidate.grad and comparison.trial.no_grad:
+        tracked, plain = candidate.result(True).outputs, candidate.result(False).outputs
+        if not all(name in tracked and identical(t, tracked[name]) for name, t in plain.items()):
+            modes.append(False)  # Under no_grad it takes another path.
+    return [row for grad in modes for row in _Repeats(comparison, grad, changeable).rows()]
+
+
+class _Repeats:
+    def __init__(
+        self, comparison: Comparison, grad: bool, changeable: Callable[[], Collection[str]]
+    ) -> None:
+        self._comparison, self._grad, self._changeable = comparison, grad, changeable
+        self._forms: dict[Key, ErrorForm] = {}
+        self._draws: dict[Key, Draws] = {}
+
+    def rows(self) -> Iterator[TensorRow]:
+        self._start()
+        made = 1
+        for stage in _STAGES:
+            for draw in range(made, stage):
+                if self._draws and not self._add_draw(draw):
+                    return
+            made = stage
+            for key in list(self._draws):
+                if (found := self._settled(key, made)) is not None:
+                    del self._draws[key]
+                    row = self._comparison.sample(key, self._grad).row(found)
+                    only = self._comparison.candidate.grad and not self._grad and found.ratio > 1
+                    yield row.model_copy(
+                        update={"no_grad": only, "probe": self._comparison.trial.probe}
+                    )
+                    if found.ratio > 1:
+                        return
+
+    def _start(self) -> None:
+        """Keep the tensors whose whole error is too large to be let through if it repeats."""
+        comparison, grad = self._comparison, self._grad
+        reference, candidate = comparison.reference.result(grad), comparison.candidate.result(grad)
+        oracle, judged = (
+            comparison.reference.oracle(grad),
+            {Key(r.kind, r.name) for r in comparison.rows},
+        )
+        for key in float_keys(reference, candidate, oracle):
+            if key in judged and not identical(reference[key], candidate[key]):
+                form = self._forms[key] = ErrorForm(comparison, key, grad)
+                if form.count:
+                    self._draws[key] = Draws(form.size, form.count, [], [])
+                    self._add(key, oracle, reference, candidate)
+                    if self._ask(key, 0.0).ratio <= 1:
+                        del self._draws[key], self._forms[key]
+
+    def _add(self, key: Key, oracle: Result, reference: Result, candidate: Result) -> None:
+        form, draws = self._forms[key], self._draws[key]
+        for result, sketches in ((reference, draws.reference), (candidate, draws.candidate)):
+            error = form.error(result[key], oracle[key])
+            sketches.append(error_sketch(error, form.count, by_row=key.kind != "param_grad"))
+
+    def _add_draw(self, draw: int) -> bool:
+        comparison = self._comparison
+        has_data = has_float_data(comparison.trial.example)
+        # Moving weights too costs more, and unsettles the rounding of what is computed from them.
+        wanted = not has_data or (
+            draw > 1 and not comparison.candidate.runner.implementation.costly
+        )
+        weights = parameters(comparison.reference.runner, self._changeable()) if wanted else {}
+        if not has_data and not weights:
+            return False
+        request = dithered_request(comparison, self._grad, draw, weights)
+        if not any(key.is_gradient for key in self._draws):
+            request = replace(request, backward=False)
+        try:
+            oracle, reference = (
+                run_oracle(comparison, request),
+                comparison.reference.runner.run(request),
+            )
+            candidate = run_candidate(comparison, request)
+        except SideError:
+            return False
+        alike = float_keys(comparison.reference.result(self._grad), oracle, reference, candidate)
+        self._draws = {key: draws for key, draws in self._draws.items() if key in alike}
+        for key in self._draws:
+            self._add(key, oracle, reference, candidate)
+        return True
+
+    def _ask(self, key: Key, stored: float, *, chance: bool = True) -> ErrorAndLimit:
+        reference = self._comparison.reference
+        dtype = max(
+            reference.runner.dtype, reference.result(self._grad)[key].dtype, key=rounding_unit
+        )
+        return ask_repeatable(self._draws[key], stored, dtype, allow_for_chance=chance)
+
+    def _settled(self, key: Key, made: int) -> ErrorAndLimit | None:
+        if (found := self._ask(key, 0.0, chance=False)).ratio <= _CLEARLY_SOUND:
+            return found
+        stored = self._stored_rounding.get(key, 0.0)
+        if (found := self._ask(key, stored, chance=False)).ratio <= _CLEARLY_SOUND:
+            return found
+        found = self._ask(key, stored)
+        wrong = made > 2 and found.ratio > _CLEARLY_WRONG and self._forms[key].count >= _NOT_TINY
+        return found if wrong or made == _STAGES[-1] else None
+
+    @cached_property
+    def _stored_rounding(self) -> dict[Key, float]:
+        """The effect of rounding the reference's constants and tables, and those of its weights
+        that the candidate holds in another form."""
+        runs, effect = self._comparison.reference, dict[Key, float]()
+        if runs.runner.dtype.itemsize > 2 or runs.oracle_dtype is None:
+            return effect
+        paired = self._comparison.candidate.runner.weight_map.by_source
+        unpaired = [name for name in runs.runner.weights if name not in paired]
+        # Only a run with gradients can tell a table from an activation.
+        oracle, request = runs.oracle(self._grad), runs.request(self._grad, runs.oracle_dtype)
+        for draw in range(_CONSTANT_DRAWS):
+            rounded = replace(request, grad=True, perturbation=Perturbation("constants", draw))
+            with suppress(SideError):
+                moved = (
+                    with_stored_rounding(runs.runner, rounded, unpaired, _DERIVED_UNITS) or oracle
+                )
+                for key in self._draws.keys() & float_keys(oracle, moved):
+                    form = self._forms[key]
+                    error = form.error(moved[key], oracle[key])
+                    effect[key] = max(effect.get(key, 0.0), float(error.norm()) / form.count**0.5)
+        return effect

@@ -1,0 +1,134 @@
+"""Judges a trial in its whole scope: the model, each module of it, and the error that repeats.
+
+At the end of a deep model, the rounding of every layer buries a fault in one. Alone, and on the
+same inputs, a module's fault is as plain as in a model of one layer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from parity.comparison.compensation import follow_outwards
+from parity.comparison.derived import weight_factor_rows
+from parity.comparison.errors import float_keys
+from parity.comparison.module_pairs import module_pairs
+from parity.comparison.pair import Pair
+from parity.comparison.repeated import repeatable_rows
+from parity.comparison.rows import Comparison, severity
+from parity.core.errors import SideError, describe
+from parity.judge.statistics import identical
+from parity.report.base import Verdict
+from parity.report.tensors import TensorRow, is_gradient
+from parity.runners.request import ModuleCall
+
+# What else can go wrong alone, such as a NaN or a missing gradient, the whole model shows as well.
+_NUMERICAL = frozenset({"logic", "precision", "slope", "repeatable", "tolerance", "budget"})
+
+
+@dataclass(frozen=True)
+class FailedModule:
+    #: Its dotted name in the reference.
+    name: str
+    pair: Pair
+
+
+@dataclass
+class Scope:
+    """What the modules of one trial showed. The whole model's rows stay in its comparison."""
+
+    failed: FailedModule | None = None
+    #: How many calls of modules were compared. One whose sides agree to the bit counts once.
+    compared: int = 0
+    #: The row nearest its limit among the modules that passed.
+    closest: TensorRow | None = None
+    #: By name, modules whose result differs by work that was moved; and those with no verdict.
+    compensated: list[str] = field(default_factory=list)
+    undecided: dict[str, str] = field(default_factory=dict)
+
+
+def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
+    """Look closer at a comparison that has not failed as a whole."""
+    scope, trial, wanted = Scope(), comparison.trial, pair.plan.scope
+    if not (pair.rule.is_automatic or wanted == "modules") or not (
+        trial.precision and trial.finite
+    ):
+        return scope
+    # Where the real code was judged in a wider format, that has shown any fault of logic.
+    is_open = wanted == "modules" or pair.original.evidence.why_logic_is_open is not None
+    if trial.probe is not None and not is_open:
+        return scope
+    if wanted != "model" and pair.reference.abilities.modules and pair.candidate.abilities.modules:
+        _judge_modules(pair, comparison, "", (), scope, is_open)
+    covered = not is_open and (
+        pair.dtype.itemsize > 2 or (scope.compared and pair.reference.is_large)
+    )
+    if wanted != "modules" and not scope.failed and not covered:
+        _ask_further_questions(pair, comparison)
+    return scope
+
+
+def _ask_further_questions(pair: Pair, comparison: Comparison) -> None:
+    if pair.rule.is_automatic and not comparison.failed:
+        comparison.merge(repeatable_rows(comparison, lambda: pair.changeable))
+    if pair.rule.is_automatic and not comparison.failed:
+        comparison.merge(weight_factor_rows(comparison))
+
+
+def _judge_modules(
+    pair: Pair,
+    comparison: Comparison,
+    prefix: str,
+    outer: Sequence[tuple[Comparison, ModuleCall]],
+    scope: Scope,
+    logic: bool,
+) -> None:
+    """Inner modules come first, so that the innermost one at fault is named."""
+    try:
+        for module in module_pairs(pair, comparison, logic=logic):
+            name, around = prefix + module.call.name, [(comparison, module.call), *outer]
+            try:
+                if not _is_identical(module.pair.original):
+                    _judge_modules(
+                        module.pair, module.pair.original, f"{name}.", around, scope, logic
+                    )
+                    if not scope.failed:
+                        _judge_module(module.pair, name, around, scope)
+                scope.compared += 1
+            except SideError as error:
+                scope.undecided[name] = (
+                    f"the {error.side}'s does not run alone ({describe(error)[:120]})"
+                )
+            if scope.failed:
+                return
+    except SideError as error:
+        reason = f"the {error.side} does not run with its modules watched ({describe(error)[:120]})"
+        scope.undecided[f"{prefix}*"] = reason
+
+
+def _is_identical(comparison: Comparison) -> bool:
+    for grad in {comparison.candidate.grad, False}:
+        expected, found = comparison.reference.result(grad), comparison.candidate.result(grad)
+        if not all(identical(expected[key], found[key]) for key in float_keys(expected, found)):
+            return False
+    return True
+
+
+def _judge_module(
+    pair: Pair, name: str, around: Sequence[tuple[Comparison, ModuleCall]], scope: Scope
+) -> None:
+    comparison = pair.original
+    comparison.rows[:] = [
+        row
+        for row in comparison.rows
+        if row.question in _NUMERICAL and (row.kind == "output" or is_gradient(row.kind))
+    ]
+    _ask_further_questions(pair, comparison)
+    if not comparison.failed:
+        rows = [row.model_copy(update={"module": name}) for row in comparison.rows]
+        passed = (row for row in (*rows, scope.closest) if row and row.verdict == Verdict.PASS)
+        scope.closest = max(passed, key=severity, default=None)
+    elif (found := follow_outwards(pair, around)) == "fault":
+        scope.failed = FailedModule(name, pair)
+    elif found == "compensated":
+        scope.compensated.append(name)
+    else:
+        scope.undecided[name] = "it differs, but by too little of the model's result to tell why"

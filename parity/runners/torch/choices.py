@@ -1,0 +1,64 @@
+"""Makes near ties go the other way: a router's top-k, a pool's maximum, the side of a ReLU.
+
+A flipped choice changes results by far more than rounding does, and a sound kernel may flip one
+that the reference happens not to. These runs show what that could cost.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity.judge.dtypes import rounding_unit
+from parity.runners.devices import generator
+from parity.runners.torch.internals import DispatchMode
+
+# By operator, the argument that decides. The result depends on it only through the choice.
+_DECIDES = {
+    **dict.fromkeys(("gt", "ge", "lt", "le", "argmax", "argmin", "sign", "sgn"), 0),
+    **dict.fromkeys(("hardtanh_backward", "leaky_relu_backward", "hardsigmoid_backward"), 1),
+}
+# These return values and their indices.
+_SELECTS = frozenset(
+    {"topk", "sort", "max", "min", "max_pool2d_with_indices", "max_pool3d_with_indices"}
+    | {"adaptive_max_pool2d", "adaptive_max_pool3d"}
+)
+# A tie is near within a few of the job's roundings, plus what a long float32 sum can lose.
+_JOB_UNITS, _FLOAT32_UNITS = 4, 256
+# In a large tensor rounding flips plenty by itself, so the margin shrinks to flip about this many.
+_FLIPS = 16
+
+
+class FlippedChoices(DispatchMode):
+    def __init__(self, dtype: torch.dtype, seed: int, draw: int) -> None:
+        super().__init__()
+        self._margin = _JOB_UNITS * rounding_unit(dtype) + _FLOAT32_UNITS * rounding_unit(
+            torch.float32
+        )
+        # Two draws in a row move each value in opposite directions, so one of them crosses the tie.
+        self._source, self._sign = generator(seed, "choices", draw // 2), (-1) ** draw
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if name in _DECIDES:
+            at = _DECIDES[name]
+            return func(*args[:at], self._moved(args[at]), *args[at + 1 :], **kwargs)
+        if name in ("relu", "relu_"):
+            # Its backward reads the choice from its result.
+            moved = self._moved(args[0])
+            flipped = moved.where((moved > 0) != (args[0] > 0), args[0])
+            return func(args[0].copy_(flipped) if name == "relu_" else flipped)
+        result = func(*args, **kwargs)
+        if name not in _SELECTS or not isinstance(result, tuple):
+            return result
+        values, indices = func(self._moved(args[0]), *args[1:], **kwargs)
+        return values.where(indices != result[1], result[0]), indices
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        # Whole numbers are exact: masks, counts, and the zeros of a ReLU.
+        if not tensor.is_floating_point() or not (inexact := tensor != tensor.round()).any():
+            return tensor
+        size = tensor.abs() + tensor[inexact].abs().median()
+        noise = torch.randn(tensor.shape, generator=self._source, dtype=torch.float32, device="cpu")
+        margin = self._sign * min(self._margin, _FLIPS / tensor.numel())
+        return tensor.where(~inexact, tensor + noise.to(tensor) * margin * size)

@@ -1,0 +1,60 @@
+"""A widened run in which each constant and table is off by one rounding to the job's dtype.
+
+A sound kernel may hold a softmax scale or a rotary table in 16 bits. That error repeats, as a
+fault's does, so its effect has to be known.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity.judge.dtypes import rounding_unit
+from parity.runners.devices import generator
+from parity.runners.torch.internals import DispatchMode, is_table
+
+_ARITHMETIC = frozenset({"mul", "div", "add", "sub", "rsub"})
+
+
+class RoundedConstants(DispatchMode):
+    def __init__(self, dtype: torch.dtype, seed: int, draw: int) -> None:
+        super().__init__()
+        self._dtype, self._seed, self._draw = dtype, seed, draw
+        #: By address, so that the backward pass knows them too.
+        self._tables: dict[int, Tensor] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if name in _ARITHMETIC and any(isinstance(a, Tensor) and not is_table(a) for a in args):
+            args = [self._rounded(a) for a in args[:2]] + list(args[2:])
+        elif name.startswith("_scaled_dot_product"):
+            query = args[1 if name.endswith("backward") else 0]
+            scale = self._rounded(kwargs.get("scale") or query.shape[-1] ** -0.5)
+            kwargs = {**kwargs, "scale": scale}
+        return func(*args, **kwargs)
+
+    def _rounded(self, value: Any) -> Any:
+        if isinstance(value, float):
+            return float(self._moved(torch.tensor(value, dtype=torch.float64, device="cpu")))
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            return value
+        if is_table(value):
+            self._tables[value.data_ptr()] = value
+        return self._moved(value) if value.data_ptr() in self._tables else value
+
+    def _moved(self, values: Tensor) -> Tensor:
+        # Drawn by value, so that a constant is off alike in every layer and in both passes.
+        source = generator(
+            self._seed, "constants", self._draw, float(values.nan_to_num(0, 0, 0).sum())
+        )
+        signs = torch.randint(2, values.shape, generator=source, device="cpu").to(values) * 2 - 1
+        # One number may be off by a whole unit; a table is off by 0.42 in RMS.
+        units = 1.0 if values.numel() == 1 else 0.42
+        return values.where(
+            is_exact(values), values * (1 + signs * units * rounding_unit(self._dtype))
+        )
+
+
+def is_exact(values: Tensor) -> Tensor:
+    """Whole numbers and powers of two, as in a mask, lose nothing when they are stored."""
+    return (values == values.round()) | (values.frexp().mantissa.abs() == 0.5)

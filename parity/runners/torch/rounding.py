@@ -1,0 +1,112 @@
+"""Runs in which a model rounds as another sound implementation of it might.
+
+The reference's error in one run is a poor yardstick: its order of summation may be kind, and its
+fused operators round only once. Here they are taken apart, and each part gets typical noise.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from parity.judge.dtypes import rounding_unit
+from parity.judge.masks import MASKED
+from parity.runners.devices import generator
+from parity.runners.torch.internals import DispatchMode, norm_decompositions
+
+# Each result of these is a sum of products of its arguments' elements.
+_SUMS = frozenset(
+    {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "convolution", "convolution_backward"}
+    | {"sum", "cumsum", "embedding_dense_backward", "index_add", "scatter_add"}
+)
+# Adding n terms one at a time costs this many rounding units of the sum, times the root of n: each
+# step costs 0.42 units of a partial sum, and those average 0.7 of the whole.
+_SUM_UNITS = 0.3
+
+
+def _softmax(scores: Tensor, dim: int, *_: Any) -> Tensor:
+    # Fused attention's backward rebuilds probabilities from a rounded log-sum-exp, like this.
+    wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    return (wide - wide.logsumexp(dim, keepdim=True)).exp().nan_to_num(0).to(scores.dtype)
+
+
+def _softmax_backward(upstream: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    # It also rounds the row's sum before that cancels, which matters near one-hot.
+    return (result * (upstream - (upstream * result).sum(dim, keepdim=True))).to(dtype)
+
+
+def _mean(values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    total = values.sum(*args, **kwargs)
+    return total / (values.numel() // total.numel())
+
+
+def _var_mean(
+    values: Tensor, dim: Any = None, *, correction: Any = 1, keepdim: bool = False
+) -> Any:
+    mean = values.mean(dim, keepdim=True)
+    squares = (values - mean).square().sum(dim, keepdim=keepdim)
+    return squares / (values.numel() // mean.numel() - correction), mean.view_as(squares)
+
+
+class OtherRounding(DispatchMode):
+    def __init__(self, dtype: torch.dtype, seed: int, draw: int) -> None:
+        super().__init__()
+        self._source = generator(seed, "rounding", draw)
+        self._parts: dict[str, Callable[..., Any]] = {"_softmax_backward_data": _softmax_backward}
+        # In 16 bits, kernels sum in float32, whose noise is lost in the rounding of their results.
+        self._noisy = dtype.itemsize > 2
+        if self._noisy:
+            self._parts |= norm_decompositions() | {"mean": _mean, "var_mean": _var_mean}
+            self._parts |= {"_softmax": _softmax, "_safe_softmax": _softmax}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Attention is then computed step by step, in the dtype of its inputs."""
+        before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        try:
+            with sdpa_kernel(SDPBackend.MATH), super().active():
+                yield
+        finally:
+            torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if name in self._parts:
+            with suppress(Exception), self:  # An overload that the parts do not fit runs whole.
+                return self._parts[name](*args, **kwargs)
+        result = func(*args, **kwargs)
+        if not self._noisy or not (name in _SUMS or torch.Tag.pointwise in func.tags):
+            return result
+        counts = squares = None
+        if name in _SUMS and "out" not in kwargs:
+            counts, squares = (
+                _each(func(*(change(a) if _is_float(a) else a for a in args), **kwargs))
+                for change in (torch.ones_like, torch.square)
+            )
+        for at, values in enumerate(_each(result)):
+            if _is_float(values) and values.layout == torch.strided:
+                size = values.abs()
+                if counts and squares:
+                    terms = size.maximum(squares[at].abs().sqrt())
+                    size = size + _SUM_UNITS * counts[at].abs().sqrt() * terms
+                self._add_noise(values, size * rounding_unit(values.dtype))
+        return result
+
+    def _add_noise(self, values: Tensor, size: Tensor) -> None:
+        noise = torch.randn(values.shape, generator=self._source, dtype=torch.float32, device="cpu")
+        moved = values + noise.to(values) * size
+        # Masks and small whole numbers, which bfloat16 can hold too, are exact.
+        rounded = (values > MASKED) & (values != values.bfloat16()) & moved.isfinite()
+        values.copy_(moved.where(rounded, values))
+
+
+def _each(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()

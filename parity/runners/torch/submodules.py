@@ -1,0 +1,116 @@
+"""Records the calls of a side's modules, runs one module as a side, and alters one call."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parity.core.descriptors import Implementation
+from parity.runners import tree
+from parity.runners.example import Example
+from parity.runners.inputs import snapshot
+from parity.runners.request import ModuleCall, Request
+from parity.runners.result import Key, Result, named_outputs
+from parity.runners.runner import Runner
+from parity.runners.torch.arguments import example_of, positional_names
+from parity.runners.torch.calls import Invocation, intercepted
+from parity.runners.torch.instance import Instance
+from parity.runners.torch.internals import is_compiled, uncompiled
+from parity.runners.torch.runner import ModuleRunner
+from parity.runners.torch.weights.mapping import establish, identity_map
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    arguments: Example
+    #: By name, each tensor that it returned, without its values.
+    outputs: Mapping[str, Tensor]
+    #: The gradient that reached each of them.
+    upstream: dict[str, Tensor] = field(default_factory=dict)
+
+
+def record_calls(
+    instance: Instance, request: Request, modules: Mapping[str, nn.Module]
+) -> dict[ModuleCall, RecordedCall]:
+    """Make the pass, and return the calls of `modules` that are not inside one another."""
+    calls: dict[ModuleCall, RecordedCall] = {}
+    inside = False
+
+    def record(invocation: Invocation) -> Any:
+        nonlocal inside
+        if inside:
+            return invocation.run()
+        live = example_of(invocation.module, invocation.args, invocation.kwargs)
+        tracked = tuple(name for name, tensor in live.tensors().items() if tensor.requires_grad)
+        arguments = snapshot(replace(live, data=tracked or live.data))
+        inside = True
+        try:
+            result = invocation.run()
+        finally:
+            inside = False
+        outputs = {
+            n: t
+            for n, t in named_outputs(result).items()
+            if isinstance(t, Tensor) and not t.is_nested
+        }
+        shapes = {
+            n: t.detach().to("meta").requires_grad_(t.requires_grad) for n, t in outputs.items()
+        }
+        call = calls[invocation.call] = RecordedCall(arguments, shapes)
+        for name, tensor in outputs.items():
+            if tensor.requires_grad and request.backward:
+                tensor.register_hook(partial(_keep, call.upstream, name))
+        return result
+
+    with uncompiled(), intercepted(modules, record):
+        instance.run(request)
+    return calls
+
+
+def _keep(upstream: dict[str, Tensor], name: str, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        upstream[name] = gradient.detach().clone(memory_format=torch.contiguous_format)
+
+
+def module_runner(side: Runner, instance: Instance, module: nn.Module, plain: nn.Module) -> Runner:
+    """`module`, which is part of `instance`, as a side whose results go by the names in `plain`."""
+    compiled = any(map(is_compiled, module.modules()))
+    implementation = Implementation(name=side.name, summary="", costly=compiled, user_code=True)
+    return ModuleRunner(
+        **side.common_fields() | {"plain": plain, "implementation": implementation},
+        switches=instance.switches,
+        patches=instance.patches,
+        module=module,
+        map=identity_map(plain) if module is plain else establish(plain, module, []),
+    )
+
+
+def run_with_deviation(
+    instance: Instance, request: Request, call: ModuleCall, deviation: Mapping[Key, Tensor]
+) -> Result:
+    """A pass in which `deviation` is added to one call's outputs, or to its inputs' gradients."""
+
+    def to_gradient(name: str, tensor: Tensor) -> Tensor:
+        if (extra := deviation.get(Key("input_grad", name))) is not None and tensor.requires_grad:
+            tensor = tensor.clone()
+            tensor.register_hook(lambda gradient: gradient + extra.to(gradient))
+        return tensor
+
+    def deviate(invocation: Invocation) -> Any:
+        if invocation.call != call:
+            return invocation.run()
+        names = positional_names(invocation.module, len(invocation.args), invocation.kwargs)
+        inputs = Example(args=invocation.args, kwargs=invocation.kwargs, names=names).map(
+            to_gradient
+        )
+        result = invocation.function(*inputs.args, **inputs.kwargs)
+        extras = {id(t): deviation.get(Key("output", n)) for n, t in named_outputs(result).items()}
+        return tree.map_tensors(
+            lambda _, t: t if (extra := extras.get(id(t))) is None else t + extra.to(t), result
+        )
+
+    with intercepted({call.name: instance.module.get_submodule(call.name)}, deviate):
+        return instance.run(request)
