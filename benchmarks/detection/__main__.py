@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.detection import results, tables
-from benchmarks.detection.cases import CONDITIONS
+from benchmarks.detection.cases import CONDITIONS, VARIED, rewrites_beside
 from benchmarks.detection.catalogue import CATALOGUE, FAMILIES
 from benchmarks.detection.entries import DTYPES
 from benchmarks.detection.results import PEERS, Task
@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", choices=("faults", "sound"))
     add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     add("--seeds", nargs="+", type=int)
-    conditions = (*CONDITIONS, PEERS)
+    conditions = (*CONDITIONS, *VARIED, PEERS)
     add("--conditions", nargs="+", choices=conditions, default=conditions)
     add("--jobs", type=int, default=2, help="processes, of one thread each")
     add("--results", type=Path, help="the file to resume; default: under build/detection/")
@@ -54,6 +54,7 @@ def _tasks(options: argparse.Namespace) -> list[Task]:
         for dtype in options.dtypes
         if dtype in entry.dtypes
         for condition in options.conditions
+        if rewrites_beside(entry) or not condition.endswith("crossed")
     ]
 
 

@@ -1,6 +1,7 @@
 """An entry as a case: through a spec for a built-in model, through `compare` for any other."""
 
 import copy
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 import parity
 from benchmarks.detection.entries import Entry
 
-#: The candidate runs in any dtype; refuses float64; or runs in the job's dtype alone.
+#: The candidate runs in any dtype; refuses float64; or runs in the job's dtype alone. `crossed`
+#: adds a sound rewrite of other modules, and `no-probes` judges the original inputs alone.
 CONDITIONS = ("float64", "no-float64", "own-dtype")
+VARIED = tuple(f"{base}-{how}" for how in ("crossed", "no-probes") for base in CONDITIONS[::2])
 _TARGETS = Path(__file__).with_name("targets.py")
 
 
@@ -28,11 +31,40 @@ class _Refuses:
                 raise RuntimeError(f"this kernel is not implemented for {value.dtype}")
 
 
+def rewrites_beside(entry: Entry) -> list[Entry]:
+    """The sound rewrites that leave some layer to change, besides the modules of `entry`."""
+    return [
+        other
+        for other in entry.family.entries
+        if entry.at
+        and other.at
+        and not (other.kind or other.config or other.inputs or other.checks)
+        if other.mode == "eval"
+        and (("*" in other.at and "*" not in entry.at) or not _overlap(entry.at, other.at))
+    ]
+
+
+def _overlap(first: str, second: str) -> bool:
+    """Whether one of these modules can hold the other."""
+    return all(
+        "*" in pair or pair[0] == pair[1]
+        for pair in zip(first.split("."), second.split("."), strict=False)
+    )
+
+
 def candidate_of(entry: Entry, dtype: str, condition: str, reference: nn.Module) -> nn.Module:
+    if condition.endswith("crossed"):
+        others = rewrites_beside(entry)
+        other = others[zlib.crc32(f"{entry.name} {dtype}".encode()) % len(others)]
+        other.build(
+            reference, [name for name in other.places(reference) if not _overlap(name, entry.at)]
+        )
     candidate = entry.build(reference)
-    if condition != "float64":
+    if not condition.startswith("float64"):
         accepted = ["float32", dtype] if condition == "no-float64" else [dtype]
-        candidate.register_forward_pre_hook(_Refuses({getattr(torch, n) for n in accepted}))
+        # On every module, or one could be widened alone.
+        for module in candidate.modules():
+            module.register_forward_pre_hook(_Refuses({getattr(torch, n) for n in accepted}))
     return candidate
 
 
@@ -78,14 +110,17 @@ def judge(
     entry: Entry, dtype: str, seed: int, condition: str = "float64", *, diagnose: bool = False
 ) -> parity.Report:
     """Parity's report on the entry, under default settings."""
+    probes = "none" if condition.endswith("no-probes") else "auto"
     if entry.family.unknown is None:
-        return parity.run(spec_of(entry, dtype, seed, condition) | {"diagnose": diagnose})
+        spec = spec_of(entry, dtype, seed, condition)
+        return parity.run(spec | {"diagnose": diagnose, "probes": probes})
     reference, candidate, args = modules_of(entry, dtype, seed, condition)
     return parity.compare(
         reference,
         candidate,
         args,
         checks=entry.checks,
+        probes=probes,
         seed=seed,
         mode=entry.mode,
         diagnose=diagnose,

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from fnmatch import fnmatchcase
@@ -82,17 +82,20 @@ class Entry:
         """The reference's module that holds the fault, if one below the root holds all of it."""
         return self.at if self.kind and self.at and "*" not in self.at else None
 
-    def build(self, reference: nn.Module) -> nn.Module:
-        """The candidate, from a copy of the reference that it may change."""
-        if not self.at:
-            made = self.make(reference)
-            return reference if made is None else made
-        names = [
+    def places(self, reference: nn.Module) -> list[str]:
+        """The modules that `make` is applied to."""
+        return [
             name
             for name, _ in reference.named_modules()
             if fnmatchcase(name, self.at) and name.count(".") == self.at.count(".")
         ]
-        if not names:
+
+    def build(self, reference: nn.Module, names: Sequence[str] | None = None) -> nn.Module:
+        """The candidate, from a copy of the reference that it may change."""
+        if not self.at:
+            made = self.make(reference)
+            return reference if made is None else made
+        if not (names := names or self.places(reference)):
             raise LookupError(f"{self.name}: the reference has no module {self.at}")
         for name in names:
             if (made := self.make(reference.get_submodule(name))) is not None:

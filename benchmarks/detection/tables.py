@@ -11,6 +11,10 @@ _OURS = {
     "float64": "**parity**",
     "no-float64": "**parity**, candidate refuses float64",
     "own-dtype": "**parity**, candidate runs in one dtype only",
+    "float64-no-probes": "parity without probes",
+    "own-dtype-no-probes": "parity without probes, one dtype only",
+    "float64-crossed": "parity, beside a sound rewrite",
+    "own-dtype-crossed": "parity, beside a sound rewrite, one dtype only",
 }
 # A sound rewrite this close to the limit would pass it on some other seed.
 NEAR_MISS = 0.6
@@ -22,11 +26,13 @@ def render(results: Sequence[Result]) -> str:
     seeds = ", ".join(map(str, sorted({result.task.seed for result in results})))
     parts = [f"{faults} faults and {len(entries) - faults} sound rewrites; seeds {seeds}."]
     held_out = [r for r in results if CATALOGUE[r.task.name].family.held_out]
-    parts += _scores(results)
+    parts += _scores(results) + _crossed(results)
     if held_out and len(held_out) < len(results):
         names = " and ".join(name for name, family in FAMILIES.items() if family.held_out)
         parts += [f"### The held-out families alone: {names}", *_scores(held_out)]
-    ours = [result for result in results if result.task.condition != PEERS]
+    ours = [r for r in results if r.task.condition != PEERS]
+    # Without probes, most faults that need a trigger are missed by design.
+    ours = [r for r in ours if not (_is_fault(r) and r.task.condition.endswith("no-probes"))]
     wrong = [result for result in ours if not result.is_right(result.task.condition)]
     parts += ["### Faults that parity missed", _listed(r for r in wrong if _is_fault(r))]
     parts += ["### Sound rewrites that did not pass", _listed(r for r in wrong if not _is_fault(r))]
@@ -38,14 +44,14 @@ def _is_fault(result: Result) -> bool:
     return CATALOGUE[result.task.name].kind is not None
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     body = [f"| {' | '.join(row)} |" for row in rows]
     return (
         "\n".join([f"| {' | '.join(head)} |", "|---" * len(head) + "|", *body]) if body else "None."
     )
 
 
-def _share(flags: Sequence[bool]) -> str:
+def share(flags: Sequence[bool]) -> str:
     return f"{sum(flags)} / {len(flags)} ({sum(flags) / len(flags):.1%})" if flags else "-"
 
 
@@ -60,7 +66,7 @@ def _scores(results: Sequence[Result]) -> list[str]:
         caught = [[r.is_right(judge) for r in faults if r.task.dtype == d] for d in DTYPES]
         alarms = [r.verdicts[judge] == "fail" for r in sound]
         total = [flag for flags in caught for flag in flags]
-        rows.append([_OURS.get(judge, judge), *map(_share, (*caught, total, alarms))])
+        rows.append([_OURS.get(judge, judge), *map(share, (*caught, total, alarms))])
         unclear += [
             r.verdicts[judge]
             for r in own
@@ -69,10 +75,24 @@ def _scores(results: Sequence[Result]) -> list[str]:
     head = ["Rule", *(f"Caught, {dtype}" for dtype in DTYPES), "Caught, all", "False alarms"]
     counts = Counter(unclear)
     return [
-        _table(head, rows),
+        table(head, rows),
         f"Neither caught nor passed: {counts['inconclusive']} `inconclusive`, "
         f"{counts['error']} `error`.",
     ]
+
+
+def _crossed(results: Sequence[Result]) -> list[str]:
+    """The faults that were put beside a sound rewrite, and the same faults alone."""
+    by_task, rows = {result.task: result for result in results if _is_fault(result)}, []
+    for base in ("float64", "own-dtype"):
+        pairs = [
+            (alone.is_right(base), result.is_right(task.condition))
+            for task, result in by_task.items()
+            if task.condition == f"{base}-crossed"
+            and (alone := by_task.get(task._replace(condition=base)))
+        ]
+        rows += [[_OURS[base], *map(share, zip(*pairs, strict=True))]] if pairs else []
+    return [table(["The same faults", "Alone", "Beside a sound rewrite"], rows)] if rows else []
 
 
 def _listed(results: Iterable[Result]) -> str:
@@ -92,7 +112,7 @@ def _listed(results: Iterable[Result]) -> str:
         for name in CATALOGUE
         if name in found
     )
-    return _table(["Entry", "What it does", *(f"Seeds, under `{c}`" for c in conditions)], rows)
+    return table(["Entry", "What it does", *(f"Seeds, under `{c}`" for c in conditions)], rows)
 
 
 def _near(results: Iterable[Result]) -> str:
@@ -102,4 +122,4 @@ def _near(results: Iterable[Result]) -> str:
             key = result.task.name, result.task.dtype
             worst[key] = max(worst[key], result.margin or 0.0)
     rows = ([f"`{n}`", d, f"{m:.2f}"] for (n, d), m in sorted(worst.items()) if m > NEAR_MISS)
-    return _table(["Entry", "Dtype", "Largest error / limit"], rows)
+    return table(["Entry", "Dtype", "Largest error / limit"], rows)

@@ -18,8 +18,8 @@ from parity.runners.result import Key, Result
 # In rounding units, for each of an element, its row and its tensor: in bfloat16, 2% in all. Values
 # then round afresh, and a fault's effect stays much the same.
 _DITHER_UNITS = 3.0
-# The least step, which in float32 is enough to settle each near tie afresh.
-_LEAST_STEP = 1e-3
+# The least step, which in float32 settles each near tie afresh, and each step of a long sum.
+_LEAST_STEP = 5e-3
 
 
 class ErrorForm:

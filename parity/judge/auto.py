@@ -38,6 +38,8 @@ _BFLOAT16_SHARE = {
 _SLOPE_UNITS = {"output": 1.0, "gradient": 3.0}
 # Standard errors that a fitted slope may stray by chance: once in two million tensors.
 _SLOPE_SIGMAS = 5.0
+# Past this share of the limit the noise is measured, so that a margin near 1 is a real one.
+_NEAR = 0.7
 
 
 def judge(sample: Sample, evidence: Evidence) -> TensorRow:
@@ -75,7 +77,7 @@ def judge(sample: Sample, evidence: Evidence) -> TensorRow:
             )
             reference_error = scaled.gaps[1]
         precision = _precision(sample, evidence, scaled, reference_error, keep)
-        if precision.ratio > 1 and logic_failure is None:
+        if precision.ratio > _NEAR and logic_failure is None:
             evidence.require("noise")  # One draw of the reference's error can be small by luck.
         found.append(precision)
     if logic_failure and not any(each.ratio > 1 for each in found if each is not logic):

@@ -18,6 +18,9 @@ ENTRIES = (
     _probe("small-inputs", "values:small_inputs", "Activations small enough to show an epsilon."),
     _probe("padding", "shapes:padding", "No padding, each side, and holes."),
     _probe("lengths", "shapes:lengths", "Length 1, and one past a block boundary."),
+    _probe(
+        "widths", "shapes:widths", "A width that fills no block, for a function without weights."
+    ),
     _probe("variations", "shapes:variations", "The model's own other kinds of mask and input."),
     _probe("strided", "shapes:strided", "The same values in another memory layout."),
     _probe("sharp-attention", "attention:sharp", "Scores that make attention selective."),

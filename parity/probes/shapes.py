@@ -1,6 +1,7 @@
-"""Probes that change lengths, masks and memory layout."""
+"""Probes that change lengths, widths, masks and memory layout."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -55,9 +56,9 @@ def lengths(pair: Pair) -> Iterator[Trial]:
     batch = getattr(model.case.inputs, "batch", 0)
     # The batch of a case may be large; these trials are about the length.
     rows = {"batch": 1 if large else min(batch, 3)} if batch else {}
-    chosen = _LENGTHS[1:2] if pair.costly else _LENGTHS
+    chosen = _lengths(pair, _LENGTHS[1:2] if pair.costly else _LENGTHS)
     yield from _redrawn(pair, {f"length {n}": {"seq_len": n, **rows} for n in chosen})
-    for length in () if large or pair.costly else _LONG:
+    for length in () if large or pair.costly else _lengths(pair, _LONG):
         with suppress(NotApplicable):
             example = pair.redraw(seq_len=length, **dict.fromkeys(rows, 1))
             yield Trial(example=example, label=f"length {length}", gradients=False)
@@ -76,7 +77,7 @@ def _guessed_lengths(pair: Pair) -> Iterator[Trial]:
     if first is None or first.ndim < 2:
         raise NotApplicable("no input looks like a sequence")
     old = first.shape[-2 if first.is_floating_point() else -1]
-    for length in _LENGTHS:
+    for length in _lengths(pair, _LENGTHS):
 
         def resize(name: str, tensor: Tensor, length: int = length) -> Tensor:
             index = torch.arange(length, device=tensor.device) % old
@@ -92,6 +93,39 @@ def _guessed_lengths(pair: Pair) -> Iterator[Trial]:
         real = {name: resize("", where) for name, where in example.real.items()}
         changed = replace(example.map(resize), real=real, upstream={})
         yield Trial(example=changed, label=f"length {length}")
+
+
+def widths(pair: Pair) -> Iterator[Trial]:
+    """A kernel is often written for a block, and tried only on a width that fills it."""
+    example = pair.example
+    first = example.tensors()[example.data[0]] if example.data else None
+    if pair.known_model or pair.reference.weights or pair.candidate.weight_map.derived:
+        raise NotApplicable("the weights fix the width")
+    if first is None or not first.is_floating_point() or not first.ndim or first.shape[-1] < 4:
+        raise NotApplicable("no input has a width to change")
+    if pair.costly and not pair.plan.probes_named:
+        raise NotApplicable("each width costs this candidate a new build; name the probe to run it")
+    old = first.shape[-1]
+    width = _fitting(pair, old * 3 // 4)
+
+    def cut(name: str, tensor: Tensor) -> Tensor:
+        if not tensor.ndim or tensor.shape[-1] != old or not tensor.is_floating_point():
+            return tensor
+        return tensor.detach()[..., :width].contiguous().requires_grad_(tensor.requires_grad)
+
+    yield Trial(example=replace(example.map(cut), upstream={}), label=f"width {width}")
+
+
+def _fitting(pair: Pair, size: int) -> int:
+    """The least size from `size` on that is a multiple of every divisor in the contract."""
+    shapes = pair.candidate.contract.shapes
+    by_input = shapes.values() if isinstance(shapes, dict) else ()
+    block = math.lcm(*(divisor for divisors in by_input for divisor in divisors.values()))
+    return math.ceil(size / block) * block
+
+
+def _lengths(pair: Pair, lengths: Sequence[int]) -> list[int]:
+    return list(dict.fromkeys(_fitting(pair, length) for length in lengths))
 
 
 def variations(pair: Pair) -> Iterator[Trial]:

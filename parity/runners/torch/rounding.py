@@ -38,6 +38,13 @@ def _softmax_backward(upstream: Tensor, result: Tensor, dim: int, dtype: torch.d
     return (result * (upstream - (upstream * result).sum(dim, keepdim=True))).to(dtype)
 
 
+def _running_sum(values: Tensor, dim: Any = None, *_: Any) -> Tensor:
+    """One term at a time, which torch's sums never do. Equal terms then all round the same way."""
+    axes = [axis % values.ndim for axis in dim or range(values.ndim)]
+    terms = values.movedim(axes, list(range(len(axes)))).flatten(0, len(axes) - 1)
+    return torch.from_numpy(terms.numpy(force=True).cumsum(0)[-1:])
+
+
 def _mean(values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     total = values.sum(*args, **kwargs)
     return total / (values.numel() // total.numel())
@@ -81,6 +88,8 @@ class OtherRounding(DispatchMode):
         result = func(*args, **kwargs)
         if not self._noisy or not (name in _SUMS or torch.Tag.pointwise in func.tags):
             return result
+        if name == "sum" and result.dtype == torch.float32 and args[0].numel() > result.numel() > 0:
+            result.copy_(_running_sum(args[0].float(), *args[1:]).reshape(result.shape))
         counts = squares = None
         if name in _SUMS and "out" not in kwargs:
             counts, squares = (
