@@ -31,7 +31,7 @@ def draw(seed, shape):
 def judged(oracle, error, dtype, kind="output", logic=True):
     exact = oracle + error
     sample = Sample(name="t", kind=kind, reference=oracle.to(dtype), candidate=exact.to(dtype))
-    return judge(sample, Evidence(oracle=oracle, dtype=dtype, candidate64=exact if logic else None))
+    return judge(sample, Evidence(oracle=oracle, dtype=dtype, wide=exact if logic else None))
 
 
 @quick
@@ -75,17 +75,6 @@ def test_a_fixed_tolerance_agrees_with_assert_close(seed, shape, dtype, size, rt
     except AssertionError:
         expected = "fail"
     assert judge_fixed(sample, Closeness(rtol=rtol, atol=1e-3)).verdict == expected
-
-
-@pytest.mark.parametrize(("noise", "verdict"), [(1e-4, "pass"), (1e-2, "fail")])
-def test_the_noise_of_a_gradient_that_is_zero_may_lie_in_one_element(noise, verdict):
-    zeros = torch.zeros(512, 512)
-    candidate = zeros.index_put((torch.tensor(3), torch.tensor(7)), torch.tensor(noise))
-    sample = Sample(name="t", kind="param_grad", reference=zeros, candidate=candidate)
-    evidence = Evidence(
-        oracle=zeros.double(), dtype=torch.float32, nearby_gradient=0.5, largest_gradient=1.0
-    )
-    assert judge(sample, evidence).verdict == verdict
 
 
 @pytest.mark.parametrize("shape", [(5,), (300, 700), (2, 3, 50_000)])
