@@ -70,4 +70,5 @@ def rows(array: Array) -> Array:
 
 def sigmoid(x: Array) -> Array:
     decay = np.exp(-np.abs(x))
-    return np.where(x >= 0, 1 / (1 + decay), decay / (1 + decay))
+    out: Array = np.where(x >= 0, 1 / (1 + decay), decay / (1 + decay))
+    return out

@@ -58,7 +58,7 @@ class ComplexRotaryAttention(nn.Module):
     def turn(self, x: Tensor) -> Tensor:
         positions = torch.arange(x.shape[-2])
         if self.variant.flaw == "rotary-positions-in-bfloat16":
-            positions = positions.to(self.variant.dtype)
+            positions = positions.to(BF16)
         angles = rotary_angles(positions)
         pairs = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
         turned = pairs * torch.polar(torch.ones_like(angles), angles)

@@ -124,8 +124,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(self.norm1(x))
-        x = x + self.scale * self.mlp(self.norm2(x))
-        return x
+        out: Tensor = x + self.scale * self.mlp(self.norm2(x))
+        return out
 
 
 class Decoder(nn.Module):
