@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from parity.runners.devices import generator
-from parity.runners.example import Example, cast
+from parity.runners.example import Example
 from parity.runners.request import Request
 from parity.runners.runner import Runner
+
+# Past this size, drawing a number for each element costs more than a pass of the model does.
+_LARGE = 2**16
 
 
 class Dither:
@@ -22,29 +25,32 @@ class Dither:
         `wide`. With `together`, whole rows and whole tensors move too, and so their sums do."""
         self._step, self._purpose, self._together, self._wide = step, purpose, together, wide
 
-    def tensor(self, name: str, tensor: Tensor) -> Tensor:
+    def tensor(self, name: str, tensor: Tensor, *, within_range: bool = False) -> Tensor:
         source = generator(0, "dither", name, *self._purpose)
-        shapes = [tensor.shape, (*tensor.shape[:-1], 1)[: tensor.ndim], ()]
-        noise = torch.zeros(tensor.shape, dtype=torch.float32, device="cpu")
-        for shape in shapes if self._together else shapes[:1]:
-            noise += torch.randn(shape, generator=source, dtype=torch.float32, device="cpu")
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=source, dtype=torch.float32, device="cpu")
+
+        rows = (*tensor.shape[:-1], 1)[: tensor.ndim]
+        if tensor.ndim > 1 and tensor.numel() > _LARGE:
+            noise = normal(*rows) * 0.5**0.5 + normal(tensor.shape[-1]) * 0.5**0.5
+        else:
+            noise = normal(*tensor.shape)
+        if self._together:
+            noise += normal(*rows) + normal()
         values = tensor.detach().cpu()
-        values = (
-            values.double()
-            if self._wide
-            else cast(values, torch.promote_types(values.dtype, torch.float32))
-        )
-        moved = values.addcmul(values, noise, value=self._step).where(values.isfinite(), values)
-        return moved if self._wide else cast(moved, tensor.dtype).to(tensor.device)
+        wide = torch.float64 if self._wide else torch.promote_types(values.dtype, torch.float32)
+        moved = noise.to(wide).mul_(self._step).add_(1).mul_(values)
+        if within_range and tensor.numel() > 1:
+            moved = moved.clamp_(*map(float, values.aminmax()))
+        return moved if self._wide else moved.to(tensor)
 
     def inputs(self, example: Example) -> Example:
         def move(name: str, tensor: Tensor) -> Tensor:
             if name not in example.data or not tensor.is_floating_point():
                 return tensor
-            moved = self.tensor(name, tensor)
-            if tensor.numel() > 1:  # Probabilities, for one, must stay within their range.
-                moved = moved.clamp(*map(float, tensor.detach().aminmax()))
-            # A fault may depend on the layout.
+            # Probabilities must stay within their range, and a fault may depend on the layout.
+            moved = self.tensor(name, tensor, within_range=True)
             moved = torch.empty_like(tensor, dtype=moved.dtype, device=moved.device).copy_(moved)
             return moved.requires_grad_(tensor.requires_grad)
 

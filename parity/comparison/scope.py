@@ -56,13 +56,21 @@ def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
     is_open = wanted == "modules" or pair.original.evidence.why_logic_is_open is not None
     if trial.probe is not None and not is_open:
         return scope
-    if wanted != "model" and pair.reference.abilities.modules and pair.candidate.abilities.modules:
-        _judge_modules(pair, comparison, "", (), scope, is_open)
+    if wanted != "model":
+        scope = judge_modules(pair, comparison, logic=is_open)
     covered = not is_open and (
         pair.dtype.itemsize > 2 or (scope.compared and pair.reference.is_large)
     )
     if wanted != "modules" and not scope.failed and not covered:
         _ask_further_questions(pair, comparison)
+    return scope
+
+
+def judge_modules(pair: Pair, comparison: Comparison, *, logic: bool = True) -> Scope:
+    """Without `logic`, the candidate's modules are not run widened."""
+    scope = Scope()
+    if pair.reference.abilities.modules and pair.candidate.abilities.modules:
+        _judge_modules(pair, comparison, "", (), scope, logic)
     return scope
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
+from parity.comparison.scope import judge_modules
 from parity.core.errors import describe
 from parity.diagnosis.causes.search import find_cause
 from parity.diagnosis.clock import Clock, OutOfTime
@@ -77,6 +78,9 @@ class Investigation:
             compiled = self._location is not None and self._location.errors.compiled
             with self.step("the cause"), nullcontext() if compiled else uncompiled():
                 self._explain(failure.timed(self.clock.share(0.6 if shrink else 1)))
+        if self._has_modules and failure.kind == "opaque" and not self.found.get("cause"):
+            with self.step("the module"):
+                self._locate_alone(comparison)
         if (
             shrink
             and self.pair.reference.abilities.function
@@ -127,6 +131,14 @@ class Investigation:
             failure = self._read(errors)
         self.notes.append(narrow_by_backend(failure))
         return failure
+
+    def _locate_alone(self, comparison: Comparison) -> None:
+        """Through 16-bit rounding, judging each module alone finds a fault more surely."""
+        self.clock.check()
+        if self.pair.rule.is_automatic and (failed := judge_modules(self.pair, comparison).failed):
+            if not f"{self.found.get('module')}.".startswith(f"{failed.name}."):
+                self.found["module"] = failed.name
+                self.notes[:] = [note for note in self.notes if note != _NO_ONE_MODULE]
 
     def _survives(self, failure: Failure, errors: ModuleErrors) -> bool:
         return errors.gap > 0 and errors.gap >= _SURVIVES * min(failure.observed_gap, 1.0)

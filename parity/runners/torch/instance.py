@@ -58,6 +58,10 @@ class Instance:
     def tensors(self) -> dict[str, Tensor]:
         return distinct(weights_of(self.module))
 
+    def submodule(self, name: str) -> nn.Module:
+        # Not `get_submodule`, which TorchScript lacks.
+        return dict(self.module.named_modules())[name] if name else self.module
+
     @contextmanager
     def running(self, stage: str) -> Iterator[None]:
         """Run this side's code under its own settings, and attribute any exception to it."""
@@ -85,7 +89,7 @@ class Instance:
         example, result = request.example, Result(has_derived_weights=bool(self.map.derived))
         inputs, leaves = private_inputs(example.to(self.device, self.dtype), grad=request.grad)
         passed = {name: (t, t.detach().clone()) for name, t in inputs.tensors().items()}
-        module = self.module.get_submodule(request.module)
+        module = self.submodule(request.module)
         seed_generators(self.seed if request.seed is None else request.seed, self.device)
         random_state = generator_state(self.device)
         with (
@@ -121,7 +125,7 @@ class Instance:
                 result.module_inputs[invocation.call] = snapshot(arguments)
             return invocation.run()
 
-        modules = {call.name: self.module.get_submodule(call.name) for call in request.record}
+        modules = {call.name: self.submodule(call.name) for call in request.record}
         return intercepted(modules, record)
 
     def _backward(

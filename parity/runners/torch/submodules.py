@@ -112,5 +112,5 @@ def run_with_deviation(
             lambda _, t: t if (extra := extras.get(id(t))) is None else t + extra.to(t), result
         )
 
-    with intercepted({call.name: instance.module.get_submodule(call.name)}, deviate):
+    with intercepted({call.name: instance.submodule(call.name)}, deviate):
         return instance.run(request)

@@ -1,8 +1,8 @@
 from pathlib import Path
 
 import parity
-from parity import diagnosis
-from parity.diagnosis import steps
+
+from parity.diagnosis import diagnoser, steps
 
 HERE = Path(__file__).parent
 GPT2 = {
@@ -69,7 +69,7 @@ def test_a_fault_of_cached_decoding():
 
 
 def test_a_sweep_shares_one_budget(monkeypatch):
-    monkeypatch.setattr(diagnosis, "_SWEEP_SECONDS", (1e-9, 1e-9))
+    monkeypatch.setattr(diagnoser, "_SWEEP_SECONDS", (1e-9, 1e-9))
     spec = sdpa("refuses_short") | {"matrix": {"seed": [0, 1]}}
     first, second = parity.run(spec).cases
     assert first.diagnosis.cause
@@ -83,7 +83,7 @@ def test_neither_a_lack_of_time_nor_a_bug_of_ours_changes_the_verdict(monkeypatc
 
     spec = sdpa("refuses_short")
     plain = parity.run(spec | {"diagnose": False}).cases[0]
-    monkeypatch.setattr(diagnosis, "CASE_SECONDS", 0)
+    monkeypatch.setattr(diagnoser, "CASE_SECONDS", 0)
     monkeypatch.setattr(steps, "find_pattern", broken)
     case = parity.run(spec).cases[0]
     assert (case.verdict, case.tensors) == (plain.verdict, plain.tensors)

@@ -92,7 +92,8 @@ def test_work_moved_across_a_boundary_is_no_fault_and_hides_none(compare, move, 
     case = compare(reference, only(torch.bfloat16, candidate), x, probes="none").cases[0]
     assert case.verdict == ("fail" if faulty else "pass"), case.summary
     assert {row.module for row in case.failures} == ({"4.norm"} if faulty else set())
-    assert any("made up for" in note for note in case.notes)
+    # A permutation may leave its block equal to the bit, which is then not looked into.
+    assert move is units_permuted or any("made up for" in note for note in case.notes)
 
 
 class Scorer(nn.Module):

@@ -28,9 +28,9 @@ def uses_tf32(a, b, factor):
 @pytest.mark.parametrize("kernel", [ends_in_float16, uses_tf32])
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "fail")])
 def test_a_kernel_that_rounds_inside_is_sound_and_claims_no_logic(compare, kernel, factor, verdict):
-    inputs = torch.randn(16, 256), torch.randn(256, 16)
+    inputs = torch.randn(16, 256), torch.randn(256, 16) / 16
     case = compare(
-        torch.matmul, lambda a, b: kernel(a, b, factor), inputs, dtype="float16", checks=["forward"]
+        lambda a, b: a @ b @ a, lambda a, b: kernel(kernel(a, b, 1), a, factor), inputs, dtype="float16", checks=["forward"]
     ).cases[0]
     assert (case.verdict, case.coverage.logic) == (verdict, False), case.summary
     assert verdict == "fail" or case.coverage.sensitivity > 1e-4
@@ -53,7 +53,7 @@ def takes_a_slow_path(x):
 
 
 @pytest.mark.parametrize(
-    "candidate", [takes_a_slow_path, torch.compile(F.silu, backend="aot_eager")]
+    "candidate", [takes_a_slow_path, torch.compile(lambda x: x * x.sigmoid(), backend="aot_eager")]
 )
 def test_logic_and_sensitivity_speak_only_for_the_code_that_really_runs(compare, candidate):
     x = torch.randn(32, 64).bfloat16()

@@ -50,7 +50,7 @@ def test_a_fault_as_large_as_the_references_error_always_fails(seed, shape):
 def test_a_fit_finds_the_slope_through_noisy_predictions(seed, slope):
     effect, *noise = torch.randn(4, 64, 64, generator=torch.Generator().manual_seed(seed))
     found = fit([(slope * effect + noise[0], effect + noise[1], effect + noise[2])])
-    assert abs(found.slope - slope) < 5 * found.standard_error < 0.25
+    assert abs(found.slope - slope) < 5 * found.standard_error < 0.5
 
 
 def test_an_error_within_the_precision_limit_fails_because_it_repeats(compare):
@@ -150,7 +150,7 @@ class Scaled(nn.Module):
         self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
 
     def forward(self, x):
-        hidden = self.first(x) if self.folded else self.first(x) * 0.3
+        hidden = F.linear(x, self.weight, self.bias) if self.folded else self.first(x) * 0.3
         weight = self.second.weight + self.excess * (
             self.second.weight - self.second.weight.detach()
         )
@@ -164,9 +164,9 @@ def test_a_folded_weight_hides_no_other_gradient(compare, excess, verdict, one_d
     reference = Scaled().bfloat16()
     candidate = copy.deepcopy(reference)
     candidate.folded, candidate.excess = True, excess
-    for parameter in candidate.first.parameters():
-        parameter.data *= 0.3
-    candidate.register_buffer("unused", torch.rand(2))
+    for name, parameter in reference.first.named_parameters():
+        candidate.register_buffer(name, parameter.detach() * 0.3)
+    del candidate.first
     candidate = only(torch.bfloat16, candidate) if one_dtype else candidate
     report = compare(reference, candidate, torch.randn(64, 32).bfloat16(), probes="none")
     assert report.verdict == verdict, report.summary

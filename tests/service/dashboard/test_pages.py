@@ -123,7 +123,7 @@ def test_a_failed_message_can_be_sent_again(site, page):
         outbox.enqueue(connection, message)
     attempt = outbox.Attempt(at=now(), status=410, reply=HOSTILE, seconds=0.1)
     claimed = outbox.claim(site.service, "callback")
-    outbox.record(site.service, claimed, outbox.Result(attempt, "failed"))
+    outbox.record_result(site.service, claimed, outbox.SendResult(attempt, "failed"))
     page.goto(f"{site.url}/ops")
     expect(page.locator("#outgoing .badge")).to_contain_text("failed")
     page.get_by_text("1 attempt; the last got 410").click()
