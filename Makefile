@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test install lint examples bench-detection bench-speed bench-soak
+.PHONY: run test install lint examples bench-detection bench-field bench-speed bench-soak
 
 run: install
 	$(BIN)/parity serve $(ARGS)
@@ -25,6 +25,9 @@ examples: install
 
 bench-detection: install
 	$(BIN)/python -m benchmarks.detection $(ARGS)
+
+bench-field: install
+	$(BIN)/python -m benchmarks.field $(ARGS)
 
 bench-speed: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -91,7 +91,10 @@ def _check_unrounded(unrounded: Pair, outcome: Outcome) -> None:
         if comparison.evidence.logic_dtype and any(
             row.question == "logic" for row in comparison.rows if row.verdict == Verdict.FAIL
         ):
-            outcome.failure, outcome.failed_module = comparison, FailedModule("", unrounded)
+            outcome.failure, outcome.failed_module = (
+                comparison,
+                FailedModule("", unrounded, comparison.trial),
+            )
             outcome.rows = with_details(comparison, DETAILS[True])
             outcome.notes.append(
                 f"This shows in the modules as given, in {dtype_name(unrounded.dtype)}."

@@ -75,7 +75,7 @@ def without_randomness(pair: Pair, outcome: Outcome) -> tuple[Pair, bool]:
     if pair.reference.train and (reference or candidate):
         _check_dropout(pair, outcome, reference or [], candidate or [])
         note = (
-            "Dropout is active, so outputs and gradients were compared in eval mode. In train mode, "
+            "Dropout is active, so values were compared in eval mode. In train mode, "
             "their distribution and the running statistics were."
         )
         outcome.notes.append(note)

@@ -32,7 +32,7 @@ from parity.runners.torch.submodules import run_with_deviation
 _Deviations = list[dict[Key, Tensor]]
 # Work that is moved changes a module's result grossly. Nobody moves a twentieth of it.
 _MOVED_WORK = 0.05
-# A slope is 1 for a fault and 0 for moved work. This standard error tells them apart five times over.
+# A slope is 1 for a fault and 0 for moved work. With this standard error they are five apart.
 _DECISIVE = 0.2
 # Two estimates of a deviation have at least this cosine if it is more than noise.
 _ALIKE = 0.3

@@ -79,7 +79,7 @@ class EvidenceCollector:
         if (dtype := self.logic_dtype) is None:
             return self.logic_refusal
         if self.runs_other_code:
-            return f"in {dtype_name(dtype)} the candidate runs other code than in {dtype_name(self.dtype)}"
+            return f"in {dtype_name(dtype)} the candidate runs other code than it really does"
         if self._rounds_when_wide(dtype):
             return f"the candidate takes {dtype_name(dtype)}, but rounds inside"
         return None

@@ -1,4 +1,4 @@
-"""Asks whether part of the candidate's error repeats, with as few further runs as will settle it."""
+"""Asks whether part of the candidate's error repeats, in as few runs as will settle it."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress

@@ -96,7 +96,7 @@ def with_bfloat16_casts(runner: Runner, request: Request) -> Result | None:
 
 
 def compared_part(example: Example, key: Key, values: Tensor, oracle: Tensor) -> Tensor | None:
-    """Where a tensor is neither padding, nor mask fill, nor infinite; None if that is everywhere."""
+    """Where a tensor is neither padding, nor mask fill, nor infinite; None for everywhere."""
     real = real_part(example, key.name, values) if key.kind == "output" else None
     return ordinary(values, oracle, real, output=key.kind == "output")
 

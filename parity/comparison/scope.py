@@ -14,6 +14,7 @@ from parity.comparison.module_pairs import module_pairs
 from parity.comparison.pair import Pair
 from parity.comparison.repeated import repeatable_rows
 from parity.comparison.rows import Comparison, severity
+from parity.comparison.trial import Trial
 from parity.core.errors import SideError, describe
 from parity.judge.statistics import identical
 from parity.report.base import Verdict
@@ -29,6 +30,8 @@ class FailedModule:
     #: Its dotted name in the reference.
     name: str
     pair: Pair
+    #: The whole model's.
+    trial: Trial
 
 
 @dataclass
@@ -135,7 +138,7 @@ def _judge_module(
         passed = (row for row in (*rows, scope.closest) if row and row.verdict == Verdict.PASS)
         scope.closest = max(passed, key=severity, default=None)
     elif (found := follow_outwards(pair, around)) == "fault":
-        scope.failed = FailedModule(name, pair)
+        scope.failed = FailedModule(name, pair, around[-1][0].trial)
     elif found == "compensated":
         scope.compensated.append(name)
     else:

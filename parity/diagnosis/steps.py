@@ -135,10 +135,12 @@ class Investigation:
     def _locate_alone(self, comparison: Comparison) -> None:
         """Through 16-bit rounding, judging each module alone finds a fault more surely."""
         self.clock.check()
-        if self.pair.rule.is_automatic and (failed := judge_modules(self.pair, comparison).failed):
-            if not f"{self.found.get('module')}.".startswith(f"{failed.name}."):
-                self.found["module"] = failed.name
-                self.notes[:] = [note for note in self.notes if note != _NO_ONE_MODULE]
+        failed = (
+            judge_modules(self.pair, comparison).failed if self.pair.rule.is_automatic else None
+        )
+        if failed and not f"{self.found.get('module')}.".startswith(f"{failed.name}."):
+            self.found["module"] = failed.name
+            self.notes[:] = [note for note in self.notes if note != _NO_ONE_MODULE]
 
     def _survives(self, failure: Failure, errors: ModuleErrors) -> bool:
         return errors.gap > 0 and errors.gap >= _SURVIVES * min(failure.observed_gap, 1.0)

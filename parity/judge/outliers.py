@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parity.judge.statistics import Measured, measure
 
-# The largest of a billion normal values is six times their RMS, so ordinary tensors stay below this.
+# The largest of a billion normal values is six times their RMS, so ordinary tensors stay below.
 _HAS_OUTLIERS = 10.0
 # Rows and channels up to this many times the median are left as they are.
 _ORDINARY = 2.0

@@ -93,7 +93,7 @@ class Rule:
 
     @staticmethod
     def weight_factor_limit(share: float, standard_error: float, dtype: torch.dtype) -> float:
-        """On a fitted factor's distance from 1, for a matrix that makes this `share` of an output."""
+        """On a fitted factor's distance from 1, for a matrix with this `share` of an output."""
         unit = rounding_unit(dtype)
         # A merge rounds its scale and its product. An adapter near the size of the base weight's
         # rounding is partly lost, and soundly so. Five standard errors: once in two million.

@@ -64,8 +64,8 @@ class TensorRow(Part):
     relative: Number = Field(description="RMS of the difference over RMS of the reference.")
     worst: Element | None = None
     question: str = Field(
-        description="What came closest to its limit, or failed: logic, precision, slope, repeatable, "
-        "tolerance, budget, exact, finite or structure."
+        description="What came closest to its limit, or failed: logic, precision, slope, "
+        "repeatable, tolerance, budget, exact, finite or structure."
     )
     error: Number = Field(description="What that question measured.")
     limit: Number

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from parity.checks.case import check_pair
+from parity.checks.outcome import Outcome
 from parity.comparison.from_spec import pair_of_case
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import shown_sample
@@ -90,7 +91,7 @@ def write_bundle(spec: Spec, destination: Path) -> Report:
     return report
 
 
-def _run(spec: Spec) -> tuple[Pair, Comparison | None, CaseReport]:
+def _run(spec: Spec) -> tuple[Pair, Outcome | None, CaseReport]:
     cases = expand([spec])
     if len(cases) != 1:
         raise Refusal(f"A reproduction is of one case, and this spec has {len(cases)}.")
@@ -104,14 +105,15 @@ def _run(spec: Spec) -> tuple[Pair, Comparison | None, CaseReport]:
         raise Refusal(
             f"There is nothing to reproduce: the verdict is {report.verdict}. {report.summary}"
         )
-    return checked.pair, checked.failure.failure if checked.failure else None, report
+    return checked.pair, checked.failure, report
 
 
-def _save_tensors(folder: Path, spec: Spec, pair: Pair, failure: Comparison | None) -> None:
+def _save_tensors(folder: Path, spec: Spec, pair: Pair, outcome: Outcome | None) -> None:
     """A probe's own weights and inputs are stored, so that a plain call shows the difference."""
-    trial = Trial(example=pair.example)
-    if failure and failure.trial.probe in PROBES.keys() - _REDRAWING and failure.trial.precision:
-        trial = failure.trial
+    trial, failure = Trial(example=pair.example), outcome.failure if outcome else None
+    if outcome and failure:
+        failed = outcome.failed_module.trial if outcome.failed_module else failure.trial
+        trial = failed if failed.probe in PROBES.keys() - _REDRAWING and failed.precision else trial
     seeded = {n: t for n, t in pair.reference.weights.items() if isinstance(t, nn.Parameter)}
     choices = [trial.weights] if spec.pretrained else [{**seeded, **trial.weights}, trial.weights]
     if not any(_save(folder / loading.WEIGHTS, weights) for weights in choices):

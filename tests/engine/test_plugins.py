@@ -104,7 +104,8 @@ def test_the_pytest_plugin_imports_nothing_when_unused(tmp_path):
         "import sys\n"
         "def test_it():\n"
         "    ours = {name for name in sys.modules if name.split('.')[0] in ('parity', 'torch')}\n"
-        "    assert ours == {'parity', 'parity.core', 'parity.core.version', 'parity.pytest_plugin'}\n"
+        "    assert ours == {'parity', 'parity.pytest_plugin',"
+        " 'parity.core', 'parity.core.version'}\n"
     )
     assert python("-m", "pytest", "-q", cwd=tmp_path).returncode == 0
 

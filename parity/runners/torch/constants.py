@@ -4,6 +4,7 @@ A sound kernel may hold a softmax scale or a rotary table in 16 bits. That error
 fault's does, so its effect has to be known.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ from parity.runners.devices import generator
 from parity.runners.torch.internals import DispatchMode, is_table
 
 _ARITHMETIC = frozenset({"mul", "div", "add", "sub", "rsub"})
+# Computed step by step, these round a value that hardly moves with the inputs, and so is as good as
+# a constant: a sigmoid near a half, or the weights of an attention that is nearly an average.
+_FUSED = re.compile(
+    r"(silu|gelu|mish|softplus|elu|glu|sigmoid|hardswish)(_backward)?$|_scaled_dot_product"
+)
 
 
 class RoundedConstants(DispatchMode):
@@ -31,7 +37,13 @@ class RoundedConstants(DispatchMode):
             query = args[1 if name.endswith("backward") else 0]
             scale = self._rounded(kwargs.get("scale") or query.shape[-1] ** -0.5)
             kwargs = {**kwargs, "scale": scale}
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if _FUSED.match(name):
+            results = result if isinstance(result, tuple) else (result,)
+            # Attention's forward also returns its log-sum-exp, and its backward three gradients.
+            for each in results[: 3 if name.endswith("backward") else 1]:
+                each.mul_(1 + (-1) ** self._draw * rounding_unit(self._dtype))
+        return result
 
     def _rounded(self, value: Any) -> Any:
         if isinstance(value, float):

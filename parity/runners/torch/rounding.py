@@ -33,11 +33,6 @@ def _softmax(scores: Tensor, dim: int, *_: Any) -> Tensor:
     return (wide - wide.logsumexp(dim, keepdim=True)).exp().nan_to_num(0).to(scores.dtype)
 
 
-def _softmax_backward(upstream: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    # It also rounds the row's sum before that cancels, which matters near one-hot.
-    return (result * (upstream - (upstream * result).sum(dim, keepdim=True))).to(dtype)
-
-
 def _running_sum(values: Tensor, dim: Any = None, *_: Any) -> Tensor:
     """One term at a time, which torch's sums never do. Equal terms then all round the same way."""
     axes = [axis % values.ndim for axis in dim or range(values.ndim)]
@@ -61,8 +56,11 @@ def _var_mean(
 class OtherRounding(DispatchMode):
     def __init__(self, dtype: torch.dtype, seed: int, draw: int) -> None:
         super().__init__()
+        self._unit = rounding_unit(dtype)
         self._source = generator(seed, "rounding", draw)
-        self._parts: dict[str, Callable[..., Any]] = {"_softmax_backward_data": _softmax_backward}
+        self._parts: dict[str, Callable[..., Any]] = {
+            "_softmax_backward_data": self._softmax_backward
+        }
         # In 16 bits, kernels sum in float32, whose noise is lost in the rounding of their results.
         self._noisy = dtype.itemsize > 2
         if self._noisy:
@@ -105,9 +103,20 @@ class OtherRounding(DispatchMode):
                 self._add_noise(values, size * rounding_unit(values.dtype))
         return result
 
+    def _softmax_backward(self, upstream: Tensor, result: Tensor, dim: int, dtype: Any) -> Tensor:
+        """Fused attention takes the row's sum from its rounded output, so that the sum no longer
+        cancels exactly where attention is one-hot."""
+        wide = upstream.to(torch.promote_types(upstream.dtype, torch.float32))
+        total = (wide * result).sum(dim, keepdim=True)
+        size = (wide * result).square().sum(dim, keepdim=True).sqrt().maximum(total.abs())
+        return (result * (wide - total + self._normal(total) * size * self._unit / 2)).to(dtype)
+
+    def _normal(self, like: Tensor) -> Tensor:
+        drawn = torch.randn(like.shape, generator=self._source, dtype=torch.float32, device="cpu")
+        return drawn.to(like)
+
     def _add_noise(self, values: Tensor, size: Tensor) -> None:
-        noise = torch.randn(values.shape, generator=self._source, dtype=torch.float32, device="cpu")
-        moved = values + noise.to(values) * size
+        moved = values + self._normal(values) * size
         # Masks and small whole numbers, which bfloat16 can hold too, are exact.
         rounded = (values > MASKED) & (values != values.bfloat16()) & moved.isfinite()
         values.copy_(moved.where(rounded, values))

@@ -1,7 +1,6 @@
 from pathlib import Path
 
 import parity
-
 from parity.diagnosis import diagnoser, steps
 
 HERE = Path(__file__).parent

@@ -30,7 +30,11 @@ def uses_tf32(a, b, factor):
 def test_a_kernel_that_rounds_inside_is_sound_and_claims_no_logic(compare, kernel, factor, verdict):
     inputs = torch.randn(16, 256), torch.randn(256, 16) / 16
     case = compare(
-        lambda a, b: a @ b @ a, lambda a, b: kernel(kernel(a, b, 1), a, factor), inputs, dtype="float16", checks=["forward"]
+        lambda a, b: a @ b @ a,
+        lambda a, b: kernel(kernel(a, b, 1), a, factor),
+        inputs,
+        dtype="float16",
+        checks=["forward"],
     ).cases[0]
     assert (case.verdict, case.coverage.logic) == (verdict, False), case.summary
     assert verdict == "fail" or case.coverage.sensitivity > 1e-4

@@ -170,3 +170,10 @@ def test_a_folded_weight_hides_no_other_gradient(compare, excess, verdict, one_d
     candidate = only(torch.bfloat16, candidate) if one_dtype else candidate
     report = compare(reference, candidate, torch.randn(64, 32).bfloat16(), probes="none")
     assert report.verdict == verdict, report.summary
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "fail")])
+def test_a_fused_operator_may_be_written_out_where_its_rounding_repeats(compare, factor, verdict):
+    x = (torch.randn(64, 128) / 50).bfloat16()
+    report = compare(F.silu, lambda x: x * factor * x.sigmoid(), x, **ONE_DTYPE)
+    assert report.verdict == verdict, report.summary
