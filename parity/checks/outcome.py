@@ -44,10 +44,14 @@ class Outcome:
         if row and (self.closest is None or row.ratio > self.closest.ratio):
             self.closest = row
 
-    def judge(self, pair: Pair, comparison: Comparison) -> Scope:
+    def judge(self, pair: Pair, comparison: Comparison, *, closely: bool = True) -> Scope:
         """Judge one trial in the case's scope, and keep its failure."""
         whole = pair.plan.scope != "modules"
-        scope = Scope() if whole and comparison.failed else judge_scope(pair, comparison)
+        scope = (
+            Scope()
+            if whole and (comparison.failed or not closely)
+            else judge_scope(pair, comparison)
+        )
         if scope.failed:
             self.failure, self.failed_module = scope.failed.pair.original, scope.failed
             place = {"module": scope.failed.name, "probe": comparison.trial.probe}

@@ -110,7 +110,7 @@ class _Attempt:
             self.skipped.append(f"{trial.label}: the reference is not finite")
             return None
         before = self.outcome.failure
-        scope = self.outcome.judge(self.pair, comparison)
+        scope = self.outcome.judge(self.pair, comparison, closely=not self.probe.gross)
         if self.outcome.failure is not before:
             self.ratios.append(max(self.outcome.rows, key=severity).ratio)
             return trial.label

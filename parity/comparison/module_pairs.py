@@ -34,6 +34,8 @@ class ModulePair:
     #: Within the reference of the pair that holds it.
     call: ModuleCall
     pair: Pair
+    #: Both sides' modules are of one class, whose `forward` neither has replaced.
+    same_code: bool
 
 
 def module_pairs(pair: Pair, comparison: Comparison, *, logic: bool) -> Iterator[ModulePair]:
@@ -54,6 +56,7 @@ def module_pairs(pair: Pair, comparison: Comparison, *, logic: bool) -> Iterator
     contract = pair.candidate.contract
     contract = Contract(dtypes=contract.dtypes if logic else [dtype_name(pair.dtype)])
     checks = {name: None for name in ("forward", "backward") if name == "forward" or backward}
+    no_grad = not grad or comparison.has_no_grad_path
     while names:
         expected, found = (
             record_calls(instance, request, {name: side[name] for name in names})
@@ -78,8 +81,10 @@ def module_pairs(pair: Pair, comparison: Comparison, *, logic: bool) -> Iterator
                     example=aligned[0],
                     calls={"reference": call_once, "candidate": aligned[1]},
                     rule=pair.rule,
-                    plan=Plan(checks=checks, grad=grad),
+                    plan=Plan(checks=checks, grad=grad, no_grad=no_grad),
                 ),
+                type(plain) is type(other)
+                and not ("forward" in vars(other) or instances[1].patches),
             )
         names = {name for name in names if any(name.startswith(f"{over}.") for over in passed_over)}
 

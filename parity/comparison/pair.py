@@ -43,6 +43,8 @@ class Plan:
     recorded: Sequence[Trial] | None = None
     #: Whether a pass is also made with gradients enabled.
     grad: bool = True
+    #: Whether the original inputs also get one under no_grad.
+    no_grad: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +90,9 @@ class Pair:
     @cached_property
     def original(self) -> Comparison:
         """The comparison on the original weights and inputs."""
-        return self.compare(Trial(example=self.example, calls=self.calls))
+        return self.compare(
+            Trial(example=self.example, calls=self.calls, no_grad=self.plan.no_grad)
+        )
 
     def compare(self, trial: Trial) -> Comparison:
         """Both sides on `trial`. Nothing runs until the comparison is asked for something.

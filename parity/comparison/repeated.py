@@ -38,14 +38,9 @@ def repeatable_rows(
     comparison: Comparison, changeable: Callable[[], Collection[str]]
 ) -> list[TensorRow]:
     """A row for each tensor that needed more runs. `changeable` names the weights that may move."""
-    reference, candidate = comparison.reference, comparison.candidate
-    if not reference.runner.abilities.new_inputs:
+    if not comparison.reference.runner.abilities.new_inputs:
         return []
-    modes = [candidate.grad]
-    if candidate.grad and comparison.trial.no_grad:
-        tracked, plain = candidate.result(True).outputs, candidate.result(False).outputs
-        if not all(name in tracked and identical(t, tracked[name]) for name, t in plain.items()):
-            modes.append(False)  # Under no_grad it takes another path.
+    modes = [True, False] if comparison.has_no_grad_path else [comparison.candidate.grad]
     return [row for grad in modes for row in _Repeats(comparison, grad, changeable).rows()]
 
 

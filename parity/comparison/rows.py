@@ -15,7 +15,7 @@ from parity.judge.fixed import judge_fixed
 from parity.judge.rule import Rule, is_zero_gradient
 from parity.judge.sample import Sample, structural_row
 from parity.judge.scales import GradientScales
-from parity.judge.statistics import size_of
+from parity.judge.statistics import identical, size_of
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
@@ -72,6 +72,14 @@ class Comparison:
     @property
     def failed(self) -> bool:
         return any(row.verdict == Verdict.FAIL for row in self.rows)
+
+    @property
+    def has_no_grad_path(self) -> bool:
+        """Whether the candidate gives other bits under no_grad than with gradients."""
+        if not (self.candidate.grad and self.trial.no_grad):
+            return False
+        tracked, plain = self.candidate.result(True).outputs, self.candidate.result(False).outputs
+        return not all(name in tracked and identical(t, tracked[name]) for name, t in plain.items())
 
     def _modes_agree(self, rows: Iterable[TensorRow]) -> bool:
         """Whether the runs under no_grad would only give these passing rows again."""

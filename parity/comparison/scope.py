@@ -39,8 +39,9 @@ class Scope:
     """What the modules of one trial showed. The whole model's rows stay in its comparison."""
 
     failed: FailedModule | None = None
-    #: How many calls of modules were compared. One whose sides agree to the bit counts once.
+    #: How many calls of modules were compared, and how many of them were not equal to the bit.
     compared: int = 0
+    differing: int = 0
     #: The row nearest its limit among the modules that passed.
     closest: TensorRow | None = None
     #: By name, modules whose result differs by work that was moved; and those with no verdict.
@@ -57,7 +58,7 @@ def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
         return scope
     # Where the real code was judged in a wider format, that has shown any fault of logic.
     is_open = wanted == "modules" or pair.original.evidence.why_logic_is_open is not None
-    if trial.probe is not None and not is_open:
+    if trial.probe is not None and (not is_open or _is_identical(comparison)):
         return scope
     if wanted != "model":
         scope = judge_modules(pair, comparison, logic=is_open)
@@ -98,10 +99,14 @@ def _judge_modules(
             name, around = prefix + module.call.name, [(comparison, module.call), *outer]
             try:
                 if not _is_identical(module.pair.original):
+                    differing = scope.differing
                     _judge_modules(
                         module.pair, module.pair.original, f"{name}.", around, scope, logic
                     )
-                    if not scope.failed:
+                    # Under a probe, what a module adds to its parts is judged only if it is new code.
+                    in_parts = scope.differing > differing and around[-1][0].trial.probe is not None
+                    scope.differing += 1
+                    if not scope.failed and not (in_parts and module.same_code):
                         _judge_module(module.pair, name, around, scope)
                 scope.compared += 1
             except SideError as error:
@@ -116,7 +121,10 @@ def _judge_modules(
 
 
 def _is_identical(comparison: Comparison) -> bool:
-    for grad in {comparison.candidate.grad, False}:
+    for grad in {
+        comparison.candidate.grad,
+        comparison.candidate.grad and not comparison.trial.no_grad,
+    }:
         expected, found = comparison.reference.result(grad), comparison.candidate.result(grad)
         if not all(identical(expected[key], found[key]) for key in float_keys(expected, found)):
             return False

@@ -97,6 +97,8 @@ class Probe:
     run: str
     #: It also runs after a failure, because what it finds would explain that.
     explains: bool = False
+    #: What it finds is plain in the whole model's results, so modules are not judged alone.
+    gross: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
