@@ -121,9 +121,14 @@ def _fused_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return loss
 
 
-def _liger_cross_entropy(dtype: torch.dtype) -> Sides:
+def _on_dense_logits(logits: Tensor, targets: Tensor) -> Tensor:
+    return _fused_cross_entropy(logits.contiguous(), targets)
+
+
+def _liger_cross_entropy(dtype: torch.dtype, *, any_layout: bool = False) -> Sides:
     args = (2 * _randn(16, 500, dtype=dtype), _targets(16, 500))
-    return Sides(_cross_entropy, _fused_cross_entropy, args, options=_overwrites("logits"))
+    candidate = _fused_cross_entropy if any_layout else _on_dense_logits
+    return Sides(_cross_entropy, candidate, args, options=_overwrites("logits"))
 
 
 class HeadWithLoss(nn.Module):
@@ -392,6 +397,13 @@ ENTRIES: tuple[Entry, ...] = (
     *_entries("triton-attention", "Causal flash attention.", _triton_attention, FLOAT32, FLOAT16),
     *_entries(
         "liger-cross-entropy", "Stores its gradient in the logits.", _liger_cross_entropy, FLOAT32
+    ),
+    *_entries(
+        "liger-cross-entropy-any-layout",
+        "In Liger 0.8.7, the gradient is not computed if the logits' last axis is strided.",
+        partial(_liger_cross_entropy, any_layout=True),
+        FLOAT32,
+        fault=True,
     ),
     *_entries(
         "liger-linear-cross-entropy",

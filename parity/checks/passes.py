@@ -183,6 +183,12 @@ def _list_constant_inputs(pair: Pair, outcome: Outcome) -> None:
 def _notes(pair: Pair) -> Iterator[str]:
     """What the original run shows besides its verdict."""
     original, rows = pair.original, pair.original.rows
+    if (
+        pair.rule.is_automatic
+        and original.reference.oracle_refusal
+        and not original.evidence.why_logic_is_open
+    ):
+        yield f"Logic was judged in float32 only: {original.evidence.logic_refusal}."
     expected, found = (
         runs.result(False).outputs for runs in (original.reference, original.candidate)
     )

@@ -161,12 +161,14 @@ class EvidenceCollector:
         wide_reruns = precision.found.get(key)
         if wide_reruns and wide_scale != 1:
             wide_reruns = replace(wide_reruns, error=Gap(math.inf, math.inf))
+        # A fault planted in a run that is known to have had float64 needs no reruns.
+        known_exact = wide_scale != 1 and not (self.logic_refusal or self.why_logic_is_open)
         done: dict[Costly, bool] = {
             "reference32": "reference32" in measured,
             "candidate32": "candidate32" in measured,
             "stored_rounding": "stored_rounding" in measured,
             "noise": not noise.remaining,
-            "wide_reruns": wide_scale != 1 or precision.is_complete(sample.reference.numel()),
+            "wide_reruns": known_exact or precision.is_complete(sample.reference.numel()),
         }
         return Evidence(
             oracle=sample.reference if oracle is None else oracle,

@@ -103,7 +103,7 @@ def _judge_modules(
                     _judge_modules(
                         module.pair, module.pair.original, f"{name}.", around, scope, logic
                     )
-                    # Under a probe, what a module adds to its parts is judged only if it is new code.
+                    # Under a probe, the code around a part that differs is judged only if new.
                     in_parts = scope.differing > differing and around[-1][0].trial.probe is not None
                     scope.differing += 1
                     if not scope.failed and not (in_parts and module.same_code):

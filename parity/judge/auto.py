@@ -76,9 +76,13 @@ def judge(sample: Sample, evidence: Evidence) -> TensorRow:
                 measured, oracle, sample.candidate, sample.reference, keep=keep
             )
             reference_error = scaled.gaps[1]
-        precision = _precision(sample, evidence, scaled, reference_error, keep)
+        precision = _precision(
+            sample, replace(evidence, noise=Gap()), scaled, reference_error, keep
+        )
+        if precision.ratio > _NEAR:  # One draw of the reference's error can be small by luck.
+            precision = _precision(sample, evidence, scaled, reference_error, keep)
         if precision.ratio > _NEAR and logic_failure is None:
-            evidence.require("noise")  # One draw of the reference's error can be small by luck.
+            evidence.require("noise")
         found.append(precision)
     if logic_failure and not any(each.ratio > 1 for each in found if each is not logic):
         return logic_failure

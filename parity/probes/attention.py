@@ -102,11 +102,13 @@ def extreme(pair: Pair) -> Iterator[Trial]:
 def saturated(pair: Pair) -> Iterator[Trial]:
     if pair.model is None or not pair.model.case.family.one_architecture:
         raise NotApplicable("an unknown module may rely on scores that are not this large")
-    if not pair.rule.is_automatic or not (
+    exact = pair.rule.is_automatic and (
         pair.original.evidence.logic_dtype or pair.dtype.itemsize > 2
-    ):
-        raise NotApplicable("16 bits are not exact enough at such scores")
-    yield replace(_trial(pair, _SATURATED), precision=False, finite=False, gradients=False)
+    )
+    if not pair.rule.is_automatic or (not exact and pair.dtype == torch.float16):
+        raise NotApplicable("such scores overflow float16, and are past any stated tolerance")
+    # In bfloat16 alone, the repeatable question tells a wrong key from one that rounding chose.
+    yield replace(_trial(pair, _SATURATED), precision=not exact, finite=not exact, gradients=False)
 
 
 def large_weights(pair: Pair) -> Iterator[Trial]:

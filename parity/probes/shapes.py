@@ -11,6 +11,7 @@ from torch import Tensor
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
+from parity.core.errors import SideError
 
 # One position, one past the smallest blocks that kernels use, and one past the usual ones.
 _LENGTHS = (1, 17, 129)
@@ -106,14 +107,29 @@ def widths(pair: Pair) -> Iterator[Trial]:
     if pair.costly and not pair.plan.probes_named:
         raise NotApplicable("each width costs this candidate a new build; name the probe to run it")
     old = first.shape[-1]
-    width = _fitting(pair, old * 3 // 4)
+    wide = [
+        name
+        for name, t in example.tensors().items()
+        if t.is_floating_point() and t.shape[-1:] == (old,)
+    ]
+    if not set(wide) <= set(example.data):
+        raise NotApplicable("a mask, a table or probabilities would have to be cut too")
 
-    def cut(name: str, tensor: Tensor) -> Tensor:
-        if not tensor.ndim or tensor.shape[-1] != old or not tensor.is_floating_point():
-            return tensor
-        return tensor.detach()[..., :width].contiguous().requires_grad_(tensor.requires_grad)
+    def cut_to(width: int) -> Trial:
+        def cut(name: str, tensor: Tensor) -> Tensor:
+            if name not in wide:
+                return tensor
+            return tensor.detach()[..., :width].contiguous().requires_grad_(tensor.requires_grad)
 
-    yield Trial(example=replace(example.map(cut), upstream={}), label=f"width {width}")
+        return Trial(example=replace(example.map(cut), upstream={}), label=f"width {width}")
+
+    # Half of a full block is a full block too, so a difference there is not about blocks.
+    with suppress(SideError):
+        if pair.compare(
+            replace(cut_to(_fitting(pair, old // 2)), probe="", label="", gradients=False)
+        ).failed:
+            raise NotApplicable("one side has the width as a constant, as in a softmax scale")
+    yield cut_to(_fitting(pair, old * 3 // 4))
 
 
 def _fitting(pair: Pair, size: int) -> int:

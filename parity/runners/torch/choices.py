@@ -4,6 +4,7 @@ A flipped choice changes results by far more than rounding does, and a sound ker
 that the reference happens not to. These runs show what that could cost.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from parity.judge.dtypes import rounding_unit
 from parity.runners.devices import generator
-from parity.runners.torch.internals import DispatchMode
+from parity.runners.torch.internals import DispatchMode, in_backward
 
 # By operator, the argument that decides. The result depends on it only through the choice.
 _DECIDES = {
@@ -19,14 +20,14 @@ _DECIDES = {
     **dict.fromkeys(("hardtanh_backward", "leaky_relu_backward", "hardsigmoid_backward"), 1),
 }
 # These return values and their indices.
-_SELECTS = frozenset(
-    {"topk", "sort", "max", "min", "max_pool2d_with_indices", "max_pool3d_with_indices"}
-    | {"adaptive_max_pool2d", "adaptive_max_pool3d"}
-)
+_SELECTS = re.compile(r"(topk|sort|max|min|(adaptive_)?max_pool\dd(_with_indices)?)$")
 # A tie is near within a few of the job's roundings, plus what a long float32 sum can lose.
 _JOB_UNITS, _FLOAT32_UNITS = 4, 256
-# In a large tensor rounding flips plenty by itself, so the margin shrinks to flip about this many.
+# At the kinks of a large tensor rounding flips plenty, so the margin shrinks to flip about so many.
 _FLIPS = 16
+# A choice that can be an output must flip wherever rounding could flip it. With this much more
+# margin, six draws miss such a place once in 5,000 times.
+_CERTAIN = 4
 
 
 class FlippedChoices(DispatchMode):
@@ -42,23 +43,25 @@ class FlippedChoices(DispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if name in _DECIDES:
             at = _DECIDES[name]
-            return func(*args[:at], self._moved(args[at]), *args[at + 1 :], **kwargs)
+            return func(
+                *args[:at], self._moved(args[at], kink=in_backward()), *args[at + 1 :], **kwargs
+            )
         if name in ("relu", "relu_"):
             # Its backward reads the choice from its result.
-            moved = self._moved(args[0])
+            moved = self._moved(args[0], kink=True)
             flipped = moved.where((moved > 0) != (args[0] > 0), args[0])
             return func(args[0].copy_(flipped) if name == "relu_" else flipped)
         result = func(*args, **kwargs)
-        if name not in _SELECTS or not isinstance(result, tuple):
+        if not _SELECTS.match(name) or not isinstance(result, tuple):
             return result
-        values, indices = func(self._moved(args[0]), *args[1:], **kwargs)
+        values, indices = func(self._moved(args[0], kink="pool" in name), *args[1:], **kwargs)
         return values.where(indices != result[1], result[0]), indices
 
-    def _moved(self, tensor: Tensor) -> Tensor:
+    def _moved(self, tensor: Tensor, *, kink: bool) -> Tensor:
         # Whole numbers are exact: masks, counts, and the zeros of a ReLU.
         if not tensor.is_floating_point() or not (inexact := tensor != tensor.round()).any():
             return tensor
         size = tensor.abs() + tensor[inexact].abs().median()
         noise = torch.randn(tensor.shape, generator=self._source, dtype=torch.float32, device="cpu")
-        margin = self._sign * min(self._margin, _FLIPS / tensor.numel())
-        return tensor.where(~inexact, tensor + noise.to(tensor) * margin * size)
+        margin = min(self._margin, _FLIPS / tensor.numel()) if kink else _CERTAIN * self._margin
+        return tensor.where(~inexact, tensor + noise.to(tensor) * (self._sign * margin) * size)

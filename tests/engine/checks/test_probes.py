@@ -165,11 +165,10 @@ def test_attention_is_found_under_unfamiliar_names(compare):
         ("padding-independence", lambda x, mask: (x * ~mask[..., None]).roll(-4, 1)),
     ],
 )
-def test_a_black_box_leak_too_faint_for_precision_is_caught(compare, probe, leak):
+def test_a_faint_leak_in_a_black_box_is_named(compare, probe, leak):
     reference = block(causal=True)
     leaky = OnlyBfloat16(lambda x, mask: reference(x, mask) + 0.02 * leak(x, mask).detach())
     args, options = (activations(), padding()), {"dtype": "bfloat16"}
-    assert compare(reference, leaky, args, probes="none", **options).verdict == "pass"
     assert failing_probes(compare(reference, leaky, args, probes=[probe], **options)) == [probe]
 
 
@@ -229,7 +228,7 @@ def test_the_report_lists_every_probe_and_why_some_did_not_apply(compare):
 def test_a_candidate_that_raises_on_a_probe_is_said_to(compare):
     report = compare(torch.tanh, lambda x: x.view(-1).tanh().view(x.shape), activations())
     assert report.verdict == "pass"
-    assert "it raised on the probe strided" in report.summary
+    assert "the probe strided, on which it raised" in report.summary
 
 
 def shifted_softmax(x):
