@@ -67,12 +67,8 @@ class CaseGroup:
         self.reference = self._runner(case, case.reference, "reference")
         if self._recording:
             self.reference = recorded = self._recording.runner(self.reference, self.example)
-            # Older bundles also say whether a trial was `enlarged`, which nothing reads now.
             trials = [
-                Trial(
-                    example=example, **{k: v for k, v in entry["trial"].items() if k != "enlarged"}
-                )
-                for example, entry in recorded.trials
+                Trial(example=example, **entry["trial"]) for example, entry in recorded.trials
             ]
             self.example, self._recorded_trials = trials[0].example, trials[1:]
         else:

@@ -25,6 +25,8 @@ class Trial:
     precision: bool = True
     #: False where even finiteness cannot be asked.
     finite: bool = True
+    #: It has no effect, since noise is measured. Plug-ins and older bundles still set it.
+    enlarged: bool = False
     #: False for a forward pass under no_grad alone.
     gradients: bool = True
     #: False to leave out the pass under no_grad.

@@ -69,7 +69,15 @@ class FlatCall:
         return tuple(t.detach().contiguous() for t in (*self.weights.values(), *self.inputs))
 
     def dynamic_shapes(self) -> Any:
-        free = [dict.fromkeys(range(t.ndim), torch.export.Dim.AUTO) for t in self.inputs]
+        # A mask's axis of 1 for the heads is there to be broadcast, which a free axis cannot be.
+        free = [
+            {
+                axis: torch.export.Dim.AUTO
+                for axis, size in enumerate(t.shape)
+                if (t.ndim, axis, size) != (4, 1, 1)
+            }
+            for t in self.inputs
+        ]
         return ((*[None] * len(self.weights), *free),)
 
 

@@ -18,7 +18,8 @@ _ARITHMETIC = frozenset({"mul", "div", "add", "sub", "rsub"})
 # Computed step by step, these round a value that hardly moves with the inputs, and so is as good as
 # a constant: a sigmoid near a half, or the weights of an attention that is nearly an average.
 _FUSED = re.compile(
-    r"(silu|gelu|mish|softplus|elu|glu|sigmoid|hardswish)(_backward)?$|_scaled_dot_product"
+    r"(silu|gelu|mish|softplus|elu|glu|sigmoid|hardswish)(_backward)?$"
+    r"|_(safe_)?softmax$|_scaled_dot_product"
 )
 
 
