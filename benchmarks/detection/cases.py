@@ -25,7 +25,8 @@ class _Refuses:
         self.accepted = accepted
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        for value in (*args, next(module.parameters(), None)):
+        # A module's own dtype is that of its weights: a norm may take a float32 residual.
+        for value in list(module.parameters())[:1] or args:
             floating = isinstance(value, Tensor) and value.is_floating_point()
             if floating and value.dtype not in self.accepted:
                 raise RuntimeError(f"this kernel is not implemented for {value.dtype}")

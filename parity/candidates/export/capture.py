@@ -69,12 +69,12 @@ class FlatCall:
         return tuple(t.detach().contiguous() for t in (*self.weights.values(), *self.inputs))
 
     def dynamic_shapes(self) -> Any:
-        # A mask's axis of 1 for the heads is there to be broadcast, which a free axis cannot be.
+        # A mask's axes of 1 for heads and queries are broadcast, which a free axis cannot be.
         free = [
             {
                 axis: torch.export.Dim.AUTO
                 for axis, size in enumerate(t.shape)
-                if (t.ndim, axis, size) != (4, 1, 1)
+                if not (t.ndim == 4 and axis in (1, 2) and size == 1)
             }
             for t in self.inputs
         ]

@@ -30,9 +30,10 @@ def against(bundle, **more):
 def test_a_bundle_gives_the_rows_that_the_live_reference_gives(bundle):
     replayed, live = against(bundle).cases[0], parity.run(RECORDED).cases[0]
     assert replayed.verdict == "pass"
-    assert [(r.name, r.ratio) for r in replayed.tensors] == [
-        (r.name, r.ratio) for r in live.tensors
-    ]
+    for recorded, fresh in zip(replayed.tensors, live.tensors, strict=True):
+        assert (recorded.name, recorded.max_abs) == (fresh.name, fresh.max_abs)
+        # A live reference stops measuring its noise once a tensor passes; a bundle holds it all.
+        assert recorded.ratio <= fresh.ratio
     assert replayed.coverage.logic
     assert replayed.reference.environment.versions["torch"] == torch.__version__
     statuses = {probe.name: probe.status for probe in replayed.probes}
