@@ -5,6 +5,7 @@ module's deviation is put into the oracle of each module around it, to predict i
 the candidate's real error there lacks that effect, something has made up for it.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -113,7 +114,7 @@ def _deviated(
 
 
 def _norm(errors: Mapping[Key, Tensor]) -> float:
-    return sum(float(error.double().square().sum()) for error in errors.values()) ** 0.5
+    return math.hypot(*(float(error.double().norm()) for error in errors.values()))
 
 
 def _cosine(pair: _Deviations) -> float:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from torch import Tensor
+
 from parity.comparison.dither import parameters
 from parity.comparison.errors import ErrorForm, float_keys, run_oracle
 from parity.comparison.rows import Comparison
@@ -31,7 +33,7 @@ def weight_factor_rows(comparison: Comparison) -> Iterator[TensorRow]:
     runs, weight_map = comparison.reference, comparison.candidate.runner.weight_map
     if runs.runner.dtype.itemsize > 2 or not weight_map.derived or runs.oracle_dtype is None:
         return
-    groups = defaultdict(dict)
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in parameters(runs.runner).items():
         if tensor.ndim > 1 and name not in weight_map.by_source:
             groups[layer_pattern(name)][name] = comparison.trial.weights.get(name, tensor).detach()

@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from parity.runners.devices import generator
 from parity.runners.example import Example
 from parity.runners.request import Request
 from parity.runners.runner import Runner
+from parity.runners.torch.weights.mapping import is_learnt
 
 # Past this size, drawing a number for each element costs more than a pass of the model does.
 _LARGE = 2**16
@@ -40,7 +41,7 @@ class Dither:
             noise += normal(*rows) + normal()
         values = tensor.detach().cpu()
         wide = torch.float64 if self._wide else torch.promote_types(values.dtype, torch.float32)
-        moved = noise.to(wide).mul_(self._step).add_(1).mul_(values)
+        moved: Tensor = noise.to(wide).mul_(self._step).add_(1).mul_(values)
         if within_range and tensor.numel() > 1:
             moved = moved.clamp_(*map(float, values.aminmax()))
         return moved if self._wide else moved.to(tensor)
@@ -70,11 +71,11 @@ def has_float_data(example: Example) -> bool:
 
 
 def parameters(runner: Runner, names: Collection[str] | None = None) -> dict[str, Tensor]:
-    """Those that the runner can be given other values for."""
+    """Those, running statistics included, that the runner can be given other values for."""
     return {
         name: tensor
         for name, tensor in runner.weights.items()
-        if isinstance(tensor, nn.Parameter) and runner.abilities.new_weights
+        if is_learnt(name, tensor) and runner.abilities.new_weights
         if names is None or name in names
     }
 

@@ -125,7 +125,7 @@ def _aligned(
 def _matching_inputs(expected: Example, found: Example) -> dict[str, str] | None:
     """For each of the candidate's arguments that is one of the reference's, the name of that one.
     Masks stay each side's own: their forms differ, and a fault in one must show."""
-    theirs, matches = expected.tensors(), {}
+    theirs, matches = expected.tensors(), dict[str, str]()
     for name, tensor in found.tensors().items():
         if tensor.dtype == torch.bool or (name not in found.data and is_mask(name, tensor)):
             continue

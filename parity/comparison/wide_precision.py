@@ -63,7 +63,7 @@ class WidePrecision:
         oracle = runner.run(request).tensors
         call = candidate.request(self._grad).call
         wide = candidate.runner.run(replace(request, dtype=self._dtype, call=call)).tensors
-        errors = {}
+        errors: dict[Key, Tensor] = {}
         for key, exact in oracle.items():
             values = wide.get(key)
             if exact is None or values is None or values.shape != exact.shape:

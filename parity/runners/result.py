@@ -108,7 +108,7 @@ class Result:
         place = float64_device(device)
         tensors = {Key(*k): t if t is None else t.to(place) for k, t in data["tensors"].items()}
         # Older bundles also hold `peaks`, which nothing reads now.
-        return cls(**{k: v for k, v in data.items() if k != "peaks"} | {"tensors": tensors})
+        return cls(tensors, **{k: v for k, v in data.items() if k not in ("tensors", "peaks")})
 
 
 def dense_and_real(tensor: Tensor) -> Tensor:

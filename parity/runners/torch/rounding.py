@@ -64,8 +64,8 @@ class OtherRounding(DispatchMode):
         # In 16 bits, kernels sum in float32, whose noise is lost in the rounding of their results.
         self._noisy = dtype.itemsize > 2
         if self._noisy:
-            self._parts |= norm_decompositions() | {"mean": _mean, "var_mean": _var_mean}
-            self._parts |= {"_softmax": _softmax, "_safe_softmax": _softmax}
+            self._parts.update(norm_decompositions(), mean=_mean, var_mean=_var_mean)
+            self._parts.update(_softmax=_softmax, _safe_softmax=_softmax)
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -79,8 +79,9 @@ def module_runner(side: Runner, instance: Instance, module: nn.Module, plain: nn
     """`module`, which is part of `instance`, as a side whose results go by the names in `plain`."""
     compiled = any(map(is_compiled, module.modules()))
     implementation = Implementation(name=side.name, summary="", costly=compiled, user_code=True)
+    own: dict[str, Any] = {"plain": plain, "implementation": implementation}
     return ModuleRunner(
-        **side.common_fields() | {"plain": plain, "implementation": implementation},
+        **side.common_fields() | own,
         switches=instance.switches,
         patches=instance.patches,
         module=module,
