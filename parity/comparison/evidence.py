@@ -13,7 +13,7 @@ from parity.comparison.runs import ReferenceRuns, Runs
 from parity.comparison.wide_precision import WidePrecision
 from parity.core.errors import SideError, describe
 from parity.judge.auto import judge, judge_widened_runs
-from parity.judge.dtypes import dtype_name
+from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.judge.evidence import Bfloat16Casts, Costly, Evidence, Unmeasured
 from parity.judge.sample import Sample
 from parity.judge.scales import GradientScales
@@ -106,6 +106,8 @@ class EvidenceCollector:
             if measured.between.rms > allowed and exact.is_floating_point():
                 while not precision.is_complete(exact.numel()):
                     precision.add_rerun()
+                # An exact run's error also changes a little, in proportion to the step.
+                allowed += 16 * rounding_unit(self.dtype) * measured.between.rms
                 if key not in precision.found or precision.found[key].noise.rms > allowed:
                     return True
         return False

@@ -127,7 +127,13 @@ class ReferenceRuns(Runs):
         return self._noise[grad]
 
     def add_noise_rerun(self, grad: bool) -> None:
-        add_noise_rerun(self.noise(grad), self.runner, self.request(grad), self.oracle(grad))
+        result, oracle = self.result(grad), self.oracle(grad)
+        # Reruns that overflow would show nothing. In float32 they keep their 16-bit perturbations.
+        overflows = self.runner.dtype == torch.float16 and any(
+            t is not None and t.isnan().any() for t in result.tensors.values()
+        )
+        request = self.request(grad, torch.float32 if overflows else None)
+        add_noise_rerun(self.noise(grad), self.runner, request, oracle)
 
     def whole_noise(self, grad: bool) -> NoiseEstimate:
         while self.noise(grad).remaining:

@@ -27,12 +27,6 @@ _SUMS = frozenset(
 _SUM_UNITS = 0.3
 
 
-def _softmax(scores: Tensor, dim: int, *_: Any) -> Tensor:
-    # Fused attention's backward rebuilds probabilities from a rounded log-sum-exp, like this.
-    wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    return (wide - wide.logsumexp(dim, keepdim=True)).exp().nan_to_num(0).to(scores.dtype)
-
-
 def _running_sum(values: Tensor, dim: Any = None, *_: Any) -> Tensor:
     """One term at a time, which torch's sums never do. Equal terms then all round the same way."""
     axes = [axis % values.ndim for axis in dim or range(values.ndim)]
@@ -65,7 +59,7 @@ class OtherRounding(DispatchMode):
         self._noisy = dtype.itemsize > 2
         if self._noisy:
             self._parts.update(norm_decompositions(), mean=_mean, var_mean=_var_mean)
-            self._parts.update(_softmax=_softmax, _safe_softmax=_softmax)
+            self._parts.update(_softmax=self._softmax, _safe_softmax=self._softmax)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -102,6 +96,13 @@ class OtherRounding(DispatchMode):
                     size = size + _SUM_UNITS * counts[at].abs().sqrt() * terms
                 self._add_noise(values, size * rounding_unit(values.dtype))
         return result
+
+    def _softmax(self, scores: Tensor, dim: int, *_: Any) -> Tensor:
+        """Fused attention's backward rebuilds probabilities from a rounded log-sum-exp, and from
+        scores that it computes again: a few roundings, which grow with the scores."""
+        total = scores.logsumexp(dim, keepdim=True)
+        self._add_noise(total, 2 * self._unit * total.abs())
+        return (scores - total).exp().nan_to_num(0)
 
     def _softmax_backward(self, upstream: Tensor, result: Tensor, dim: int, dtype: Any) -> Tensor:
         """Fused attention takes the row's sum from its rounded output, so that the sum no longer

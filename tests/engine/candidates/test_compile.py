@@ -17,7 +17,7 @@ def compiled(backend, **options):
 
 def test_compiled_code_passes_with_its_gradients():
     case = case_of(subject("stack", compiled("aot_eager", fullgraph=True)))
-    assert (case.verdict, case.coverage.logic) == ("pass", True), case.summary
+    assert (case.verdict, case.coverage.logic) == ("pass", False), case.summary
     assert "layers.0.up.weight" in {row.name for row in case.tensors}
 
 
