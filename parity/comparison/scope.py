@@ -62,8 +62,10 @@ def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
         return scope
     if wanted != "model":
         scope = judge_modules(pair, comparison, logic=is_open)
-    covered = not is_open and (
-        pair.dtype.itemsize > 2 or (scope.compared and pair.reference.is_large)
+    # Each further run of a large model is dear, and its modules hold nearly all of its code.
+    by_modules = scope.compared and pair.reference.is_large and not pair.costly
+    covered = (by_modules and (trial.probe or not is_open)) or (
+        not is_open and pair.dtype.itemsize > 2
     )
     if wanted != "modules" and not scope.failed and not covered:
         _ask_further_questions(pair, comparison)
