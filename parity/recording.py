@@ -13,7 +13,7 @@ from parity.comparison.from_spec import pair_of_case
 from parity.comparison.pair import Pair
 from parity.comparison.runs import ReferenceRuns
 from parity.comparison.trial import NotApplicable, Trial
-from parity.core.errors import Refusal, SideError, SpecError, describe
+from parity.core.errors import Raised, Refusal, SideError, SpecError, describe
 from parity.core.registry import PROBES
 from parity.judge.dtypes import dtype_name
 from parity.judge.statistics import identical
@@ -42,7 +42,7 @@ def record(spec: Spec, path: Path) -> int:
         with isolated():
             pair = pair_of_case(case)
             trials = [_recorded(pair, pair.original.reference), *_probed(pair)]
-    except SideError as error:
+    except Raised as error:
         raise Refusal(f"The reference could not run ({error.stage}): {error}") from error
     side = pair.reference
     content = {

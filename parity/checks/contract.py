@@ -1,10 +1,16 @@
-"""Checks that a contract speaks of this case: a misspelt name would promise nothing."""
+"""Checks that a contract speaks of this case, and names one that would explain a failure."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
+from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair, shapes_of
 from parity.core.errors import SpecError, unknown_name
-from parity.spec.contract import UPSTREAM, is_under
+from parity.judge.dtypes import dtype_name
+from parity.report.base import Verdict
+from parity.spec.contract import UPSTREAM, is_under, line_to_add
+
+SHAPE_PROBES = ("lengths", "widths")
+_GROSS = 0.5
 
 
 def check_contract(pair: Pair) -> None:
@@ -25,6 +31,19 @@ def check_contract(pair: Pair) -> None:
         given = pair.original.reference.result(False)
         names = [*given.outputs, *given.others, *given.objects]
         _check_names(pair, "omits", "output", contract.omits, names)
+
+
+def contract_advice(outcome: Outcome) -> Iterator[str]:
+    """For a candidate that is wrong only in another dtype or shape than it was given."""
+    if (failure := outcome.failure) is None:
+        return
+    failed = [row for row in outcome.rows if row.verdict == Verdict.FAIL]
+    if failure.trial.probe in SHAPE_PROBES and not failure.candidate.runner.contract.shapes:
+        yield f"It is wrong only at another size; {line_to_add('shapes', 'fixed')}."
+    # The real run passed, so it cannot have an error this large.
+    if failed and all(row.question == "logic" and not row.relative < _GROSS for row in failed):
+        line = line_to_add("dtypes", [dtype_name(failure.reference.runner.dtype)])
+        yield f"It is this wrong only in {failed[0].dtype}; {line}."
 
 
 def _check_names(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from parity.checks.contract import contract_advice
 from parity.checks.fallback import check_fallback
 from parity.checks.outcome import DETAILS, Outcome
 from parity.checks.probing import run_probes
@@ -53,6 +54,7 @@ def check(pair: Pair, settings: object) -> Outcome:
         if pair.reuse.shared is None:
             original.reference.release_gradients()
     run_probes(pair, outcome)
+    outcome.notes += contract_advice(outcome) if pair.candidate.implementation.user_code else ()
     return outcome
 
 

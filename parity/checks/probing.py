@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from parity.checks.contract import SHAPE_PROBES
 from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.comparison.rows import severity
@@ -69,7 +70,7 @@ class _Attempt:
             self.outcome.not_checked[f"the probe {name}, on which it raised"] = detail
         if not self.ratios and name in self.pair.plan.required_probes:
             message = f"the probe {name} was asked for, and could not run ({detail})"
-            if self.refused and name in ("lengths", "widths"):
+            if self.refused and name in SHAPE_PROBES:
                 message += f"; {line_to_add('shapes', '{input: {axis: divisor}}')}"
             self.outcome.find(name, Verdict.INCONCLUSIVE, message)
         return ProbeResult(

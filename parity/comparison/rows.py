@@ -21,6 +21,8 @@ from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.runners.example import real_part
 from parity.runners.result import Key, Result
+from parity.runners.torch.weights.inference import is_constant
+from parity.runners.torch.weights.mapping import is_learnt
 from parity.spec.contract import is_under, line_to_add
 from parity.spec.tolerance import Budget
 
@@ -144,23 +146,31 @@ class Comparison:
         if key in found.tensors:
             derived = key.kind != "input_grad" and found.has_extra_trainable_weights
         else:
-            # Only a tensor with as many numbers could hold this weight in another form.
-            size = (
-                self.reference.runner.weights[key.name].numel()
-                if key.name in self.reference.runner.weights
-                else 0
-            )
-            derived = found.has_unmapped_gradients or self._could_be_in_derived(found, size)
+            derived = found.has_unmapped_gradients or self._could_be_in_derived(key, found)
             if not derived and self._may_be_folded(key, found):
                 return "it is a norm's, still at 1 or 0, and may have been folded into a matrix"
         return "no tensor of the candidate's is known to stand for it" if derived else None
 
-    def _could_be_in_derived(self, found: Result, size: int) -> bool:
-        runner = self.candidate.runner
-        if not found.has_derived_weights or not runner.abilities.modules:
+    def _could_be_in_derived(self, key: Key, found: Result) -> bool:
+        """Dropping a weight shows in the values, unless it is still all ones or zeros. Such a one
+        needs a place where it could have gone: another unpaired weight, or a constant like it."""
+        runner, weights = self.candidate.runner, self.reference.runner.weights
+        weight = weights.get(key.name)
+        if (
+            not (found.has_derived_weights and runner.abilities.modules)
+            or weight is None
+            or not is_constant(weight)
+        ):
             return found.has_derived_weights
-        held = runner.instance().tensors
-        return sum(held[name].numel() for name in runner.weight_map.derived if name in held) >= size
+        unpaired = (
+            t
+            for n, t in weights.items()
+            if n not in runner.weight_map.by_source and is_learnt(n, t)
+        )
+        held = (t for n, t in runner.instance().tensors.items() if n in runner.weight_map.derived)
+        return not all(map(is_constant, unpaired)) or any(
+            is_constant(t) and t.numel() % weight.numel() == 0 for t in held
+        )
 
     def _may_be_folded(self, key: Key, found: Result) -> bool:
         """Folding a norm weight of ones leaves no trace in a finished module's other weights."""

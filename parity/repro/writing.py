@@ -21,7 +21,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.pictures import shown_sample
 from parity.comparison.rows import Comparison
 from parity.comparison.trial import Trial
-from parity.core.errors import Refusal, SideError
+from parity.core.errors import Raised, Refusal
 from parity.core.registry import PROBES
 from parity.core.settings import validate
 from parity.core.version import VERSION
@@ -97,7 +97,7 @@ def _run(spec: Spec) -> tuple[Pair, Outcome | None, CaseReport]:
         raise Refusal(f"A reproduction is of one case, and this spec has {len(cases)}.")
     try:
         pair = pair_of_case(cases[0])
-    except SideError as error:
+    except Raised as error:
         raise Refusal(f"The {error.side} could not be built: {error}") from None
     checked = check_pair(pair, name=cases[0].name, model=spec.model_name)
     report = Diagnoser().diagnose(checked) if spec.diagnose else checked.report

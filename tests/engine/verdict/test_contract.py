@@ -24,6 +24,15 @@ def test_the_candidate_is_never_called_in_another_dtype():
     assert seen == {torch.float16}
 
 
+def test_a_kernel_that_misreads_another_dtype_fails_with_the_line_to_add(compare):
+    def kernel(x):
+        return F.silu(x if x.dtype == torch.float16 else x.flip(-1))
+
+    sides = F.silu, kernel, torch.randn(8, 32).half()
+    assert "`contract: {dtypes: [float16]}`" in compare(*sides).cases[0].notes[-1]
+    assert compare(*sides, contract={"dtypes": ["float16"]}).verdict == "pass"
+
+
 @pytest.mark.parametrize(("shapes", "lengths"), [("fixed", {32}), ({"x": {1: 16}}, {16, 32, 144})])
 def test_the_candidate_gets_only_the_shapes_that_it_takes(compare, shapes, lengths):
     seen = set()

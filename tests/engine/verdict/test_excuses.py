@@ -66,7 +66,7 @@ def test_an_unrelated_buffer_hides_no_dropped_weight(compare):
     class Bare(nn.Module):
         def __init__(self):
             super().__init__()
-            self.register_buffer("table", torch.rand(5))
+            self.register_buffer("table", torch.rand(64, 32))
 
         def forward(self, x):
             return F.layer_norm(x, (32,))
@@ -79,7 +79,8 @@ def test_a_kernel_that_divides_by_its_block_fails_unless_shapes_are_fixed(compar
         return x - x.sum(-1, keepdim=True) / 2 ** (x.shape[-1] - 1).bit_length()
 
     sides = lambda x: x - x.mean(-1, keepdim=True), kernel, torch.randn(8, 64)
-    assert "probe widths" in compare(*sides).summary
+    case = compare(*sides).cases[0]
+    assert "probe widths" in case.summary and "`contract: {shapes: fixed}`" in case.notes[-1]
     assert compare(*sides, contract={"shapes": "fixed"}).verdict == "pass"
 
 
