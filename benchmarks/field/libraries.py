@@ -336,6 +336,23 @@ def _compile(dtype: torch.dtype) -> Sides:
     return Sides(reference, candidate, (_randn(2, 24, 64, dtype=dtype),))
 
 
+class MiscompiledBlock(GatedBlock):
+    """Stands for a wrong compiler rewrite: it is right whenever it runs uncompiled."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = self.up(x).chunk(2, dim=-1)
+        gate = gate * torch.sigmoid(gate * (1.1 if torch.compiler.is_compiling() else 1.0))
+        output: Tensor = self.norm(x + self.down(gate * value))
+        return output
+
+
+def _miscompile(dtype: torch.dtype) -> Sides:
+    sides, candidate = _compile(dtype), _prepared(MiscompiledBlock(), dtype)
+    assert isinstance(sides.reference, nn.Module)
+    candidate.load_state_dict(sides.reference.state_dict())
+    return Sides(sides.reference, torch.compile(candidate), sides.args)
+
+
 def _export(dtype: torch.dtype) -> Sides:
     reference = _encoder_layer(dtype)
     args = (_randn(2, 24, 64, dtype=dtype),)
@@ -454,6 +471,14 @@ ENTRIES: tuple[Entry, ...] = (
     ),
     *_entries("split-convolution", "Split by channels, before ReLU6.", _split_convolution, FLOAT32),
     *_entries("compile", "A gated MLP and its norm under Inductor.", _compile, FLOAT32, BFLOAT16),
+    *_entries(
+        "miscompiled",
+        "Its gate is too steep, only when compiled.",
+        _miscompile,
+        FLOAT32,
+        BFLOAT16,
+        fault=True,
+    ),
     *_entries("export", "An encoder layer, exported and decomposed.", _export, FLOAT32),
     *_entries("encoder-fast-path", "torch's fused encoder layer.", _encoder_fast_path, FLOAT32),
 )
