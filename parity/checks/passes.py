@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from parity.checks.contract import contract_advice
@@ -10,10 +9,10 @@ from parity.checks.fallback import check_fallback
 from parity.checks.outcome import DETAILS, Outcome
 from parity.checks.probing import run_probes
 from parity.checks.sensitivity import measure_sensitivity
+from parity.checks.unrounded import check_unrounded
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
-from parity.comparison.scope import FailedModule, Scope
-from parity.comparison.trial import Trial
+from parity.comparison.scope import Scope
 from parity.core.errors import SideError, describe
 from parity.judge.dtypes import dtype_name
 from parity.probes.behaviour import movement, outputs_of
@@ -39,8 +38,8 @@ def check(pair: Pair, settings: object) -> Outcome:
     outcome.notes += _notes(pair)
     whole = pair.plan.scope != "modules"
     _report_scope(pair, outcome, outcome.judge(pair, original))
-    if not outcome.failure and pair.unrounded and whole:
-        _check_unrounded(pair.unrounded, outcome)
+    if not outcome.failure and whole:
+        check_unrounded(pair, outcome)
     if whole:
         outcome.unchecked |= original.unchecked
         outcome.logic = pair.rule.is_automatic and not _open_logic(pair, outcome)
@@ -82,25 +81,6 @@ def _report_scope(pair: Pair, outcome: Outcome, scope: Scope) -> None:
                 "the scope is modules, and the two sides have none in common; set scope to auto"
             )
             outcome.find("scope", Verdict.INCONCLUSIVE, message)
-
-
-def _check_unrounded(unrounded: Pair, outcome: Outcome) -> None:
-    """A weight that was derived wrongly may be off by less than the cast to 16 bits moves it."""
-    with suppress(SideError):
-        comparison = unrounded.compare(
-            Trial(example=unrounded.example, precision=False, finite=False)
-        )
-        if comparison.evidence.logic_dtype and any(
-            row.question == "logic" for row in comparison.rows if row.verdict == Verdict.FAIL
-        ):
-            outcome.failure, outcome.failed_module = (
-                comparison,
-                FailedModule("", unrounded, comparison.trial),
-            )
-            outcome.rows = with_details(comparison, DETAILS[True])
-            outcome.notes.append(
-                f"This shows in the modules as given, in {dtype_name(unrounded.dtype)}."
-            )
 
 
 def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:

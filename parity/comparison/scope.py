@@ -4,7 +4,8 @@ At the end of a deep model, the rounding of every layer buries a fault in one. A
 same inputs, a module's fault is as plain as in a model of one layer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from parity.comparison.compensation import follow_outwards
@@ -15,7 +16,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.repeated import repeatable_rows
 from parity.comparison.rows import Comparison, severity
 from parity.comparison.trial import Trial
-from parity.core.errors import SideError, describe
+from parity.core.errors import Crash, describe
 from parity.judge.statistics import identical
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow, is_gradient
@@ -52,9 +53,8 @@ class Scope:
 def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
     """Look closer at a comparison that has not failed as a whole."""
     scope, trial, wanted = Scope(), comparison.trial, pair.plan.scope
-    if not (pair.rule.is_automatic or wanted == "modules") or not (
-        trial.precision and trial.finite
-    ):
+    by_tolerance = not pair.rule.is_automatic and wanted != "modules"
+    if by_tolerance or not (trial.precision and trial.finite):
         return scope
     # Where the real code was judged in a wider format, that has shown any fault of logic.
     is_open = wanted == "modules" or pair.original.evidence.why_logic_is_open is not None
@@ -62,11 +62,10 @@ def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
         return scope
     if wanted != "model":
         scope = judge_modules(pair, comparison, logic=is_open)
-    # Each further run of a large model is dear, and its modules hold nearly all of its code.
-    by_modules = scope.compared and pair.reference.is_large and not pair.costly
-    covered = (by_modules and (trial.probe or not is_open)) or (
-        not is_open and pair.dtype.itemsize > 2
-    )
+    covered = not is_open and pair.dtype.itemsize > 2
+    if scope.compared and pair.reference.is_large and not pair.costly:
+        # Each further run of a large model is dear, and its modules hold nearly all of its code.
+        covered = trial.probe is not None or not is_open
     if wanted != "modules" and not scope.failed and not covered:
         _ask_further_questions(pair, comparison)
     return scope
@@ -96,30 +95,34 @@ def _judge_modules(
     logic: bool,
 ) -> None:
     """Inner modules come first, so that the innermost one at fault is named."""
-    try:
+    with _undecided_if_it_raises(f"the modules of {prefix.rstrip('.') or 'the model'}", scope):
         for module in module_pairs(pair, comparison, logic=logic):
             name, around = prefix + module.call.name, [(comparison, module.call), *outer]
-            try:
+            with _undecided_if_it_raises(name, scope):
                 if not _is_identical(module.pair.original):
-                    differing = scope.differing
+                    before = scope.differing
                     _judge_modules(
                         module.pair, module.pair.original, f"{name}.", around, scope, logic
                     )
                     # Under a probe, the code around a part that differs is judged only if new.
-                    in_parts = scope.differing > differing and around[-1][0].trial.probe is not None
+                    in_parts = scope.differing > before and around[-1][0].trial.probe is not None
                     scope.differing += 1
                     if not scope.failed and not (in_parts and module.same_code):
                         _judge_module(module.pair, name, around, scope)
                 scope.compared += 1
-            except SideError as error:
-                scope.undecided[name] = (
-                    f"the {error.side}'s does not run alone ({describe(error)[:120]})"
-                )
             if scope.failed:
                 return
-    except SideError as error:
-        reason = f"the {error.side} does not run with its modules watched ({describe(error)[:120]})"
-        scope.undecided[f"{prefix}*"] = reason
+
+
+@contextmanager
+def _undecided_if_it_raises(name: str, scope: Scope) -> Iterator[None]:
+    """A module may be impossible to copy or to call alone, in a model that is sound."""
+    try:
+        yield
+    except Crash:
+        raise
+    except Exception as error:
+        scope.undecided[name] = f"it could not be run by itself ({describe(error)[:120]})"
 
 
 def _is_identical(comparison: Comparison) -> bool:
