@@ -22,6 +22,8 @@ _SHARP = 4.0
 _EXTREME = 64.0
 # Scores then differ by more than 10000, the largest mask value in use that is too small.
 _SATURATED = 32768.0
+# The gradients inside a model, and those of a float16 run, may be tens of times the oracle's.
+_SAFE_GRADIENT = 65504 / 64
 
 # What a matrix multiplies the size of its input by: enough for a few activations to pass 6.
 _GAIN = 3.0
@@ -96,7 +98,13 @@ def sharp(pair: Pair) -> Iterator[Trial]:
 
 
 def extreme(pair: Pair) -> Iterator[Trial]:
-    yield replace(_trial(pair, _EXTREME), precision=False)
+    trial = replace(_trial(pair, _EXTREME), precision=False)
+    if pair.dtype == torch.float16 and pair.plan.grad:
+        # Through several such layers gradients explode, and which side overflows is chance.
+        gradients = pair.compare(trial.of("")).reference.oracle(True).gradients.values()
+        largest = max((float(t.abs().max()) for t in gradients if t.numel()), default=0.0)
+        trial = replace(trial, gradients=largest < _SAFE_GRADIENT)
+    yield trial
 
 
 def saturated(pair: Pair) -> Iterator[Trial]:
