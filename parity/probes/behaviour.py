@@ -21,6 +21,8 @@ from parity.runners.runner import Runner
 
 # Reruns of the reference have never raised a limit on an output by this much, so they are spared.
 _BEYOND_NOISE = 1000.0
+# Half of those reruns' variance is from rounding inputs and weights again, alike in both calls.
+_OWN_SHARE = 0.5**0.5
 
 
 def movement(
@@ -52,7 +54,9 @@ def movement(
             noise = pair.original.reference.whole_noise(False).errors.get(
                 Key("output", name), Gap()
             )
-            limit = Rule.precision_limit(measured.size, measured.between | noise, pair.dtype)
+            limit = Rule.precision_limit(
+                measured.size, measured.between | noise * _OWN_SHARE, pair.dtype
+            )
         worst = max(worst, (ratio(moved, limit.largest), name))
     return worst
 
