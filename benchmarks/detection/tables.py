@@ -16,8 +16,9 @@ _OURS = {
     "float64-crossed": "parity, beside a sound rewrite",
     "own-dtype-crossed": "parity, beside a sound rewrite, one dtype only",
 }
-# A sound rewrite this close to the limit would pass it on some other seed.
-NEAR_MISS = 0.6
+# A sound rewrite this close to the limit would pass it on some other seed. Below 0.8, a margin may
+# only mean that the noise was not measured in full.
+NEAR_MISS = 0.85
 
 
 def render(results: Sequence[Result]) -> str:

@@ -1,5 +1,6 @@
 """Runs a case's probes, until one of them fails."""
 
+import gc
 from collections.abc import Iterable
 
 from parity.checks.contract import SHAPE_PROBES
@@ -97,6 +98,8 @@ class _Attempt:
         return finding.message
 
     def _trial(self, trial: Trial) -> str | None:
+        if self.pair.reference.is_large:
+            gc.collect()  # A stored refusal keeps the last trial's gradients in a cycle.
         try:
             comparison = self.pair.compare(trial.of(self.probe.name))
             # Where the reference itself is NaN, the probe has left what the model accepts.

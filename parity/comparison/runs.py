@@ -1,6 +1,7 @@
 """One side's results on one trial. Each run is made when it is first asked for, and only once."""
 
 import math
+import traceback
 from dataclasses import replace
 from functools import cached_property
 
@@ -41,6 +42,9 @@ class Runs:
                 made = self.result(True, dtype) if same else self._run(grad, dtype)
                 self._results[dtype, grad] = made
             except SideError as error:
+                # The frames of a refused run hold a whole widened copy of the model.
+                for raised in (error, error.cause):
+                    traceback.clear_frames(raised.__traceback__)
                 self._results[dtype, grad] = error
         found = self._results[dtype, grad]
         if isinstance(found, SideError):

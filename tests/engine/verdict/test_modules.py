@@ -149,3 +149,10 @@ def test_huge_positions_and_channels_hide_nothing(compare, factor, verdict):
         checks=["forward"],
     )
     assert report.verdict == verdict
+
+
+def test_a_gross_fault_beside_permuted_weights_is_a_failure(compare):
+    reference, candidate, x = deep(layers=2)
+    units_permuted(candidate[0])
+    candidate[1].register_forward_hook(lambda *call: call[-1] * 2)
+    assert compare(reference, candidate, x).verdict == "fail"

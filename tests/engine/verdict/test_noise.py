@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.engine.blocks import Block, Fused
 from tests.engine.verdict.models import native_code, resnet
 
 
@@ -133,3 +134,12 @@ def test_a_flipped_expert_fails_no_sound_kernel_and_hides_no_fault(
     candidate.factor = factor
     report = compare(reference, candidate, x, contract={"dtypes": ["bfloat16"]}, probes="none")
     assert report.verdict == verdict, report.summary
+
+
+def test_float16_gradients_that_a_probe_makes_explode_are_not_held_against_the_candidate(compare):
+    torch.manual_seed(0)
+    reference = nn.Sequential(*(Block() for _ in range(10))).half()
+    candidate = nn.Sequential(*map(Fused, reference))
+    x = torch.randn(2, 24, 16).half()
+    report = compare(reference, candidate, x, probes=["extreme-attention"], scope="model")
+    assert report.verdict == "pass", report.summary

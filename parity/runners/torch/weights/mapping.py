@@ -141,6 +141,7 @@ def establish(plain: nn.Module, module: nn.Module, known: list[Link]) -> WeightM
             source
             for target, source in unequal.items()
             if source in differing
+            and not _is_permuted(sources[source], targets[target])
             and (
                 set(same_names.values()) >= sources.keys()
                 or not _is_correlated(sources[source], targets[target])
@@ -148,6 +149,12 @@ def establish(plain: nn.Module, module: nn.Module, known: list[Link]) -> WeightM
         ),
         untied=_untied(sources, targets, same_names),
     )
+
+
+def _is_permuted(in_source: Tensor, in_target: Tensor) -> bool:
+    """Whether they hold the same numbers in another order, as for another rotary layout."""
+    first, second = (t.detach().cpu().flatten().sort().values for t in (in_source, in_target))
+    return torch.equal(first, second.to(first))
 
 
 def _is_correlated(in_source: Tensor, in_target: Tensor) -> bool:
