@@ -110,7 +110,10 @@ class OtherRounding(DispatchMode):
         wide = upstream.to(torch.promote_types(upstream.dtype, torch.float32))
         total = (wide * result).sum(dim, keepdim=True)
         size = (wide * result).square().sum(dim, keepdim=True).sqrt().maximum(total.abs())
-        return (result * (wide - total + self._normal(total) * size * self._unit / 2)).to(dtype)
+        # Queries with nearly the same output round it alike, so part of the error is a head's.
+        shared = self._normal(total[..., :1, :] if total.ndim > 1 else total)
+        error = (self._normal(total) * size + shared * total) * self._unit / 2
+        return (result * (wide - total + error)).to(dtype)
 
     def _normal(self, like: Tensor) -> Tensor:
         drawn = torch.randn(like.shape, generator=self._source, dtype=torch.float32, device="cpu")
