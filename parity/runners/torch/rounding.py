@@ -52,14 +52,16 @@ class OtherRounding(DispatchMode):
         super().__init__()
         self._unit = rounding_unit(dtype)
         self._source = generator(seed, "rounding", draw)
-        self._parts: dict[str, Callable[..., Any]] = {
-            "_softmax_backward_data": self._softmax_backward
-        }
         # In 16 bits, kernels sum in float32, whose noise is lost in the rounding of their results.
         self._noisy = dtype.itemsize > 2
-        if self._noisy:
-            self._parts.update(norm_decompositions(), mean=_mean, var_mean=_var_mean)
-            self._parts.update(_softmax=self._softmax, _safe_softmax=self._softmax)
+        parts: dict[str, Callable[..., Any]] = {
+            "_softmax": self._softmax,
+            "_safe_softmax": self._softmax,
+            "mean": _mean,
+            "var_mean": _var_mean,
+        }
+        self._parts = {**parts, **norm_decompositions()} if self._noisy else {}
+        self._parts["_softmax_backward_data"] = self._softmax_backward
 
     @contextmanager
     def active(self) -> Iterator[None]:
