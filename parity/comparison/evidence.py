@@ -94,16 +94,14 @@ class EvidenceCollector:
             values = wide.get(key)
             if exact is None or values is None or values.shape != exact.shape or not exact.numel():
                 continue
-            keep = (
-                reruns.compared_part(self.trial.example, key, exact, exact)
-                if exact.is_floating_point()
-                else None
-            )
+            if not exact.is_floating_point():
+                continue
+            keep = reruns.compared_part(self.trial.example, key, exact, exact)
             measured = measure(exact, values.to(exact.device), keep=keep, locate=False)
             allowed = share * max(
                 measured.size.rms, self.scales.nearby(*key) if key.is_gradient else 0
             )
-            if measured.between.rms > allowed and exact.is_floating_point():
+            if measured.between.rms > allowed:
                 while not precision.is_complete(exact.numel()):
                     precision.add_rerun()
                 # An exact run's error also changes a little, in proportion to the step.

@@ -23,9 +23,9 @@ _MULTIPLES = Gap(4, 6)
 #: The smallest relative error that can fail the logic question.
 LOGIC_LIMIT = _MULTIPLES.rms * rounding_unit(torch.float32)
 
-#: What may repeat of the candidate's error, as a share of the reference's whole error. In a trained
-#: Llama, sound 16-bit kernels reached 0.42, and the smallest of 40 faults 1.4.
-REPEATABLE_SHARE = 0.75
+# What may repeat of the candidate's error, as a share of the reference's whole error. In a trained
+# Llama, sound 16-bit kernels reached 0.42, and the smallest of 40 faults 1.4.
+_REPEATABLE_SHARE = 0.75
 # A fault in float32 is thousands of roundings, and the bias of a long sum is up to ten.
 _REPEATABLE_SHARE_32 = 12.0
 
@@ -88,7 +88,7 @@ class Rule:
         # Rounding a result costs 0.4 units. A lone number, such as a loss, moves too little with
         # the inputs to round afresh, and a few of its roundings may add up.
         rounding = size * rounding_unit(dtype) * (0.4 + 3 / math.sqrt(count)) + smallest_step(dtype)
-        share = REPEATABLE_SHARE if dtype.itemsize <= 2 else _REPEATABLE_SHARE_32
+        share = _REPEATABLE_SHARE if dtype.itemsize <= 2 else _REPEATABLE_SHARE_32
         return math.hypot(share * max(reference_error, rounding), explained)
 
     @staticmethod
