@@ -41,6 +41,7 @@ def compare(
     diagnose: bool = True,
     scope: str = "auto",
     contract: Mapping[str, Any] | None = None,
+    effort: str = "normal",
 ) -> Report:
     """Check that `candidate` computes what `reference` does, in outputs and in gradients.
 
@@ -69,6 +70,8 @@ def compare(
             inputs. `"model"` and `"modules"` judge only the one or the other.
         contract: What the candidate promises, such as `{"dtypes": ["float16"], "shapes": "fixed",
             "overwrites": ["logits"], "omits": ["pooler_output"]}`. Every key is optional.
+        effort: How far the probes search: `"quick"` for each commit, `"normal"`, or `"thorough"`,
+            which adds very large sizes, many calls and seeded random combinations.
 
     Returns:
         A report. Its `verdict` is `pass`, `fail`, `inconclusive` or `error`; print it for more.
@@ -102,6 +105,7 @@ def compare(
             "contract": validate(Contract, contract or {}, "contract"),
         },
         "scope": scope,
+        "effort": effort,
         "tolerance": tolerance,
         "probes": probes,
         "seed": seed,
@@ -152,7 +156,7 @@ def assert_parity(
         args: Positional arguments for both: a tuple, or one value.
         kwargs: Keyword arguments for both.
         **options: `dtype`, `device`, `checks`, `tolerance`, `probes`, `seed`, `mode`, `weights`,
-            `diagnose`, `scope` and `contract`, as for `compare`.
+            `diagnose`, `scope`, `contract` and `effort`, as for `compare`.
 
     Returns:
         The passing report.

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from parity.checks.probing import steps_of
+from parity.checks.probing import trials_of
 from parity.comparison.from_spec import pair_of_case
 from parity.comparison.pair import Pair
 from parity.comparison.runs import ReferenceRuns
-from parity.comparison.trial import NotApplicable, Trial
+from parity.comparison.trial import NotApplicable
 from parity.core.errors import Raised, Refusal, SideError, SpecError, describe
 from parity.core.registry import PROBES
 from parity.judge.dtypes import dtype_name
@@ -29,6 +29,16 @@ from parity.spec.schema import Spec
 # larger model gigabytes. Such a model is recorded on its original inputs only, unless its spec
 # names probes.
 _PROBED_ELEMENTS = 2**20
+_EXAMPLE_KEYS = [
+    "args",
+    "kwargs",
+    "names",
+    "data",
+    "queries_and_keys",
+    "real",
+    "axes",
+    "upstream_layout",
+]
 
 
 def record(spec: Spec, path: Path) -> int:
@@ -63,9 +73,10 @@ def _probed(pair: Pair) -> Iterator[dict[str, Any]]:
     large = pair.reference.weight_count > _PROBED_ELEMENTS
     for name in () if large and not pair.plan.probes_named else pair.plan.probes:
         with suppress(NotApplicable, SideError):
-            for step in steps_of(pair, PROBES[name]):
-                if isinstance(step, Trial):
-                    yield _recorded(pair, pair.compare(step.of(name)).reference)
+            for trial in trials_of(pair, PROBES[name]):
+                # These need runs of the reference that cannot be foreseen.
+                if not (trial.tied or trial.example.second_order):
+                    yield _recorded(pair, pair.compare(trial).reference)
 
 
 def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
@@ -89,12 +100,9 @@ def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
         "trial": {
             key: getattr(trial, key)
             for key in (field.name for field in fields(trial))
-            if key not in ("example", "calls")
+            if key not in ("example", "calls", "milder")
         },
-        "example": {
-            key: getattr(example, key)
-            for key in ("args", "kwargs", "names", "data", "queries_and_keys", "real", "axes")
-        },
+        "example": {key: getattr(example, key) for key in _EXAMPLE_KEYS},
         # Stored, because another machine's random numbers can differ in the last bit.
         "upstream": {
             name: upstream_gradient(name, tensor, example, pair.seed, pair.dtype)

@@ -22,7 +22,7 @@ from benchmarks.detection.tables import share, table
 from benchmarks.field.entries import Entry
 from parity.engine import preload
 
-GROUPS = ("trained", "libraries", "unseen")
+GROUPS = ("trained", "libraries", "unseen", "reported", "further", "hidden")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Result:
     summary: str
     margin: float | None
     seconds: float
+    cause: str | None = None
+    trigger: str | None = None
 
 
 def entries_of(group: str) -> dict[str, Entry]:
@@ -53,9 +55,11 @@ def _perform(task: tuple[str, int, str]) -> Result:
     name, seed, probes = task
     start = time.process_time()
     case = judge(entries_of(name.partition("/")[0])[name], seed, probes).cases[0]
-    module, seconds = case.diagnosis and case.diagnosis.module, time.process_time() - start
+    found, seconds = case.diagnosis, round(time.process_time() - start, 1)
+    module, cause = (found.module, found.cause) if found else (None, None)
+    margin = case.coverage.margin
     return Result(
-        *task, str(case.verdict), module, case.summary, case.coverage.margin, round(seconds, 1)
+        *task, str(case.verdict), module, case.summary, margin, seconds, cause, case.trigger
     )
 
 

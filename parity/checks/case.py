@@ -67,7 +67,9 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
     except SpecError:
         raise
     except Exception as raised:
-        error = case_error(raised)
+        error = case_error(outcomes[0].error or raised)
+    if outcomes[0].error and not any(outcome.failed for outcome in outcomes):
+        outcomes, error = [Outcome()], case_error(outcomes[0].error)
     if pair.reuse.cache:
         pair.reuse.cache.close()
     report = summarised(_report(pair, identity, outcomes, error))
@@ -97,6 +99,7 @@ def _report(
         reference=_side_report(pair.original.reference, apart),
         candidate=_side_report(pair.original.candidate, apart),
         checks=list(pair.plan.checks),
+        trigger=next((outcome.trigger for outcome in outcomes if outcome.failed), None),
         tensors=rows,
         findings=findings,
         probes=[probe for outcome in outcomes for probe in outcome.probes],

@@ -1,16 +1,22 @@
-"""Checks that a contract speaks of this case, and names one that would explain a failure."""
+"""Checks that a contract speaks of this case, and names a setting that would explain a failure."""
 
+import re
 from collections.abc import Collection, Iterator
+
+import torch
 
 from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair, shapes_of
+from parity.comparison.runs import Runs
 from parity.core.errors import SpecError, unknown_name
 from parity.judge.dtypes import dtype_name
 from parity.report.base import Verdict
+from parity.runners import tree
 from parity.spec.contract import UPSTREAM, is_under, line_to_add
 
 SHAPE_PROBES = ("lengths", "widths")
 _GROSS = 0.5
+_QUANTISING = re.compile(r"quantiz|_int_mm|_scaled_mm|int[48]pack|aten::round")
 
 
 def check_contract(pair: Pair) -> None:
@@ -44,6 +50,27 @@ def contract_advice(outcome: Outcome) -> Iterator[str]:
     if failed and all(row.question == "logic" and not row.relative < _GROSS for row in failed):
         line = line_to_add("dtypes", [dtype_name(failure.reference.runner.dtype)])
         yield f"It is this wrong only in {failed[0].dtype}; {line}."
+
+
+def budget_advice(pair: Pair, outcome: Outcome) -> Iterator[str]:
+    """For a failing candidate that holds or computes in 8 bits, unlike the reference."""
+
+    def is_quantised(runs: Runs) -> bool:
+        modules = runs.runner.abilities.modules
+        state = runs.runner.instance().module.state_dict() if modules else {}
+        narrow = (
+            t.element_size() == 1 and t.dtype != torch.bool and t.numel() > 1
+            for name, t in tree.tensors(state).items()
+            if "mask" not in name
+        )
+        return any(narrow) or any(_QUANTISING.search(event) for event in set(runs.events))
+
+    if outcome.failure and pair.rule.is_automatic:
+        if is_quantised(pair.original.candidate) and not is_quantised(pair.original.reference):
+            yield (
+                "The candidate looks quantised, and so inexact on purpose. Give it a budget, such "
+                "as `tolerance: {min_snr_db: 20}`, or `max_kl` or `min_top1` for logits."
+            )
 
 
 def _check_names(

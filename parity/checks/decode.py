@@ -15,7 +15,7 @@ from parity.comparison.rows import severity
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import Refusal, SideError
 from parity.probes.attention import sharp
-from parity.probes.values import moved
+from parity.probes.defaults import moved
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.runners.example import Example

@@ -4,6 +4,7 @@ import re
 
 from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
+from parity.comparison.scope import is_identical
 from parity.report.base import Verdict
 
 
@@ -22,10 +23,11 @@ def check_fallback(pair: Pair, outcome: Outcome) -> None:
         return
     stated = candidate.implementation
     if stated.user_code or stated.evidence or stated == reference.implementation:
-        outcome.notes.append(
-            "The candidate ran exactly the same operators as the reference, as a copy of it would. "
-            "If it was meant to take a faster path, it did not."
-        )
+        if is_identical(pair.original):  # An operator's arguments may select other code.
+            outcome.notes.append(
+                "The candidate ran exactly the same operators as the reference, as a copy of it "
+                "would. If it was meant to take a faster path, it did not."
+            )
     else:
         message = (
             f"{candidate.name} fell back: it ran exactly the operators that {reference.name} ran"

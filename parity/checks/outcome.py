@@ -7,6 +7,8 @@ from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
 from parity.comparison.rows import Comparison
 from parity.comparison.scope import FailedModule, Scope, judge_scope
+from parity.comparison.trial import Change, Trial
+from parity.core.errors import SideError
 from parity.report.base import Verdict
 from parity.report.schema import Finding, ProbeResult
 from parity.report.tensors import TensorRow
@@ -38,6 +40,12 @@ class Outcome:
     failure: Comparison | None = None
     #: Set if that is the comparison of one module.
     failed_module: FailedModule | None = None
+    #: If a probe found the failure: when it occurs, the whole model's trial, and the change made.
+    trigger: str | None = None
+    trial: Trial | None = None
+    change: Change | None = None
+    #: Raised by a side, after which the check went on with less.
+    error: SideError | None = None
 
     def consider(self, row: TensorRow | None) -> None:
         """Keep a passing row that is not reported, if it is the nearest to its limit."""

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from parity.checks.contract import contract_advice
+from parity.checks.contract import budget_advice, contract_advice
 from parity.checks.fallback import check_fallback
 from parity.checks.outcome import DETAILS, Outcome
 from parity.checks.probing import run_probes
 from parity.checks.sensitivity import measure_sensitivity
+from parity.checks.side_effects import shared_memory, side_effects
 from parity.checks.unrounded import check_unrounded
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
@@ -21,7 +22,6 @@ from parity.report.tensors import is_gradient
 from parity.runners.torch.arguments import is_mask
 from parity.runners.torch.calls import layer_pattern
 from parity.runners.torch.copying import distinct
-from parity.spec.contract import UPSTREAM, is_under, line_to_add
 
 _NO_BACKWARD = re.compile(
     r"NotImplementedError|derivative .* not implemented|Can't call numpy\(\) on Tensor|"
@@ -53,7 +53,8 @@ def check(pair: Pair, settings: object) -> Outcome:
         if pair.reuse.shared is None:
             original.reference.release_gradients()
     run_probes(pair, outcome)
-    outcome.notes += contract_advice(outcome) if pair.candidate.implementation.user_code else ()
+    if pair.candidate.implementation.user_code:
+        outcome.notes += [*contract_advice(outcome), *budget_advice(pair, outcome)]
     return outcome
 
 
@@ -84,7 +85,8 @@ def _report_scope(pair: Pair, outcome: Outcome, scope: Scope) -> None:
 
 
 def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:
-    """`pair` without gradients, if a side has no backward and it was not asked for by name."""
+    """`pair` without gradients, if a side raises with them. Unless it merely has no backward, that
+    is the case's error, but the forward pass is still checked: a fault there says more."""
     backward, reason = "backward" in pair.plan.checks, "a side has no backward pass"
     if pair.plan.grad:
         try:
@@ -94,7 +96,7 @@ def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:
         except SideError as error:
             lacks_one = _NO_BACKWARD.search(f"{type(error.cause).__name__} {error.cause}")
             if backward and (pair.plan.checks_named or not lacks_one):
-                raise
+                outcome.error = error
             reason = f"the {error.side} cannot run with gradients ({describe(error)})"
         pair = replace(pair, plan=replace(pair.plan, grad=False))
     if backward:
@@ -125,22 +127,7 @@ def find_untied(pair: Pair, outcome: Outcome) -> None:
 
 def _check_side_effects(pair: Pair, outcome: Outcome) -> None:
     reference, candidate = pair.original.reference, pair.original.candidate
-    changed = {
-        name
-        for grad in {False, candidate.grad}
-        for name in candidate.result(grad).changed_inputs
-        if name not in reference.result(grad).changed_inputs
-        and not is_under(name, pair.candidate.contract.overwrites)
-    }
-    if changed:
-        names = sorted(changed)
-        what = ", ".join(
-            "the upstream gradient" if n == UPSTREAM else f"its input {n}" for n in names
-        )
-        message = (
-            f"it changes {what}, and the reference does not; {line_to_add('overwrites', names)}"
-        )
-        outcome.find("inputs", Verdict.FAIL, message)
+    outcome.findings += [*side_effects(pair.original), *shared_memory(pair.original)]
     if candidate.backward:
         find_untied(pair, outcome)
         _list_constant_inputs(pair, outcome)

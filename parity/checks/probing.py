@@ -1,13 +1,15 @@
 """Runs a case's probes, until one of them fails."""
 
-import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import groupby
 
 from parity.checks.contract import SHAPE_PROBES
 from parity.checks.outcome import Outcome
+from parity.checks.trials import Judged, judge_trial
 from parity.comparison.pair import Pair
-from parity.comparison.rows import severity
-from parity.comparison.trial import NotApplicable, Trial
+from parity.comparison.trial import Change, NotApplicable, Refused, Trial
 from parity.core.descriptors import Probe
 from parity.core.errors import SideError, Unsupported, describe
 from parity.core.registry import PROBES, load
@@ -15,111 +17,227 @@ from parity.report.base import Verdict
 from parity.report.schema import Finding, ProbeResult
 from parity.spec.contract import line_to_add
 
-
-def run_probes(pair: Pair, outcome: Outcome) -> None:
-    progress = pair.candidate.progress
-    for probe in (PROBES[name] for name in pair.plan.probes):
-        if not pair.wants_probes:
-            detail = "a stated tolerance is for the original inputs; name the probe to run it"
-            result = ProbeResult(name=probe.name, status="not_applicable", detail=detail)
-        elif outcome.failed and not probe.explains:
-            result = ProbeResult(name=probe.name, status="not_run")
-        else:
-            progress.probe = probe.name
-            result = _Attempt(pair, outcome, probe).run()
-        outcome.probes.append(result)
-    progress.probe = None
+Step = Trial | Change | Refused | Finding | str
 
 
-def steps_of(pair: Pair, probe: Probe) -> Iterable[Trial | Finding | str]:
-    """Trials to judge, the probe's own findings, and notes for the report."""
+def steps_of(pair: Pair, probe: Probe) -> Iterable[Step]:
+    """Trials and changes to judge, the probe's own findings, and notes for the report."""
     if pair.plan.recorded is None:
-        steps: Iterable[Trial | Finding | str] = load(probe.run)(pair)
+        steps: Iterable[Step] = load(probe.run)(pair)
         return steps
     if trials := [trial for trial in pair.plan.recorded if trial.probe == probe.name]:
         return trials
     raise NotApplicable("the bundle has no record of it")
 
 
-class _Attempt:
-    def __init__(self, pair: Pair, outcome: Outcome, probe: Probe) -> None:
-        self.pair, self.outcome, self.probe = pair, outcome, probe
-        self.ratios: list[float] = []
-        self.tried: list[str] = []
-        self.refused: list[str] = []
-        self.skipped: list[str] = []
+def trials_of(pair: Pair, probe: Probe) -> Iterable[Trial]:
+    """Its trials, with each change in one of its own. Raises as the probe does."""
+    for step in steps_of(pair, probe):
+        if isinstance(step, Trial):
+            yield step.of(probe.name)
+        elif isinstance(step, Change):
+            with suppress(NotApplicable):
+                yield step.apply(Trial(example=pair.example)).of(probe.name)
 
-    def run(self) -> ProbeResult:
+
+@dataclass
+class _Record:
+    """What has become of one probe's steps."""
+
+    probe: Probe
+    ratios: list[float] = field(default_factory=list)
+    tried: list[str] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    failure: str | None = None
+    #: It tried only those of its sizes that the candidate takes.
+    narrowed: bool = False
+    #: Some of it was left because the case had failed.
+    cut_short: bool = False
+
+    def raised(self, label: str, error: NotApplicable | SideError) -> None:
+        """A side that raises is not silently wrong, so this is reported and is no failure."""
+        start = f"{label}: " if label else ""
+        if isinstance(error, NotApplicable) or isinstance(error.cause, Unsupported):
+            self.skipped.append(f"{start}{error}")
+        else:
+            text = f"{start}the {error.side} raised {describe(error)[:200]}"
+            (self.refused if error.side == "candidate" else self.skipped).append(text)
+
+    def result(self) -> ProbeResult:
         name = self.probe.name
-        try:
-            for step in steps_of(self.pair, self.probe):
-                if isinstance(step, str):
-                    self.outcome.notes.append(step)
-                    continue
-                failure = self._trial(step) if isinstance(step, Trial) else self._finding(step)
-                if failure is not None:
-                    return ProbeResult(
-                        name=name, status="fail", ratio=self.ratios[-1], detail=failure
-                    )
-        except NotApplicable as reason:
-            self.skipped.append(str(reason))
-        except SideError as error:
-            self._raised("", error)
+        if self.failure is not None:
+            return ProbeResult(name=name, status="fail", ratio=self.ratios[-1], detail=self.failure)
+        if self.cut_short:
+            return ProbeResult(name=name, status="not_run")
         detail = "; ".join(filter(None, (*self.refused, *self.tried))) or "; ".join(self.skipped)
-        detail = detail or "nothing here to try it on"
-        if self.refused:
-            self.outcome.not_checked[f"the probe {name}, on which it raised"] = detail
-        if not self.ratios and name in self.pair.plan.required_probes:
-            message = f"the probe {name} was asked for, and could not run ({detail})"
-            if self.refused and name in SHAPE_PROBES:
-                message += f"; {line_to_add('shapes', '{input: {axis: divisor}}')}"
-            self.outcome.find(name, Verdict.INCONCLUSIVE, message)
         return ProbeResult(
             name=name,
             status="refused" if self.refused else "pass" if self.ratios else "not_applicable",
             ratio=max(self.ratios, default=None),
-            detail=detail,
+            detail=detail or "nothing here to try it on",
         )
 
-    def _raised(self, label: str, error: SideError) -> None:
-        """A side that raises is not silently wrong, so this is reported and is no failure."""
-        if isinstance(error.cause, Unsupported):
-            self.skipped.append(str(error))
-            return
-        text = f"{f'{label}: ' if label else ''}the {error.side} raised {describe(error)[:200]}"
-        (self.refused if error.side == "candidate" else self.skipped).append(text)
 
-    def _finding(self, finding: Finding) -> str | None:
-        self.ratios.append(finding.ratio or 0.0)
-        if finding.verdict == Verdict.PASS:
-            self.tried.append(finding.message)
-            return None
-        self.outcome.findings.append(finding)
-        return finding.message
+_Pack = list[tuple[_Record, Change]]
 
-    def _trial(self, trial: Trial) -> str | None:
-        if self.pair.reference.is_large:
-            gc.collect()  # A stored refusal keeps the last trial's gradients in a cycle.
+
+def _packs(changes: _Pack) -> list[_Pack]:
+    """Each change joins the first trial in which nothing else changes what it does."""
+    packs: list[_Pack] = []
+    for record, change in changes:
+        fitting = (
+            pack
+            for pack in packs
+            if all(c.aspects and change.aspects and not c.aspects & change.aspects for _, c in pack)
+        )
+        if (pack := next(fitting, None)) is None:
+            packs.append(pack := [])
+        pack.append((record, change))
+    return packs
+
+
+class _Search:
+    def __init__(self, pair: Pair, outcome: Outcome) -> None:
+        self.pair, self.outcome = pair, outcome
+
+    def run_group(self, records: Sequence[_Record]) -> None:
+        changes: _Pack = []
+        for record in records:
+            if self.outcome.failed and not record.probe.explains:
+                record.cut_short = True
+            else:
+                changes += ((record, change) for change in self._run_steps(record))
+        for number, pack in enumerate(_packs(changes)):
+            effort = self.pair.plan.effort_of
+            self._run_pack(
+                [(r, c) for r, c in pack if not number or effort(r.probe.name) != "quick"]
+            )
+
+    def _run_steps(self, record: _Record) -> list[Change]:
+        """Run all but the changes, which wait for those of the other probes in the group."""
+        changes = []
+        self.pair.candidate.progress.probe = record.probe.name
         try:
-            comparison = self.pair.compare(trial.of(self.probe.name))
-            # Where the reference itself is NaN, the probe has left what the model accepts.
-            rows = [row for row in comparison.rows if row.verdict != Verdict.INCONCLUSIVE]
-        except NotApplicable as reason:
-            self.skipped.append(f"{trial.label}: {reason}")
-            return None
-        except SideError as error:
-            self._raised(trial.label, error)
-            return None
-        if not rows:
-            self.skipped.append(f"{trial.label}: the reference is not finite")
-            return None
-        before = self.outcome.failure
-        scope = self.outcome.judge(self.pair, comparison, closely=not self.probe.gross)
-        if self.outcome.failure is not before:
-            self.ratios.append(max(self.outcome.rows, key=severity).ratio)
-            return trial.label
-        self.tried.append(trial.label)
-        worst = scope.closest if self.pair.plan.scope == "modules" else max(rows, key=severity)
-        self.ratios.append(worst.ratio if worst else 0.0)
-        self.outcome.consider(worst)
-        return None
+            for step in steps_of(self.pair, record.probe):
+                if isinstance(step, str):
+                    self.outcome.notes.append(step)
+                elif isinstance(step, Change):
+                    changes.append(step)
+                elif isinstance(step, Refused):
+                    record.raised(step.label, step.error)
+                    record.narrowed = True
+                elif isinstance(step, Finding):
+                    self._take_finding(record, step)
+                else:
+                    self._run_alone(record, step)
+                if record.failure is not None:
+                    break
+        except (NotApplicable, SideError) as error:
+            record.raised("", error)
+        return changes
+
+    def _take_finding(self, record: _Record, finding: Finding) -> None:
+        if finding.verdict == Verdict.PASS:
+            record.tried.append(finding.message)
+        else:
+            self.outcome.findings.append(finding)
+        if finding.verdict != Verdict.INCONCLUSIVE:
+            record.ratios.append(finding.ratio or 0.0)
+        if finding.verdict == Verdict.FAIL:
+            record.failure = finding.message
+            if record.probe.name == "history":  # The trial that failed may only have come late.
+                self.outcome.trigger = self.outcome.change = None
+
+    def _judged(self, records: Sequence[_Record], trial: Trial) -> Judged:
+        self.pair.candidate.progress.probe = name = records[0].probe.name
+        closely = not all(record.probe.gross for record in records)
+        return judge_trial(self.pair, trial.of(name), closely=closely)
+
+    def _run_alone(self, record: _Record, step: Trial | Change) -> None:
+        try:
+            trial = (
+                step.apply(Trial(example=self.pair.example)) if isinstance(step, Change) else step
+            )
+            judged = self._judged([record], trial)
+        except (NotApplicable, SideError) as error:
+            record.raised(step.label, error)
+        else:
+            self._take(record, judged.trial.label, judged)
+            if judged.outcome.failed and isinstance(step, Change):
+                self.outcome.change = step
+
+    def _run_pack(self, pack: _Pack) -> None:
+        together = None
+        if len(pack) > 1 and not self.outcome.failed:
+            trial, applied = Trial(example=self.pair.example), []
+            for record, change in pack:
+                try:
+                    trial = change.apply(trial)
+                    applied.append((record, change))
+                except (NotApplicable, SideError) as error:
+                    record.raised(change.label, error)
+            pack = applied
+            with suppress(NotApplicable, SideError):
+                together = self._judged([r for r, _ in pack], trial) if pack[1:] else None
+        if together and together.whole and not together.outcome.failed:
+            for record, change in pack:
+                self._take(record, change.label, together)
+            return
+        for record, change in pack:
+            if self.outcome.failed:
+                record.cut_short = not record.ratios
+            else:
+                self._run_alone(record, change)
+        if together and together.outcome.failed and not self.outcome.failed:
+            self._take(pack[0][0], together.trial.label, together)
+
+    def _take(self, record: _Record, label: str, judged: Judged) -> None:
+        outcome, found = self.outcome, judged.outcome
+        record.ratios.append(judged.worst.ratio if judged.worst else 0.0)
+        if not found.failed:
+            record.tried.append(label)
+            outcome.consider(found.closest)
+            outcome.consider(judged.worst)
+            return
+        record.failure, outcome.trigger = label, judged.trial.trigger or None
+        outcome.findings += found.findings
+        if found.failure:
+            outcome.failure, outcome.failed_module = found.failure, found.failed_module
+            outcome.rows = found.rows
+        outcome.trial = judged.trial
+
+
+def _account_for(pair: Pair, outcome: Outcome, record: _Record) -> None:
+    """Say what the probe left unchecked."""
+    name, result = record.probe.name, record.result()
+    outcome.probes.append(result)
+    if result.status == "refused":
+        outcome.not_checked[f"the probe {name}, on which it raised"] = result.detail
+    incomplete = result.status != "fail" and (record.narrowed or not record.ratios)
+    if incomplete and not record.cut_short and name in pair.plan.required_probes:
+        detail = "; ".join(record.refused) or result.detail
+        message = f"the probe {name} was asked for, and could not run ({detail})"
+        if record.refused and name in SHAPE_PROBES:
+            message += f"; {line_to_add('shapes', '{input: {axis: divisor}}')}"
+        outcome.find(name, Verdict.INCONCLUSIVE, message)
+
+
+def run_probes(pair: Pair, outcome: Outcome) -> None:
+    records, running = [_Record(PROBES[name]) for name in pair.plan.probes], []
+    for record in records:
+        if not pair.wants_probes:
+            record.skipped.append(
+                "a stated tolerance is for the original inputs; set probes to [auto] to run it"
+            )
+        elif pair.plan.effort_of(record.probe.name) == "quick" and not record.probe.quick:
+            record.skipped.append("the effort is quick")
+            outcome.not_checked["most probes"] = "the effort is quick"
+        else:
+            running.append(record)
+    search = _Search(pair, outcome)
+    for _, group in groupby(running, lambda record: record.probe.group or record.probe.name):
+        search.run_group(list(group))
+    pair.candidate.progress.probe = None
+    for record in records:
+        _account_for(pair, outcome, record)

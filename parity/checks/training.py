@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parity.checks.narrow_update import narrow_update_row
 from parity.checks.optimizers import State, Trajectory, settings_for, update_from
 from parity.checks.outcome import Outcome
 from parity.checks.passes import find_untied, starts_from_other_weights
@@ -187,6 +188,10 @@ class _Run:
                 candidate = update(1, gradient.dtype)
                 sample = Sample(name=name, kind="update", reference=reference, candidate=candidate)
                 yield self._stated(sample) or _judge_update(sample, update)
+            if number == 1 and self.pair.rule.is_automatic:
+                dtype = self.pair.reference.weights[name].dtype
+                row = narrow_update_row(name, weights[name], gradient, self.optimizers, dtype)
+                yield from [row] if row else ()
 
     def _update(
         self, weight: Tensor, gradient: Tensor, state: State, side: int, dtype: torch.dtype

@@ -144,5 +144,6 @@ def pair_of_modules(
             probes_named=not isinstance(spec.probes, str),
             required_probes=named_probes(spec),
             scope=spec.scope,
+            effort=spec.effort,
         ),
     )

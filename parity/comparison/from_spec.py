@@ -96,6 +96,7 @@ class CaseGroup:
                 probes_named=not isinstance(case.spec.probes, str),
                 required_probes=named_probes(case.spec),
                 scope=case.spec.scope,
+                effort=case.spec.effort,
                 recorded=self._recorded_trials,
                 grad=gradients and "backward" in case.family.checks,
             ),

@@ -34,6 +34,8 @@ class _Marking:
     marked: Tensor
     #: The input as it would be with every position of the unmarked kind.
     unmarked: Tensor
+    #: The input's value at the marked positions, and whether its axes are in the other order.
+    reading: tuple[float, bool] | None = None
 
 
 def with_padding(example: Example, reference: Runner) -> Example:
@@ -54,6 +56,36 @@ def with_padding(example: Example, reference: Runner) -> Example:
             if len(found) == 1:
                 return _marked(example, found[0].marked, reference)
     return example
+
+
+def _known_marking(example: Example) -> tuple[str, _Marking] | None:
+    """The data that `with_padding` found padded, and the marking that it went by."""
+    tensors = example.tensors()
+    for carrier in (name for name in example.data if name in example.real):
+        padded = ~example.real[carrier].reshape(example.real[carrier].shape[:2]).cpu()
+        for name, mask in tensors.items():
+            for marking in () if name in example.data else _markings(name, mask, padded.shape):
+                if torch.equal(marking.marked, padded):
+                    return carrier, marking
+    return None
+
+
+def padding_value(example: Example, name: str) -> float | None:
+    """The value that marks padding in this input, if that is known."""
+    known = _known_marking(example)
+    return known[1].reading[0] if known and known[1].name == name and known[1].reading else None
+
+
+def with_padding_of(changed: Example, example: Example, reference: Runner) -> Example:
+    """`changed`, which is `example` with other sizes or masks, told where its padding is now."""
+    changed, tensors = replace(changed, real={}), changed.tensors()
+    if (known := _known_marking(example)) is None:
+        return with_padding(changed, reference)
+    carrier, before = known
+    for marking in _markings(before.name, tensors[before.name], tensors[carrier].shape[:2]):
+        if marking.reading == before.reading:
+            return _marked(changed, marking.marked, reference)
+    return changed
 
 
 def _fills_a_sample(marking: _Marking, mask: Tensor) -> bool:
@@ -82,7 +114,7 @@ def _markings(name: str, mask: Tensor, lead: tuple[int, ...]) -> Iterator[_Marki
         )
         for turned in (marked, marked.T):
             if tuple(turned.shape) == lead and turned.any() and not turned.all():
-                yield _Marking(name, turned, unmarked)
+                yield _Marking(name, turned, unmarked, (float(value), turned is not marked))
 
 
 def _spread(where: Tensor, tensor: Tensor) -> Tensor | None:

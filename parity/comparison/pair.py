@@ -13,11 +13,12 @@ from parity.comparison.reuse import ReferenceReuse
 from parity.comparison.rows import Comparison
 from parity.comparison.runs import Runs
 from parity.comparison.trial import NotApplicable, Trial
-from parity.core.errors import SpecError
+from parity.core.errors import SideError, SpecError
 from parity.judge.rule import Rule
 from parity.runners.example import Example
 from parity.runners.request import Caller
 from parity.runners.runner import Runner
+from parity.runners.torch.usage import Usage, watch
 
 
 def shapes_of(example: Example) -> dict[str, torch.Size]:
@@ -39,12 +40,17 @@ class Plan:
     #: The probes in that list other than by `auto`. If one cannot run, the case is inconclusive.
     required_probes: tuple[str, ...] = ()
     scope: Literal["auto", "model", "modules"] = "auto"
+    effort: Literal["quick", "normal", "thorough"] = "normal"
     #: The probes' trials in a recorded reference, which can be asked about no others.
     recorded: Sequence[Trial] | None = None
     #: Whether a pass is also made with gradients enabled.
     grad: bool = True
     #: Whether the original inputs also get one under no_grad.
     no_grad: bool = True
+
+    def effort_of(self, probe: str) -> str:
+        """A probe that was asked for by name is never cut short."""
+        return "normal" if self.effort == "quick" and probe in self.required_probes else self.effort
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +70,8 @@ class Pair:
     calls: Mapping[str, Caller] = field(default_factory=dict)
     #: The caller's modules before they were cast to the job's dtype, if weights were derived.
     unrounded: "Pair | None" = None
+    #: What one probe has found out about the inputs, for the others.
+    found: dict[str, Any] = field(default_factory=dict, init=False)
 
     @property
     def seed(self) -> int:
@@ -94,10 +102,11 @@ class Pair:
             Trial(example=self.example, calls=self.calls, no_grad=self.plan.no_grad)
         )
 
-    def compare(self, trial: Trial) -> Comparison:
+    def compare(self, trial: Trial, *, anew: bool = False) -> Comparison:
         """Both sides on `trial`. Nothing runs until the comparison is asked for something.
-        Raises `NotApplicable` if the candidate's contract rules the trial out."""
-        contract, reuse = self.candidate.contract, self.reuse
+        With `anew`, no earlier run of the reference is used. Raises `NotApplicable` if the
+        candidate's contract rules the trial out."""
+        contract, reuse = self.candidate.contract, ReferenceReuse() if anew else self.reuse
         if objection := contract.objection(shapes_of(trial.example), shapes_of(self.example)):
             raise NotApplicable(objection)
         checks, grad = self.plan.checks, self.plan.grad and trial.gradients
@@ -121,6 +130,14 @@ class Pair:
             return draw_example(self.model, self.model.vary(changes)).to(dtype=self.dtype)
         except SpecError as error:
             raise NotApplicable(f"the model does not take it ({error})") from None
+
+    @cached_property
+    def usage(self) -> Usage:
+        """What the reference does with the original inputs. Raises `NotApplicable`."""
+        try:
+            return watch(self.reference, self.example, grad=self.plan.grad)
+        except SideError as error:
+            raise NotApplicable(f"the reference could not be watched ({error})") from None
 
     @cached_property
     def changeable(self) -> frozenset[str]:

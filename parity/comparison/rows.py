@@ -9,12 +9,14 @@ from torch import Tensor
 
 from parity.comparison.evidence import EvidenceCollector
 from parity.comparison.runs import ReferenceRuns, Runs
+from parity.comparison.ties import Ties
 from parity.judge.budget import is_logits, judge_budget
 from parity.judge.dtypes import dtype_name
 from parity.judge.fixed import judge_fixed
 from parity.judge.rule import Rule, is_zero_gradient
 from parity.judge.sample import Sample, structural_row
 from parity.judge.scales import GradientScales
+from parity.judge.special import judge_finite
 from parity.judge.statistics import identical, size_of
 from parity.report import wording
 from parity.report.base import Verdict
@@ -43,6 +45,7 @@ class Comparison:
         #: Tensors that could not be compared, with the reason.
         self.unchecked: dict[str, str] = {}
         self.evidence = EvidenceCollector(reference, candidate)
+        self._ties = Ties(reference)
 
     @cached_property
     def rows(self) -> list[TensorRow]:
@@ -86,7 +89,8 @@ class Comparison:
     def _modes_agree(self, rows: Iterable[TensorRow]) -> bool:
         """Whether the runs under no_grad would only give these passing rows again."""
         passed = all(row.verdict == Verdict.PASS for row in rows)
-        sides = self.reference, self.candidate
+        # Under a probe, the candidate's equal bits are enough: they have just passed.
+        sides = (self.candidate,) if self.trial.probe else (self.reference, self.candidate)
         return self.candidate.grad and passed and all(runs.modes_agree for runs in sides)
 
     def _rows(self, grad: bool) -> Iterator[TensorRow]:
@@ -217,6 +221,10 @@ class Comparison:
         """The verdict on `sample`, or on what it would be with the candidate's values scaled."""
         if scale != 1:
             sample = replace(sample, candidate=sample.candidate * scale)
+        if not self.trial.values:
+            return judge_finite(sample)
+        if self.trial.tied and (row := self._ties.judge(sample, grad)):
+            return row
         if budget := self.rule.budget:
             return self._judge_budget(sample, grad, budget)
         if closeness := self.rule.closeness(sample):

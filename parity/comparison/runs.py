@@ -24,6 +24,7 @@ class Runs:
         self._results: dict[tuple[torch.dtype | None, bool], Result | SideError] = {}
 
     def request(self, grad: bool, dtype: torch.dtype | None = None) -> Request:
+        is_candidate = self.runner.role == "candidate"
         return Request(
             example=self.trial.example,
             weights=self.trial.weights,
@@ -31,6 +32,7 @@ class Runs:
             grad=grad,
             backward=grad and self.backward,
             call=self.trial.calls.get(self.runner.role, call_once),
+            guarded=self.trial.guarded and self.runner.implementation.user_code and is_candidate,
         )
 
     def result(self, grad: bool, dtype: torch.dtype | None = None) -> Result:

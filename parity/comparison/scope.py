@@ -58,7 +58,7 @@ def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
         return scope
     # Where the real code was judged in a wider format, that has shown any fault of logic.
     is_open = wanted == "modules" or pair.original.evidence.why_logic_is_open is not None
-    if trial.probe is not None and (not is_open or _is_identical(comparison)):
+    if trial.probe is not None and (not is_open or is_identical(comparison)):
         return scope
     if wanted != "model":
         scope = judge_modules(pair, comparison, logic=is_open)
@@ -99,7 +99,7 @@ def _judge_modules(
         for module in module_pairs(pair, comparison, logic=logic):
             name, around = prefix + module.call.name, [(comparison, module.call), *outer]
             with _undecided_if_it_raises(name, scope):
-                if not _is_identical(module.pair.original):
+                if not is_identical(module.pair.original):
                     before = scope.differing
                     _judge_modules(
                         module.pair, module.pair.original, f"{name}.", around, scope, logic
@@ -125,7 +125,7 @@ def _undecided_if_it_raises(name: str, scope: Scope) -> Iterator[None]:
         scope.undecided[name] = f"it could not be run by itself ({describe(error)[:120]})"
 
 
-def _is_identical(comparison: Comparison) -> bool:
+def is_identical(comparison: Comparison) -> bool:
     for grad in {
         comparison.candidate.grad,
         comparison.candidate.grad and not comparison.trial.no_grad,

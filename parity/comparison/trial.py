@@ -1,10 +1,11 @@
 """One set of weights and inputs to run both sides on."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from parity.core.errors import SideError
 from parity.runners.example import Example
 from parity.runners.request import Caller
 
@@ -19,12 +20,24 @@ class Trial:
     #: The probe that made it, and what it changed. None for the original weights and inputs.
     probe: str | None = None
     label: str = ""
+    #: When a fault that only this trial shows occurs, such as "when a row is all zeros".
+    trigger: str = ""
     #: Replacements for some of the reference's weights, in their dtype.
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     #: False where values are so extreme that only logic and finiteness can be asked.
     precision: bool = True
     #: False where even finiteness cannot be asked.
     finite: bool = True
+    #: False where implementations may soundly differ in anything but being finite.
+    values: bool = True
+    #: It holds exact ties, which sound implementations may break differently.
+    tied: bool = False
+    #: The reference's operators promise the first of tied values, as `argmax` does.
+    first_of_ties: bool = False
+    #: The candidate's inputs and new tensors are surrounded by NaN.
+    guarded: bool = False
+    #: Makes the trial to run instead, if this one overflows the reference.
+    milder: "Callable[[], Trial] | None" = None
     #: It has no effect, since noise is measured. Plug-ins and older bundles still set it.
     enlarged: bool = False
     #: False for a forward pass under no_grad alone.
@@ -36,3 +49,33 @@ class Trial:
 
     def of(self, probe: str) -> "Trial":
         return replace(self, probe=probe)
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Inputs that a probe tried on the candidate itself, and that it raised on."""
+
+    label: str
+    error: SideError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """A change to a trial. Several can share one trial, and are separated only if that fails."""
+
+    label: str
+    trigger: str
+    #: It may raise `NotApplicable`.
+    edit: Callable[[Trial], Trial]
+    #: What it changes. Two changes that have one of these in common never share a trial, and one
+    #: with none shares with no other.
+    aspects: frozenset[str] = frozenset()
+    #: From a test of whether a change fails, to a more exact trigger.
+    refine: "Callable[[Callable[[Change], bool]], str | None] | None" = None
+
+    def apply(self, trial: Trial) -> Trial:
+        return replace(
+            self.edit(trial),
+            label=", ".join(filter(None, (trial.label, self.label))),
+            trigger=" and ".join(filter(None, (trial.trigger, self.trigger))),
+        )

@@ -92,13 +92,17 @@ class Check:
 class Probe:
     name: str
     summary: str
-    #: `module:function`. From a `Pair`, it yields `Trial`s to be run and judged, `Finding`s of
-    #: its own, or notes. It raises `NotApplicable` with the reason where it does not suit.
+    #: `module:function`. From a `Pair`, it yields `Trial`s or `Change`s to be run and judged,
+    #: `Finding`s of its own, or notes. It raises `NotApplicable` with the reason if it does not suit.
     run: str
     #: It also runs after a failure, because what it finds would explain that.
     explains: bool = False
     #: What it finds is plain in the whole model's results, so modules are not judged alone.
     gross: bool = False
+    #: Neighbouring probes of one group have their `Change`s tried together.
+    group: str | None = None
+    #: It also runs under `effort: quick`.
+    quick: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,3 +116,5 @@ class Cause:
     backward: bool = False
     #: It changes rounding and not the mathematics, so it is tried in the job's dtype.
     rounding: bool = False
+    #: It is tried only if no more telling cause closes the gap, and is no rival of those.
+    general: bool = False

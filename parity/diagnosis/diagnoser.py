@@ -3,8 +3,10 @@
 import time
 
 from parity.checks.case import Checked, summarised
+from parity.comparison.trial import Trial
 from parity.diagnosis.clock import Clock
 from parity.diagnosis.steps import Investigation
+from parity.probes.history import DEPENDS
 from parity.report.base import Verdict
 from parity.report.diagnosis import Diagnosis
 from parity.report.schema import CaseReport
@@ -28,8 +30,11 @@ class Diagnoser:
         if not outcome and not (pair.rule.budget and report.verdict == Verdict.PASS):
             return report
         start, early = time.perf_counter(), not outcome or self._spent < _SWEEP_SECONDS[0]
-        module = outcome.failed_module if outcome else None
-        pair = module.pair if module else pair
+        failed = [each for each in outcome.findings if each.verdict == "fail"] if outcome else []
+        has_state = any(each.message.startswith(DEPENDS) for each in failed[:1])
+        effects = [each for each in failed if each.check in ("inputs", "history")]
+        module = outcome.failed_module if outcome and not has_state else None
+        whole, pair, trigger = pair, module.pair if module else pair, report.trigger
         investigation = Investigation(pair, Clock(CASE_SECONDS if early else _LATE_CASE_SECONDS))
         if not outcome:
             investigation.profile()  # Within a budget, users still want the error by module.
@@ -37,16 +42,22 @@ class Diagnoser:
             investigation.notes.append(
                 "The job's time for diagnosis is spent; run this case alone."
             )
-        elif any(each.check == "dropout" and each.verdict == "fail" for each in outcome.findings):
+        elif any(each.check == "dropout" for each in failed):
             investigation.locate_dropout()
+        elif has_state:
+            investigation.locate_state()
+        elif effects and not outcome.failure:
+            investigation.locate_effect(outcome.trial or Trial(example=pair.example), effects[0])
         elif outcome.failure or pair.plan.checks.keys() & {"forward", "backward"}:
             # With no failing tensor, a finding failed, and no smaller case is known to show it.
             shrink = self._shrink and early and outcome.failure is not None and not module
             shrink = shrink and not pair.candidate.contract.shapes
             investigation.run(outcome.failure or pair.original, shrink=shrink)
+        if outcome and outcome.change and early:
+            trigger = investigation.refine(whole, outcome.change) or trigger
         if module and module.name:
             investigation.place_in(module.name)
         seconds = round(time.perf_counter() - start, 3)
         self._spent += seconds if outcome else 0
         diagnosis = Diagnosis(**investigation.found, notes=investigation.notes, seconds=seconds)
-        return summarised(report.model_copy(update={"diagnosis": diagnosis}))
+        return summarised(report.model_copy(update={"diagnosis": diagnosis, "trigger": trigger}))

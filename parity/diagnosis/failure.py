@@ -15,7 +15,7 @@ from parity.diagnosis.clock import Clock
 from parity.diagnosis.sketch import Layout, Sketch, sketch
 from parity.judge.rule import FLOAT64_NOISE, LOGIC_LIMIT, Rule
 from parity.judge.statistics import Gap, Limit, ratio
-from parity.probes.values import moved
+from parity.probes.defaults import moved
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow, is_gradient
 from parity.runners.example import real_part
@@ -152,7 +152,11 @@ class Failure:
         calls = self.trial.calls
         call = calls.get(instance.role, calls.get("candidate", call_once))
         return Request(
-            example=self.trial.example, grad=self.grad, backward=self.backward, call=call
+            example=self.trial.example,
+            grad=self.grad,
+            backward=self.backward,
+            call=call,
+            guarded=self.trial.guarded and instance.role == "candidate",
         )
 
     def run(self, instance: Instance) -> Result:

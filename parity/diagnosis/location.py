@@ -141,7 +141,10 @@ class Location:
         """In the order of the pass, without what is minor."""
         found = list(self._all_wrong_calls())
         top = max((each.ratio for each in found), default=0)
-        least = max(top / _MINOR[self.errors.failure.kind], min(1, top / _MINOR["precision"]))
+        # Under a budget every module may be inexact, and the one that adds most is wanted.
+        failure = self.errors.failure
+        minor = _MINOR["budget" if failure.pair.rule.budget else failure.kind]
+        least = max(top / minor, min(1, top / _MINOR["precision"]))
         return [each for each in found if each.ratio >= least]
 
     @cached_property

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from parity.checks import decode
 from parity.checks.case import check_pair
+from parity.checks.probing import trials_of
 from parity.comparison.from_spec import pair_of_case
 from parity.comparison.model import draw_example
 from parity.comparison.pair import Pair
@@ -19,7 +20,7 @@ from parity.comparison.reuse import ReferenceReuse
 from parity.comparison.rows import Comparison
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, SpecError
-from parity.core.registry import PROBES, load
+from parity.core.registry import PROBES
 from parity.diagnosis.clock import OutOfTime
 from parity.diagnosis.failure import Failure
 from parity.diagnosis.location import Location
@@ -48,7 +49,7 @@ def spec_of_trial(case: Case, pair: Pair, trial: Trial) -> Spec:
     changes: dict[str, Any] = {"probes": [trial.probe] if trial.probe in PROBES else "none"}
     if trial.calls:
         changes["probes"] = case.spec.probes
-    elif trial.probe in ("lengths", "padding", "variations") and pair.model:
+    elif trial.probe in ("lengths", "padding", "variations") and pair.model and pair.known_model:
         word, _, value = trial.label.partition(" ")
         if trial.probe == "variations":
             inputs = pair.model.variations()[trial.label]
@@ -203,9 +204,7 @@ class _Shrinker:
         if failing.calls and pair.model:
             yield from (t for t in decode.trials(pair, pair.model) if t.probe == failing.probe)
         elif isinstance(self.spec.probes, list):
-            for step in load(PROBES[self.spec.probes[0]].run)(pair):
-                if isinstance(step, Trial):
-                    yield step.of(self.spec.probes[0])
+            yield from trials_of(pair, PROBES[self.spec.probes[0]])
         else:
             yield Trial(example=pair.example, probe="diagnosis")
 

@@ -6,21 +6,27 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+from parity.checks.trials import judge_trial
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
 from parity.comparison.scope import judge_modules
-from parity.core.errors import describe
+from parity.comparison.trial import Change, NotApplicable, Trial
+from parity.core.errors import SideError, describe
 from parity.diagnosis.causes.search import find_cause
 from parity.diagnosis.clock import Clock, OutOfTime
 from parity.diagnosis.compiled import narrow_by_backend, ran_compiled
 from parity.diagnosis.dropout import other_dropout
+from parity.diagnosis.effects import locate_effect
 from parity.diagnosis.failure import Failure, choose_failure
 from parity.diagnosis.location import Location
 from parity.diagnosis.module_errors import ModuleErrors
 from parity.diagnosis.nan import first_nan
 from parity.diagnosis.pattern import find_pattern, token_agreement
 from parity.diagnosis.smallest import find_smallest
+from parity.probes.behaviour import movement
 from parity.report.base import Verdict
+from parity.report.schema import Finding
+from parity.runners.request import Request
 from parity.runners.torch.internals import uncompiled
 
 log = logging.getLogger(__name__)
@@ -98,6 +104,43 @@ class Investigation:
         ]
         self.found.pop("tokens", None)
         self.notes[:] = [note for note in self.notes if note != _NO_ONE_MODULE]
+
+    def locate_effect(self, trial: Trial, finding: Finding) -> None:
+        with self.step("the module"):
+            if self._has_modules:
+                self.found["module"] = locate_effect(self.pair, trial, finding, self.clock)
+
+    def locate_state(self) -> None:
+        """The first input now fails. State is the cause if a new copy of the candidate passes."""
+        pair, failure = self.pair, None
+        with self.step("the failing pass"):
+            comparison = pair.compare(Trial(example=pair.example, probe="history"))
+            failure = choose_failure(pair, comparison, self.clock) if comparison.failed else None
+        if failure and self._has_modules:
+            with self.step("the module"):
+                # Widened copies have seen other calls than the real one.
+                self._locate(replace(failure, kind="opaque", in_float32=False))
+        with self.step("the cause"):
+            first = pair.original.candidate.result(False).outputs
+            fresh = pair.candidate.run(Request(example=pair.example, fresh=True)).outputs
+            if movement(pair, first, fresh)[0] <= 1:
+                self.found |= {"cause": "it keeps state from earlier calls", "cause_kind": "state"}
+
+    def refine(self, pair: Pair, change: Change) -> str | None:
+        """A more exact trigger. `pair` is the whole model's."""
+        clock = self.clock.share(0.5)
+
+        def fails(other: Change) -> bool:
+            clock.check()
+            try:
+                trial = other.apply(Trial(example=pair.example)).of("diagnosis")
+                return judge_trial(pair, trial, closely=pair is not self.pair).outcome.failed
+            except SideError as error:
+                raise NotApplicable(str(error)) from None
+
+        with self.step("the exact trigger"):
+            return change.refine(fails) if change.refine and not pair.costly else None
+        return None
 
     def locate_dropout(self) -> None:
         with self.step("the module"):
@@ -177,7 +220,11 @@ class Investigation:
 
     def _explain(self, failure: Failure) -> None:
         explanation = find_cause(failure, self._location)
-        if explanation and explanation.complete:
+        if explanation and explanation.rival:
+            self.notes.append(
+                f"Two causes fit equally well: {explanation.rival}; or {explanation.text}."
+            )
+        elif explanation and explanation.complete:
             self.found |= {"cause": explanation.text, "cause_kind": explanation.kind}
         elif explanation:
             self.notes.append(

@@ -88,3 +88,11 @@ def examine(sample: Sample, oracle: Tensor) -> Special:
         real & ~masked & ~oracle_ok, wording.ORACLE_NOT_FINITE, Verdict.INCONCLUSIVE
     )
     return Special(keep, failure, doubt, bool((keep & ~reference_ok).any()))
+
+
+def judge_finite(sample: Sample) -> TensorRow:
+    """Where any finite value would do."""
+    passed = ErrorAndLimit("finite", 0, 0, wording.ONLY_FINITE)
+    if not sample.reference.is_floating_point() or not sample.reference.numel():
+        return sample.row(passed)
+    return examine(sample, sample.reference).failure or sample.row(passed)

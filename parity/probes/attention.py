@@ -7,14 +7,14 @@ How much to scale queries and keys is worked out from the scores that the oracle
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 import torch
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.judge.statistics import size_of
-from parity.probes.values import is_unbounded, scaled, with_scaled
+from parity.probes.values import is_unbounded, scaled, with_milder, with_scaled
 
 # The standard deviation of a row's scores that each probe aims at. Trained models reach the first.
 _SHARP = 4.0
@@ -22,8 +22,6 @@ _SHARP = 4.0
 _EXTREME = 64.0
 # Scores then differ by more than 10000, the largest mask value in use that is too small.
 _SATURATED = 32768.0
-# The gradients inside a model, and those of a float16 run, may be tens of times the oracle's.
-_SAFE_GRADIENT = 65504 / 64
 
 # What a matrix multiplies the size of its input by: enough for a few activations to pass 6.
 _GAIN = 3.0
@@ -42,7 +40,7 @@ def is_projection(name: str) -> bool:
     return _PROJECTION.search(name) is not None
 
 
-def _trial(pair: Pair, target: float) -> Trial:
+def _trial(pair: Pair, target: float, **traits: Any) -> Trial:
     weights = {name: t for name, t in pair.reference.weights.items() if name in pair.changeable}
     names = [name for name in weights if _NORM.search(name)] or [
         name for name, tensor in weights.items() if is_projection(name) and tensor.ndim > 1
@@ -57,19 +55,22 @@ def _trial(pair: Pair, target: float) -> Trial:
     factor = min(factor, 2.0**12)
     if not names and not pair.example.queries_and_keys:
         names = _projections_by_shape(pair)
-    if names:
-        return Trial(
-            example=pair.example,
-            weights={name: scaled(weights[name], factor) for name in names},
-            label=f"query and key weights times {factor:g}",
-        )
     tensors = pair.example.tensors()
     inputs = (
         pair.example.queries_and_keys
         or [name for name in pair.example.data if is_unbounded(tensors[name])][:2]
     )
-    example = with_scaled(pair.example, inputs, factor)
-    return Trial(example=example, label=f"{' and '.join(inputs)} times {factor:g}")
+
+    def make(factor: float) -> Trial:
+        return Trial(
+            example=pair.example if names else with_scaled(pair.example, inputs, factor),
+            weights={name: scaled(weights[name], factor) for name in names},
+            label=f"{'query and key weights' if names else ' and '.join(inputs)} times {factor:g}",
+            trigger="when attention scores are large",
+            **traits,
+        )
+
+    return with_milder(make, factor)
 
 
 def _projections_by_shape(pair: Pair) -> list[str]:
@@ -98,13 +99,7 @@ def sharp(pair: Pair) -> Iterator[Trial]:
 
 
 def extreme(pair: Pair) -> Iterator[Trial]:
-    trial = replace(_trial(pair, _EXTREME), precision=False)
-    if pair.dtype == torch.float16 and pair.plan.grad:
-        # Through several such layers gradients explode, and which side overflows is chance.
-        gradients = pair.compare(trial.of("")).reference.oracle(True).gradients.values()
-        largest = max((float(t.abs().max()) for t in gradients if t.numel()), default=0.0)
-        trial = replace(trial, gradients=largest < _SAFE_GRADIENT)
-    yield trial
+    yield _trial(pair, _EXTREME, precision=False)
 
 
 def saturated(pair: Pair) -> Iterator[Trial]:
@@ -116,7 +111,7 @@ def saturated(pair: Pair) -> Iterator[Trial]:
     if not pair.rule.is_automatic or (not exact and pair.dtype == torch.float16):
         raise NotApplicable("such scores overflow float16, and are past any stated tolerance")
     # In bfloat16 alone, the repeatable question tells a wrong key from one that rounding chose.
-    yield replace(_trial(pair, _SATURATED), precision=not exact, finite=not exact, gradients=False)
+    yield _trial(pair, _SATURATED, precision=not exact, finite=not exact, gradients=False)
 
 
 def large_weights(pair: Pair) -> Iterator[Trial]:
@@ -138,5 +133,6 @@ def large_weights(pair: Pair) -> Iterator[Trial]:
         example=pair.example,
         weights=weights,
         label="matrices enlarged",
+        trigger="when the weights are as large as trained ones",
         finite=finite,
     )

@@ -90,7 +90,7 @@ def repeat(pair: Pair) -> Iterator[Finding]:
 
 def stale(pair: Pair) -> Iterator[Finding]:
     """A cache keyed on a tensor's identity, address or shape returns the previous call's result."""
-    other = other_values(pair)
+    other = other_values(pair.example, pair.seed)
     before = pair.original.reference.result(False).outputs
     changed = outputs_of(pair.reference, other)
     if movement(pair, before, changed)[0] <= 2:

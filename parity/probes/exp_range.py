@@ -51,7 +51,8 @@ def exp_range(pair: Pair) -> Iterator[Trial]:
             ranges = value_ranges(pair, trial := enlarge(factor := factor * step))
             if _LEAST <= peak(ranges) <= _MOST and _is_fair(pair, ranges, original):
                 label = f"arguments of up to {peak(ranges):.0f} under exp"
-                yield replace(trial, label=label, gradients=False, precision=False)
+                trial = replace(trial, label=label, trigger=f"with {label}")
+                yield replace(trial, gradients=False, precision=False)
                 return
             if not _MOST < peak(ranges) < torch.inf:
                 break

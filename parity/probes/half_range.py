@@ -59,7 +59,8 @@ def _reaching(pair: Pair, original: ValueRanges, most: float) -> Trial | None:
         if ranges.spread > widest:
             query_divisor *= 2.0 ** math.ceil(math.log2(2 * ranges.spread / widest) / 2)
         elif _LEAST * most <= ranges.norm <= most and ranges.fits_float16:
-            return replace(trial, label=f"activations of up to {ranges.norm:.0f} before a norm")
+            label = f"activations of up to {ranges.norm:.0f} before a norm"
+            return replace(trial, label=label, trigger=f"with {label}")
         if not 0 < ranges.norm < math.inf:
             break
     return None

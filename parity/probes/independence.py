@@ -24,7 +24,7 @@ Region = Callable[[str, Tensor], Tensor | None]
 
 
 def _leak(pair: Pair, region: Region) -> tuple[float, str]:
-    others = other_values(pair).tensors()
+    others = other_values(pair.example, pair.seed).tensors()
 
     def disturb(name: str, tensor: Tensor) -> Tensor:
         where = region(name, tensor)
@@ -52,7 +52,12 @@ def _leak(pair: Pair, region: Region) -> tuple[float, str]:
     if not still:
         raise NotApplicable("in the reference too, that change moves every output")
     first_run = pair.original.candidate.result(False).outputs
-    return movement(pair, first_run, outputs_of(pair.candidate, example), still)
+    changed = outputs_of(pair.candidate, example)
+    leak = movement(pair, first_run, changed, still)
+    # State left by earlier calls would move these outputs too, and is no leak.
+    if leak[0] > 1 and movement(pair, first_run, outputs_of(pair.candidate, pair.example))[0] > 1:
+        raise NotApplicable("the candidate's outputs move with no change of the input")
+    return leak
 
 
 def _tail(pair: Pair, word: str, guess: Callable[[Tensor], int | None], share: int) -> Region:

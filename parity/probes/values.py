@@ -1,18 +1,19 @@
 """Probes that change the values of weights and inputs, and nothing else."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from parity.comparison.pair import Pair
-from parity.comparison.trial import NotApplicable, Trial
+from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.judge.statistics import identical, size_of
+from parity.probes.structure import with_structure_of
 from parity.runners.devices import generator
 from parity.runners.example import Example
-from parity.runners.torch.weights.inference import is_constant
-from parity.runners.torch.weights.mapping import is_learnt
 
 # An epsilon of 1e-5 against 1e-12 moves a norm by 5e-6 at unit variance, and by 2% at this one.
 _SMALL = 2.0**-6
@@ -52,31 +53,42 @@ def with_scaled(example: Example, names: Collection[str], factor: float) -> Exam
     return with_data(example, lambda name, t: scaled(t, factor) if name in names else t)
 
 
-def other_values(pair: Pair) -> Example:
+def other_values(example: Example, seed: int) -> Example:
     """The inputs' own values in another order, which is valid wherever they were."""
 
     def shuffle(name: str, tensor: Tensor) -> Tensor:
-        order = torch.randperm(tensor.numel(), generator=generator(pair.seed, "shuffle", name))
-        real = pair.example.real.get(name)
+        order = torch.randperm(tensor.numel(), generator=generator(seed, "shuffle", name))
+        real = example.real.get(name)
         if tensor.is_floating_point() or real is None:
-            return tensor.flatten()[order.to(tensor.device)].view(tensor.shape)
+            shuffled = tensor.flatten()[order.to(tensor.device)].view(tensor.shape)
+            return with_structure_of(tensor, shuffled)
         real = real.to(tensor.device).expand(tensor.shape)
         return tensor.masked_scatter(real, tensor[real].roll(1))
 
-    return with_data(pair.example, shuffle)
+    return with_data(example, shuffle)
 
 
-def fresh_inputs(pair: Pair) -> Iterator[Trial]:
-    example = other_values(pair)
-    if example.queries_and_keys:
-        # One tensor given as query, key and value would hide a mix-up among them.
-        shifts = {name: shift for shift, name in enumerate(example.data)}
-        example = example.map_leaves(
-            lambda name, t: (
-                t.detach().flatten().roll(shifts[name]).view(t.shape) if name in shifts else t
+def fresh_inputs(pair: Pair) -> Iterator[Change]:
+    def edit(trial: Trial) -> Trial:
+        example = other_values(trial.example, pair.seed)
+        if example.queries_and_keys:
+            # One tensor given as query, key and value would hide a mix-up among them.
+            shifts = {name: shift for shift, name in enumerate(example.data)}
+            example = example.map_leaves(
+                lambda name, t: (
+                    with_structure_of(t, t.detach().flatten().roll(shifts[name]).view(t.shape))
+                    if name in shifts
+                    else t
+                )
             )
-        )
-    yield Trial(example=example, label="the inputs' values shuffled")
+        return replace(trial, example=example)
+
+    yield Change(
+        label="the inputs' values shuffled",
+        trigger="with other values of the same kind",
+        edit=edit,
+        aspects=frozenset({"data"}),
+    )
 
 
 def small_outputs(pair: Pair) -> Iterator[Trial]:
@@ -90,47 +102,8 @@ def small_outputs(pair: Pair) -> Iterator[Trial]:
     yield Trial(
         example=replace(pair.example, upstream={**pair.example.upstream, **silent}),
         label=f"no upstream gradient for {', '.join(large[:3])}",
+        trigger=f"when {', '.join(large[:3])} gets no gradient",
         no_grad=False,
-    )
-
-
-def moved(pair: Pair) -> dict[str, Tensor]:
-    """Replacements for the weights that still hold one value throughout, as initialised."""
-    weights = {}
-    for name, tensor in pair.reference.weights.items():
-        if name in pair.changeable and tensor.numel() and is_constant(tensor):
-            source = generator(pair.seed, "moved", name)
-            drawn = torch.rand(tensor.shape, generator=source, dtype=torch.float32) - 0.5
-            if value := float(tensor.detach().flatten()[0]):
-                # The sign is kept, since a variance or a temperature must stay positive.
-                weights[name] = (value * (1 + drawn)).to(tensor)
-            else:
-                # A matrix of zeros is given the usual size for its fan-in.
-                fan_in = tensor[0].numel() if tensor.ndim > 1 else 4
-                weights[name] = (drawn * fan_in**-0.5).to(tensor)
-    return weights
-
-
-def moved_weights(pair: Pair) -> Iterator[Trial | str]:
-    weights = moved(pair)
-    unmoved = [
-        name
-        for name, tensor in pair.reference.weights.items()
-        if name not in weights and is_learnt(name, tensor) and is_constant(tensor)
-    ]
-    if unmoved and not pair.original.candidate.backward:
-        yield (
-            f"{', '.join(unmoved[:3])} still hold their initial constant and could not be paired, "
-            "so a candidate that ignores them would pass."
-        )
-    if not weights:
-        raise NotApplicable(
-            "the candidate's weights cannot be paired with the reference's for certain"
-            if unmoved
-            else "no weight is still at its initial constant"
-        )
-    yield Trial(
-        example=pair.example, weights=weights, label=f"{len(weights)} constant weights moved"
     )
 
 
@@ -154,9 +127,19 @@ def small_inputs(pair: Pair) -> Iterator[Trial]:
         example=example,
         weights=weights,
         label=f"activations divided by {1 / _SMALL:g}",
+        trigger="when the activations are small",
         # The backward of a norm written by hand cubes 1 / size, which overflows float16 here.
         finite=pair.dtype != torch.float16,
     )
+    # Beside a large input, a mistake in a small multiple of another is lost in rounding.
+    several = len({id(tensors[name]) for name in floats}) > 1
+    if several and not (pair.known_model or pair.example.queries_and_keys):
+        yield Trial(
+            example=with_scaled(pair.example, floats[:1], _SMALL),
+            label=f"{floats[0]} alone divided by {1 / _SMALL:g}",
+            trigger=f"when {floats[0]} is small beside the other inputs",
+            finite=pair.dtype != torch.float16,
+        )
 
 
 def is_embedding(pair: Pair, name: str) -> bool:
@@ -177,6 +160,18 @@ def activation_inputs(pair: Pair) -> list[str]:
     ]
 
 
+def with_milder(make: Callable[[float], Trial], factor: float) -> Trial:
+    """The trial for `factor`, which knows how to make a milder one."""
+    milder = 2.0 ** (math.log2(factor) // 2)
+    return replace(make(factor), milder=partial(with_milder, make, milder) if milder > 1 else None)
+
+
 def large_inputs(pair: Pair) -> Iterator[Trial]:
-    example = with_scaled(pair.example, activation_inputs(pair), _LARGE)
-    yield Trial(example=example, label=f"inputs times {_LARGE:g}")
+    def make(factor: float) -> Trial:
+        return Trial(
+            example=with_scaled(pair.example, activation_inputs(pair), factor),
+            label=f"inputs times {factor:g}",
+            trigger=f"when the inputs are {factor:g} times as large",
+        )
+
+    yield with_milder(make, _LARGE)

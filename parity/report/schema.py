@@ -103,6 +103,11 @@ class CaseReport(Part):
     reference: SideReport
     candidate: SideReport
     checks: list[str] = []
+    trigger: str | None = Field(
+        default=None,
+        description="If a probe found the failure, when it occurs, such as: only when the width of "
+        "x is not a power of two.",
+    )
     tensors: list[TensorRow] = Field(
         default=[], description="Of the case as given or, if a probe failed, of that probe."
     )

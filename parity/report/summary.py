@@ -99,6 +99,7 @@ def case_summary(case: CaseReport) -> str:
         lead += f" at {diagnosis.module}" if diagnosis.module else ""
         found = [text for text in (diagnosis.cause, diagnosis.pattern) if text]
         lead += f" ({'; '.join(found)})" if found else ""
+    lead += f", {case.trigger}" if case.trigger else ""
     return f"{lead}: {_reason(case)}."
 
 

@@ -28,6 +28,8 @@ WEIGHT_FACTOR = "the fitted factor on one weight: rounding of a constant, plus c
 EXACT = "elements that differ, other than where rounding changes the reference's too"
 SPECIAL_VALUES = "elements that are NaN, infinite or wrongly masked"
 NOT_FINITE = "the reference is not finite"
+TIED_SUM = "the rounding of its sum, which is the same however ties are broken"
+TIED_INDICES = "indices that no valid way of breaking ties gives"
 ONLY_FINITE = "only finiteness is checked"
 SAME_SHAPE = "both sides must give this tensor, in one shape"
 SAME_DTYPE = "dtypes must match"
@@ -79,6 +81,9 @@ ORACLE_NOT_FINITE = (
     "is NaN or infinite in {:,} places in the reference, even in float64, so there is nothing "
     "to compare the candidate with"
 )
+OTHER_SUM = "has a sum that no way of breaking the ties gives"
+OTHER_TIE = "is not the first of the tied values, as the reference's is"
+REPEATS_INDEX = "repeats an index within a row"
 ELEMENTS_DIFFER = "differs in {:,} of {:,} elements"
 CAST_TO_BFLOAT16 = "depends on {} cast to bfloat16, which has 3 bits fewer than float16"
 SCALED_WEIGHT = "is as if {} were {:.3g} times what it is in the reference"

@@ -1,5 +1,6 @@
 """Reads an unpacked reproduction. Old scripts call this, so its files and names must stay."""
 
+import json
 import os
 import sys
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
@@ -17,12 +19,14 @@ from parity.diagnosis.diagnoser import Diagnoser
 from parity.report.assembly import assemble, resolved
 from parity.report.schema import Report
 from parity.runners.environment import describe_environment
+from parity.runners.example import Example
 from parity.runners.isolation import isolated
 from parity.runners.torch.copying import as_module
 from parity.spec.cases import Case, expand
 from parity.spec.loading import load_specs
 
 SPEC, WEIGHTS, INPUTS, CODE = "spec.json", "weights.safetensors", "inputs.safetensors", "code"
+FAILING_INPUTS = "failing-inputs.safetensors"
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Reproduction:
 
     _case: Case
     _pair: Pair
+    #: The inputs on which it fails, if a probe makes them from the pair's.
+    _failing: Example | None = None
 
     @property
     def reference(self) -> nn.Module:
@@ -42,11 +48,11 @@ class Reproduction:
 
     @property
     def args(self) -> tuple[Any, ...]:
-        return self._pair.example.to(self._pair.reference.device).args
+        return (self._failing or self._pair.example).to(self._pair.reference.device).args
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        return dict(self._pair.example.to(self._pair.reference.device).kwargs)
+        return dict((self._failing or self._pair.example).to(self._pair.reference.device).kwargs)
 
     def check(self, *, explain: bool = True) -> Report:
         """Compare the two sides on the stored weights and inputs."""
@@ -77,6 +83,18 @@ def load(folder: str | os.PathLike[str]) -> Reproduction:
     )
     # New runners, since the old ones may have been built on the weights as they were.
     reference, candidate = replace(pair.reference), replace(pair.candidate)
-    return Reproduction(
-        case, replace(pair, reference=reference, candidate=candidate, example=example)
-    )
+    pair = replace(pair, reference=reference, candidate=candidate, example=example)
+    return Reproduction(case, pair, _failing(home / FAILING_INPUTS, example))
+
+
+def _failing(path: Path, example: Example) -> Example | None:
+    if not path.exists():
+        return None
+    with safe_open(path, "pt") as file:
+        layout = json.loads(file.metadata()["layout"])
+    tensors = load_file(path)
+    for name, strides in layout["strides"].items():
+        if 0 not in strides:
+            tensor = tensors[name]
+            tensors[name] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    return example.with_values({**tensors, **layout["integers"]})

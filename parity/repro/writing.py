@@ -22,15 +22,16 @@ from parity.comparison.pictures import shown_sample
 from parity.comparison.rows import Comparison
 from parity.comparison.trial import Trial
 from parity.core.errors import Raised, Refusal
-from parity.core.registry import PROBES
 from parity.core.settings import validate
 from parity.core.version import VERSION
 from parity.diagnosis.diagnoser import Diagnoser
+from parity.judge.statistics import identical
 from parity.report.assembly import assemble, resolved
 from parity.report.schema import CaseReport, Report, Verdict
 from parity.repro import loading
 from parity.repro.sources import gather
 from parity.runners.environment import describe_environment
+from parity.runners.example import Example
 from parity.runners.isolation import isolated
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
@@ -40,8 +41,6 @@ from parity.spec.schema import Spec
 PART_BYTES = 64 * 2**20
 _CONFIRM_SECONDS = 600
 _NAME = "reproduction"
-# These probes draw inputs of their own, which only the spec can describe.
-_REDRAWING = ("padding", "lengths", "variations")
 
 _SCRIPT = '''"""Reproduces a difference between two implementations. README.md has the report.
 
@@ -110,17 +109,44 @@ def _run(spec: Spec) -> tuple[Pair, Outcome | None, CaseReport]:
 
 def _save_tensors(folder: Path, spec: Spec, pair: Pair, outcome: Outcome | None) -> None:
     """A probe's own weights and inputs are stored, so that a plain call shows the difference."""
-    trial, failure = Trial(example=pair.example), outcome.failure if outcome else None
-    if outcome and failure:
-        failed = outcome.failed_module.trial if outcome.failed_module else failure.trial
-        trial = failed if failed.probe in PROBES.keys() - _REDRAWING and failed.precision else trial
+    original, failure = Trial(example=pair.example), outcome.failure if outcome else None
+    failed = (outcome.trial if outcome else None) or original
+    # Other inputs than these cannot stand in for the spec's own: they are only found again.
+    ordinary = failed.precision and failed.values and not (failed.tied or failed.guarded)
+    trial = failed if ordinary and _is_like(failed.example, pair.example) else original
     seeded = {n: t for n, t in pair.reference.weights.items() if isinstance(t, nn.Parameter)}
     choices = [trial.weights] if spec.pretrained else [{**seeded, **trial.weights}, trial.weights]
     if not any(_save(folder / loading.WEIGHTS, weights) for weights in choices):
-        trial = Trial(example=pair.example)
+        trial = original
     _save(folder / loading.INPUTS, trial.example.tensors())
+    tensors = failed.example.tensors()
+    if (
+        trial is not failed
+        and not failed.weights
+        and tensors.keys() == pair.example.tensors().keys()
+    ):
+        layout = {
+            "strides": {name: t.stride() for name, t in tensors.items() if not t.is_contiguous()},
+            "integers": failed.example.integers(),
+        }
+        _save(folder / loading.FAILING_INPUTS, tensors, {"layout": json.dumps(layout)})
     if failure:
         _save(folder / "results.safetensors", _results(failure))
+
+
+def _is_like(example: Example, original: Example) -> bool:
+    """Whether only the values of its data differ, which leaves its padding where it was."""
+    tensors, before = example.tensors(), original.tensors()
+    return (
+        tensors.keys() == before.keys()
+        and example.integers() == original.integers()
+        and all(
+            t.stride() == before[name].stride() and t.shape == before[name].shape
+            if name in example.data
+            else identical(t, before[name])
+            for name, t in tensors.items()
+        )
+    )
 
 
 def _results(failure: Comparison) -> dict[str, Tensor]:
@@ -132,13 +158,17 @@ def _results(failure: Comparison) -> dict[str, Tensor]:
     return results
 
 
-def _save(path: Path, tensors: Mapping[str, Tensor]) -> bool:
+def _save(
+    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> bool:
     """False if they are too large to store."""
     dense = {n: t for n, t in tensors.items() if t.layout == torch.strided and not t.is_nested}
     if sum(tensor.nbytes for tensor in dense.values()) > PART_BYTES:
         return False
     if dense:
-        save_file({n: t.detach().cpu().contiguous().clone() for n, t in dense.items()}, path)
+        save_file(
+            {n: t.detach().cpu().contiguous().clone() for n, t in dense.items()}, path, metadata
+        )
     return True
 
 
@@ -147,6 +177,7 @@ _FILES = {
     loading.SPEC: "The model, its sizes and the two implementations.",
     loading.WEIGHTS: "The reference's weights, as far as the spec does not give them.",
     loading.INPUTS: "The arguments, by name.",
+    loading.FAILING_INPUTS: "The arguments that a probe made from those, on which it fails.",
     "results.safetensors": "The first tensors that differed, from both sides.",
     loading.CODE: "The Python files that the spec names, and their own imports.",
     "data": "The other files that the spec names.",

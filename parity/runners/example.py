@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -34,6 +34,12 @@ class Example:
     axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: By output name, the user's own upstream gradient. Other outputs get a seeded random one.
     upstream: Mapping[str, Tensor] = field(default_factory=dict)
+    #: How upstream gradients lie in memory. `expanded` repeats the first row, with a stride of 0.
+    upstream_layout: Literal["contiguous", "strided", "expanded"] = "contiguous"
+    #: The inputs whose gradients are differentiated once more. A custom autograd function takes
+    #: part only if it has a double backward of its own, unless that is `required`.
+    second_order: tuple[str, ...] = ()
+    second_order_required: bool = False
     #: Outputs that the candidate need not give. They get no upstream gradient.
     omitted: tuple[str, ...] = ()
     #: Said in the report.
@@ -45,6 +51,23 @@ class Example:
 
     def tensors(self) -> dict[str, Tensor]:
         return tree.tensors(self._named())
+
+    def integers(self) -> dict[str, int]:
+        """The arguments that are Python integers."""
+        return {name: leaf for name, leaf in tree.leaves(self._named()) if type(leaf) is int}
+
+    def with_values(self, values: Mapping[str, Any]) -> "Example":
+        """With the named arguments replaced. A tensor needs a gradient if the old one did."""
+
+        def new(name: str, tensor: Tensor) -> Tensor:
+            if name not in values:
+                return tensor
+            value: Tensor = values[name].detach()
+            return value.requires_grad_(tensor.requires_grad)
+
+        return self.map(new).map_leaves(
+            lambda name, leaf: leaf if isinstance(leaf, Tensor) else values.get(name, leaf)
+        )
 
     def map(self, change: Callable[[str, Tensor], Tensor]) -> "Example":
         """This example with each tensor changed. One passed twice stays one tensor, since

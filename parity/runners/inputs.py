@@ -81,4 +81,19 @@ def upstream_gradient(
         drawn = drawn.abs() + 1.5 if drawn.numel() == 1 else drawn
     drawn = drawn.to(dtype).to(output.dtype).to(output.device, copy=True)
     real = real_part(example, name, output)
-    return drawn if real is None else drawn.where(real, 0)
+    drawn = drawn if real is None else drawn.where(real, 0)
+    if example.upstream_layout == "expanded" and drawn.ndim and real is None:
+        return drawn[:1].expand(drawn.shape)
+    return with_gaps(transposed(drawn)) if example.upstream_layout == "strided" else drawn
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """The same values, with the first and last axes swapped in memory."""
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def with_gaps(tensor: Tensor) -> Tensor:
+    """The same values, at every other element of a storage that holds another number between."""
+    storage = tensor.new_full((2 * tensor.numel(),), 7)
+    steps = [2 * step for step in torch.empty_like(tensor, device="meta").stride()]
+    return storage.as_strided(tensor.shape, steps).copy_(tensor)

@@ -57,6 +57,10 @@ class Request:
     seed: int | None = None
     #: Run on a new copy of the side, which no earlier call has left state in.
     fresh: bool = False
+    #: Put margins around inputs and new tensors. Margins and new tensors are filled with NaN, or
+    #: with zeros for those that are named in `zeroed`.
+    guarded: bool = False
+    zeroed: Collection[str] = ()
     #: List the operators and compiled regions that run, in `Result.events`.
     trace: bool = False
     #: How the side is called. Another function may make several steps of cached decoding, say.

@@ -48,6 +48,10 @@ class Result:
     others: dict[str, str] = field(default_factory=dict)
     objects: dict[str, str] = field(default_factory=dict)
     changed_inputs: list[str] = field(default_factory=list)
+    #: By output, an input or an earlier output whose memory it shares.
+    aliases: dict[str, str] = field(default_factory=dict)
+    #: From a guarded run, the tensors next to which something was written.
+    overrun: list[str] = field(default_factory=list)
     drew_random: bool = False
     #: Gradients also reached trainable tensors that stand for none of the reference's.
     has_unmapped_gradients: bool = False
@@ -89,6 +93,8 @@ class Result:
         for name, leaf in named_outputs(returned).items():
             if isinstance(leaf, int | float) or hasattr(leaf, "__array_interface__"):
                 leaf = torch.as_tensor(leaf)
+            elif hasattr(leaf, "__dlpack__") and not isinstance(leaf, Tensor):
+                leaf = torch.from_dlpack(leaf)
             if isinstance(leaf, Tensor):
                 outputs[name] = dense_and_real(leaf)
                 # A copy, since a side may write its next result to the same memory.
@@ -121,7 +127,7 @@ def named_outputs(returned: object) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, leaf in tree.leaves(returned, "" if has_names else "output"):
         # A cache's layout is up to each implementation; the decode check tests what it holds.
-        opaque = isinstance(leaf, Tensor) or callable(leaf) or "Cache" in type(leaf).__name__
+        opaque = hasattr(leaf, "__dlpack__") or callable(leaf) or "Cache" in type(leaf).__name__
         inside = {} if opaque else tree.tensors(getattr(leaf, "__dict__", None), name)
         found |= inside or {name or "output": leaf}
     return found

@@ -65,6 +65,8 @@ class Runner(ABC):
     progress: Progress = field(default_factory=Progress)
     #: Where it runs or was recorded, if that is not this process.
     environment: Environment | None = None
+    #: How many passes it has been asked for.
+    passes: int = 0
 
     @property
     @abstractmethod
@@ -86,7 +88,11 @@ class Runner(ABC):
             if lacking:
                 raise self.cannot(what)
         self.check_dtype(request.dtype)
+        self.passes += 1
         return self._run(request)
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop any state that earlier passes left, where that is possible."""
 
     def check_dtype(self, dtype: torch.dtype | None) -> None:
         if dtype and self.contract.dtypes and dtype_name(dtype) not in self.contract.dtypes:

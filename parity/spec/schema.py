@@ -178,6 +178,9 @@ class Spec(Settings):
         "auto"
     )
     probes: Literal["auto", "none"] | list[str] = "auto"
+    effort: Annotated[Literal["quick", "normal", "thorough"], AnyCase] = Field(
+        default="normal", description="How far the probes search for an input that breaks it."
+    )
     scope: Annotated[Literal["auto", "model", "modules"], AnyCase] = Field(
         default="auto", description="`auto` judges the whole model, and each module of both sides."
     )

@@ -262,7 +262,7 @@ def _find_mask_value(experiments: Experiments, make: Callable[[float], Alteratio
     if leak := fit(experiments, leaking, given=0, first=math.exp(-10), lowest=0):
         options = (round(math.log(leak), digits) for digits in range(5))
         return next(
-            (value for value in options if value < 0 and experiments.closes(make(value))), None
+            (value for value in options if value <= -1 and experiments.closes(make(value))), None
         )
     # A large one shows in a query that has no key and, less linearly, under a probe's sharp scores.
     values = _MASK_VALUES[:5] if experiments.failure.trial.probe else _MASK_VALUES[:1]

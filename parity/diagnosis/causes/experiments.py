@@ -11,7 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parity.diagnosis.causes.operations import Alteration, Op, altered
+from parity.diagnosis.causes.operations import (
+    DISCRETE_INPUT,
+    INPUT,
+    OUTPUT,
+    Alteration,
+    Op,
+    altered,
+)
 from parity.diagnosis.failure import Failure, comparable, scales, sketches
 from parity.diagnosis.run_log import Values, record
 from parity.diagnosis.sketch import Sketch, sketch
@@ -36,6 +43,7 @@ _CONSTANTS = 2 * rounding_unit(torch.float32)
 _FEWEST = 8
 # Operations that are tried one at a time.
 _SITES = 40
+_BOUNDARIES = (INPUT, DISCRETE_INPUT, OUTPUT)
 
 UNALTERED = Alteration(lambda op: False, Op.run)
 
@@ -131,7 +139,7 @@ class Experiments:
             group for group in groups.values() if 1 < len(group) < len(found) + (not together)
         ]
         for numbers in [*shared, *([number] for number in range(len(found)))][:_SITES]:
-            places = {found[n].place for n in numbers if found[n].name not in ("input", "output")}
+            places = {found[n].place for n in numbers if found[n].name not in _BOUNDARIES}
             yield Site(frozenset(numbers), found[numbers[0]], self._within(places))
 
     def _within(self, places: set[str]) -> str:
@@ -211,6 +219,10 @@ class Experiments:
         other = copy.copy(self)
         other.scope, other._last = scope, None
         return other
+
+    def on(self, failure: Failure) -> "Experiments":
+        """Experiments on the whole model, in this scope, with another trial of the same weights."""
+        return Experiments(failure, self.instance, self.culprit, self.scope)
 
     def in_backward_only(self) -> "Experiments":
         """Experiments in which alterations change gradients, and leave values as they were."""

@@ -24,6 +24,8 @@ from parity.runners.torch.internals import SAFE_SOFTMAX
 
 #: The names of the two operations that stand for a module's boundary.
 INPUT, OUTPUT = "input", "output"
+#: The same for an argument that holds integers or booleans.
+DISCRETE_INPUT = "discrete input"
 # These compute nothing.
 _PLUMBING = re.compile(
     r"[gs]et(item)?|size|dim|numel|stride|len|is_?\w+|element_size|(view|reshape|expand)(_as)?|t|"
@@ -136,9 +138,11 @@ class _Altering(TorchFunctionMode):
 
     def boundary(self, name: str) -> Callable[[str, Tensor], Tensor]:
         def cross(key: str, tensor: Tensor) -> Tensor:
-            if not tensor.is_floating_point():
+            discrete = not tensor.is_floating_point()
+            if discrete and (name != INPUT or tensor.is_complex()):
                 return tensor
-            crossed: Tensor = self.handle(Op(name, _same, (tensor,), {}, key))
+            op = Op(DISCRETE_INPUT if discrete else name, _same, (tensor,), {}, key)
+            crossed: Tensor = self.handle(op)
             return crossed
 
         return cross

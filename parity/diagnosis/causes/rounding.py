@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from parity.diagnosis.causes.experiments import Experiments, Hypothesis
-from parity.diagnosis.causes.operations import CASTS, INPUT, OUTPUT, Alteration, Op
+from parity.diagnosis.causes.operations import CASTS, DISCRETE_INPUT, INPUT, OUTPUT, Alteration, Op
 from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.runners.example import cast
 
@@ -80,7 +80,22 @@ def _dtypes(experiments: Experiments) -> list[torch.dtype]:
     )
 
 
+def _has_integers(op: Op) -> bool:
+    return op.name == "arange" or (op.name == DISCRETE_INPUT and op.args[0].dtype != torch.bool)
+
+
+def _integers_rounded(dtype: torch.dtype, op: Op) -> Tensor:
+    values: Tensor = op.run()
+    return values.to(dtype).to(values.dtype)
+
+
 def narrower(experiments: Experiments) -> Iterator[Hypothesis]:
+    for site in experiments.sites(_has_integers, together=False):
+        what = f"the positions{site.where}" if site.op.name == "arange" else site.op.place
+        for dtype, exact in ((torch.bfloat16, 256), (torch.float16, 2048)):
+            text = f"it rounds {what or 'its input'} to {dtype_name(dtype)}, exact up to {exact}"
+            apply = partial(_integers_rounded, dtype)
+            yield Hypothesis(text, Alteration(_has_integers, apply, site.numbers))
     for site in experiments.sites(_widens):
         text = f"it stays in {dtype_name(site.op.floats[0].dtype)}{site.where}"
         alteration = Alteration(_widens, _stays_narrow, site.numbers)

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.fitting import factor_text, fit
 from parity.diagnosis.causes.operations import OUTPUT, Alteration, Op
 from parity.runners.torch.calls import MAIN, layer_pattern
+from parity.runners.torch.weights.inference import is_constant
 
 # Kinds of weight that are tried, and pairs of them: a transformer layer has up to 16 and 20.
 _WEIGHTS, _PAIRS = 32, 64
@@ -113,6 +114,24 @@ def ignored(experiments: Experiments) -> Iterator[Hypothesis]:
             yield Hypothesis(f"{label} and its bias are ignored", weights.replaced(plain))
 
 
+def initial(experiments: Experiments) -> Iterator[Hypothesis]:
+    """For the buffers that a probe moved off 0 or 1, one use at a time and all together."""
+    failure, tensors = experiments.failure, experiments.instance.tensors
+    for name in failure.trial.weights:
+        before, tensor = failure.pair.reference.weights[name], tensors.get(name)
+        if tensor is None or isinstance(tensor, nn.Parameter) or not is_constant(before):
+            continue
+
+        def apply(op: Op, tensor: Tensor = tensor, before: Tensor = before) -> object:
+            return op.with_floats(lambda t: before.to(t) if t is tensor else t).run()
+
+        def reads(op: Op, tensor: Tensor = tensor) -> bool:
+            return any(each is tensor for each in op.floats)
+
+        text = f"{name} is ignored, as if it were still {float(before.flatten()[0]):g}"
+        yield Hypothesis(text, Alteration(reads, apply))
+
+
 def _swaps(experiments: Experiments, weights: _Weights) -> Iterator[Hypothesis]:
     # A layer's partner in a swap is its sibling, and so outside it.
     around = (
@@ -169,7 +188,8 @@ def _output_times(value: float) -> Alteration:
 
 
 def factor(experiments: Experiments) -> Iterator[Hypothesis]:
-    if (value := fit(experiments, _output_times, given=1, first=1.01)) is not None:
+    # An output of zeros, or none at all, could come from anything.
+    if value := fit(experiments, _output_times, given=1, first=1.01):
         yield Hypothesis(f"its output is scaled by {factor_text(value)}", _output_times(value))
     weights = _Weights(experiments)
     for label, names in itertools.islice(weights.groups(lambda _, t: bool(t.any())), 4):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from parity.judge.statistics import identical
 from parity.report.progress import Progress
+from parity.runners.aliases import find_aliases
 from parity.runners.devices import generator_state, seed_generators
 from parity.runners.example import Example
 from parity.runners.inputs import private_inputs, snapshot, upstream_gradient
@@ -18,11 +19,13 @@ from parity.runners.isolation import Switches, switched
 from parity.runners.request import Perturbation, Request
 from parity.runners.result import Key, Result, dense_and_real
 from parity.runners.runner import running
+from parity.runners.torch.autograd_graph import input_gradients, reaches_other_tensors
 from parity.runners.torch.calls import Invocation, intercepted
 from parity.runners.torch.choices import FlippedChoices
 from parity.runners.torch.constants import RoundedConstants
 from parity.runners.torch.copying import distinct
-from parity.runners.torch.internals import DispatchMode
+from parity.runners.torch.internals import DispatchMode, is_compiled
+from parity.runners.torch.memory_guard import MemoryGuard
 from parity.runners.torch.patches import Patches, patched
 from parity.runners.torch.rounding import OtherRounding
 from parity.runners.torch.weights.links import pull
@@ -58,6 +61,10 @@ class Instance:
     def tensors(self) -> dict[str, Tensor]:
         return distinct(weights_of(self.module))
 
+    @cached_property
+    def _is_compiled(self) -> bool:
+        return any(map(is_compiled, self.module.modules()))
+
     def submodule(self, name: str) -> nn.Module:
         # Not `get_submodule`, which TorchScript lacks.
         return dict(self.module.named_modules())[name] if name else self.module
@@ -88,13 +95,17 @@ class Instance:
         """One pass. The request's `dtype` and `weights` are those that this was built with."""
         example, result = request.example, Result(has_derived_weights=bool(self.map.derived))
         inputs, leaves = private_inputs(example.to(self.device, self.dtype), grad=request.grad)
-        passed = {name: (t, t.detach().clone()) for name, t in inputs.tensors().items()}
         module = self.submodule(request.module)
+        guard = MemoryGuard(request.zeroed) if request.guarded else None
+        inputs = inputs.map(guard.enclose) if guard else inputs
+        passed = {name: (t, t.detach().clone()) for name, t in inputs.tensors().items()}
         seed_generators(self.seed if request.seed is None else request.seed, self.device)
         random_state = generator_state(self.device)
         with (
             self._restoring_buffers(result),
             self._recording(request, result),
+            # Under a dispatch mode, compiled code would run uncompiled.
+            guard.active() if guard and not self._is_compiled else nullcontext(),
             self.arithmetic(result, request.keep_bfloat16),
             self._perturbed(request.perturbation),
         ):
@@ -103,7 +114,9 @@ class Instance:
             result.drew_random = generator_state(self.device) != random_state
             if request.backward:
                 with self.running("backward"):
-                    self._backward(outputs, leaves, example, result)
+                    self._backward(outputs, leaves, example, result, guard)
+        result.aliases = find_aliases(inputs.tensors(), outputs)
+        result.overrun = guard.overrun() if guard else []
         for name, (tensor, before) in passed.items():
             if not identical(tensor, before):
                 result.changed_inputs.append(name)
@@ -134,16 +147,28 @@ class Instance:
         leaves: Mapping[str, Tensor],
         example: Example,
         result: Result,
+        guard: MemoryGuard | None,
     ) -> None:
+        def upstream_of(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+            drawn = (
+                upstream_gradient(name, tensor, example, self.seed, self.job_dtype)
+                for name, tensor in tensors.items()
+            )
+            return [guard.enclose(UPSTREAM, t) if guard else t for t in drawn]
+
         live = {name: output for name, output in outputs.items() if output.requires_grad}
         trained = {name: t for name, t in self.tensors.items() if t.requires_grad and t.is_leaf}
         wanted = [*leaves.values(), *trained.values()]
-        upstream = [
-            upstream_gradient(name, output, example, self.seed, self.job_dtype)
-            for name, output in live.items()
-        ]
+        if example.second_order:
+            live = input_gradients(
+                list(live.values()),
+                upstream_of(live),
+                {name: leaf for name, leaf in leaves.items() if name in example.second_order},
+                required=example.second_order_required,
+            )
+        upstream = upstream_of(live)
         given = [gradient.clone() for gradient in upstream]
-        foreign = _reaches_other_tensors(list(live.values()), wanted)
+        foreign = reaches_other_tensors(live.values(), wanted)
         if live and wanted:
             # Not `autograd.grad`, which reentrant checkpointing refuses. `inputs` keeps gradients
             # off any tensor that belongs to the caller.
@@ -212,19 +237,3 @@ class Instance:
 def _take_gradient(tensor: Tensor) -> Tensor | None:
     gradient, tensor.grad = tensor.grad, None
     return None if gradient is None else dense_and_real(gradient.detach())
-
-
-def _reaches_other_tensors(outputs: list[Tensor], known: list[Tensor]) -> bool:
-    """Whether the autograd graph holds a trainable tensor that is not among `known`."""
-    known_ids = {id(tensor) for tensor in known}
-    pending = [output.grad_fn for output in outputs if output.grad_fn]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if hasattr(node, "variable") and id(node.variable) not in known_ids:
-            return True
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                pending.append(child)
-    return False

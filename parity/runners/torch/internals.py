@@ -119,6 +119,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_custom_node(node: object) -> bool:
+    """Whether a node of an autograd graph comes from a `torch.autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

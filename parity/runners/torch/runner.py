@@ -49,6 +49,9 @@ class TorchRunner(Runner):
         result.events, result.operators = trace.events, trace.operators
         return result
 
+    def forget(self) -> None:
+        self._original, self._replaced = {}, None
+
     def function(self) -> nn.Module:
         return self.instance().module
 

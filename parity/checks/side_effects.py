@@ -1,0 +1,51 @@
+"""What a candidate does to memory besides giving its result."""
+
+from collections.abc import Iterator
+
+from parity.comparison.rows import Comparison
+from parity.report.base import Verdict
+from parity.report.schema import Finding
+from parity.spec.contract import UPSTREAM, is_under, line_to_add
+
+
+def _failure(message: str) -> Finding:
+    return Finding(check="inputs", verdict=Verdict.FAIL, message=message)
+
+
+def side_effects(comparison: Comparison) -> Iterator[Finding]:
+    reference, candidate = comparison.reference, comparison.candidate
+    allowed = candidate.runner.contract.overwrites
+    modes = {candidate.grad, candidate.grad and not comparison.trial.no_grad}
+    if names := list(dict.fromkeys(n for grad in modes for n in candidate.result(grad).overrun)):
+        yield _failure(f"it writes out of bounds, next to {names[0]}")
+    changed = {
+        name
+        for grad in modes
+        for name in candidate.result(grad).changed_inputs
+        if not is_under(name, allowed) and name not in reference.result(grad).changed_inputs
+    }
+    if names := sorted(changed):
+        what = ", ".join(
+            "the upstream gradient" if n == UPSTREAM else f"its input {n}" for n in names
+        )
+        yield _failure(
+            f"it changes {what}, and the reference does not; {line_to_add('overwrites', names)}"
+        )
+
+
+def shared_memory(comparison: Comparison) -> Iterator[Finding]:
+    """A caller that then updates the output in place would change the other tensor too."""
+    reference, candidate = comparison.reference, comparison.candidate
+    if not reference.runner.abilities.new_inputs:  # Older recordings do not say what is shared.
+        return
+    inputs = comparison.trial.example.tensors()
+    for grad in {False, candidate.grad}:
+        expected = reference.result(grad)
+        for name, other in candidate.result(grad).aliases.items():
+            excused = is_under(other, candidate.runner.contract.overwrites)
+            known = other in inputs or other in expected.outputs
+            if known and name in expected.outputs and name not in expected.aliases and not excused:
+                advice = f"; {line_to_add('overwrites', [other])}" if other in inputs else ""
+                what = f"its input {other}" if other in inputs else other
+                yield _failure(f"{name} shares memory with {what}, unlike the reference's{advice}")
+                return

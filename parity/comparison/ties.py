@@ -1,0 +1,125 @@
+"""Judges a tensor that depends on how exact ties are broken.
+
+Sound implementations may keep either of two equal values, so such a tensor's elements cannot be
+compared. But what is the same for every way of breaking the ties must hold for the candidate too.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from parity.comparison.runs import ReferenceRuns
+from parity.core.errors import SideError
+from parity.judge.dtypes import rounding_unit
+from parity.judge.sample import ErrorAndLimit, Sample
+from parity.judge.scales import GradientScales
+from parity.judge.special import judge_finite
+from parity.judge.statistics import identical, measure
+from parity.report import wording
+from parity.report.base import Verdict
+from parity.report.tensors import TensorRow
+from parity.runners.devices import generator
+from parity.runners.result import Key, Result
+
+# In the oracle's rounding units: enough to break a tie, and far too little to move anything else.
+_NUDGE = 1024
+# A change of this share of the tensor is a jump. In float64 that is ten million nudges.
+_JUMP = 1e-6
+# Each draw is also made with the other sign, so that every tie of two values goes both ways.
+_DRAWS = 2
+# Breaking a tie the other way moves an element by about its own size, which is far more than these.
+_ALIKE_UNITS, _ALIKE_SHARE = 8, 1e-3
+# Rounding units of each element that may add up in a sum, at random.
+_SUM_UNITS = 16
+
+
+class Ties:
+    def __init__(self, reference: ReferenceRuns) -> None:
+        self._reference = reference
+        self._broken: dict[bool, list[Result]] = {}
+
+    def judge(self, sample: Sample, grad: bool) -> TensorRow | None:
+        """None if the tensor does not depend on ties, and so is judged as any other."""
+        key = Key(sample.kind, sample.name)
+        if not sample.reference.numel() or self._agree(sample):
+            return None
+        oracle = self._reference.oracle(grad).tensors.get(key)
+        if oracle is None or self._reference.oracle_dtype != torch.float64:
+            return None
+        results = (each.tensors.get(key) for each in self._with_ties_broken(grad))
+        others = [t for t in results if t is not None and t.shape == oracle.shape]
+        if not any(_jumps(oracle, other) for other in others):
+            return None
+        if (finite := judge_finite(sample)).verdict == Verdict.FAIL:
+            return finite
+        if not sample.reference.is_floating_point():
+            return _judge_indices(sample, others, self._reference.trial.first_of_ties)
+        return _judge_sum(sample, [oracle, *others]) or finite
+
+    def _agree(self, sample: Sample) -> bool:
+        """Whether the two sides plainly broke any ties alike, which spares the runs below."""
+        if not sample.reference.is_floating_point():
+            return identical(sample.reference, sample.candidate)
+        measured = measure(sample.reference, sample.candidate, keep=sample.real, locate=False)
+        size = measured.size.largest
+        if sample.is_gradient:  # One that is zero in exact arithmetic is all rounding.
+            scales = GradientScales(self._reference.result(True).tensors)
+            size = max(size, scales.nearby(sample.kind, sample.name))
+        share = max(_ALIKE_UNITS * rounding_unit(self._reference.runner.dtype), _ALIKE_SHARE)
+        return measured.between.largest <= share * size
+
+    def _with_ties_broken(self, grad: bool) -> list[Result]:
+        if grad not in self._broken:
+            draws = ((draw, sign) for draw in range(_DRAWS) for sign in (1, -1))
+            runs = (self._nudged(grad, draw, sign) for draw, sign in draws)
+            self._broken[grad] = [run for run in runs if run]
+        return self._broken[grad]
+
+    def _nudged(self, grad: bool, draw: int, sign: int) -> Result | None:
+        runner, request = self._reference.runner, self._reference.request(grad, torch.float64)
+        nudged = {}
+        for name, tensor in request.example.tensors().items():
+            if name in request.example.data and tensor.is_floating_point():
+                values = tensor.detach().cpu().double()
+                source = generator(runner.seed, "ties", name, draw)
+                noise = torch.randn(
+                    values.shape, generator=source, dtype=values.dtype, device="cpu"
+                )
+                step = sign * _NUDGE * rounding_unit(torch.float64) * values.abs().max()
+                nudged[name] = values + step * noise
+        try:
+            return runner.run(replace(request, example=request.example.with_values(nudged)))
+        except SideError:
+            return None
+
+
+def _jumps(oracle: Tensor, other: Tensor) -> bool:
+    measured = measure(oracle, other, keep=oracle.isfinite() & other.isfinite(), locate=False)
+    return measured.between.largest > _JUMP * measured.size.largest
+
+
+def _judge_sum(sample: Sample, exact: list[Tensor]) -> TensorRow | None:
+    """A gradient that goes to one of the tied values, or is split among them, has the same sum."""
+    totals, size = [float(t.sum()) for t in exact], float(exact[0].norm())
+    if sample.real is not None or not max(totals) - min(totals) <= _JUMP * size:
+        return None
+    error, own = (
+        abs(float(t.cpu().double().sum()) - totals[0]) for t in (sample.candidate, sample.reference)
+    )
+    # The last term is for roundings that all go one way, as those of equal values do.
+    unit, whole = rounding_unit(sample.reference.dtype), float(exact[0].abs().sum())
+    limit = 2 * own + unit * (_SUM_UNITS * size + whole)
+    return sample.row(ErrorAndLimit("ties", error, limit, wording.TIED_SUM, wording.OTHER_SUM))
+
+
+def _judge_indices(sample: Sample, others: list[Tensor], first_of_ties: bool) -> TensorRow:
+    def repeats(indices: Tensor) -> int:
+        return int(torch.atleast_1d(indices).sort().values.diff().eq(0).sum())
+
+    if first_of_ties:
+        count, failure = int((sample.candidate != sample.reference).sum()), wording.OTHER_TIE
+    else:
+        distinct = sample.reference.ndim > 1 and not any(map(repeats, (sample.reference, *others)))
+        count, failure = repeats(sample.candidate) if distinct else 0, wording.REPEATS_INDEX
+    return sample.row(ErrorAndLimit("ties", count, 0, wording.TIED_INDICES, failure))

@@ -1,0 +1,62 @@
+"""Causes in memory. They are shown on the candidate itself: same values, another result."""
+
+from dataclasses import replace
+
+from parity.diagnosis.failure import Failure
+from parity.judge.statistics import identical
+from parity.runners.example import Example
+from parity.runners.request import Request
+from parity.runners.torch.memory_guard import NEW_TENSORS
+from parity.spec.contract import UPSTREAM
+
+
+def _gives_same(failure: Failure, first: Request, second: Request) -> bool:
+    failure.clock.check()
+    one, other = (failure.pair.candidate.run(request).tensors for request in (first, second))
+    return all(
+        identical(tensor, twin)
+        for key, tensor in one.items()
+        if tensor is not None and (twin := other.get(key)) is not None
+    )
+
+
+def _stray_read(failure: Failure) -> str | None:
+    request = replace(failure.comparison.candidate.request(failure.grad), guarded=True)
+    names = [NEW_TENSORS, *request.example.tensors(), UPSTREAM]
+    clean = replace(request, zeroed=names)
+    if _gives_same(failure, request, clean) or not _gives_same(failure, clean, clean):
+        return None
+    for name in names:
+        others = [other for other in names if other != name]
+        if not _gives_same(failure, clean, replace(request, zeroed=others)):
+            if name == NEW_TENSORS:
+                return "it uses memory that it allocated and never wrote"
+            what = "the upstream gradient" if name == UPSTREAM else name
+            return f"it reads memory outside {what}"
+    return None
+
+
+def _layout(failure: Failure) -> str | None:
+    trial = failure.trial
+    example = trial.example
+    strided = [name for name, t in example.tensors().items() if not t.is_contiguous()]
+    dense = example.map(lambda _, t: t.detach().contiguous().requires_grad_(t.requires_grad))
+
+    def passes(changed: Example) -> bool:
+        failure.clock.check()
+        return not failure.pair.compare(replace(trial, example=changed, probe="", label="")).failed
+
+    if strided and passes(dense):
+        return f"it does not follow the strides of {' or '.join(strided[:3])}"
+    if example.upstream_layout != "contiguous":
+        if passes(replace(example, upstream_layout="contiguous")):
+            return "its backward does not follow the strides of the upstream gradient"
+    return None
+
+
+def memory_cause(failure: Failure) -> str | None:
+    candidate = failure.pair.candidate
+    if not (candidate.implementation.user_code and failure.pair.reference.abilities.new_inputs):
+        return None
+    # A kernel that ignores strides reads stray memory too, so that is asked first.
+    return _layout(failure) or (_stray_read(failure) if candidate.abilities.modules else None)

@@ -1,0 +1,42 @@
+"""Finds the module behind a failure that is about memory or state, and not about values."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from parity.checks.side_effects import shared_memory, side_effects
+from parity.comparison.module_pairs import module_pairs
+from parity.comparison.pair import Pair
+from parity.comparison.rows import Comparison
+from parity.comparison.trial import NotApplicable, Trial
+from parity.core.errors import SideError
+from parity.diagnosis.clock import Clock
+from parity.probes.history import disturbance
+from parity.probes.values import other_values
+from parity.report.schema import Finding
+
+
+def _innermost(
+    pair: Pair, comparison: Comparison, shows: Callable[[Pair, Comparison], bool], clock: Clock
+) -> str:
+    """The name of the innermost module that shows the fault by itself; empty if none does."""
+    for module in module_pairs(pair, comparison, logic=False):
+        clock.check()
+        inner = module.pair
+        trial = replace(inner.original.trial, guarded=comparison.trial.guarded)
+        with suppress(SideError, NotApplicable):
+            if shows(inner, alone := inner.compare(trial)):
+                return f"{module.call.name}.{_innermost(inner, alone, shows, clock)}".rstrip(".")
+    return ""
+
+
+def locate_effect(pair: Pair, trial: Trial, finding: Finding, clock: Clock) -> str:
+    def has_effect(pair: Pair, comparison: Comparison) -> bool:
+        found = [*side_effects(comparison), *shared_memory(comparison)]
+        return any(each.message.split()[1] == finding.message.split()[1] for each in found)
+
+    def is_disturbed(pair: Pair, comparison: Comparison) -> bool:
+        return disturbance(comparison.candidate, other_values(pair.example, pair.seed))[0] > 1
+
+    shows = has_effect if finding.check == "inputs" else is_disturbed
+    return _innermost(pair, pair.compare(replace(trial, label="")), shows, clock)

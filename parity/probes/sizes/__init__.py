@@ -1,0 +1,1 @@
+"""Other sizes for an unknown module: which axes are free, how to resize them, and what to try."""

@@ -1,0 +1,229 @@
+"""The probes of sizes. A kernel is often written for a block, and tried on sizes that fill it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from parity.comparison.padding import with_padding_of
+from parity.comparison.pair import Pair
+from parity.comparison.trial import Change, NotApplicable, Refused, Trial
+from parity.core.errors import SideError
+from parity.probes import redrawn
+from parity.probes.sizes.free_axes import (
+    STEPS,
+    FreeAxis,
+    accepted,
+    free_axes,
+    is_width,
+    odd_multiple,
+)
+from parity.probes.sizes.resizing import Place, resized
+from parity.probes.sizes.rules import rule_for
+from parity.runners.example import Example
+from parity.runners.request import Request
+
+# Each list is tried in order, for the first size that the reference takes and that is affordable.
+# One past the usual blocks; and past the largest ones, with a remainder that is worth a block.
+_PAST_A_BLOCK = (129, 65, 33, 17)
+_LONG = (4353, 2177, 1089, 545, 289)
+# With `effort: thorough`: each side of the usual blocks, and past what a CUDA grid's axis holds.
+_MORE = (2, 31, 32, 33, 63, 64, 65, 127, 128, 255, 256, 257, 1023, 1025, 8193, 2**16 + 1)
+# The most work for one pass, by effort: in pointwise operations on one element, of which a core
+# does about 2^28 a second in float64; or, if that is more, as a multiple of the original pass.
+_WORK = {"quick": (2**24, 3), "normal": (2**24, 3), "thorough": (2**28, 16)}
+
+
+def _title(place: Place, example: Example) -> str:
+    tensor = example.tensors()[place.name]
+    words = {1: ["length"], 2: ["number of rows", "width"], 3: ["first axis", "length", "width"]}
+    named = words.get(tensor.ndim) if tensor.is_floating_point() else None
+    if not tensor.is_floating_point() and tensor.ndim == 2 and place.name in example.data:
+        named = ["batch size", "length"]
+    if named or is_width(place, example):
+        return f"the {named[place.axis] if named else 'width'} of {place.name}"
+    return f"axis {place.axis} of {place.name}"
+
+
+@dataclass
+class _Search:
+    """The sizes to try for one free axis."""
+
+    pair: Pair
+    axis: FreeAxis
+    #: The free axes in front, such as a batch, which are cut to 1 to pay for a large size.
+    leading: list["_Search"]
+
+    @property
+    def title(self) -> str:
+        return _title(self.axis.first, self.pair.example)
+
+    @cached_property
+    def _least_step(self) -> int:
+        shapes, tensors = self.pair.candidate.contract.shapes, self.pair.example.tensors()
+        divisors = (
+            math.ceil(divisor / share)
+            for place, share in self.axis.places.items()
+            for axis, divisor in (shapes if isinstance(shapes, dict) else {})
+            .get(place.name, {})
+            .items()
+            if axis % tensors[place.name].ndim == place.axis
+        )
+        return math.lcm(self.axis.step, *divisors)
+
+    @cached_property
+    def refusals(self) -> dict[int, Refused]:
+        """By step, what the candidate said of an odd multiple, up to the first that it takes."""
+        pair, found = self.pair, {}
+        for step in () if pair.costly else (self._least_step * each for each in STEPS):
+            if self.axis.size % step and step > self._least_step:
+                break
+            size = odd_multiple(step, self.axis.tried, self.axis.size)
+            try:
+                example = self._example(self.axis.at(size))
+                guarded = pair.candidate.implementation.user_code
+                pair.candidate.run(Request(example=example, guarded=guarded))
+                break
+            except SideError as error:
+                found[step] = Refused(f"{self.title} at {size}", error)
+        return found
+
+    @property
+    def step(self) -> int:
+        """What both sides take multiples of. If the candidate took none, powers of two may do."""
+        return min(2 * max(self.refusals), self.axis.size) if self.refusals else self._least_step
+
+    def _example(self, places: Mapping[Place, int]) -> Example:
+        return resized(self.pair.example, places, self.pair.usage, self.pair.seed)
+
+    def _fitted(self, size: int) -> int:
+        return math.ceil(size / self.step) * self.step
+
+    def change(self, size: int, *, cheaply: bool = False, part: bool = False) -> Change:
+        pair, title = self.pair, self.title
+        places = dict.fromkeys(self.axis.part, size) if part else self.axis.at(size)
+        cut = [each.axis.at(each.step) for each in self.leading if each.step < each.axis.size]
+
+        def edit(trial: Trial) -> Trial:
+            example = trial.example
+            for each in [places, *cut] if cheaply else [places]:
+                example = resized(example, each, pair.usage, pair.seed)
+            example = with_padding_of(example, trial.example, pair.reference)
+            return replace(trial, example=example, guarded=True)
+
+        if part:
+            title = _title(self.axis.part[0], pair.example)
+            trigger = f"when {title} differs from that of the other inputs"
+            return Change(label=f"{title} alone at {size}", trigger=trigger, edit=edit)
+        return Change(
+            label=f"{title} at {size}",
+            trigger=f"when {title} is {size}",
+            edit=edit,
+            refine=partial(self._refined, size, cheaply),
+        )
+
+    def _refined(self, size: int, cheaply: bool, fails: Callable[[Change], bool]) -> str | None:
+        def fails_at(other: int) -> bool:
+            if other % self.step or not self._affordable(other, times=4):
+                raise NotApplicable("it is not taken, or costs too much")
+            return fails(self.change(other, cheaply=cheaply))
+
+        rule = rule_for(fails_at, failing=size, given=self.axis.size)
+        return rule and f"only when {self.title} {rule}"
+
+    def _affordable(self, size: int, times: int = 1) -> bool:
+        most, multiple = _WORK[self.pair.plan.effort]
+        saved = math.prod(max(1.0, each.axis.size / each.step) for each in self.leading)
+        work = self.axis.work(size, self.pair.usage) / saved
+        return work <= times * max(most, multiple * self.axis.work(self.axis.size, self.pair.usage))
+
+    def _large(self, sizes: Iterable[int], above: int) -> Iterator[int]:
+        for size in dict.fromkeys(map(self._fitted, sizes)):
+            if size > above and self._affordable(size):
+                try:
+                    example = self.change(size, cheaply=True).edit(Trial(example=self.pair.example))
+                except (NotApplicable, SideError):
+                    continue
+                if accepted(self.pair, example.example):
+                    yield size
+
+    @cached_property
+    def past_a_block(self) -> int | None:
+        size = self.axis.size
+        return next(
+            self._large(_PAST_A_BLOCK if size < _PAST_A_BLOCK[0] else [size + 1], size), None
+        )
+
+    def changes(self, order: int, effort: str) -> Iterator[Change]:
+        pair, size = self.pair, self.axis.size
+        # A norm over very few features is all rounding, so a width stays near what it was.
+        least = self.axis.tried if is_width(self.axis.first, pair.example) else 3 + 2 * order
+        odd = odd_multiple(self.step, self.axis.tried if pair.costly else least, size)
+        if self.step == size:
+            odd = 2 * size
+        yield replace(self.change(odd), aspects=frozenset({self.title}))
+        if effort == "quick" or (pair.costly and effort != "thorough"):
+            return
+        is_leading = any(each is self for each in self.leading)
+        if self.step not in (size, odd) and not (is_leading and pair.reference.is_large):
+            yield self.change(self.step)
+        if self.axis.part:
+            yield self.change(odd_multiple(self.step, self.axis.tried, size), part=True)
+        large = [] if is_leading and pair.reference.is_large else [self.past_a_block]
+        if not is_leading:
+            large.append(next(self._large(_LONG, self.past_a_block or size), None))
+        if effort == "thorough":
+            large += self._large(_MORE, 0)
+        for each in dict.fromkeys(large):
+            yield from [self.change(each, cheaply=not is_leading)] if each and each != size else ()
+
+
+def _searches(pair: Pair) -> list[_Search]:
+    if pair.candidate.contract.shapes == "fixed":
+        raise NotApplicable("its contract fixes the shapes")
+    if "sizes" not in pair.found:
+        tensors, leading = pair.example.tensors(), list[_Search]()
+        searches = [_Search(pair, axis, leading) for axis in free_axes(pair)]
+        for search in searches:
+            tensor = tensors[search.axis.first.name]
+            behind = tensor.ndim - 1 - search.axis.first.axis
+            if behind > tensor.is_floating_point() and search.axis.first.axis == 0:
+                leading.append(search)
+        pair.found["sizes"] = searches
+    found: list[_Search] = pair.found["sizes"]
+    return found
+
+
+def _steps(pair: Pair, probe: str) -> Iterator[Change | Refused | str]:
+    searches = [
+        (order, search)
+        for order, search in enumerate(_searches(pair))
+        if is_width(search.axis.first, pair.example) == (probe == "widths")
+    ]
+    if not searches:
+        raise NotApplicable("the reference takes no other size")
+    for order, search in searches:
+        if search.refusals:
+            yield next(iter(search.refusals.values()))
+            yield f"For {search.title}, the candidate took only multiples of {search.step}."
+        yield from search.changes(order, pair.plan.effort_of(probe))
+
+
+def lengths(pair: Pair) -> Iterator[Trial | Change | Refused | str]:
+    model = pair.known_model
+    return redrawn.lengths(pair, model) if model else _steps(pair, "lengths")
+
+
+def widths(pair: Pair) -> Iterator[Change | Refused | str]:
+    if pair.known_model:
+        raise NotApplicable("the model's config fixes the width")
+    return _steps(pair, "widths")
+
+
+def past_a_block(pair: Pair, name: str) -> Change:
+    """The last axis of this input, at a size that holds several of a kernel's blocks."""
+    last = Place(name, pair.example.tensors()[name].ndim - 1)
+    for search in () if pair.costly or pair.reference.is_large else _searches(pair):
+        if last in search.axis.places and search.past_a_block:
+            return search.change(search.past_a_block)
+    raise NotApplicable(f"{name} takes no larger size")

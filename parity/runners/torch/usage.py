@@ -1,0 +1,236 @@
+"""What the reference does with its inputs and weights, seen operator by operator.
+
+That tells the probes which changes are valid, which are worth a trial, and what one would cost.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from parity.runners import tree
+from parity.runners.example import Example
+from parity.runners.request import Request, call_once
+from parity.runners.runner import Runner
+from parity.runners.torch.internals import DispatchMode
+
+# Their results hold the values of their first argument, perhaps in another order or dtype.
+_SAME_VALUES = frozenset(
+    [
+        "_to_copy",
+        "clone",
+        "detach",
+        "alias",
+        "view",
+        "_unsafe_view",
+        "expand",
+        "slice",
+        "select",
+        "squeeze",
+        "unsqueeze",
+        "t",
+        "permute",
+        "transpose",
+        "split",
+        "split_with_sizes",
+        "unbind",
+        "cat",
+        "stack",
+        "repeat",
+        "constant_pad_nd",
+        "flip",
+        "roll",
+        "index",
+        "index_select",
+        "gather",
+        "embedding",
+        "masked_fill",
+    ]
+)
+# By operator, the arguments that its result is a plain sum of.
+_ADDS = {"add": (0, 1), "add_": (0, 1), "addmm": (0,), "convolution": (2,)}
+_PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "convolution": (0, 1)}
+# Their results stay the same when a number is added to a whole row.
+_CENTRING = frozenset(
+    [
+        "native_layer_norm",
+        "native_group_norm",
+        "var",
+        "var_mean",
+        "std",
+        "std_mean",
+        "_softmax",
+        "_safe_softmax",
+        "_log_softmax",
+        "logsumexp",
+    ]
+)
+_CHOOSING = frozenset(
+    [
+        "topk",
+        "sort",
+        "argmax",
+        "argmin",
+        "max",
+        "min",
+        "amax",
+        "amin",
+        "kthvalue",
+        "median",
+        "cummax",
+    ]
+)
+# They have an axis, then an index. Where one without a reduction writes twice, either value may stay.
+_ALONG_AXIS = frozenset(
+    [
+        "index_select",
+        "gather",
+        "scatter",
+        "scatter_add",
+        "scatter_reduce",
+        "index_add",
+        "index_copy",
+        "index_fill",
+        "index_reduce",
+    ]
+)
+_OVERWRITING = frozenset({"scatter", "index_copy", "index_put"})
+# A matrix product does about this many multiplications in the time of one pointwise operation.
+_PRODUCT_SPEED = 64
+# Attention by plain operators makes about this many tensors of scores.
+_SCORE_TENSORS = 4
+
+
+@dataclass
+class Usage:
+    """Inputs and weights go by name."""
+
+    read: set[str] = field(default_factory=set)
+    #: For integers that are used as indices, one more than the largest valid one.
+    bounds: dict[str, int] = field(default_factory=dict)
+    #: The index that a loss skips, or that an embedding keeps for padding.
+    ignored: dict[str, int] = field(default_factory=dict)
+    #: Indices that say where to write, and so must not repeat.
+    overwriting: set[str] = field(default_factory=set)
+    #: What is added into a norm's or a softmax's argument, and what goes into a matrix product.
+    centred: set[str] = field(default_factory=set)
+    multiplied: set[str] = field(default_factory=set)
+    #: By input, the operators that choose among its values; under "", among computed ones.
+    choices: dict[str, set[str]] = field(default_factory=dict)
+    #: The Python numbers that its operators are given.
+    constants: set[float] = field(default_factory=set)
+    #: For each operator, the cost of an element, and the sizes whose product counts the elements.
+    costs: list[tuple[float, tuple[int, ...]]] = field(default_factory=list)
+    #: By output, its number of axes.
+    ranks: dict[str, int] = field(default_factory=dict)
+
+    def work(self, size: int = 1, factor: float = 1.0) -> float:
+        """In pointwise operations on one element, with each multiple of `size` times `factor`."""
+        return sum(
+            cost * math.prod(n * factor if n % size == 0 else n for n in shape)
+            for cost, shape in self.costs
+        )
+
+
+class _Watcher(DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.usage = Usage()
+        # By tensor, the names of those whose values it holds, and of those that it is a sum of.
+        self._holds: Any = WeakTensorKeyDictionary()
+        self._sums: Any = WeakTensorKeyDictionary()
+
+    def follow(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self._holds[tensor] = self._sums[tensor] = self._holds.get(tensor, set()) | {name}
+
+    @staticmethod
+    def _names(known: Any, values: Iterable[Any]) -> set[str]:
+        return {n for t in tree.tensors(list(values)).values() for n in known.get(t, ())}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs, usage = func.overloadpacket.__name__, kwargs or {}, self.usage
+        self._see_indices(name.rstrip("_"), args)
+        result = func(*args, **kwargs)
+        given = [*args, *kwargs.values()]
+        usage.read |= self._names(self._holds, given)
+        usage.constants.update(value for value in given if type(value) in (int, float))
+        holds = self._names(self._holds, args[:1]) if name in _SAME_VALUES else set()
+        terms = (0,) if name in _SAME_VALUES else _ADDS.get(name, ())
+        sums = self._names(self._sums, (args[at] for at in terms))
+        results = list(tree.tensors(result).values())
+        for tensor in results if holds or sums else ():
+            self._holds[tensor], self._sums[tensor] = holds, sums
+        self._see_values(name, args)
+        if not func.is_view and results and not results[0].is_nested:
+            usage.costs.append(_cost(name, args, results[0]))
+        return result
+
+    def _see_values(self, name: str, args: Any) -> None:
+        usage, first = self.usage, self._names(self._sums, args[:1])
+        usage.multiplied |= self._names(self._sums, (args[at] for at in _PRODUCTS.get(name, ())))
+        by_batch = "batch_norm" in name and any(arg is True for arg in args)
+        # A norm written by hand takes its mean from itself.
+        if name in _CENTRING or by_batch or (name == "sub" and _is_reduced(args)):
+            usage.centred |= first
+        for source in self._names(self._holds, args[:1]) or [""] if name in _CHOOSING else ():
+            usage.choices.setdefault(source, set()).add(name)
+
+    def _see_indices(self, name: str, args: Any) -> None:
+        usage, ignored = self.usage, None
+        if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
+            uses = [(args[1], len(args[0]))]
+            ignored = args[2] if name == "embedding" and args[2:] and args[2] >= 0 else None
+        elif name in _ALONG_AXIS and args[0].ndim:
+            uses = [(args[2], args[0].shape[args[1]])]
+        elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+            uses, ignored = [(args[1], args[0].shape[min(1, args[0].ndim - 1)])], args[4]
+        elif name in ("index", "index_put"):
+            uses = list(zip(args[1], args[0].shape, strict=False))
+        else:
+            return
+        overwrites = name in _OVERWRITING and not (name == "index_put" and any(args[3:4]))
+        for index, bound in uses:
+            if index is None or index.dtype in (torch.bool, torch.uint8) or not index.numel():
+                continue
+            # On a GPU, the operator's own check would end all work in this process.
+            if bool(((index >= bound) & (index != ignored)).any()):
+                raise IndexError(f"index {int(index.max())} is out of range for size {bound}")
+            for source in self._holds.get(index, ()):
+                usage.bounds[source] = min(bound, usage.bounds.get(source, bound))
+                usage.ignored |= {} if ignored is None else {source: ignored}
+                usage.overwriting |= {source} if overwrites else set()
+
+
+def _is_reduced(args: Any) -> bool:
+    """Whether a subtraction's second operand is one number for each row of the first."""
+    first, second = args[:2]
+    both = isinstance(first, Tensor) and isinstance(second, Tensor)
+    return both and first.ndim == second.ndim > 0 and second.shape[-1] == 1 < first.shape[-1]
+
+
+def _cost(name: str, args: Any, result: Tensor) -> tuple[float, tuple[int, ...]]:
+    if name == "convolution":
+        return 1 / _PRODUCT_SPEED, (*result.shape, *args[1].shape[1:])
+    if name in _PRODUCTS:
+        return 1 / _PRODUCT_SPEED, (*result.shape, args[_PRODUCTS[name][0]].shape[-1])
+    if "scaled_dot_product" in name:
+        return _SCORE_TENSORS, (*args[0].shape[:-1], args[1].shape[-2])
+    return 1.0, tuple(result.shape)
+
+
+def watch(runner: Runner, example: Example, *, grad: bool) -> Usage:
+    """From one pass of a new copy. With `grad`, fused layers show their parts. Raises `SideError`."""
+    instance, watcher = runner.instance(fresh=True), _Watcher()
+
+    def call(module: nn.Module, inputs: Example) -> Any:
+        watcher.follow({**instance.tensors, **inputs.tensors()})
+        with watcher.active():
+            return call_once(module, inputs)
+
+    outputs = instance.run(Request(example=example, grad=grad, call=call)).outputs
+    return replace(watcher.usage, ranks={name: t.ndim for name, t in outputs.items()})
