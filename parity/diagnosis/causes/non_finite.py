@@ -120,4 +120,6 @@ def non_finite_cause(failure: Failure, scope: list[ModuleCall]) -> str | None:
             if all(key in made and torch.equal(made[key], found[key]) for key in found):
                 fitting.append(text)
     # A row that is all masked has such a first block too.
-    return fitting[0] if len(fitting) == 1 or (len(fitting) == 2 and "0 / 0" in fitting[0]) else None
+    return (
+        fitting[0] if len(fitting) == 1 or (len(fitting) == 2 and "0 / 0" in fitting[0]) else None
+    )

@@ -47,10 +47,20 @@ class FreeAxis:
         return {place: int(size * share) for place, share in self.places.items()}
 
     def work(self, size: int, original: Usage) -> float:
-        """What the reference would cost at this size. A loop over the axis adds operators."""
-        loops = len(self.usage.costs) != len(original.costs)
-        work = self.usage.work(self.tried, size / self.tried)
-        return (work + _OPERATOR_COST * len(self.usage.costs)) * (size / self.tried if loops else 1)
+        """What the reference would cost at this size, from how its cost grew between the two that
+        it ran at. Each operator has its own power: the 4th, for attention over an image."""
+        costs = [[_OPERATOR_COST + cost for cost in each.costs] for each in (original, self.usage)]
+        pairs = list(zip(original.costs, self.usage.costs, strict=False))
+        fixed = _OPERATOR_COST * len(pairs)
+        if len(original.costs) != len(self.usage.costs):  # A loop over the axis adds operators.
+            pairs, fixed = [(sum(costs[0]), sum(costs[1]))], 0
+
+        def grown(given: float, tried: float) -> float:
+            power = math.log(tried / given, self.tried / self.size) if given and tried else 0
+            # Strides round sizes, so a power is rarely whole. Too high a cost is the safer error.
+            return given * (size / self.size) ** max(0, math.ceil(power - 0.25))
+
+        return fixed + sum(grown(*pair) for pair in pairs)
 
 
 def odd_multiple(step: int, least: int, other_than: int) -> int:

@@ -123,17 +123,10 @@ class Usage:
     choices: dict[str, set[str]] = field(default_factory=dict)
     #: The Python numbers that its operators are given.
     constants: set[float] = field(default_factory=set)
-    #: For each operator, the cost of an element, and the sizes whose product counts the elements.
-    costs: list[tuple[float, tuple[int, ...]]] = field(default_factory=list)
+    #: What each operator costs, in pointwise operations on one element.
+    costs: list[float] = field(default_factory=list)
     #: By output, its number of axes.
     ranks: dict[str, int] = field(default_factory=dict)
-
-    def work(self, size: int = 1, factor: float = 1.0) -> float:
-        """In pointwise operations on one element, with each multiple of `size` times `factor`."""
-        return sum(
-            cost * math.prod(n * factor if n % size == 0 else n for n in shape)
-            for cost, shape in self.costs
-        )
 
 
 class _Watcher(DispatchMode):
@@ -213,14 +206,16 @@ def _is_reduced(args: Any) -> bool:
     return both and first.ndim == second.ndim > 0 and second.shape[-1] == 1 < first.shape[-1]
 
 
-def _cost(name: str, args: Any, result: Tensor) -> tuple[float, tuple[int, ...]]:
+def _cost(name: str, args: Any, result: Tensor) -> float:
     if name == "convolution":
-        return 1 / _PRODUCT_SPEED, (*result.shape, *args[1].shape[1:])
+        return result.numel() * (1 + math.prod(args[1].shape[1:]) / _PRODUCT_SPEED)
     if name in _PRODUCTS:
-        return 1 / _PRODUCT_SPEED, (*result.shape, args[_PRODUCTS[name][0]].shape[-1])
+        return result.numel() * (1 + float(args[_PRODUCTS[name][0]].shape[-1]) / _PRODUCT_SPEED)
     if "scaled_dot_product" in name:
-        return _SCORE_TENSORS, (*args[0].shape[:-1], args[1].shape[-2])
-    return 1.0, tuple(result.shape)
+        return _SCORE_TENSORS * float(math.prod(args[0].shape[:-1]) * args[1].shape[-2])
+    # A reduction reads more than it writes. A lookup reads only a part of its table.
+    read = () if name in _SAME_VALUES else tree.tensors(list(args)).values()
+    return max(tensor.numel() for tensor in (result, *read))
 
 
 def watch(runner: Runner, example: Example, *, grad: bool) -> Usage:
