@@ -127,18 +127,22 @@ class _Experts(nn.Module):
         return (F.normalize(gates, 1, -1).to(x.dtype)[..., None] * results).sum(1)
 
 
+def _experts(count: int, chosen: int, fault: str, tokens: int) -> Sides:
+    reference, candidate = _Experts(count, chosen), _Experts(count, chosen, fault)
+    candidate.load_state_dict(reference.state_dict())
+    return Sides(reference, candidate, (torch.randn(tokens, 24),), options=_BFLOAT16)
+
+
 @_report("huggingface/transformers#39581")
 def _balancing_bias_in_gates(fault: bool) -> Sides:
     """the bias that should only choose experts also weights them. It starts at zero."""
-    sides = _Experts(8, 2), _Experts(8, 2, "bias" * fault)
-    return Sides(*sides, (torch.randn(20, 24),), options=_BFLOAT16)
+    return _experts(8, 2, "bias" * fault, tokens=20)
 
 
 @_report("sgl-project/sglang#33764")
 def _router_in_16_bits(fault: bool) -> Sides:
     """the router's logits are rounded to bfloat16, which sends some tokens to other experts."""
-    sides = _Experts(128, 8), _Experts(128, 8, "narrow" * fault)
-    return Sides(*sides, (torch.randn(200, 24),), options=_BFLOAT16)
+    return _experts(128, 8, "narrow" * fault, tokens=200)
 
 
 @_report("huggingface/kernels-community#681")

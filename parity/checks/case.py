@@ -68,8 +68,8 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
         raise
     except Exception as raised:
         error = case_error(outcomes[0].error or raised)
-    if outcomes[0].error and not any(outcome.failed for outcome in outcomes):
-        outcomes, error = [Outcome()], case_error(outcomes[0].error)
+    if (deferred := outcomes[0].error) and not any(outcome.failed for outcome in outcomes):
+        outcomes, error = [Outcome()], case_error(deferred)
     if pair.reuse.cache:
         pair.reuse.cache.close()
     report = summarised(_report(pair, identity, outcomes, error))

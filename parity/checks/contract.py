@@ -65,12 +65,16 @@ def budget_advice(pair: Pair, outcome: Outcome) -> Iterator[str]:
         )
         return any(narrow) or any(_QUANTISING.search(event) for event in set(runs.events))
 
-    if outcome.failure and pair.rule.is_automatic:
-        if is_quantised(pair.original.candidate) and not is_quantised(pair.original.reference):
-            yield (
-                "The candidate looks quantised, and so inexact on purpose. Give it a budget, such "
-                "as `tolerance: {min_snr_db: 20}`, or `max_kl` or `min_top1` for logits."
-            )
+    if (
+        outcome.failure
+        and pair.rule.is_automatic
+        and is_quantised(pair.original.candidate)
+        and not is_quantised(pair.original.reference)
+    ):
+        yield (
+            "The candidate looks quantised, and so inexact on purpose. Give it a budget, such "
+            "as `tolerance: {min_snr_db: 20}`, or `max_kl` or `min_top1` for logits."
+        )
 
 
 def _check_names(

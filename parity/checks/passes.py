@@ -38,6 +38,8 @@ def check(pair: Pair, settings: object) -> Outcome:
     outcome.notes += _notes(pair)
     whole = pair.plan.scope != "modules"
     _report_scope(pair, outcome, outcome.judge(pair, original))
+    if outcome.failure and starts_from_other_weights(pair, instead := Outcome()):
+        return instead
     if not outcome.failure and whole:
         check_unrounded(pair, outcome)
     if whole:

@@ -190,7 +190,24 @@ class _Search:
             else:
                 self._run_alone(record, change)
         if together and together.outcome.failed and not self.outcome.failed:
-            self._take(pack[0][0], together.trial.label, together)
+            self._take_fewest(pack, together)
+
+    def _take_fewest(self, pack: _Pack, failed: Judged) -> None:
+        """Changes that fail only together. Those that the failure does not need are left out."""
+        for left_out in list(pack):
+            rest, trial = (
+                [each for each in pack if each is not left_out],
+                Trial(example=self.pair.example),
+            )
+            with suppress(NotApplicable, SideError):
+                for _, change in rest:
+                    trial = change.apply(trial)
+                if (
+                    rest[1:]
+                    and (judged := self._judged([r for r, _ in rest], trial)).outcome.failed
+                ):
+                    pack, failed = rest, judged
+        self._take(pack[0][0], failed.trial.label, failed)
 
     def _take(self, record: _Record, label: str, judged: Judged) -> None:
         outcome, found = self.outcome, judged.outcome

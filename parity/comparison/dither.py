@@ -46,9 +46,9 @@ class Dither:
             moved = moved.clamp_(*map(float, values.aminmax()))
         return moved if self._wide else moved.to(tensor)
 
-    def inputs(self, example: Example) -> Example:
+    def inputs(self, example: Example, kept: Collection[str] = ()) -> Example:
         def move(name: str, tensor: Tensor) -> Tensor:
-            if name not in example.data or not tensor.is_floating_point():
+            if name not in example.data or name in kept or not tensor.is_floating_point():
                 return tensor
             # Probabilities must stay within their range, and a fault may depend on the layout.
             moved = self.tensor(name, tensor, within_range=True)
@@ -57,13 +57,18 @@ class Dither:
 
         return example.map(move)
 
-    def request(self, request: Request, weights: Mapping[str, Tensor]) -> Request:
-        """With its inputs and these weights moved; the request's own replacements come first."""
+    def request(
+        self, request: Request, weights: Mapping[str, Tensor], kept: Collection[str] = ()
+    ) -> Request:
+        """With its inputs and these weights moved, all but `kept`. The request's own replacements
+        come first."""
         moved = {
-            name: self.tensor(name, request.weights.get(name, t)) for name, t in weights.items()
+            name: self.tensor(name, request.weights.get(name, t))
+            for name, t in weights.items()
+            if name not in kept
         }
         changed = {**request.weights, **moved} if moved else request.weights
-        return replace(request, example=self.inputs(request.example), weights=changed)
+        return replace(request, example=self.inputs(request.example, kept), weights=changed)
 
 
 def has_float_data(example: Example) -> bool:

@@ -26,16 +26,22 @@ NOISE_RERUNS = 6
 _ONE_ROUNDING = 0.42
 
 
-def add_noise_rerun(noise: NoiseEstimate, runner: Runner, request: Request, oracle: Result) -> None:
+def add_noise_rerun(
+    noise: NoiseEstimate,
+    runner: Runner,
+    request: Request,
+    oracle: Result,
+    deciding: Collection[str],
+) -> None:
     """Repeat `request` as another sound implementation might run it. That may round an input or
-    a weight once more, order its sums otherwise, and flip a near tie."""
+    a weight once more, order its sums otherwise, and flip a near tie. `deciding` are the
+    tensors from which the reference ranks in float32."""
     noise.remaining -= 1
     dither = Dither(_ONE_ROUNDING * rounding_unit(runner.dtype), runner.seed, noise.remaining)
-    request = dither.request(request, parameters(runner))
+    request = dither.request(request, parameters(runner), kept=deciding)
+    perturbation = Perturbation("rounding, ranks kept" if deciding else "rounding", noise.remaining)
     try:
-        rerun = runner.run(
-            replace(request, perturbation=Perturbation("rounding", noise.remaining), fresh=True)
-        )
+        rerun = runner.run(replace(request, perturbation=perturbation, fresh=True))
     except SideError:
         return
     for key, values in rerun.tensors.items():

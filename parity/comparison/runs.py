@@ -14,6 +14,7 @@ from parity.judge.statistics import identical
 from parity.runners.request import Request, call_once
 from parity.runners.result import NoiseEstimate, Result
 from parity.runners.runner import Runner
+from parity.runners.torch.wide_choices import deciding_in_float32
 
 
 class Runs:
@@ -139,7 +140,14 @@ class ReferenceRuns(Runs):
             t is not None and t.isnan().any() for t in result.tensors.values()
         )
         request = self.request(grad, torch.float32 if overflows else None)
-        add_noise_rerun(self.noise(grad), self.runner, request, oracle)
+        add_noise_rerun(self.noise(grad), self.runner, request, oracle, self._deciding)
+
+    @cached_property
+    def _deciding(self) -> frozenset[str]:
+        runner = self.runner
+        if runner.dtype.itemsize > 2 or not runner.abilities.modules:
+            return frozenset()
+        return deciding_in_float32(runner, self.request(False))
 
     def whole_noise(self, grad: bool) -> NoiseEstimate:
         while self.noise(grad).remaining:

@@ -77,5 +77,7 @@ class Change:
         return replace(
             self.edit(trial),
             label=", ".join(filter(None, (trial.label, self.label))),
-            trigger=" and ".join(filter(None, (trial.trigger, self.trigger))),
+            trigger=" and ".join(filter(None, (trial.trigger, self.trigger))).replace(
+                " and when ", " and "
+            ),
         )

@@ -93,7 +93,7 @@ class Probe:
     name: str
     summary: str
     #: `module:function`. From a `Pair`, it yields `Trial`s or `Change`s to be run and judged,
-    #: `Finding`s of its own, or notes. It raises `NotApplicable` with the reason if it does not suit.
+    #: `Finding`s of its own, or notes. If it does not suit, it raises `NotApplicable`.
     run: str
     #: It also runs after a failure, because what it finds would explain that.
     explains: bool = False

@@ -1,6 +1,7 @@
 """The steps of one diagnosis. Any of them may fail or run out of time, and the rest go on."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -106,6 +107,8 @@ class Investigation:
         self.notes[:] = [note for note in self.notes if note != _NO_ONE_MODULE]
 
     def locate_effect(self, trial: Trial, finding: Finding) -> None:
+        if finding.check == "inputs":  # It was seen directly, so it needs no experiment.
+            self.found |= {"cause": re.split("[,;]", finding.message)[0], "cause_kind": "memory"}
         with self.step("the module"):
             if self._has_modules:
                 self.found["module"] = locate_effect(self.pair, trial, finding, self.clock)

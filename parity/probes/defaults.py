@@ -1,4 +1,4 @@
-"""The probe of what still holds its initial value. Ones and zeros hide whatever is done with them."""
+"""The probe of what still holds its initial value: ones and zeros hide how they are used."""
 
 from collections.abc import Iterator
 from contextlib import suppress

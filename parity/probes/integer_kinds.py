@@ -55,7 +55,7 @@ def must_not_repeat(name: str, tensor: Tensor, usage: Usage) -> bool:
 
 def with_integers(example: Example, values: dict[str, Tensor], kinds: dict[str, Kind]) -> Example:
     """With these inputs replaced. An argument such as `max_seqlen` follows the longest group."""
-    tensors, numbers = example.tensors(), {}
+    tensors, numbers = example.tensors(), dict[str, int]()
     for name, new in values.items():
         if kinds.get(name) in ("offsets", "counts", "lengths") and new.numel() > 1:
             old, now = (t.diff() if kinds[name] == "offsets" else t for t in (tensors[name], new))

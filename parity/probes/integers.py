@@ -14,7 +14,7 @@ from parity.judge.statistics import identical
 from parity.probes.integer_kinds import Kind, integer_kinds, must_not_repeat, with_integers
 from parity.runners.torch.usage import Usage
 
-# bfloat16 holds every integer up to 256, and float16 up to 2048; it and 16-bit integers end by 65536.
+# bfloat16 holds every integer up to 256, and float16 up to 2048. float16 and int16 end by 65536.
 _POSITIONS = (4095, 70001)
 _START = re.compile(r"(^|_)(pos|position|offset|start_pos|past_len(gth)?)$", re.IGNORECASE)
 # A row of so few distinct indices is a router's choices for one token, which never repeat.
@@ -46,10 +46,10 @@ def _indices(name: str, tensor: Tensor, usage: Usage, *, tokens: bool) -> Iterat
         return
     bound, skipped = usage.bounds.get(name), usage.ignored.get(name)
     rows = tensor.sort().values if tensor.ndim > 1 and not tokens else None
-    if rows is not None and 1 < rows.shape[-1] <= _MOST_CHOICES and bool(rows.diff().all()):
-        if skipped is None:
-            yield "all alike", f"every row of {name} is the same", _like_first_row
-            return
+    choices = rows is not None and 1 < rows.shape[-1] <= _MOST_CHOICES and bool(rows.diff().all())
+    if choices and skipped is None:
+        yield "all alike", f"every row of {name} is the same", _like_first_row
+        return
     ordered = tensor.ndim == 1 and bool((tensor.diff() >= 0).all())
     if bound and not ordered:
         # A loss's targets are often the very tensor of the tokens, which cannot hold -100.

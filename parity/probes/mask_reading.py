@@ -40,9 +40,9 @@ def _shown_value(name: str, tensor: Tensor, example: Example) -> bool:
         return not padding
     ones = torch.atleast_2d(tensor != 0)
     # A query sees itself, and no sample is all padding.
-    if ones.shape[-1] == ones.shape[-2] and (diagonal := ones.diagonal(0, -2, -1)).numel() > 2:
-        if diagonal.all() or not diagonal.any():
-            return bool(diagonal.all())
+    diagonal, square = ones.diagonal(0, -2, -1), ones.shape[-1] == ones.shape[-2]
+    if square and diagonal.numel() > 2 and (diagonal.all() or not diagonal.any()):
+        return bool(diagonal.all())
     full, empty = bool(ones.all(-1).any()), bool((~ones).all(-1).any())
     return full if full != empty else bool(ones.float().mean() >= 0.5)
 

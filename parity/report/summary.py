@@ -94,13 +94,15 @@ def case_summary(case: CaseReport) -> str:
         return f"{agreement(case)}{_pass_details(case)}."
     if case.verdict != Verdict.FAIL:
         return f"No verdict on {candidate}: {_reason(case)}."
-    lead = f"{candidate} differs from {reference}"
+    lead, reason = f"{candidate} differs from {reference}", _reason(case)
     if diagnosis := case.diagnosis:
         lead += f" at {diagnosis.module}" if diagnosis.module else ""
-        found = [text for text in (diagnosis.cause, diagnosis.pattern) if text]
+        found = [
+            text for text in (diagnosis.cause, diagnosis.pattern) if text and text not in reason
+        ]
         lead += f" ({'; '.join(found)})" if found else ""
     lead += f", {case.trigger}" if case.trigger else ""
-    return f"{lead}: {_reason(case)}."
+    return f"{lead}: {reason}."
 
 
 def what_passed(case: CaseReport) -> str:

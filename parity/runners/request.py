@@ -30,10 +30,11 @@ class Perturbation(NamedTuple):
     """Small random changes inside a run, of the size of the job's rounding.
 
     rounding: the operators round as another sound implementation's might, and near ties may flip.
+    rounding, ranks kept: the same, where a top-k or a sort is decided in float32.
     choices: only the near ties. constants: each constant and table is off by one rounding.
     """
 
-    kind: Literal["rounding", "choices", "constants"]
+    kind: Literal["rounding", "rounding, ranks kept", "choices", "constants"]
     draw: int
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from parity.judge.dtypes import float64_device
 from parity.judge.statistics import Gap
@@ -94,7 +95,7 @@ class Result:
             if isinstance(leaf, int | float) or hasattr(leaf, "__array_interface__"):
                 leaf = torch.as_tensor(leaf)
             elif hasattr(leaf, "__dlpack__") and not isinstance(leaf, Tensor):
-                leaf = torch.from_dlpack(leaf)
+                leaf = from_dlpack(leaf)
             if isinstance(leaf, Tensor):
                 outputs[name] = dense_and_real(leaf)
                 # A copy, since a side may write its next result to the same memory.

@@ -13,7 +13,10 @@ from parity.diagnosis.causes.operations import DISCRETE_INPUT, INPUT, Alteration
 from parity.probes.mask_reading import Mask, read_masks
 from parity.runners.example import Example
 
-_WRITES = {"index_add": torch.index_copy, "scatter_add": torch.scatter}
+_WRITES: dict[str, Callable[..., Tensor]] = {
+    "index_add": torch.index_copy,
+    "scatter_add": torch.scatter,
+}
 # Tables and narrow integers end at a power of two.
 _LIMITS = [2**power for power in range(5, 17)]
 

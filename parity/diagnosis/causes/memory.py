@@ -48,9 +48,9 @@ def _layout(failure: Failure) -> str | None:
 
     if strided and passes(dense):
         return f"it does not follow the strides of {' or '.join(strided[:3])}"
-    if example.upstream_layout != "contiguous":
-        if passes(replace(example, upstream_layout="contiguous")):
-            return "its backward does not follow the strides of the upstream gradient"
+    plain = replace(example, upstream_layout="contiguous")
+    if example.upstream_layout != plain.upstream_layout and passes(plain):
+        return "its backward does not follow the strides of the upstream gradient"
     return None
 
 

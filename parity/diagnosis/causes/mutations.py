@@ -108,8 +108,8 @@ def _no_padding_row(op: Op) -> Any:
 def _numbers(op: Op) -> dict[int | str, float]:
     if op.name not in _ARITHMETIC | _BOUNDS or not op.floats:
         return {}
-    given: dict[int | str, Any] = {**dict(enumerate(op.args)), **op.kwargs}
-    return {at: value for at, value in given.items() if type(value) in (int, float)}
+    given: list[tuple[int | str, Any]] = [*enumerate(op.args), *op.kwargs.items()]
+    return {at: value for at, value in given if type(value) in (int, float)}
 
 
 def _has_number(op: Op) -> bool:
@@ -173,7 +173,8 @@ def _times(site: Site, value: float) -> Alteration:
 
 def factor(experiments: Experiments) -> Iterator[Hypothesis]:
     for title, site in _each(experiments, _inside):
-        if site.op.name in _ARITHMETIC | {"mean", "sum", "var", "matmul", "linear", "einsum"}:
-            if value := fit(experiments, partial(_times, site), given=1, first=1.01):
-                text = f"the result of {title} is scaled by {factor_text(value)}"
-                yield Hypothesis(text, _times(site, value))
+        if site.op.name not in _ARITHMETIC | {"mean", "sum", "var", "matmul", "linear", "einsum"}:
+            continue
+        if value := fit(experiments, partial(_times, site), given=1, first=1.01):
+            text = f"the result of {title} is scaled by {factor_text(value)}"
+            yield Hypothesis(text, _times(site, value))

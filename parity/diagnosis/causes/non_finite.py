@@ -57,7 +57,8 @@ def _by_formula(op: Op) -> Tensor:
     else:
         total = x.exp().sum(axis, keepdim=True)
         result = x.exp() / total if op.name == "softmax" else x - total.log()
-    return result.to(op.kwargs.get("dtype") or op.args[0].dtype)
+    dtype: torch.dtype = op.kwargs.get("dtype") or op.args[0].dtype
+    return result.to(dtype)
 
 
 def _at_least_float32(op: Op) -> torch.dtype:

@@ -142,9 +142,9 @@ def find_cause(failure: Failure, location: Location | None) -> Explanation | Non
     if text := memory_cause(failure):
         return Explanation("memory", text)
     search = _Search(failure, location)
-    if rows and rows[0].question == "finite":
-        if text := non_finite_cause(failure, list(search.scopes[0])):
-            return Explanation("non-finite", text)
+    not_finite = rows and rows[0].question == "finite"
+    if not_finite and (text := non_finite_cause(failure, list(search.scopes[0]))):
+        return Explanation("non-finite", text)
     try:
         for cause in CAUSES.values():
             # In float64, all that close the gap on two inputs are one change in other words.

@@ -151,7 +151,7 @@ def _axes_of(pair: Pair, group: list[Place], size: int) -> Iterator[FreeAxis]:
 
 
 def _in_proportion(pair: Pair, size: int, groups: Mapping[int, list[Place]]) -> FreeAxis | None:
-    """With axes of half or twice the size: a rotary table, or a gate that is fused with its input."""
+    """With axes of half or twice the size: a rotary table, or a gate fused with its input."""
     for other in (size / 2, size * 2):
         if others := groups.get(int(other)) if other % 1 == 0 and min(size, other) > 2 else None:
             places = _together(groups[size]) | dict.fromkeys(others, Fraction(int(other), size))

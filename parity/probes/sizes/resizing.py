@@ -52,9 +52,9 @@ def _data(tensor: Tensor, axis: int, size: int, source: torch.Generator) -> Tens
 
 def _table(tensor: Tensor, axis: int, size: int) -> Tensor:
     """A rotary table holds each angle twice, and a kernel may read only one of the two."""
-    if axis == tensor.ndim - 1 and tensor.shape[-1] % 2 == 0 == size % 2:
-        if torch.equal(*(halves := tensor.chunk(2, -1))):
-            return torch.cat([_cycled(halves[0], axis, size // 2)] * 2, -1)
+    even_width = axis == tensor.ndim - 1 and tensor.shape[-1] % 2 == 0 == size % 2
+    if even_width and torch.equal(*(halves := tensor.chunk(2, -1))):
+        return torch.cat([_cycled(halves[0], axis, size // 2)] * 2, -1)
     return _cycled(tensor, axis, size)
 
 

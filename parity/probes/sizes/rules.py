@@ -1,4 +1,4 @@
-"""Says in a phrase at which sizes a candidate fails, if one simple rule fits all that were tried."""
+"""Says in a phrase at which sizes a candidate fails, if one simple rule fits all those tried."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -44,7 +44,7 @@ def rule_for(fails_at: Callable[[int], bool], *, failing: int, given: int) -> st
             except NotApplicable:
                 break
         return f"is above {low}" if above else "is 1" if high == 2 else f"is below {high}"
-    # A kernel that is wrong at other sizes is often right at 1, where there is nothing to get wrong.
+    # A kernel that is wrong at other sizes is often right at 1, where little can go wrong.
     fitting = (
         text for text, rule in _rules() if all(rule(n) == seen[n] for n in seen if n > 1 or seen[n])
     )

@@ -21,6 +21,8 @@ _DECIDES = {
 }
 # These return values and their indices.
 _SELECTS = re.compile(r"(topk|sort|max|min|(adaptive_)?max_pool\dd(_with_indices)?)$")
+#: The choices that a router makes.
+RANKING = frozenset({"topk", "sort", "argmax", "argmin"})
 # A tie is near within a few of the job's roundings, plus what a long float32 sum can lose.
 _JOB_UNITS, _FLOAT32_UNITS = 4, 256
 # At the kinks of a large tensor rounding flips plenty, so the margin shrinks to flip about so many.
@@ -31,11 +33,14 @@ _CERTAIN = 4
 
 
 class FlippedChoices(DispatchMode):
-    def __init__(self, dtype: torch.dtype, seed: int, draw: int) -> None:
+    def __init__(
+        self, dtype: torch.dtype, seed: int, draw: int, *, wide_ranks: bool = False
+    ) -> None:
+        """With `wide_ranks`, only float32's rounding can flip a ranking."""
         super().__init__()
-        self._margin = _JOB_UNITS * rounding_unit(dtype) + _FLOAT32_UNITS * rounding_unit(
-            torch.float32
-        )
+        of_sums = _FLOAT32_UNITS * rounding_unit(torch.float32)
+        self._margin = _JOB_UNITS * rounding_unit(dtype) + of_sums
+        self._rank_margin = of_sums if wide_ranks else self._margin
         # Two draws in a row move each value in opposite directions, so one of them crosses the tie.
         self._source, self._sign = generator(seed, "choices", draw // 2), (-1) ** draw
 
@@ -43,25 +48,25 @@ class FlippedChoices(DispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if name in _DECIDES:
             at = _DECIDES[name]
-            return func(
-                *args[:at], self._moved(args[at], kink=in_backward()), *args[at + 1 :], **kwargs
-            )
+            moved = self._moved(name, args[at], kink=in_backward())
+            return func(*args[:at], moved, *args[at + 1 :], **kwargs)
         if name in ("relu", "relu_"):
             # Its backward reads the choice from its result.
-            moved = self._moved(args[0], kink=True)
+            moved = self._moved(name, args[0], kink=True)
             flipped = moved.where((moved > 0) != (args[0] > 0), args[0])
             return func(args[0].copy_(flipped) if name == "relu_" else flipped)
         result = func(*args, **kwargs)
         if not _SELECTS.match(name) or not isinstance(result, tuple):
             return result
-        values, indices = func(self._moved(args[0], kink="pool" in name), *args[1:], **kwargs)
+        values, indices = func(self._moved(name, args[0], kink="pool" in name), *args[1:], **kwargs)
         return values.where(indices != result[1], result[0]), indices
 
-    def _moved(self, tensor: Tensor, *, kink: bool) -> Tensor:
+    def _moved(self, operator: str, tensor: Tensor, *, kink: bool) -> Tensor:
         # Whole numbers are exact: masks, counts, and the zeros of a ReLU.
         if not tensor.is_floating_point() or not (inexact := tensor != tensor.round()).any():
             return tensor
         size = tensor.abs() + tensor[inexact].abs().median()
         noise = torch.randn(tensor.shape, generator=self._source, dtype=torch.float32, device="cpu")
-        margin = min(self._margin, _FLIPS / tensor.numel()) if kink else _CERTAIN * self._margin
+        near = self._rank_margin if operator in RANKING else self._margin
+        margin = min(near, _FLIPS / tensor.numel()) if kink else _CERTAIN * near
         return tensor.where(~inexact, tensor + noise.to(tensor) * (self._sign * margin) * size)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ from parity.spec.contract import UPSTREAM
 
 _PERTURBING: Mapping[str, tuple[Callable[[torch.dtype, int, int], DispatchMode], ...]] = {
     "rounding": (FlippedChoices, OtherRounding),
+    "rounding, ranks kept": (partial(FlippedChoices, wide_ranks=True), OtherRounding),
     "choices": (FlippedChoices,),
     "constants": (RoundedConstants,),
 }

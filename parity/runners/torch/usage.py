@@ -84,7 +84,7 @@ _CHOOSING = frozenset(
         "cummax",
     ]
 )
-# They have an axis, then an index. Where one without a reduction writes twice, either value may stay.
+# They have an axis, then an index.
 _ALONG_AXIS = frozenset(
     [
         "index_select",
@@ -98,6 +98,7 @@ _ALONG_AXIS = frozenset(
         "index_reduce",
     ]
 )
+# Where one of these writes twice, either value may stay.
 _OVERWRITING = frozenset({"scatter", "index_copy", "index_put"})
 # A matrix product does about this many multiplications in the time of one pointwise operation.
 _PRODUCT_SPEED = 64
@@ -219,7 +220,7 @@ def _cost(name: str, args: Any, result: Tensor) -> float:
 
 
 def watch(runner: Runner, example: Example, *, grad: bool) -> Usage:
-    """From one pass of a new copy. With `grad`, fused layers show their parts. Raises `SideError`."""
+    """One pass of a new copy. With `grad`, fused layers show their parts. Raises `SideError`."""
     instance, watcher = runner.instance(fresh=True), _Watcher()
 
     def call(module: nn.Module, inputs: Example) -> Any:
