@@ -86,7 +86,8 @@ class Ties:
                 noise = torch.randn(
                     values.shape, generator=source, dtype=values.dtype, device="cpu"
                 )
-                step = sign * _NUDGE * rounding_unit(torch.float64) * values.abs().max()
+                size = float(values.abs().max()) or 1.0
+                step = sign * _NUDGE * rounding_unit(torch.float64) * size
                 nudged[name] = values + step * noise
         try:
             return runner.run(replace(request, example=request.example.with_values(nudged)))

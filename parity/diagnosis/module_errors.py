@@ -244,7 +244,7 @@ class ModuleErrors:
 
     def allowed(self, oracle: Sketch, reference: Sketch | None) -> Limit:
         if self.failure.kind == "logic":
-            return Rule.logic_limit(oracle.size, self._greatest, Gap())
+            return Rule.logic_limit(oracle.size, self._greatest, Gap(), torch.float64)
         if self.failure.kind == "budget":
             return Limit(
                 Gap(self.failure.budget, math.inf), Gap(oracle.size.rms + self._greatest / 100, 1)

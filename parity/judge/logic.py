@@ -20,7 +20,7 @@ def ask_logic(evidence: Evidence, size: Gap, keep: Tensor | None) -> ErrorAndLim
         return None  # Float32 may overflow as soundly as the job's dtype does.
 
     def limited(baseline: Baseline) -> ErrorAndLimit:
-        limit = Rule.logic_limit(size, evidence.largest_gradient, allowance)
+        limit = Rule.logic_limit(size, evidence.largest_gradient, allowance, evidence.oracle.dtype)
         return against("logic", error, limit, baseline)
 
     # Each allowance costs runs, so it is worked out only if the margin would be close without it.

@@ -74,9 +74,11 @@ class Rule:
         return Limit(_MULTIPLES, reference_error + rounding)
 
     @staticmethod
-    def logic_limit(size: Gap, largest_gradient: float, allowance: Gap) -> Limit:
+    def logic_limit(
+        size: Gap, largest_gradient: float, allowance: Gap, oracle_dtype: torch.dtype
+    ) -> Limit:
         """On the gap between the oracle and the widened candidate."""
-        noise = typical_size(FLOAT64_NOISE * largest_gradient)
+        noise = typical_size(_gradient_noise(oracle_dtype) * largest_gradient)
         return Limit(_MULTIPLES, size * rounding_unit(torch.float32) + noise + allowance)
 
     @staticmethod
@@ -119,5 +121,8 @@ def typical_size(rms: float) -> Gap:
 
 def is_zero_gradient(rms: float, largest_gradient: float, oracle_dtype: torch.dtype) -> bool:
     """Whether the oracle's gradient is zero in exact arithmetic, like an attention key bias's."""
-    noise = FLOAT64_NOISE if oracle_dtype == torch.float64 else _FLOAT32_NOISE
-    return rms <= noise * largest_gradient
+    return rms <= _gradient_noise(oracle_dtype) * largest_gradient
+
+
+def _gradient_noise(oracle_dtype: torch.dtype) -> float:
+    return FLOAT64_NOISE if oracle_dtype == torch.float64 else _FLOAT32_NOISE

@@ -92,9 +92,9 @@ def moved_weights(pair: Pair) -> Iterator[Change | Finding | str]:
     ]
     if hidden := _hidden_steps(pair) if unmoved else []:
         message = (
-            f"{', '.join(hidden[:3])} still holds its initial value and has no counterpart in the "
-            "candidate, so a wrong or missing step there would pass; give the reference trained "
-            "or random values, and make the candidate from it again"
+            f"the reference is still as initialised in {', '.join(hidden[:3])}, which the "
+            "candidate does not hold, so a wrong or missing step there would pass; give the "
+            "reference trained or random values, and make the candidate from it again"
         )
         yield Finding(check="moved-weights", verdict=Verdict.INCONCLUSIVE, message=message)
     elif unmoved and not pair.original.candidate.backward:

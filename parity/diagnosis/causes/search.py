@@ -146,7 +146,7 @@ def find_cause(failure: Failure, location: Location | None) -> Explanation | Non
     if not_finite and (text := non_finite_cause(failure, list(search.scopes[0]))):
         return Explanation("non-finite", text)
     try:
-        for cause in CAUSES.values():
+        for cause in sorted(CAUSES.values(), key=lambda cause: cause.general):
             # In float64, all that close the gap on two inputs are one change in other words.
             settled = search.fits and (cause.general or failure.kind == "logic")
             if not (settled or (search.partial and not search.fits)):

@@ -43,30 +43,32 @@ class MemoryGuard(DispatchMode):
         self._zeroed = zeroed
         self._margins: list[tuple[str, Tensor, float]] = []
 
-    def _like(self, name: str, tensor: Tensor, *, zeroed: bool) -> Tensor:
+    def _like(self, name: str, tensor: Tensor, before: int, *, zeroed: bool) -> Tensor:
         # An integer that is read by mistake may be used as an index, so it is a harmless one.
         fill = 0 if zeroed else torch.nan if tensor.is_floating_point() else 1
         extent = _extent(tensor)
         after = min(_LEAST_AFTER + _BLOCK * max(tensor.stride()[-2:], default=0), _MOST_AFTER)
-        whole = tensor.new_full((_BEFORE + extent + after,), fill)
+        whole = tensor.new_full((before + extent + after,), fill)
         if len(self._margins) < 2 * _MOST_KEPT:
-            self._margins += [(name, whole[:_BEFORE], fill), (name, whole[-after:], fill)]
+            self._margins += [(name, whole[:before], fill), (name, whole[-after:], fill)]
         # Not a view, since autograd restricts what may be done to one.
         inner = tensor.new_empty(0)
-        return inner.set_(whole.untyped_storage(), _BEFORE, tensor.shape, tensor.stride())
+        return inner.set_(whole.untyped_storage(), before, tensor.shape, tensor.stride())
 
     def enclose(self, name: str, tensor: Tensor) -> Tensor:
         """A copy of `tensor` with margins. Gradients flow through it."""
         if not _can_enclose(tensor):
             return tensor
         with without_modes(), torch.enable_grad():
-            return self._like(name, tensor.detach(), zeroed=name in self._zeroed).copy_(tensor)
+            enclosed = self._like(name, tensor.detach(), _BEFORE, zeroed=name in self._zeroed)
+            return enclosed.copy_(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket.__name__ in _UNINITIALISED and _can_enclose(result):
             name = f"a new tensor of shape {list(result.shape)}"
-            return self._like(name, result, zeroed=NEW_TENSORS in self._zeroed)
+            # No margin before it: autograd relies on a new tensor starting its storage.
+            return self._like(name, result, 0, zeroed=NEW_TENSORS in self._zeroed)
         return result
 
     def overrun(self) -> list[str]:

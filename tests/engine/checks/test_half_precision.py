@@ -74,7 +74,8 @@ class SpeltOutNorm(torch.nn.Module):
     ],
 )
 def test_a_norm_must_keep_the_references_cast_to_float32(compare, widens, candidate, verdict):
-    report = compare(SpeltOutNorm(widens), candidate, activations(), dtype="float16")
+    options = {"dtype": "float16", "probes": ["half-range"]}
+    report = compare(SpeltOutNorm(widens), candidate, activations(), **options)
     assert (report.verdict, half_range(report).status) == (verdict, verdict)
 
 

@@ -122,13 +122,13 @@ def test_a_fault_in_the_gradient_of_a_loss_is_not_drowned_by_the_logits(compare)
     assert failing_probes(compare(reference, wrong, x)) == ["small-outputs"]
 
 
-def test_an_unknown_module_gets_other_lengths_only_when_they_are_asked_for(compare):
+def test_an_unknown_module_gets_other_lengths(compare):
     reference = block()
     wrong = variant(reference, **after_norm(lambda self, y: y * (1.01 if y.shape[1] > 64 else 1)))
-    args, probes = (activations(), padding()), ["auto", "lengths"]
-    assert compare(reference, wrong, args).verdict == "pass"
-    assert failing_probes(compare(reference, wrong, args, probes=probes)) == ["lengths"]
-    assert compare(reference, Fused(reference), args, probes=probes).verdict == "pass"
+    args = activations(), padding()
+    assert compare(reference, wrong, args, probes="none").verdict == "pass"
+    assert failing_probes(compare(reference, wrong, args)) == ["lengths"]
+    assert compare(reference, Fused(reference), args).verdict == "pass"
 
 
 def test_values_frozen_at_tracing_fail_on_fresh_inputs(compare):
@@ -222,7 +222,7 @@ def test_the_report_lists_every_probe_and_why_some_did_not_apply(compare):
     probes = compare(reference, Fused(reference), activations()).cases[0].probes
     assert [probe.name for probe in probes] == list(PROBES)
     assert all(probe.detail for probe in probes)
-    assert {p.name: p.status for p in probes}["lengths"] == "not_applicable"
+    assert {p.name: p.status for p in probes}["half-range"] == "not_applicable"
 
 
 def test_a_candidate_that_raises_on_a_probe_is_said_to(compare):
@@ -257,7 +257,8 @@ def in_float32(function):
 def test_exp_without_its_shift_fails_outside_attention_too(compare, dtype, reference, sound, naive):
     x = activations()[0]
     assert compare(reference, in_float32(sound), x, dtype=dtype).verdict == "pass"
-    assert failing_probes(compare(reference, in_float32(naive), x, dtype=dtype)) == ["exp-range"]
+    report = compare(reference, in_float32(naive), x, dtype=dtype, probes=["exp-range"])
+    assert failing_probes(report) == ["exp-range"]
 
 
 def test_the_logits_behind_a_norm_are_enlarged_through_the_head(compare):

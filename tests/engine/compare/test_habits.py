@@ -99,8 +99,8 @@ def test_a_norm_weight_of_ones_may_have_been_folded_into_the_next_matrix(compare
     reference = nn.Sequential(nn.RMSNorm(16, eps=1e-6), nn.Linear(16, 8))
     folded = nn.Sequential(nn.RMSNorm(16, 1e-6, elementwise_affine=False), reference[1])
     case = compare(reference, folded, activations()).cases[0]
-    assert (case.verdict, list(case.coverage.unchecked)) == ("pass", ["0.weight"])
-    assert "their gradients went unchecked" in case.notes[0]
+    assert (case.verdict, list(case.coverage.unchecked)) == ("inconclusive", ["0.weight"])
+    assert "give the reference trained or random values" in case.summary
 
 
 def test_one_folded_weight_does_not_excuse_another_that_is_detached(compare):
@@ -153,10 +153,11 @@ def test_a_pruned_module_matches_its_baked_form(compare):
     assert report.verdict == "pass", report.summary
 
 
-def test_a_fold_that_rounds_away_in_bfloat16_passes(compare):
+def test_a_fold_that_rounds_away_in_bfloat16_is_no_fault_and_proves_nothing(compare):
     reference = nn.Sequential(nn.Conv1d(12, 8, 3), nn.BatchNorm1d(8)).eval().bfloat16()
-    report = compare(reference, nn.utils.fuse_conv_bn_eval(*reference), activations().bfloat16())
-    assert report.verdict == "pass", report.summary
+    folded, x = nn.utils.fuse_conv_bn_eval(*reference), activations().bfloat16()
+    assert compare(reference, folded, x, probes="none").verdict == "pass"
+    assert compare(reference, folded, x).verdict == "inconclusive"
 
 
 def test_a_norm_that_rebinds_its_running_statistics_passes_in_train_mode(compare):

@@ -83,7 +83,10 @@ def test_a_reference_that_zeroes_its_padding_does_not_demand_it(compare):
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     nested, dense = (torch.nn.TransformerEncoder(layer, 1, None, on) for on in (True, False))
     masks = {"src_key_padding_mask": ~padding()}
-    assert compare(nested, dense, activations(), masks).verdict == "pass"
+    assert compare(nested, dense, activations(), masks, probes="none").verdict == "pass"
+    # Its one real difference, which the probe tries last.
+    summary = compare(nested, dense, activations(), masks).summary
+    assert "hides a whole row: output is NaN" in summary
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "fail")])

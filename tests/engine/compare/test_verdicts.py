@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import parity
+from parity.core.registry import PROBES
 from tests.engine.blocks import (
     Block,
     Fused,
@@ -160,7 +161,7 @@ def test_a_16_bit_candidate_that_refuses_float64_is_asked_about_logic_in_float32
 
 def test_rounding_the_scores_is_no_fault_against_a_reference_that_does_not(compare):
     def textbook(q, k, v):
-        return (q @ k.mT / 4).softmax(-1) @ v
+        return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
 
     torch.manual_seed(0)
     args = tuple((torch.randn(3, 2, 2, 12, 16) * 4).bfloat16())
@@ -257,13 +258,21 @@ def test_ties_among_16_bit_inputs_may_be_broken_either_way(compare):
     assert compare(lambda x: x.max(-1).values, lambda x: x[..., 1:].amax(-1), x).verdict == "fail"
 
 
-def test_a_norm_written_by_hand_passes_in_float16(compare):
+def test_a_norm_written_by_hand_in_float16_fails_only_where_its_gradient_is_nan(compare):
     def by_hand(x):
         centred = x - x.mean(-1, keepdim=True)
         return centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
 
     reference = nn.LayerNorm(16, elementwise_affine=False)
-    assert compare(reference, by_hand, activations(), dtype="float16").verdict == "pass"
+    others = [name for name in PROBES if name not in ("zeros", "widths")]
+    report = compare(reference, by_hand, activations(), dtype="float16")
+    assert "a row or a block is all zeros: the gradient of input is NaN" in report.summary
+    for probe in (
+        compare(reference, by_hand, activations(), dtype="fp16", probes=others).cases[0].probes
+    ):
+        assert probe.status != "fail", probe
+    widened = compare(reference, lambda x: by_hand(x.float()).to(x.dtype), activations().half())
+    assert widened.verdict == "pass", widened.summary
 
 
 def test_tensors_inside_a_plain_object_and_complex_ones_are_compared(compare):

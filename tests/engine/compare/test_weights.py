@@ -87,6 +87,7 @@ def test_the_rounding_of_folded_weights_is_no_fault_and_a_wrong_fold_is(
     torch.manual_seed(0)
     reference = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
     reference(torch.randn(8, 3, 8, 8))
+    nn.init.normal_(reference[1].weight, 1, 0.2)
     reference.eval().to(dtype)
     norm = copy.deepcopy(reference[1])
     norm.eps = epsilon

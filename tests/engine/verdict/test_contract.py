@@ -33,7 +33,9 @@ def test_a_kernel_that_misreads_another_dtype_fails_with_the_line_to_add(compare
     assert compare(*sides, contract={"dtypes": ["float16"]}).verdict == "pass"
 
 
-@pytest.mark.parametrize(("shapes", "lengths"), [("fixed", {32}), ({"x": {1: 16}}, {16, 32, 144})])
+@pytest.mark.parametrize(
+    ("shapes", "lengths"), [("fixed", {32}), ({"x": {1: 16}}, {16, 32, 48, 144, 4368})]
+)
 def test_the_candidate_gets_only_the_shapes_that_it_takes(compare, shapes, lengths):
     seen = set()
 
