@@ -22,7 +22,7 @@ from benchmarks.detection.tables import share, table
 from benchmarks.field.entries import Entry
 from parity.engine import preload
 
-GROUPS = ("trained", "libraries", "unseen", "reported", "further", "hidden")
+GROUPS = ("trained", "libraries", "unseen", "reported", "further", "hidden", "fresh")
 
 
 @dataclass(frozen=True)

@@ -109,14 +109,16 @@ def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:
 
 
 def starts_from_other_weights(pair: Pair, outcome: Outcome) -> bool:
-    if pair.candidate.abilities.rebuilds or not (names := pair.candidate.weight_map.differing):
+    names = pair.candidate.weight_map.differing
+    if pair.candidate.abilities.rebuilds or pair.rule.budget or not names:
         return False
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
     outcome.find(
         "weights",
         Verdict.INCONCLUSIVE,
         f"the two sides start from different weights ({listed}), so their results say nothing "
-        "of the implementation; load the reference's state_dict into the candidate",
+        "of the implementation; load the reference's state_dict into the candidate or, if they are "
+        "quantised, give a budget such as `tolerance: {min_snr_db: 20}`",
     )
     return True
 

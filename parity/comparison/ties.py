@@ -55,7 +55,8 @@ class Ties:
             return finite
         if not sample.reference.is_floating_point():
             return _judge_indices(sample, others, self._reference.trial.first_of_ties)
-        return _judge_sum(sample, [oracle, *others]) or finite
+        exact = [oracle, *others]
+        return _judge_values(sample, exact) or _judge_sum(sample, exact) or finite
 
     def _agree(self, sample: Sample) -> bool:
         """Whether the two sides plainly broke any ties alike, which spares the runs below."""
@@ -98,6 +99,21 @@ class Ties:
 def _jumps(oracle: Tensor, other: Tensor) -> bool:
     measured = measure(oracle, other, keep=oracle.isfinite() & other.isfinite(), locate=False)
     return measured.between.largest > _JUMP * measured.size.largest
+
+
+def _judge_values(sample: Sample, exact: list[Tensor]) -> TensorRow | None:
+    """An output such as a router's gates holds the same values wherever the ties put them."""
+    first, *others = (t.flatten().sort().values for t in exact)
+    if sample.is_gradient or sample.real is not None or any(_jumps(first, t) for t in others):
+        return None
+    error, own = (
+        float((t.flatten().sort().values.to(first) - first).abs().max())
+        for t in (sample.candidate, sample.reference)
+    )
+    limit = 2 * own + _SUM_UNITS * rounding_unit(sample.reference.dtype) * float(first.abs().max())
+    return sample.row(
+        ErrorAndLimit("ties", error, limit, wording.TIED_VALUES, wording.OTHER_VALUES)
+    )
 
 
 def _judge_sum(sample: Sample, exact: list[Tensor]) -> TensorRow | None:

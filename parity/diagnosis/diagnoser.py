@@ -34,8 +34,9 @@ class Diagnoser:
         has_state = any(each.message.startswith(DEPENDS) for each in failed[:1])
         effects = [each for each in failed if each.check in ("inputs", "history")]
         module = outcome.failed_module if outcome and not has_state else None
-        whole, pair, trigger = pair, module.pair if module else pair, report.trigger
-        investigation = Investigation(pair, Clock(CASE_SECONDS if early else _LATE_CASE_SECONDS))
+        clock = Clock(CASE_SECONDS if early else _LATE_CASE_SECONDS)
+        investigation = Investigation(pair, module, clock)
+        pair, trigger = investigation.pair, report.trigger
         if not outcome:
             investigation.profile()  # Within a budget, users still want the error by module.
         elif self._spent >= _SWEEP_SECONDS[1]:
@@ -54,7 +55,7 @@ class Diagnoser:
             shrink = shrink and not pair.candidate.contract.shapes
             investigation.run(outcome.failure or pair.original, shrink=shrink)
         if outcome and outcome.change and early:
-            trigger = investigation.refine(whole, outcome.change) or trigger
+            trigger = investigation.refine(outcome.change) or trigger
         if module and module.name:
             investigation.place_in(module.name)
         seconds = round(time.perf_counter() - start, 3)

@@ -11,8 +11,7 @@ from parity.comparison.rows import Comparison
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.diagnosis.clock import Clock
-from parity.probes.history import disturbance
-from parity.probes.values import other_values
+from parity.probes.history import disturbance, routines
 from parity.report.schema import Finding
 
 
@@ -36,7 +35,7 @@ def locate_effect(pair: Pair, trial: Trial, finding: Finding, clock: Clock) -> s
         return any(each.message.split()[1] == finding.message.split()[1] for each in found)
 
     def is_disturbed(pair: Pair, comparison: Comparison) -> bool:
-        return disturbance(comparison.candidate, other_values(pair.example, pair.seed))[0] > 1
+        return any(disturbance(comparison.candidate, each)[0] > 1 for each in routines(pair))
 
     shows = has_effect if finding.check == "inputs" else is_disturbed
     return _innermost(pair, pair.compare(replace(trial, label="")), shows, clock)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -87,6 +87,10 @@ class Failure:
     clock: Clock
     #: An opaque 16-bit candidate can run in float32, and differs there too.
     in_float32: bool = False
+    #: The outputs differ, but are so few numbers that the gradients are studied with them.
+    whole_pass: bool = False
+    #: The search found it at other sizes than the user's.
+    resized: bool = False
 
     @property
     def trial(self) -> Trial:
@@ -176,9 +180,9 @@ class Failure:
     def failed_rows(self) -> list[TensorRow]:
         return _failed_rows(self.comparison)
 
-    def at(self, stage: Pass) -> "Failure":
-        """The same in another pass, keeping the instances that were built."""
-        other = replace(self, stage=stage)
+    def changed(self, **fields: Any) -> "Failure":
+        """With other fields that leave the trial and the dtype, so the instances are kept."""
+        other = replace(self, **fields)
         built = ("reference", "candidate", "oracle")
         vars(other).update({name: vars(self)[name] for name in built if name in vars(self)})
         return other
@@ -232,9 +236,7 @@ def _failure_in(pair: Pair, comparison: Comparison, clock: Clock) -> Failure | N
     elif rows and all(row.no_grad for row in rows):
         stage = "no_grad"
     failure = Failure(pair=pair, comparison=comparison, kind="opaque", stage=stage, clock=clock)
-    if pair.rule.budget and (
-        pair.candidate.implementation.lossy or comparison.evidence.logic_refusal
-    ):
+    if pair.rule.budget:
         return replace(failure, kind="budget") if rows else None
     if comparison.evidence.logic_refusal:
         if comparison.evidence.logic_dtype == torch.float32 and rows:

@@ -121,7 +121,9 @@ class ModuleErrors:
             return self.observed if failure.kind == "logic" and failure.backward else None
         wide = failure.pair.candidate.instance(torch.float64, failure.trial.weights)
         modules = paired_modules(failure.reference, wide)[1]
-        return replace(self.observed, candidate=record(failure.at("forward"), wide, modules))
+        return replace(
+            self.observed, candidate=record(failure.changed(stage="forward"), wide, modules)
+        )
 
     @property
     def _folded(self) -> float:

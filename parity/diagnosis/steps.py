@@ -10,7 +10,7 @@ from typing import Any
 from parity.checks.trials import judge_trial
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
-from parity.comparison.scope import judge_modules
+from parity.comparison.scope import FailedModule, judge_modules
 from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.core.errors import SideError, describe
 from parity.diagnosis.causes.search import find_cause
@@ -27,7 +27,8 @@ from parity.diagnosis.smallest import find_smallest
 from parity.probes.behaviour import movement
 from parity.report.base import Verdict
 from parity.report.schema import Finding
-from parity.runners.request import Request
+from parity.runners.example import Example
+from parity.runners.request import ModuleCall, Request
 from parity.runners.torch.internals import uncompiled
 
 log = logging.getLogger(__name__)
@@ -38,12 +39,16 @@ _NO_ONE_MODULE = "No one module is less accurate than the reference's."
 
 
 class Investigation:
-    def __init__(self, pair: Pair, clock: Clock) -> None:
-        self.pair, self.clock = pair, clock
+    def __init__(self, whole: Pair, module: FailedModule | None, clock: Clock) -> None:
+        """With a `module`, only that is studied."""
+        self._whole, self._module = whole, module
+        self.pair, self.clock = (pair := module.pair if module else whole), clock
         #: The fields of the `Diagnosis`.
         self.found: dict[str, Any] = {}
         self.notes: list[str] = []
         self._location: Location | None = None
+        #: A cause was found, and there is a reason not to state it.
+        self._doubted = False
         self._has_modules = pair.reference.abilities.modules and pair.candidate.abilities.modules
 
     @contextmanager
@@ -87,7 +92,9 @@ class Investigation:
                 self._explain(failure.timed(self.clock.share(0.6 if shrink else 1)))
         if self._has_modules and failure.kind == "opaque" and not self.found.get("cause"):
             with self.step("the module"):
-                self._locate_alone(comparison)
+                self._study_alone(comparison)
+        if self._has_modules and not list(self.pair.reference.plain.children()):
+            self.found["module"] = ""  # There is no other place.
         if (
             shrink
             and self.pair.reference.abilities.function
@@ -107,8 +114,9 @@ class Investigation:
         self.notes[:] = [note for note in self.notes if note != _NO_ONE_MODULE]
 
     def locate_effect(self, trial: Trial, finding: Finding) -> None:
-        if finding.check == "inputs":  # It was seen directly, so it needs no experiment.
-            self.found |= {"cause": re.split("[,;]", finding.message)[0], "cause_kind": "memory"}
+        # It was seen directly, so it needs no experiment.
+        kind = "memory" if finding.check == "inputs" else "state"
+        self.found |= {"cause": re.split("[,;]", finding.message)[0], "cause_kind": kind}
         with self.step("the module"):
             if self._has_modules:
                 self.found["module"] = locate_effect(self.pair, trial, finding, self.clock)
@@ -129,9 +137,9 @@ class Investigation:
             if movement(pair, first, fresh)[0] <= 1:
                 self.found |= {"cause": "it keeps state from earlier calls", "cause_kind": "state"}
 
-    def refine(self, pair: Pair, change: Change) -> str | None:
-        """A more exact trigger. `pair` is the whole model's."""
-        clock = self.clock.share(0.5)
+    def refine(self, change: Change) -> str | None:
+        """A more exact trigger."""
+        pair, clock = self._whole, self.clock.share(0.5)
 
         def fails(other: Change) -> bool:
             clock.check()
@@ -178,8 +186,8 @@ class Investigation:
         self.notes.append(narrow_by_backend(failure))
         return failure
 
-    def _locate_alone(self, comparison: Comparison) -> None:
-        """Through 16-bit rounding, judging each module alone finds a fault more surely."""
+    def _study_alone(self, comparison: Comparison) -> None:
+        """Through 16-bit rounding, a module alone shows a fault, and its cause, more surely."""
         self.clock.check()
         failed = (
             judge_modules(self.pair, comparison).failed if self.pair.rule.is_automatic else None
@@ -187,6 +195,12 @@ class Investigation:
         if failed and not f"{self.found.get('module')}.".startswith(f"{failed.name}."):
             self.found["module"] = failed.name
             self.notes[:] = [note for note in self.notes if note != _NO_ONE_MODULE]
+        if failed and failed.name == self.found["module"] and not self._doubted:
+            alone = Investigation(self.pair, failed, self.clock.share(0.7))
+            if failure := choose_failure(alone.pair, alone.pair.original, alone.clock):
+                with self.step("the cause"), uncompiled():
+                    alone._explain(failure)
+                    self.found |= alone.found
 
     def _survives(self, failure: Failure, errors: ModuleErrors) -> bool:
         return errors.gap > 0 and errors.gap >= _SURVIVES * min(failure.observed_gap, 1.0)
@@ -195,7 +209,9 @@ class Investigation:
         location = Location(errors)
         if errors.failure.backward and errors.failure.kind != "logic":
             # Gradients may be the first to show what forward lost to rounding.
-            ahead = Location(ModuleErrors(errors.failure.at("forward"), compiled=errors.compiled))
+            ahead = Location(
+                ModuleErrors(errors.failure.changed(stage="forward"), compiled=errors.compiled)
+            )
             location = ahead if ahead.culprit else location
         self._location, culprit = location, location.culprit
         self.found |= {
@@ -222,17 +238,30 @@ class Investigation:
             self.notes.append(f"Also wrong on their own: {', '.join(others[:3])}{more}.")
 
     def _explain(self, failure: Failure) -> None:
-        explanation = find_cause(failure, self._location)
+        explanation = find_cause(failure, self._location, self._given())
+        self._doubted = bool(explanation and (explanation.rival or explanation.doubt))
         if explanation and explanation.rival:
             self.notes.append(
                 f"Two causes fit equally well: {explanation.rival}; or {explanation.text}."
             )
-        elif explanation and explanation.complete:
-            self.found |= {"cause": explanation.text, "cause_kind": explanation.kind}
+        elif explanation and explanation.doubt:
+            self.notes.append(explanation.doubt.format(explanation.text))
         elif explanation:
-            self.notes.append(
-                f"That module's own gap closes if {explanation.text}, but the model's does not."
-            )
+            self.found |= {"cause": explanation.text, "cause_kind": explanation.kind}
+
+    def _given(self) -> Example:
+        """What the pair gets from the user's own inputs."""
+        example = self._whole.example
+        if not (self._module and self._module.name):
+            return example
+        request = Request(example=example, record=[call := ModuleCall(self._module.name)])
+        recorded = self._whole.reference.run(request).module_inputs.get(call)
+        own = self.pair.example
+        return (
+            replace(own, args=recorded.args, kwargs=recorded.kwargs, upstream={})
+            if recorded
+            else own
+        )
 
     def _shrink(self, failure: Failure, checked: Comparison) -> None:
         if failure.comparison is not checked:  # It was studied on moved weights.

@@ -182,7 +182,7 @@ def size_of(tensor: Tensor) -> float:
     if not tensor.numel():
         return 0.0
     wide = tensor if tensor.element_size() > 2 else tensor.float()
-    norm = float(torch.linalg.vector_norm(wide))
+    norm = float(torch.linalg.vector_norm(wide.detach()))
     if math.isfinite(norm):
         return norm / math.sqrt(tensor.numel())
     return measure(tensor, keep=tensor.isfinite()).size.rms

@@ -1,6 +1,7 @@
-"""Probes of values that random inputs never hold: zeros, ties, and a mean far from zero."""
+"""Probes of values that random inputs never hold: zeros, ties, -inf, and a mean far from zero."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -9,7 +10,10 @@ from torch import Tensor
 from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.judge.statistics import size_of
+from parity.probes.behaviour import outputs_of
+from parity.probes.integer_kinds import integer_kinds
 from parity.probes.ranges import value_ranges
+from parity.probes.sizes.search import past_a_block
 from parity.probes.structure import with_structure_of
 from parity.probes.values import with_data, with_milder
 
@@ -73,6 +77,27 @@ def ties(pair: Pair) -> Iterator[Change]:
         return replace(trial, example=example, tied=True, first_of_ties=first)
 
     yield Change(label="three values in all", trigger="when values are tied", edit=edit)
+
+
+def masked_logits(pair: Pair) -> Iterator[Trial]:
+    """A sampler hides most of a vocabulary with -inf. A softmax in blocks then meets a block whose
+    maximum is -inf."""
+    is_free = pair.reference.abilities.modules and not pair.known_model
+    names = [n for n in pair.example.data if is_free and n in pair.usage.logits][:1]
+    # A target that is hidden makes a loss infinite.
+    if not names or integer_kinds(pair.example, pair.usage):
+        raise NotApplicable("no input goes straight into a softmax that has no targets")
+    trial = Trial(example=pair.example)
+    with suppress(NotApplicable):
+        trial = past_a_block(pair, names[0]).edit(trial)
+    logits = trial.example.tensors()[names[0]].detach().clone()
+    first_row = logits[(0,) * (logits.ndim - 1)]
+    first_row[: len(first_row) * 5 // 9] = -torch.inf
+    example = trial.example.with_values({names[0]: logits})
+    if not all(t.isfinite().all() for t in outputs_of(pair.reference, example).values()):
+        raise NotApplicable("the reference is not finite")
+    label = f"-inf in the first half of a row of {names[0]}"
+    yield replace(trial, example=example, label=label, trigger=f"with {label}")
 
 
 def large_mean(pair: Pair) -> Iterator[Trial]:

@@ -12,6 +12,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.judge.statistics import identical
 from parity.probes.integer_kinds import Kind, integer_kinds, must_not_repeat, with_integers
+from parity.probes.masks import with_empty_row
 from parity.runners.torch.usage import Usage
 
 # bfloat16 holds every integer up to 256, and float16 up to 2048. float16 and int16 end by 65536.
@@ -19,6 +20,8 @@ _POSITIONS = (4095, 70001)
 _START = re.compile(r"(^|_)(pos|position|offset|start_pos|past_len(gth)?)$", re.IGNORECASE)
 # A row of so few distinct indices is a router's choices for one token, which never repeat.
 _MOST_CHOICES = 16
+# No narrower format holds this.
+_FILLS_INT8 = 64
 
 #: A label, a trigger that follows "when", and the new values from the old.
 Edit = tuple[str, str, Callable[[Tensor], Tensor]]
@@ -138,6 +141,33 @@ def _tensor_change(pair: Pair, name: str, kinds: dict[str, Kind], edit: Edit) ->
     )
 
 
+def _empty_sample(pair: Pair, name: str) -> Change:
+    def apply(trial: Trial) -> Trial:
+        lengths = trial.example.tensors()[name].clone()
+        lengths[(-1,) * lengths.ndim] = 0
+        return with_empty_row(pair, trial, trial.example.with_values({name: lengths}))
+
+    return Change(label=f"{name} with a 0", trigger=f"when one of {name} is 0", edit=apply)
+
+
+def _quantised(pair: Pair) -> Iterator[Change]:
+    """Only where the values fill their dtype: 4-bit values are often held in 8 bits."""
+    for name, tensor in pair.example.tensors().items():
+        if tensor.dtype == torch.int8 and tensor.numel() > 2 and int(tensor.max()) >= _FILLS_INT8:
+
+            def apply(trial: Trial, name: str = name) -> Trial:
+                values = trial.example.tensors()[name].contiguous().clone()
+                values.view(-1)[::5], values.view(-1)[1::5] = -128, 127
+                return replace(trial, example=trial.example.with_values({name: values}))
+
+            yield Change(
+                label=f"{name} with -128 and 127",
+                trigger=f"when {name} holds -128 and 127",
+                edit=apply,
+                aspects=frozenset({name}),
+            )
+
+
 def _start_change(name: str, start: int) -> Change:
     return Change(
         label=f"{name} {start}",
@@ -158,6 +188,8 @@ def integers(pair: Pair) -> Iterator[Change]:
         if id(tensors[name]) not in seen and (name in example.data or not pair.known_model):
             seen.add(id(tensors[name]))
             yield from (_tensor_change(pair, name, kinds, e) for e in _edits(name, kind, pair))
+            yield from [_empty_sample(pair, name)] if kind == "lengths" else ()
+    yield from (quantised := list(_quantised(pair)))
     yield from (_start_change(name, start) for name in starts for start in _POSITIONS)
-    if not (seen or starts):
+    if not (seen or starts or quantised):
         raise NotApplicable("no input holds integers")

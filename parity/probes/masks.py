@@ -17,6 +17,7 @@ from parity.probes.behaviour import outputs_of
 from parity.probes.mask_reading import Mask, read_masks
 from parity.probes.sizes.search import past_a_block
 from parity.runners.devices import generator
+from parity.runners.example import Example
 
 
 def _positions(mask: Mask) -> Tensor:
@@ -74,14 +75,18 @@ def _padded_left(pair: Pair, name: str, trial: Trial) -> Trial:
 
 
 def _emptied(pair: Pair, name: str, trial: Trial) -> Trial:
+    example = trial.example.with_values({name: _empty_row(read_masks(trial.example)[name])})
+    return with_empty_row(pair, trial, example)
+
+
+def with_empty_row(pair: Pair, trial: Trial, example: Example) -> Trial:
     """A query with no key gets zeros from some sound kernels and an average from others. So values
     are compared only if the reference takes care to give zeros."""
-    example = trial.example.with_values({name: _empty_row(read_masks(trial.example)[name])})
     before, after = (outputs_of(pair.reference, each) for each in (trial.example, example))
     zeros = all(
         t.shape == before[key].shape and not t[t != before[key]].any() for key, t in after.items()
     )
-    return replace(trial, example=example, values=zeros)
+    return replace(trial, example=example, values=zeros or not pair.usage.exponentiates)
 
 
 def _changes(pair: Pair, mask: Mask) -> Iterator[Change]:

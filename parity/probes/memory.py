@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from parity.comparison.pair import Pair
@@ -12,6 +13,8 @@ from parity.runners.inputs import transposed, with_gaps
 
 # The first offset that a signed 32-bit integer cannot hold.
 _INT32 = 2**31
+# Of an input with such offsets: the probe's own, and those of a pass and its widened twin.
+_COPIES = 3
 
 
 def _far_apart(tensor: Tensor) -> Tensor:
@@ -30,7 +33,14 @@ def _relaid(label: str, names: list[str], layout: Callable[[Tensor], Tensor]) ->
     return Change(label=label, trigger=trigger, edit=edit)
 
 
-def strided(pair: Pair) -> Iterator[Change]:
+def _has_room(tensor: Tensor) -> bool:
+    try:
+        return bool([tensor.new_empty(_INT32, dtype=torch.float64) for _ in range(_COPIES)])
+    except RuntimeError:
+        return False
+
+
+def strided(pair: Pair) -> Iterator[Change | str]:
     tensors = pair.example.tensors()
     names = [name for name in pair.example.data if tensors[name].numel() > 1]
     if not names:
@@ -42,7 +52,10 @@ def strided(pair: Pair) -> Iterator[Change]:
     yield _relaid("axes reversed in memory", names, transposed)
     yield _relaid("every other element", names, with_gaps)
     first = tensors[names[0]]
-    if pair.plan.effort == "thorough" and len(first) > 1 and first.ndim > 1:
+    if pair.plan.effort == "thorough" and first.ndim > 1 and len(first) > 1:
+        if not _has_room(first):
+            yield "Offsets past 2^31 were not tried: this process may not reserve that much memory."
+            return
         far = _relaid("rows more than 2^31 elements apart", names[:1], _far_apart)
         # Each copy of the input takes gigabytes of address space, so there are few.
         yield replace(far, edit=lambda trial: replace(far.edit(trial), gradients=False))

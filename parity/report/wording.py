@@ -29,6 +29,7 @@ EXACT = "elements that differ, other than where rounding changes the reference's
 SPECIAL_VALUES = "elements that are NaN, infinite or wrongly masked"
 NOT_FINITE = "the reference is not finite"
 TIED_SUM = "the rounding of its sum, which is the same however ties are broken"
+TIED_VALUES = "the rounding of its sorted values, which are the same however ties are broken"
 TIED_INDICES = "indices that no valid way of breaking ties gives"
 ONLY_FINITE = "only finiteness is checked"
 SAME_SHAPE = "both sides must give this tensor, in one shape"
@@ -82,6 +83,7 @@ ORACLE_NOT_FINITE = (
     "to compare the candidate with"
 )
 OTHER_SUM = "has a sum that no way of breaking the ties gives"
+OTHER_VALUES = "has values that no way of breaking the ties gives"
 OTHER_TIE = "is not the first of the tied values, as the reference's is"
 REPEATS_INDEX = "repeats an index within a row"
 ELEMENTS_DIFFER = "differs in {:,} of {:,} elements"

@@ -70,23 +70,35 @@ def padded(experiments: Experiments) -> Iterator[Hypothesis]:
             yield Hypothesis(text, Alteration(_paddable, partial(_padded, block), site.numbers))
 
 
-def _kept(size: int) -> list[int]:
-    """What is left of `size` in whole blocks, or in one."""
-    whole = (n for block in _BLOCKS if block < size for n in (size // block * block, block))
-    return [n for n in dict.fromkeys(whole) if n < size]
+#: From a size, how much of it a kernel covers.
+Kept = Callable[[int], int]
 
 
-def _tail(tensor: Tensor, axis: int, kept: int) -> Tensor:
+def _in_whole(block: int, size: int) -> int:
+    return size // block * block
+
+
+def _ways(experiments: Experiments, size: int) -> Iterator[tuple[str, Kept]]:
+    """In whole blocks, or in one. Of those that cover as much here, the smallest block."""
+    ways: dict[int, Kept] = {min(block, size): partial(min, block) for block in _BLOCKS}
+    ways |= {_in_whole(block, size): partial(_in_whole, block) for block in _BLOCKS}
+    for count, kept in ways.items():
+        # That nothing is covered says little, unless all is at the size that the user gave.
+        if count < size and (count or experiments.failure.resized):
+            yield f"only the first {count}" if count else "only whole blocks, so none", kept
+
+
+def _tail(tensor: Tensor, axis: int, kept: Kept) -> Tensor:
     index = torch.arange(tensor.shape[axis], device=tensor.device)
-    return (index >= kept).view(-1, *[1] * (tensor.ndim - 1 - axis))
+    return (index >= kept(len(index))).view(-1, *[1] * (tensor.ndim - 1 - axis))
 
 
-def _without_tail(kept: int, op: Op) -> Any:
+def _without_tail(kept: Kept, op: Op) -> Any:
     axis, x = _axis(op) or 0, op.args[0]
     if op.name in _PRODUCTS | {"sum", "mean"} | _ROW_WISE:
         fill = -math.inf if op.name in _ROW_WISE else 0
         return op.with_argument(0, "input", x.masked_fill(_tail(x, axis, kept), fill)).run()
-    return op.with_argument(0, "input", x.narrow(axis, 0, kept)).run()
+    return op.with_argument(0, "input", x.narrow(axis, 0, kept(x.shape[axis]))).run()
 
 
 def _cuttable(op: Op) -> bool:
@@ -97,7 +109,7 @@ def _is_output(op: Op) -> bool:
     return op.name == OUTPUT and op.place == MAIN
 
 
-def _zeroed(axis: int | None, kept: int, op: Op) -> Tensor:
+def _zeroed(axis: int | None, kept: Kept, op: Op) -> Tensor:
     """With no `axis`, the tensor is taken as rows."""
     output: Tensor = op.args[0]
     rows = output if axis is not None else output.flatten(0, -2)
@@ -108,7 +120,7 @@ def _uses_weights(op: Op) -> bool:
     return op.computes and any(isinstance(tensor, nn.Parameter) for tensor in op.floats)
 
 
-def _weights_miss_rows(kept: int, op: Op) -> Any:
+def _weights_miss_rows(kept: Kept, op: Op) -> Any:
     """The later rows add nothing to the gradients of weights."""
     result = op.run()
     if not isinstance(result, Tensor) or result.ndim < 2 or op.in_place:
@@ -118,21 +130,23 @@ def _weights_miss_rows(kept: int, op: Op) -> Any:
     return fixed.flatten(0, -2).where(_tail(rows, 0, kept), rows).view(result.shape)
 
 
-def _of_outputs(experiments: Experiments) -> Iterator[tuple[str, int, Callable[[int], Alteration]]]:
+def _of_outputs(
+    experiments: Experiments,
+) -> Iterator[tuple[str, int, Callable[[Kept], Alteration]]]:
     for site in experiments.sites(_is_output):
         shape = site.op.args[0].shape
         axes: dict[int | None, int] = dict(enumerate(shape))
         axes |= {None: math.prod(shape[:-1])} if len(shape) > 2 else {}
         for axis, size in axes.items():
 
-            def make(kept: int, axis: int | None = axis) -> Alteration:
+            def make(kept: Kept, axis: int | None = axis) -> Alteration:
                 return Alteration(_is_output, partial(_zeroed, axis, kept))
 
             where = "rows" if axis is None else f"along axis {axis}"
-            yield f"its output covers only the first {{}} of {size} {where}", size, make
+            yield f"its output covers {{}} of {size} {where}", size, make
         if experiments.failure.backward and len(shape) > 1:
             rows = math.prod(shape[:-1])
-            text = f"the weights' gradients sum only the first {{}} of {rows} rows"
+            text = f"the weights' gradients sum {{}} of {rows} rows"
             yield (
                 text,
                 rows,
@@ -143,10 +157,12 @@ def _of_outputs(experiments: Experiments) -> Iterator[tuple[str, int, Callable[[
 def tail(experiments: Experiments) -> Iterator[Hypothesis]:
     for site in experiments.sites(_cuttable):
         size = site.op.args[0].shape[_axis(site.op)]
-        for kept in _kept(size):
-            text = f"{site.op.name}{site.where} covers only the first {kept} of {size} elements"
+        for part, kept in _ways(experiments, size):
+            text = f"{site.op.name}{site.where} covers {part} of {size} elements"
             yield Hypothesis(
                 text, Alteration(_cuttable, partial(_without_tail, kept), site.numbers)
             )
     for text, size, make in _of_outputs(experiments):
-        yield from (Hypothesis(text.format(kept), make(kept)) for kept in _kept(size))
+        yield from (
+            Hypothesis(text.format(part), make(kept)) for part, kept in _ways(experiments, size)
+        )

@@ -34,13 +34,13 @@ from parity.runners.torch.internals import without_dispatch
 # What may be left of the gap. Near misses leave far more: an output scaled in the place of an
 # epsilon leaves a tenth. Through rounding, less can be asked.
 _LEFT = 1e-3
-_LEFT_THROUGH_ROUNDING = 1 / 20
+_LEFT_THROUGH_ROUNDING, _LEFT_AS_ONE_ROUNDING = 1 / 20, 1 / 5
 # Rounding errors are as good as random, so to predict 7/8 of them is to have found their source.
 _LEFT_OF_ROUNDING = 1 / 8
 # A constant that one side rounds to float32 leaves this much whatever the cause.
 _CONSTANTS = 2 * rounding_unit(torch.float32)
 # With fewer numbers than this to explain, a fitted value could close the gap by chance.
-_FEWEST = 8
+FEWEST = 8
 # Operations that are tried one at a time.
 _SITES = 40
 _BOUNDARIES = (INPUT, DISCRETE_INPUT, OUTPUT)
@@ -79,11 +79,17 @@ class Experiments:
         self.failure, self.instance, self.culprit, self.scope = failure, instance, culprit, scope
         self.module = instance.module.get_submodule(culprit.name)
         self._last: tuple[Alteration | None, Tensor] | None = None
-        self._backward_only = False
+        self._backward_only = self._opened = False
 
     @cached_property
     def target(self) -> Mapping[Key, Sketch]:
-        return sketches(self._candidate_result, self.failure.trial, gradients=self.failure.backward)
+        return self._sketches(self._candidate_result)
+
+    def _sketches(self, results: Result) -> dict[Key, Sketch]:
+        failure = self.failure
+        found = sketches(results, failure.trial, gradients=failure.backward)
+        outputs = sketches(results, failure.trial, gradients=False) if failure.whole_pass else {}
+        return found | outputs
 
     @cached_property
     def _candidate_result(self) -> Result:
@@ -93,9 +99,9 @@ class Experiments:
         scope = [ROOT] if alteration.everywhere else self.scope
         names = {call.name for call in scope}
         modules = {n: m for n, m in self.instance.module.named_modules() if places or n in names}
-        with altered(modules, scope, alteration):
+        with altered(modules, scope, alteration, opened=self._opened):
             results = self.failure.run(self.instance)
-        found = sketches(results, self.failure.trial, gradients=self.failure.backward)
+        found = self._sketches(results)
         return {key: each for key, each in found.items() if comparable(key, self._candidate_result)}
 
     @cached_property
@@ -111,7 +117,8 @@ class Experiments:
         def note(op: Op) -> Any:
             with without_dispatch():
                 kwargs = {name: light(value) for name, value in op.kwargs.items()}
-                ops.append(replace(op, args=tuple(map(light, op.args)), kwargs=kwargs))
+                args, earlier = map(light, op.args), ((what, light(t)) for what, t in op.earlier)
+                ops.append(replace(op, args=tuple(args), kwargs=kwargs, earlier=tuple(earlier)))
             return op.run()
 
         scope, self.scope = self.scope, [self.culprit]
@@ -187,8 +194,7 @@ class Experiments:
 
     @property
     def usable(self) -> bool:
-        residual = self.residual(None)
-        return math.isfinite(self.gap) and int(residual.count_nonzero()) >= _FEWEST
+        return 0 < self.gap < math.inf and self.residual(None).numel() >= FEWEST
 
     @cached_property
     def differing(self) -> list[Key]:
@@ -210,7 +216,13 @@ class Experiments:
         # What is left has to be the candidate's rounding, and so of the size that it may have.
         limit = self.failure.precision_limit(Gap(1, 1), Gap())
         noise = limit.rms * math.sqrt(len(self._scales))
-        return max(self.gap * _LEFT, min(self.gap * _LEFT_THROUGH_ROUNDING, noise))
+        # A kernel that rounds only its result leaves under one unit, however small the fault.
+        unit = rounding_unit(self.failure.rounding) * math.sqrt(len(self._scales))
+        return max(
+            self.gap * _LEFT,
+            min(self.gap * _LEFT_THROUGH_ROUNDING, noise),
+            min(self.gap * _LEFT_AS_ONE_ROUNDING, unit),
+        )
 
     def closes(self, alteration: Alteration) -> bool:
         return float(self.residual(alteration).norm()) <= self.tolerated
@@ -222,7 +234,16 @@ class Experiments:
 
     def on(self, failure: Failure) -> "Experiments":
         """Experiments on the whole model, in this scope, with another trial of the same weights."""
-        return Experiments(failure, self.instance, self.culprit, self.scope)
+        other = Experiments(failure, self.instance, self.culprit, self.scope)
+        other._opened = self._opened
+        return other
+
+    def opened(self) -> "Experiments":
+        """The same, with norms and activations in steps."""
+        other = self.within(self.scope)
+        other._opened = True
+        vars(other).pop("_unaltered", None)
+        return other
 
     def in_backward_only(self) -> "Experiments":
         """Experiments in which alterations change gradients, and leave values as they were."""
@@ -275,7 +296,7 @@ class ModuleExperiments(Experiments):
         self.failure.clock.check()
         name = self.culprit.name
         modules = dict(self.module.named_modules(prefix=name)) if places else {name: self.module}
-        with altered(modules, [ModuleCall(name)], alteration):
+        with altered(modules, [ModuleCall(name)], alteration, opened=self._opened):
             output = self.instance.run(Request(example=self._example, module=name)).outputs
         result = output[_RESULT.name]
         return {_RESULT: sketch(result, self.failure.layout.real(result.shape))}

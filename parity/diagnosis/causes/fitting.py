@@ -67,4 +67,9 @@ def factor_text(factor: float) -> str:
         ):
             if 2 <= round(number) <= 2**14 and abs(number / round(number) - 1) < 2e-5:
                 return f"{factor:g} ({form.format(round(number))})"
+        # A count that is off by one.
+        count = round(1 / abs(factor - 1)) if factor != 1 else 0
+        other = count + (1 if factor > 1 else -1)
+        if 2 < count <= 2**12 and abs(other / count - factor) < 2e-6:
+            return f"{factor:g} ({other}/{count})"
     return f"{factor:.7g}"

@@ -83,8 +83,9 @@ def values(experiments: Experiments) -> Iterator[Hypothesis]:
             continue
         name, tensors = op.place or "its input", experiments.failure.trial.example.tensors()
         changes: dict[str, Callable[[Tensor], Tensor]] = {
+            # Where rows start at 0 the two fit alike, and the first claims less.
+            f"it takes {name} to count up by one along each row": partial(_counted, True),
             f"it ignores {name}, and counts from 0": partial(_counted, False),
-            f"it takes {name} to count up from its first value": partial(_counted, True),
             f"it uses the first row of {name} for all": lambda t: t[:1].expand(t.shape),
             f"it adds 1 to {name}": lambda t: t + 1,
         }

@@ -1,4 +1,4 @@
-"""Causes in memory. They are shown on the candidate itself: same values, another result."""
+"""Causes in memory and state. They show on the candidate itself: same values, another result."""
 
 from dataclasses import replace
 
@@ -8,6 +8,9 @@ from parity.runners.example import Example
 from parity.runners.request import Request
 from parity.runners.torch.memory_guard import NEW_TENSORS
 from parity.spec.contract import UPSTREAM
+
+# What is left of a gap that is gone is rounding, as for any cause that is read through it.
+_GONE = 1 / 20
 
 
 def _gives_same(failure: Failure, first: Request, second: Request) -> bool:
@@ -51,6 +54,26 @@ def _layout(failure: Failure) -> str | None:
     plain = replace(example, upstream_layout="contiguous")
     if example.upstream_layout != plain.upstream_layout and passes(plain):
         return "its backward does not follow the strides of the upstream gradient"
+    return None
+
+
+def state_cause(failure: Failure) -> str | None:
+    """The very same call passes if it is made again, or on a new copy of the candidate."""
+    comparison, candidate = failure.comparison, failure.pair.candidate
+    if not (candidate.implementation.user_code and candidate.abilities.modules):
+        return None
+    request, expected = comparison.candidate.request(failure.grad), comparison.reference
+    first = comparison.candidate.result(failure.grad)
+    gap = failure.gap(expected.result(failure.grad), first)
+    for text, fresh in (
+        ("the same call is right when it is made again, so it depends on earlier calls", False),
+        ("it keeps state from earlier calls", True),
+    ):
+        failure.clock.check()
+        again = [candidate.run(replace(request, fresh=fresh)) for _ in range(2)]
+        # A gap that comes and goes at random is a race, or stray memory.
+        if all(failure.gap(expected.result(failure.grad), each) < gap * _GONE for each in again):
+            return text
     return None
 
 

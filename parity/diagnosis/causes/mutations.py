@@ -1,7 +1,7 @@
 """Causes that fit any formula: one of the reference's steps, changed in one plain way."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -33,6 +33,11 @@ _MISTAKEN: dict[str, dict[str, Callable[..., Any]]] = {
     "silu": {"a sigmoid": torch.sigmoid},
     "softplus": {"a ReLU": torch.relu},
     "round": {"a floor": torch.floor, "a truncation": torch.trunc},
+    "floor": {"a rounding to nearest": torch.round, "a truncation": torch.trunc},
+    "amax": {"a minimum": torch.amin, "a mean": torch.mean},
+    "maximum": {"a minimum": torch.minimum},
+    "rsqrt": {"a reciprocal": torch.reciprocal},
+    "softmax": {"a sigmoid": lambda x, *a, **k: x.sigmoid()},
     "cumsum": {"one that leaves out its last term": lambda x, *a, **k: x.cumsum(*a, **k) - x},
 }
 # By option, its default.
@@ -48,6 +53,11 @@ _OPTIONS: dict[str, Any] = {
     "unbiased": True,
     "dilation": 1,
 }
+# By function, an option that modules pass by position, and its default.
+_POSITIONAL = {f"avg_pool{n}d": (5, "count_include_pad", True) for n in (1, 2, 3)}
+_STRICTNESS = {"lt": torch.le, "le": torch.lt, "gt": torch.ge, "ge": torch.gt}
+_SIGNS = {"lt": ("<=", "<"), "le": ("<", "<="), "gt": (">=", ">"), "ge": (">", ">=")}
+_ALONG_AN_AXIS = {"softmax", "log_softmax", "cumsum", "mean", "sum", "amax", "var", "logsumexp"}
 _SQUASHES = (1.0, 6.0, 7.0, 8.0, 10.0, 20.0, 30.0, 50.0)
 
 
@@ -68,6 +78,24 @@ def _each(experiments: Experiments, matches: Callable[[Op], bool]) -> Iterator[t
         yield _title(experiments, site), site
 
 
+def _named(experiments: Experiments, names: Collection[str]) -> Iterator[tuple[str, Site]]:
+    """Each site is numbered among the operations of its own name, as `_at` takes it."""
+    for name in dict.fromkeys(op.name for op in experiments.ops if op.name in names):
+        yield from _each(experiments, partial(_is_named, name))
+
+
+def _is_named(name: str, op: Op) -> bool:
+    return op.name == name
+
+
+def _at(site: Site, apply: Callable[[Op], Any]) -> Alteration:
+    return Alteration(partial(_is_named, site.op.name), apply, site.numbers)
+
+
+def _with(site: Site, position: int, name: str, value: Any) -> Alteration:
+    return _at(site, lambda op: op.with_argument(position, name, value).run())
+
+
 def option(experiments: Experiments) -> Iterator[Hypothesis]:
     for title, site in _each(experiments, _inside):
         for name, given in site.op.kwargs.items():
@@ -81,6 +109,10 @@ def option(experiments: Experiments) -> Iterator[Hypothesis]:
 
                     text = f"{title} runs with {name}={value}"
                     yield Hypothesis(text, Alteration(_inside, apply, site.numbers))
+    for title, site in _named(experiments, _POSITIONAL):
+        position, name, default = _POSITIONAL[site.op.name]
+        value = not site.op.argument(position, name, default)
+        yield Hypothesis(f"{title} runs with {name}={value}", _with(site, position, name, value))
     for title, site in _each(experiments, _takes_mean_of_loss):
         text = f"{title} divides by all targets, the ignored ones included"
         yield Hypothesis(text, Alteration(_takes_mean_of_loss, _over_all, site.numbers))
@@ -178,3 +210,70 @@ def factor(experiments: Experiments) -> Iterator[Hypothesis]:
         if value := fit(experiments, partial(_times, site), given=1, first=1.01):
             text = f"the result of {title} is scaled by {factor_text(value)}"
             yield Hypothesis(text, _times(site, value))
+
+
+def off_by_one(experiments: Experiments) -> Iterator[Hypothesis]:
+    for title, site in _named(experiments, _STRICTNESS):
+        wrong, right = _SIGNS[site.op.name]
+        text = f"it has {wrong} where {title} has {right}"
+        yield Hypothesis(text, _at(site, lambda op: _STRICTNESS[op.name](*op.args)))
+    for step in (1, -1):
+        for title, site in _named(experiments, ("tril", "triu")):
+            diagonal = site.op.argument(1, "diagonal", 0) + step
+            yield Hypothesis(
+                f"{title} has diagonal={diagonal}", _with(site, 1, "diagonal", diagonal)
+            )
+        for title, site in _named(experiments, ("arange",)):
+            text = f"what {title} counts is {'more' if step > 0 else 'less'} by 1"
+            yield Hypothesis(text, _at(site, partial(_plus, step)))
+
+
+def _plus(step: int, op: Op) -> Any:
+    return op.run() + step
+
+
+def _over_everything(op: Op) -> Any:
+    return op.with_argument(1, "dim", list(range(op.args[0].ndim))).run()
+
+
+def axis(experiments: Experiments) -> Iterator[Hypothesis]:
+    for title, site in _named(experiments, _ALONG_AN_AXIS):
+        given, count = site.op.argument(1, "dim"), site.op.args[0].ndim
+        if type(given) is int and count > 1:
+            for other in (other for other in range(count) if other != given % count):
+                text = f"{title} runs along axis {other}, not {given % count}"
+                yield Hypothesis(text, _with(site, 1, "dim", other))
+            text = f"{title} is taken over the whole tensor, not along axis {given % count}"
+            yield Hypothesis(text, _at(site, _over_everything))
+
+
+def _given_earlier(position: int, back: int, op: Op) -> Any:
+    return op.with_argument(position, "", op.earlier[back][1].to(op.args[position].dtype)).run()
+
+
+def _saved_earlier(position: int, back: int, op: Op) -> Tensor:
+    """The other operand's gradient is computed from the wrong tensor; this one's is right."""
+    wrong = op.earlier[back][1].detach().to(op.args[position].dtype)
+    mistaken = op.with_argument(position, "", wrong).run()
+    right = op.with_floats(lambda t: t if t is op.args[position] else t.detach()).run()
+    both: Tensor = right + (mistaken - mistaken.detach())
+    return both
+
+
+def wrong_value(experiments: Experiments) -> Iterator[Hypothesis]:
+    """One variable in the place of another: a residual taken after the norm, say."""
+    for title, site in _each(experiments, _inside):
+        for position, word in enumerate(("first", "second")[: len(site.op.args)]):
+            shape = getattr(site.op.args[position], "shape", None)
+            for back, (what, tensor) in enumerate(site.op.earlier):
+                if tensor.shape != shape:
+                    continue
+                text = f"{title} gets {what} as its {word} operand"
+                apply = partial(_given_earlier, position, back)
+                yield Hypothesis(text, Alteration(_inside, apply, site.numbers))
+                if experiments.failure.backward and site.op.floats[1:]:
+                    text = (
+                        f"the gradient of {title} is computed from {what}, not its {word} operand"
+                    )
+                    apply = partial(_saved_earlier, position, back)
+                    yield Hypothesis(text, Alteration(_inside, apply, site.numbers))

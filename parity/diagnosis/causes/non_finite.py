@@ -43,7 +43,8 @@ def _is_softmax(op: Op) -> bool:
 
 
 def _by_formula(op: Op) -> Tensor:
-    x, axis = op.args[0].to(_at_least_float32(op)), op.argument(1, "dim", -1)
+    x: Tensor = op.args[0].to(_at_least_float32(op))
+    axis = op.argument(1, "dim", -1)
     if op.name == "cross_entropy":
         logs = x - x.exp().sum(1, keepdim=True).log()
         return torch.nn.functional.nll_loss(logs, op.args[1].clamp(min=0)).to(op.args[0].dtype)
@@ -57,8 +58,7 @@ def _by_formula(op: Op) -> Tensor:
     else:
         total = x.exp().sum(axis, keepdim=True)
         result = x.exp() / total if op.name == "softmax" else x - total.log()
-    dtype: torch.dtype = op.kwargs.get("dtype") or op.args[0].dtype
-    return result.to(dtype)
+    return result.to(op.kwargs.get("dtype") or op.args[0].dtype)
 
 
 def _at_least_float32(op: Op) -> torch.dtype:
@@ -95,7 +95,10 @@ def _hypotheses() -> Iterator[tuple[str, Alteration]]:
         "a row whose first block of keys is all masked gives -inf minus -inf",
         Alteration(_is_softmax, lambda op: _nan_without_keys(_BLOCK, op)),
     )
-    yield "exp overflows, as its argument is not shifted first", Alteration(_has_exp, _by_formula)
+    yield (
+        "exp leaves its range, as its argument is not shifted first",
+        Alteration(_has_exp, _by_formula),
+    )
     yield (
         "a sum overflows float16",
         Alteration(lambda op: op.name in ("sum", "mean", "matmul") and op.computes, _in_float16),

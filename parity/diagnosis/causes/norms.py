@@ -86,16 +86,22 @@ _FORMULAS: dict[str, Normalise] = {
 
 
 def layer_norm_with(normalise: Normalise, op: Op) -> Tensor:
-    x, shape = op.args[0], op.argument(1, "normalized_shape")
-    axes = list(range(-(1 if isinstance(shape, int) else len(shape)), 0))
-    result = normalise(x, axes, _epsilon_of(op) or 0.0)
+    x, eps = op.args[0], _epsilon_of(op) or 0.0
+    if grouped := op.name == "group_norm":
+        groups = x.reshape(len(x), op.argument(1, "num_groups"), -1)
+        result = normalise(groups, [-1], eps).view(x.shape).movedim(1, -1)
+    else:
+        shape = op.argument(1, "normalized_shape")
+        result = normalise(x, list(range(-(1 if isinstance(shape, int) else len(shape)), 0)), eps)
     weight, bias = op.argument(2, "weight"), op.argument(3, "bias")
     result = result if weight is None else result * weight
-    return result if bias is None else result + bias
+    result = result if bias is None else result + bias
+    return result.movedim(-1, 1) if grouped else result
 
 
 def is_layer_norm(op: Op) -> bool:
-    return op.name == "layer_norm"
+    """A group norm is a layer norm of each group."""
+    return op.name in ("layer_norm", "group_norm")
 
 
 def _root_apart(op: Op) -> Tensor:

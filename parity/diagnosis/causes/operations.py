@@ -4,23 +4,20 @@ So a cause needs to know nothing of a model: an epsilon is an argument of `layer
 number that is added, whichever class makes the call.
 """
 
-import math
 import re
-import types
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from parity.diagnosis.causes.opened import ATTENTION, FORMULAS
+from parity.runners import tree
 from parity.runners.request import ModuleCall
 from parity.runners.torch.calls import Invocation, intercepted, with_outputs
-from parity.runners.torch.internals import SAFE_SOFTMAX
 
 #: The names of the two operations that stand for a module's boundary.
 INPUT, OUTPUT = "input", "output"
@@ -33,6 +30,8 @@ _PLUMBING = re.compile(
     r"detach|cat|stack|repeat\w*|dropout|item|bool|any|all|eq|ne|[lg][te]|new_\w+|\w+_like"
 )
 CASTS = frozenset({"to", "float", "double", "half", "bfloat16", "type", "type_as"})
+# The results that an operation could be given by mistake: about as many as a formula has names for.
+_REMEMBERED = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,8 @@ class Op:
     kwargs: Mapping[str, Any]
     #: The innermost module that it is in, where that is known; for a boundary, the tensor's key.
     place: str = ""
+    #: The module's last few inputs and results before it, the latest first, with what each is.
+    earlier: tuple[tuple[str, Tensor], ...] = ()
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -94,6 +95,8 @@ class Alteration:
     others: Callable[[Op], Any] = Op.run
     #: It applies throughout the model, and not only in the modules at fault.
     everywhere: bool = False
+    #: Run in the place of the module's whole call.
+    instead: Callable[[Invocation], Any] | None = None
 
     def in_backward_only(self) -> "Alteration":
         def apply(op: Op) -> Any:
@@ -102,7 +105,14 @@ class Alteration:
                 return op.run()
             return altered + (op.run() - altered).detach()
 
-        return replace(self, apply=apply)
+        def instead(invocation: Invocation) -> Any:
+            assert self.instead is not None
+            altered = tree.tensors(self.instead(invocation))
+            return tree.map_tensors(
+                lambda name, t: altered[name] + (t - altered[name]).detach(), invocation.run()
+            )
+
+        return replace(self, apply=apply, instead=self.instead and instead)
 
 
 def _name(function: Any) -> str:
@@ -111,21 +121,38 @@ def _name(function: Any) -> str:
 
 
 class _Altering(TorchFunctionMode):
-    def __init__(self, alteration: Alteration, places: list[str]) -> None:
+    def __init__(self, alteration: Alteration, places: list[str], opened: bool) -> None:
         super().__init__()
-        self.alteration, self.places = alteration, places
+        self.alteration, self.places, self.opened = alteration, places, opened
         self._matched = 0
+        self._earlier: deque[tuple[str, Tensor]] = deque(maxlen=_REMEMBERED)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = _name(func)
-        if name in _OPENED:
+        if name in ATTENTION:
             with self:  # A mode is off inside its own handler.
-                return _OPENED[name]()(*args, **(kwargs or {}))
+                return ATTENTION[name](*args, **(kwargs or {}))
+        if self.opened and name in FORMULAS:
+            self.places.append(f"{name} of {self.places[-1]}" if self.places[1:] else name)
+            try:
+                with self:
+                    result = FORMULAS[name](*args, **(kwargs or {}))
+            finally:
+                self.places.pop()
+            if result is not None:
+                return result
         if name in ("get", "size", "dim"):
             return func(*args, **(kwargs or {}))
         return self.handle(Op(name, func, args, kwargs or {}, self.places[-1]))
 
     def handle(self, op: Op) -> Any:
+        result = self._result(replace(op, earlier=tuple(self._earlier)))
+        if op.computes and isinstance(result, Tensor) and result.is_floating_point():
+            what = f"the input {op.place}" if op.name == INPUT else f"the result of {op.name}"
+            self._earlier.appendleft((what.strip(), result))
+        return result
+
+    def _result(self, op: Op) -> Any:
         if not self.alteration.matches(op):
             return self.alteration.others(op)
         self._matched += 1
@@ -154,9 +181,14 @@ def _same(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def altered(
-    modules: Mapping[str, nn.Module], scope: Collection[ModuleCall], alteration: Alteration
+    modules: Mapping[str, nn.Module],
+    scope: Collection[ModuleCall],
+    alteration: Alteration,
+    *,
+    opened: bool = False,
 ) -> Iterator[None]:
-    """Apply `alteration` during the calls in `scope`. `modules` are those that name a place."""
+    """Apply `alteration` during the calls in `scope`. `modules` are those that name a place.
+    With `opened`, norms and activations run step by step."""
     places: list[str] = []
 
     def around(invocation: Invocation) -> Any:
@@ -166,7 +198,9 @@ def altered(
         try:
             if len(places) > 1:
                 return invocation.run()
-            mode = _Altering(alteration, places)
+            if alteration.instead:
+                return alteration.instead(invocation)
+            mode = _Altering(alteration, places, opened)
             invocation = invocation.with_inputs(mode.boundary(INPUT))
             with mode:
                 result = invocation.run()
@@ -176,43 +210,3 @@ def altered(
 
     with intercepted(modules, around):
         yield
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """`scaled_dot_product_attention` in steps, so that each can be altered."""
-    dtype = query.dtype
-    if dtype.itemsize < 4:
-        query, key, value = query.float(), key.float(), value.float()
-    if enable_gqa:
-        key, value = (t.repeat_interleave(query.size(-3) // t.size(-3), -3) for t in (key, value))
-    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
-    if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        scores = scores.masked_fill(~attn_mask, -math.inf)
-    elif attn_mask is not None:
-        scores = scores + attn_mask
-    return (SAFE_SOFTMAX(scores, -1) @ value).to(dtype)
-
-
-@cache
-def _multi_head_attention() -> Callable[..., Any]:
-    """torch's own function, less the test that would hand it straight back to the mode."""
-    whole = F.multi_head_attention_forward
-    scope = {**whole.__globals__, "has_torch_function": lambda tensors: False}
-    return types.FunctionType(whole.__code__, scope, whole.__name__, whole.__defaults__)
-
-
-_OPENED: dict[str, Callable[[], Callable[..., Any]]] = {
-    "scaled_dot_product_attention": lambda: _attention,
-    "multi_head_attention_forward": _multi_head_attention,
-}

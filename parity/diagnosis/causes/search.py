@@ -10,18 +10,20 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from parity.comparison.trial import NotApplicable
+from parity.comparison.trial import NotApplicable, Trial
 from parity.core.descriptors import Cause
 from parity.core.errors import SideError
 from parity.core.registry import CAUSES, load
-from parity.diagnosis.causes.experiments import Experiments, Hypothesis, ModuleExperiments
-from parity.diagnosis.causes.memory import memory_cause
+from parity.diagnosis.causes.experiments import FEWEST, Experiments, Hypothesis, ModuleExperiments
+from parity.diagnosis.causes.memory import memory_cause, state_cause
 from parity.diagnosis.causes.non_finite import non_finite_cause
+from parity.diagnosis.causes.opened import FORMULAS
 from parity.diagnosis.causes.widening import widened
 from parity.diagnosis.clock import OutOfTime
 from parity.diagnosis.failure import Failure
 from parity.diagnosis.location import Location
 from parity.probes.values import other_values
+from parity.runners.example import Example
 from parity.runners.request import ModuleCall
 from parity.runners.torch.calls import ROOT, layer_pattern
 
@@ -31,14 +33,16 @@ _ALIKE = 1e-3
 _CLEARLY_BETTER = 1.5
 # From one input to the next, by this factor at most.
 _NOISE_VARIES = 2.0
+_ANOTHER_FAULT = "That module's own gap closes if {}, but the model's does not."
+_ONE_SIZE = "At this size the gap closes if {}, but that is not so at the size that you gave."
 
 
 @dataclass(frozen=True)
 class Explanation:
     kind: str
     text: str
-    #: False if it closes the gap of the module at fault, and something else remains.
-    complete: bool = True
+    #: Why it is not stated although it closes the gap of the module at fault.
+    doubt: str | None = None
     #: Another cause that fits as well, so that neither is stated.
     rival: str | None = None
 
@@ -60,16 +64,25 @@ class _Fit:
 
 
 class _Search:
-    def __init__(self, failure: Failure, location: Location | None) -> None:
-        self.failure, self.location = failure, location
+    def __init__(self, failure: Failure, location: Location | None, given: Example) -> None:
+        self.failure, self.location, self.given = failure, location, given
         self.culprit = (location and location.culprit) or ROOT
         self.scopes = _scopes(self.culprit, location.culprits if location else [])
         self.fits: list[_Fit] = []
         self.partial: Explanation | None = None
+        self.by_chance: Explanation | None = None
         self._experiments = cache(self._make_experiments)
 
-    def _make_experiments(self, rounding: bool) -> tuple[Experiments, Experiments] | None:
+    def _make_experiments(
+        self, rounding: bool, opened: bool
+    ) -> tuple[Experiments, Experiments] | None:
         """One to try hypotheses in, and one to confirm them in."""
+        if opened:
+            closed = self._experiments(rounding, False)
+            if not closed or not any(op.name in FORMULAS for op in closed[0].ops):
+                return None
+            screen = closed[0].opened()
+            return screen, screen if closed[0] is closed[1] else closed[1].opened()
         failure, culprit = self.failure, self.culprit
         instance = failure.reference if rounding else failure.oracle
         if not rounding and instance.dtype != torch.float64:
@@ -81,6 +94,14 @@ class _Search:
                 part = ModuleExperiments(failure, instance, culprit, counterpart)
                 screen = part if part.usable and part.gap > 1e-9 else whole
         return (screen, whole) if screen.usable else None
+
+    @property
+    def has_too_few_numbers(self) -> bool:
+        """As a loss has. In the forward pass alone."""
+        failure = self.failure
+        outputs = failure.comparison.reference.result(failure.grad).outputs
+        few = sum(tensor.numel() for tensor in outputs.values()) < FEWEST
+        return few and failure.stage == "forward" and not self._experiments(False, False)
 
     @cached_property
     def _second_input(self) -> Failure | None:
@@ -103,8 +124,29 @@ class _Search:
             return left <= most or not math.isfinite(again.gap)
         return True
 
-    def try_cause(self, cause: Cause) -> None:
-        if not _suits(cause, self.failure) or (both := self._experiments(cause.rounding)) is None:
+    @cached_property
+    def _passing_input(self) -> Failure | None:
+        """The user's own input, if the search found the failure at another size."""
+        failure, trial = self.failure, self.failure.trial
+        if trial.calls or not failure.resized:
+            return None
+        other = Trial(example=self.given, weights=trial.weights, probe="diagnosis")
+        comparison = failure.pair.compare(other)
+        return None if comparison.failed else replace(failure, comparison=comparison)
+
+    def _holds_where_it_passes(self, hypothesis: Hypothesis, experiments: Experiments) -> bool:
+        """At one size much fits by chance: at a length of 1, a dropped tail is a lost gradient."""
+        with suppress(SideError):
+            if self._passing_input is not None:
+                there = experiments.on(self._passing_input)
+                left = float(there.residual(hypothesis.alteration).norm())
+                return left <= _NOISE_VARIES * max(there.gap, experiments.tolerated)
+        return True
+
+    def try_cause(self, cause: Cause, *, opened: bool) -> None:
+        if not _suits(cause, self.failure):
+            return
+        if (both := self._experiments(cause.rounding, opened)) is None:
             return
         screen, whole = both
         for hypothesis, residual in _closing(cause, screen):
@@ -118,7 +160,9 @@ class _Search:
                 return
             confirmed = whole if screen is whole else _confirmed(hypothesis, whole, self.scopes)
             if confirmed is None:
-                self.partial = self.partial or replace(fit.explanation, complete=False)
+                self.partial = self.partial or replace(fit.explanation, doubt=_ANOTHER_FAULT)
+            elif not self._holds_where_it_passes(hypothesis, confirmed):
+                self.by_chance = self.by_chance or replace(fit.explanation, doubt=_ONE_SIZE)
             elif self._holds_again(hypothesis, confirmed):
                 self.fits.append(fit)
                 if self.failure.kind == "logic":
@@ -133,7 +177,15 @@ class _Search:
         return best.explanation
 
 
-def find_cause(failure: Failure, location: Location | None) -> Explanation | None:
+def _order() -> list[tuple[Cause, bool]]:
+    """The known causes, then those that fit any formula; then these inside fused functions."""
+    whole = sorted(CAUSES.values(), key=lambda cause: cause.general)
+    inside = [cause for cause in whole if cause.general or cause.name == "gradient"]
+    return [*((cause, False) for cause in whole), *((cause, True) for cause in inside)]
+
+
+def find_cause(failure: Failure, location: Location | None, given: Example) -> Explanation | None:
+    """`given` are the inputs before any probe changed them."""
     rows = failure.failed_rows
     if failure.kind == "budget" or any(
         r.question == "structure" for r in rows if r.kind == "output"
@@ -141,21 +193,27 @@ def find_cause(failure: Failure, location: Location | None) -> Explanation | Non
         return None
     if text := memory_cause(failure):
         return Explanation("memory", text)
-    search = _Search(failure, location)
+    if text := state_cause(failure):
+        return Explanation("state", text)
+    shapes = [[t.shape for t in e.tensors().values()] for e in (failure.trial.example, given)]
+    failure = failure.changed(resized=shapes[0] != shapes[1])
+    search = _Search(failure, location, given)
+    if search.has_too_few_numbers and failure.comparison.candidate.backward:
+        search = _Search(failure.changed(stage="backward", whole_pass=True), location, given)
     not_finite = rows and rows[0].question == "finite"
     if not_finite and (text := non_finite_cause(failure, list(search.scopes[0]))):
         return Explanation("non-finite", text)
     try:
-        for cause in sorted(CAUSES.values(), key=lambda cause: cause.general):
+        for cause, opened in _order():
             # In float64, all that close the gap on two inputs are one change in other words.
-            settled = search.fits and (cause.general or failure.kind == "logic")
+            settled = search.fits and (cause.general or opened or failure.kind == "logic")
             if not (settled or (search.partial and not search.fits)):
-                search.try_cause(cause)
+                search.try_cause(cause, opened=opened)
     except OutOfTime:
         if not search.fits:
             raise
-    if search.fits or search.partial:
-        return search.winner() if search.fits else search.partial
+    if search.fits or search.partial or search.by_chance:
+        return search.winner() if search.fits else search.partial or search.by_chance
     if location and not location.errors.compiled and not failure.dtype:
         with suppress(SideError):
             if text := widened(failure):
@@ -164,7 +222,7 @@ def find_cause(failure: Failure, location: Location | None) -> Explanation | Non
 
 
 def _suits(cause: Cause, failure: Failure) -> bool:
-    if cause.backward and not failure.backward:
+    if cause.backward and (failure.whole_pass or not failure.backward):
         return False
     # With no gradient at all, any step would seem to be ignored in backward.
     if failure.backward and not failure.comparison.candidate.result(True).gradients:
@@ -183,7 +241,10 @@ def _scopes(culprit: ModuleCall, culprits: list[ModuleCall]) -> list[frozenset[M
 
 def _closing(cause: Cause, experiments: Experiments) -> Iterator[tuple[Hypothesis, Tensor]]:
     """Each hypothesis that closes the gap, with what it leaves."""
-    only_backward = experiments.failure.backward and not (cause.backward or cause.rounding)
+    failure = experiments.failure
+    only_backward = failure.backward and not (
+        cause.backward or cause.rounding or failure.whole_pass
+    )
     experiments = experiments.in_backward_only() if only_backward else experiments
     # An alteration that does not fit this model may raise anything, and is then no cause.
     with suppress(Exception):

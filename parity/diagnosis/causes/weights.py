@@ -15,6 +15,8 @@ from parity.runners.torch.weights.inference import is_constant
 
 # Kinds of weight that are tried, and pairs of them: a transformer layer has up to 16 and 20.
 _WEIGHTS, _PAIRS = 32, 64
+# Few filters are wider.
+_TAPS = 15
 _THIRDS = ("first", "second", "last")
 
 
@@ -93,6 +95,9 @@ def misplaced(experiments: Experiments) -> Iterator[Hypothesis]:
     weights = _Weights(experiments)
     for label, names in weights.groups(lambda _, t: t.ndim > 1 and t.shape[-1] == t.shape[-2] > 1):
         yield Hypothesis(f"{label} is transposed", weights.changed(names, lambda t: t.mT))
+    for label, names in weights.groups(lambda _, t: t.ndim > 1 and 1 < t.shape[-1] <= _TAPS):
+        flipped = weights.changed(names, lambda t: t.flip(list(range(min(2, t.ndim - 1), t.ndim))))
+        yield Hypothesis(f"the taps of {label} are in reverse order", flipped)
     yield from _swaps(experiments, weights)
     for label, names in weights.groups(lambda _, t: t.ndim == 2 and _packed_axis(t) is not None):
         for first, second in itertools.combinations(range(3), 2):
@@ -106,6 +111,9 @@ def ignored(experiments: Experiments) -> Iterator[Hypothesis]:
     weights = _Weights(experiments)
     for label, names in weights.groups(lambda name, t: t.ndim == 1 and "bias" not in name):
         yield Hypothesis(f"{label} is ignored", weights.changed(names, torch.ones_like))
+        for text, step in (("1 + ", 1), ("-1 + ", -1)):  # Gemma's norms store their gain less 1.
+            moved = weights.changed(names, partial(torch.add, other=step))
+            yield Hypothesis(f"it uses {text}{label} in the place of {label}", moved)
         if len(both := _with_bias(weights, names)) > len(names):
             plain = {
                 name: partial(torch.full_like, weights.all[name], float(name in names))

@@ -136,6 +136,9 @@ def resized(example: Example, places: Mapping[Place, int], usage: Usage, seed: i
                 tensor = _positions(tensor, axis, size)
             elif name in example.data:
                 tensor = _data(tensor, axis, size, generator(seed, "resized", name, axis))
+                if usage.ignored.get(name, -1) >= 0 and size > tensors[name].shape[axis]:
+                    # A kernel for long inputs may forget an embedding's padding index.
+                    tensor.select(axis, size - 1).fill_(usage.ignored[name])
             elif name in kinds and tensor.ndim == 1 and bool((tensor.diff() >= 0).all()):
                 tensor = _stretched(tensor, axis, size)
             else:

@@ -167,8 +167,8 @@ class _Search:
         is_leading = any(each is self for each in self.leading)
         if self.step not in (size, odd) and not (is_leading and pair.reference.is_large):
             yield self.change(self.step)
-        if self.axis.part:
-            yield self.change(odd_multiple(self.step, self.axis.tried, size), part=True)
+        for least in (self.axis.tried, size + 1) if self.axis.part else ():
+            yield self.change(odd_multiple(self.step, least, size), part=True)
         large = [] if is_leading and pair.reference.is_large else [self.past_a_block]
         if not is_leading:
             large.append(next(self._large(_LONG, self.past_a_block or size), None))

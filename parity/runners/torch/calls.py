@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
@@ -21,6 +20,7 @@ from torch import Tensor, nn
 
 from parity.runners import tree
 from parity.runners.request import ModuleCall
+from parity.runners.torch.copying import Function
 from parity.runners.torch.internals import CALL_OVERRIDE, in_backward, plain_call
 
 #: The key of a call's first tensor, going in or coming out, whatever each side calls it.
@@ -88,16 +88,15 @@ def _keyed(change: Change) -> Change:
 
 
 def _positional_names(module: nn.Module) -> tuple[str, ...]:
+    if isinstance(module, Function):
+        return _parameters_of(module.function) if inspect.isfunction(module.function) else ()
     forward = inspect.getattr_static(type(module), "forward", None)
-    return _parameters_of(forward) if inspect.isfunction(forward) else ()  # Not in TorchScript.
+    return _parameters_of(forward)[1:] if inspect.isfunction(forward) else ()  # Not in TorchScript.
 
 
-@lru_cache(maxsize=1024)
-def _parameters_of(forward: types.FunctionType) -> tuple[str, ...]:
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    return tuple(
-        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    )
+def _parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code.co_varnames[: code.co_argcount] if code else ()
 
 
 @contextmanager

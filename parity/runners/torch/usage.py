@@ -18,85 +18,30 @@ from parity.runners.request import Request, call_once
 from parity.runners.runner import Runner
 from parity.runners.torch.internals import DispatchMode
 
+
+def _operators(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
 # Their results hold the values of their first argument, perhaps in another order or dtype.
-_SAME_VALUES = frozenset(
-    [
-        "_to_copy",
-        "clone",
-        "detach",
-        "alias",
-        "view",
-        "_unsafe_view",
-        "expand",
-        "slice",
-        "select",
-        "squeeze",
-        "unsqueeze",
-        "t",
-        "permute",
-        "transpose",
-        "split",
-        "split_with_sizes",
-        "unbind",
-        "cat",
-        "stack",
-        "repeat",
-        "constant_pad_nd",
-        "flip",
-        "roll",
-        "index",
-        "index_select",
-        "gather",
-        "embedding",
-        "masked_fill",
-    ]
+_SAME_VALUES = _operators(
+    "_to_copy clone detach alias view _unsafe_view expand slice select squeeze unsqueeze t "
+    "permute transpose split split_with_sizes unbind cat stack repeat constant_pad_nd flip roll "
+    "index index_select gather embedding masked_fill"
 )
 # By operator, the arguments that its result is a plain sum of.
 _ADDS = {"add": (0, 1), "add_": (0, 1), "addmm": (0,), "convolution": (2,)}
 _PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "convolution": (0, 1)}
 # Their results stay the same when a number is added to a whole row.
-_CENTRING = frozenset(
-    [
-        "native_layer_norm",
-        "native_group_norm",
-        "var",
-        "var_mean",
-        "std",
-        "std_mean",
-        "_softmax",
-        "_safe_softmax",
-        "_log_softmax",
-        "logsumexp",
-    ]
+_CENTRING = _operators(
+    "native_layer_norm native_group_norm var var_mean std std_mean _softmax _safe_softmax "
+    "_log_softmax logsumexp"
 )
-_CHOOSING = frozenset(
-    [
-        "topk",
-        "sort",
-        "argmax",
-        "argmin",
-        "max",
-        "min",
-        "amax",
-        "amin",
-        "kthvalue",
-        "median",
-        "cummax",
-    ]
-)
+_CHOOSING = _operators("topk sort argmax argmin max min amax amin kthvalue median cummax")
 # They have an axis, then an index.
-_ALONG_AXIS = frozenset(
-    [
-        "index_select",
-        "gather",
-        "scatter",
-        "scatter_add",
-        "scatter_reduce",
-        "index_add",
-        "index_copy",
-        "index_fill",
-        "index_reduce",
-    ]
+_ALONG_AXIS = _operators(
+    "index_select gather scatter scatter_add scatter_reduce index_add index_copy index_fill "
+    "index_reduce"
 )
 # Where one of these writes twice, either value may stay.
 _OVERWRITING = frozenset({"scatter", "index_copy", "index_put"})
@@ -120,6 +65,10 @@ class Usage:
     #: What is added into a norm's or a softmax's argument, and what goes into a matrix product.
     centred: set[str] = field(default_factory=set)
     multiplied: set[str] = field(default_factory=set)
+    #: What holds the very values that a softmax is given.
+    logits: set[str] = field(default_factory=set)
+    #: It takes a softmax or an exp, whose result for a row that is all masked is arbitrary.
+    exponentiates: bool = False
     #: By input, the operators that choose among its values; under "", among computed ones.
     choices: dict[str, set[str]] = field(default_factory=dict)
     #: The Python numbers that its operators are given.
@@ -149,6 +98,9 @@ class _Watcher(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, usage = func.overloadpacket.__name__, kwargs or {}, self.usage
         self._see_indices(name.rstrip("_"), args)
+        if "scaled_dot_product" in name and args[1].shape[-2] != args[2].shape[-2]:
+            # The CPU kernel does not check this, and then writes out of bounds.
+            raise ValueError("keys and values differ in length")
         result = func(*args, **kwargs)
         given = [*args, *kwargs.values()]
         usage.read |= self._names(self._holds, given)
@@ -171,6 +123,10 @@ class _Watcher(DispatchMode):
         # A norm written by hand takes its mean from itself.
         if name in _CENTRING or by_batch or (name == "sub" and _is_reduced(args)):
             usage.centred |= first
+        usage.exponentiates |= any(word in name for word in ("softmax", "attention", "exp2"))
+        usage.exponentiates |= name in ("exp", "exp_", "logsumexp")
+        if "softmax" in name or name == "logsumexp":
+            usage.logits |= self._names(self._holds, args[:1])
         for source in self._names(self._holds, args[:1]) or [""] if name in _CHOOSING else ():
             usage.choices.setdefault(source, set()).add(name)
 

@@ -86,8 +86,43 @@ def test_a_planted_cause_is_found(kind, spoil, words):
     assert words in found.cause
 
 
+@pytest.mark.parametrize(
+    ("kind", "reference", "candidate"),
+    [
+        ("option", lambda x: x.var(-1, correction=0).sin(), lambda x: x.var(-1).sin()),
+        ("constant", lambda x: x * (1.702 * x).sigmoid(), lambda x: x * (1.72 * x).sigmoid()),
+        ("operation", lambda x: x.abs().cumsum(-1).sin(), lambda x: x.cumsum(-1).sin()),
+        ("factor", lambda x: (x * x.flip(0)).sin() + x, lambda x: (x * x.flip(0) * 0.9).sin() + x),
+        ("off-by-one", lambda x: x.tril().sin(), lambda x: x.tril(1).sin()),
+        ("axis", lambda x: x.softmax(1) * x, lambda x: x.softmax(0) * x),
+        ("wrong-value", lambda x: x.cos().sin() + x, lambda x: x.cos().sin() + x.cos()),
+        ("head-groups", lambda x: x.repeat_interleave(2, 0), lambda x: x.repeat(2, 1)),
+        ("channel-order", lambda x: torch.sub(*x.chunk(2, 1)), lambda x: x[:, ::2] - x[:, 1::2]),
+        ("chunks", lambda x: x.cumsum(1), lambda x: x.unflatten(1, (2, 4)).cumsum(2).flatten(1)),
+        # A loss is one number, and a fused function is taken apart.
+        ("constant", lambda x: (x * 2).sin().mean(), lambda x: (x * 2.1).sin().mean()),
+        ("gradient", lambda x: F.silu(x), lambda x: x * x.sigmoid().detach()),
+    ],
+)
+def test_a_change_to_any_formula_is_found(kind, reference, candidate):
+    x = torch.randn(12, 8, generator=torch.Generator().manual_seed(0))
+    found = parity.compare(reference, candidate, x).diagnosis
+    assert found.cause_kind == kind, found.cause
+
+
+def test_swapped_arguments():
+    args = tuple(torch.randn(2, 6, 8, generator=torch.Generator().manual_seed(0)))
+    report = parity.compare(
+        lambda gate, up: gate.sin() * up, lambda gate, up: up.sin() * gate, args
+    )
+    assert report.diagnosis.cause == "its first input and up are swapped"
+
+
 def test_every_cause_is_planted():
-    assert {kind for kind, _, _ in PLANTED} | {"upstream-ignored"} == set(CAUSES)
+    here = {"upstream-ignored", "option", "constant", "operation", "factor", "off-by-one", "axis"}
+    here |= {"wrong-value", "head-groups", "channel-order", "chunks", "arguments"}
+    in_search = {"padded-block", "dropped-tail", "integers", "repeated-indices", "mask-misread"}
+    assert {kind for kind, _, _ in PLANTED} | here | in_search | {"initial-value"} == set(CAUSES)
 
 
 def test_a_loss_that_ignores_its_upstream_gradient():

@@ -26,6 +26,12 @@ def weight_ignored(module):
     return module
 
 
+def wrong_when_long(module):
+    plain = module[1].forward
+    module[1].forward = lambda x: plain(x) * (1.1 if x.shape[1] > 64 else 1)
+    return module
+
+
 def sound(module):
     return module
 
@@ -90,3 +96,13 @@ def test_a_bundle_that_passes_in_a_fresh_process_is_not_offered(spec_for, tmp_pa
     with pytest.raises(Refusal, match="not from its bundle in a fresh process"):
         repro.write_bundle(spec_for("only_here"), tmp_path / "out.zip")
     assert not (tmp_path / "out.zip").exists()
+
+
+def test_a_bundle_holds_the_input_that_the_search_found(spec_for, tmp_path):
+    repro.write_bundle(spec_for("wrong_when_long"), tmp_path / "out.zip")
+    with zipfile.ZipFile(tmp_path / "out.zip") as archive:
+        archive.extractall(tmp_path)
+    case = repro.load(tmp_path / "reproduction")
+    assert case.args[0].shape[1] > 64
+    assert not torch.allclose(case.reference(*case.args), case.candidate(*case.args), atol=1e-3)
+    assert "is above 64" in (tmp_path / "reproduction" / "README.md").read_text()
