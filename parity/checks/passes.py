@@ -38,7 +38,8 @@ def check(pair: Pair, settings: object) -> Outcome:
     outcome.notes += _notes(pair)
     whole = pair.plan.scope != "modules"
     _report_scope(pair, outcome, outcome.judge(pair, original))
-    if outcome.failure and starts_from_other_weights(pair, instead := Outcome()):
+    within = outcome.failed_module.name if outcome.failed_module else ""
+    if outcome.failure and starts_from_other_weights(pair, instead := Outcome(), within):
         return instead
     if not outcome.failure and whole:
         check_unrounded(pair, outcome)
@@ -108,8 +109,10 @@ def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:
     return pair
 
 
-def starts_from_other_weights(pair: Pair, outcome: Outcome) -> bool:
-    names = pair.candidate.weight_map.differing
+def starts_from_other_weights(pair: Pair, outcome: Outcome, module: str = "") -> bool:
+    """With the name of a `module`, only its weights count."""
+    differing = pair.candidate.weight_map.differing
+    names = [name for name in differing if not module or name.startswith(f"{module}.")]
     if pair.candidate.abilities.rebuilds or pair.rule.budget or not names:
         return False
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")

@@ -12,6 +12,7 @@ import torch
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
+from parity.judge.statistics import size_of
 from parity.probes.integer_kinds import integer_kinds
 from parity.probes.sizes.resizing import Place, resized
 from parity.runners.example import Example
@@ -169,7 +170,13 @@ def _is_built_for_size(pair: Pair, axis: FreeAxis) -> bool:
         return False
     with suppress(SideError, NotApplicable):
         example = resized(pair.example, axis.at(2 * axis.size), pair.usage, pair.seed)
-        return pair.compare(Trial(example=example, probe="", gradients=False)).failed
+        # Large values saturate a softmax, which then hides its scale.
+        tame = example.map(
+            lambda n, t: (
+                t / max(size_of(t), 1) if n in example.data and t.is_floating_point() else t
+            )
+        )
+        return pair.compare(Trial(example=tame, probe="", gradients=False)).failed
     return False
 
 

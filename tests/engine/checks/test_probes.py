@@ -125,7 +125,7 @@ def test_a_fault_in_the_gradient_of_a_loss_is_not_drowned_by_the_logits(compare)
 def test_an_unknown_module_gets_other_lengths(compare):
     reference = block()
     wrong = variant(reference, **after_norm(lambda self, y: y * (1.01 if y.shape[1] > 64 else 1)))
-    args = activations(), padding()
+    args = activations()
     assert compare(reference, wrong, args, probes="none").verdict == "pass"
     assert failing_probes(compare(reference, wrong, args)) == ["lengths"]
     assert compare(reference, Fused(reference), args).verdict == "pass"

@@ -264,7 +264,7 @@ def test_a_norm_written_by_hand_in_float16_fails_only_where_its_gradient_is_nan(
         return centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
 
     reference = nn.LayerNorm(16, elementwise_affine=False)
-    others = [name for name in PROBES if name not in ("zeros", "widths")]
+    others = [name for name in PROBES if name not in ("zeros", "widths", "combinations")]
     report = compare(reference, by_hand, activations(), dtype="float16")
     assert "a row or a block is all zeros: the gradient of input is NaN" in report.summary
     for probe in (

@@ -121,8 +121,11 @@ class Experts(nn.Module):
         return ((weights * self.factor).softmax(-1).to(x.dtype)[..., None] * results).sum(1)
 
 
-@pytest.mark.parametrize("wide_reference", [False, True])
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.05, "fail")])
+# A reference that ranks in float32 has no flips of its own, and excuses none.
+@pytest.mark.parametrize(
+    ("wide_reference", "factor", "verdict"),
+    [(False, 1, "pass"), (False, 1.05, "fail"), (True, 1, "fail")],
+)
 def test_a_flipped_expert_fails_no_sound_kernel_and_hides_no_fault(
     compare, wide_reference, factor, verdict
 ):
