@@ -73,6 +73,7 @@ def _judging(model: ModelEntry) -> list[Field]:
         Field("mode", "mode", default="eval", choices=["eval", "train"]),
         Field("tolerance", "tolerance", "value", "auto", hint="Or {rtol: 1e-5, atol: 1e-5}."),
         Field("probes", "probes", "value", "auto", hint="Or none, or names with commas."),
+        Field("effort", "effort", default="normal", choices=["quick", "normal", "thorough"]),
         Field("seed", "seed", "value", "0"),
         Field("checks", "checks", "choices", choices=model.checks, hint=checks),
         Field("matrix", "matrix", "mapping", hint=matrix),
