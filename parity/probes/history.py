@@ -16,18 +16,22 @@ from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.judge.statistics import measure, ratio
 from parity.probes.behaviour import finding, movement, outputs_of
-from parity.probes.integers import integers
+from parity.probes.integers import integers, other_inputs
 from parity.probes.values import other_values
 from parity.report.schema import Finding
 from parity.runners import tree
 from parity.runners.example import Example
 from parity.runners.inputs import private_inputs
+from parity.runners.request import Request, call_once
+from parity.runners.runner import Runner
 
 DEPENDS = "it depends on earlier calls"
 # Calls are added until the case has made this many passes, which keeps a default job's cost.
 _PASSES = 120
 # With `effort: thorough`: past counters and ring buffers of 1,000 and 1,024.
 _MANY_CALLS = 1100
+# Far past rounding, and too little to overflow.
+_STEP = 1.125
 # Two runs of one kernel that adds in a random order differ by a few rounding units. Values from
 # another call differ by their whole size.
 _ROUNDING_UNITS, _LEAST_SHARE = 32, 1e-3
@@ -58,6 +62,44 @@ def _again(pair: Pair) -> Finding:
         f"the first input again, after {calls} calls",
         f"{DEPENDS}: after {calls} of them, the first input gives another {name}",
     )
+
+
+def _trains(pair: Pair) -> bool:
+    runs = pair.original.candidate
+    return runs.backward and any(key.kind == "param_grad" for key in runs.result(True).gradients)
+
+
+def _after_a_step(module: nn.Module, inputs: Example) -> Any:
+    """A call with the trained weights changed in place, as an optimiser changes them."""
+    weights = _trained(module)
+    before = [weight.detach().clone() for weight in weights]
+    try:
+        for weight in weights:
+            weight.mul_(_STEP)
+        return call_once(module, inputs)
+    finally:
+        for weight, values in zip(weights, before, strict=True):
+            weight.copy_(values)
+
+
+def _like_new(pair: Pair) -> Finding:
+    """Trials with other weights run on new copies, which would hide what a first call cached."""
+    trained = _trains(pair)
+    request = Request(
+        example=other_inputs(pair, pair.example, pair.seed),
+        call=_after_a_step if trained else call_once,
+    )
+
+    def moved(runner: Runner) -> tuple[float, str]:
+        used, new = (runner.run(replace(request, fresh=fresh)).outputs for fresh in (False, True))
+        return movement(pair, new, used)
+
+    excess, name = moved(pair.candidate)
+    if excess > 1 and moved(pair.reference)[0] > 1:
+        raise NotApplicable("the reference itself depends on earlier calls")
+    changed = "inputs and weights" if trained else "inputs"
+    failed = f"it keeps something from its first call: with other {changed}, {name} is stale"
+    return finding("history", excess, f"other {changed}, beside a new copy", failed)
 
 
 #: One call of the side, on the inputs that it is given.
@@ -133,7 +175,7 @@ def routines(pair: Pair) -> Iterator[Routine]:
             yield Routine("integers refilled in place", partial(_refilled, before), stale, stale)
     if not pair.original.candidate.backward:
         return
-    if any(key.kind == "param_grad" for key in pair.original.candidate.result(True).gradients):
+    if _trains(pair):
         adds = "{} is wrong when gradients are accumulated over two passes"
         yield Routine("gradients accumulated", _accumulated, adds, f"the gradient of {adds}")
     # Many kernels write over what they saved, which few callers would ever notice.
@@ -177,6 +219,13 @@ def history(pair: Pair) -> Iterator[Finding]:
         return
     if candidate.contract.overwrites or pair.plan.effort_of("history") == "quick":
         return
+    if (
+        pair.reference.weights
+        and candidate.abilities.modules
+        and not (pair.costly or pair.reference.is_large)
+    ):
+        with suppress(SideError):
+            yield _like_new(pair)
     for routine in routines(pair):
         with suppress(SideError):  # To refuse a routine aloud is no fault.
             excess, what = disturbance(original.candidate, routine)

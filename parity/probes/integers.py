@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -10,9 +12,12 @@ from torch import Tensor
 from parity.comparison.padding import with_padding_of
 from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Trial
+from parity.core.errors import SideError
 from parity.judge.statistics import identical
 from parity.probes.integer_kinds import Kind, integer_kinds, must_not_repeat, with_integers
 from parity.probes.masks import with_empty_row
+from parity.probes.values import other_values
+from parity.runners.example import Example
 from parity.runners.torch.usage import Usage
 
 # bfloat16 holds every integer up to 256, and float16 up to 2048. float16 and int16 end by 65536.
@@ -28,13 +33,6 @@ Edit = tuple[str, str, Callable[[Tensor], Tensor]]
 
 
 def _positions(name: str, tensor: Tensor, usage: Usage) -> Iterator[Edit]:
-    bound = usage.bounds.get(name, torch.inf)
-    for last in dict.fromkeys(int(min(last, bound - 1)) for last in _POSITIONS):
-
-        def moved(t: Tensor, last: int = last) -> Tensor:
-            return t + max(last - int(t.max()), 0)
-
-        yield f"up to {last}", f"{name} is large (up to {last:,})", moved
     if tensor.ndim and tensor.shape[-1] > 3 and name not in usage.overwriting:
 
         def restarted(t: Tensor) -> Tensor:
@@ -42,6 +40,13 @@ def _positions(name: str, tensor: Tensor, usage: Usage) -> Iterator[Edit]:
             return torch.cat([t[..., :cut], t[..., : t.shape[-1] - cut]], -1)
 
         yield "restarting", f"{name} starts again within a row, as in packed sequences", restarted
+    bound = usage.bounds.get(name, torch.inf)
+    for last in dict.fromkeys(int(min(last, bound - 1)) for last in _POSITIONS):
+
+        def moved(t: Tensor, last: int = last) -> Tensor:
+            return t + max(last - int(t.max()), 0)
+
+        yield f"up to {last}", f"{name} is large (up to {last:,})", moved
 
 
 def _indices(name: str, tensor: Tensor, usage: Usage, *, tokens: bool) -> Iterator[Edit]:
@@ -193,3 +198,12 @@ def integers(pair: Pair) -> Iterator[Change]:
     yield from (_start_change(name, start) for name in starts for start in _POSITIONS)
     if not (seen or starts or quantised):
         raise NotApplicable("no input holds integers")
+
+
+def other_inputs(pair: Pair, example: Example, seed: int) -> Example:
+    """With other data, and with the first change of integers. Raises `NotApplicable`."""
+    trial = Trial(example=other_values(example, seed))
+    with suppress(NotApplicable, SideError):
+        for change in islice(() if pair.known_model else integers(pair), 1):
+            trial = change.apply(trial)
+    return trial.example

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -51,6 +52,11 @@ def strided(pair: Pair) -> Iterator[Change | str]:
         )
     yield _relaid("axes reversed in memory", names, transposed)
     yield _relaid("every other element", names, with_gaps)
+    if images := [name for name in names if tensors[name].ndim == 4 and pair.reference.weights]:
+        # Convolutions keep this layout, so it reaches every later module.
+        yield _relaid(
+            "channels last", images, partial(Tensor.contiguous, memory_format=torch.channels_last)
+        )
     first = tensors[names[0]]
     if pair.plan.effort == "thorough" and first.ndim > 1 and len(first) > 1:
         if not _has_room(first):

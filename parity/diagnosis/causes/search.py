@@ -22,7 +22,7 @@ from parity.diagnosis.causes.widening import widened
 from parity.diagnosis.clock import OutOfTime
 from parity.diagnosis.failure import Failure
 from parity.diagnosis.location import Location
-from parity.probes.values import other_values
+from parity.probes.integers import other_inputs
 from parity.runners.example import Example
 from parity.runners.request import ModuleCall
 from parity.runners.torch.calls import ROOT, layer_pattern
@@ -34,7 +34,9 @@ _CLEARLY_BETTER = 1.5
 # From one input to the next, by this factor at most.
 _NOISE_VARIES = 2.0
 _ANOTHER_FAULT = "That module's own gap closes if {}, but the model's does not."
-_ONE_SIZE = "At this size the gap closes if {}, but that is not so at the size that you gave."
+_ONE_INPUT = "On this input the gap closes if {}, but that is not so on the one that you gave."
+# A wrong count, of rows or of targets, is a factor too, but another one on each input.
+_FACTORS = ("output-scale", "factor", "gradient")
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class _Search:
         if trial.calls or not failure.pair.reference.abilities.new_inputs:
             return None
         with suppress(NotApplicable):
-            example = other_values(trial.example, failure.pair.seed + 1)
+            example = other_inputs(failure.pair, trial.example, failure.pair.seed + 1)
             other = replace(trial, example=example, probe="diagnosis", label="")
             return replace(failure, comparison=failure.pair.compare(other))
         return None
@@ -126,9 +128,9 @@ class _Search:
 
     @cached_property
     def _passing_input(self) -> Failure | None:
-        """The user's own input, if the search found the failure at another size."""
+        """The user's own input, if the search found the failure on another."""
         failure, trial = self.failure, self.failure.trial
-        if trial.calls or not failure.resized:
+        if trial.calls or trial.example is self.given:
             return None
         other = Trial(example=self.given, weights=trial.weights, probe="diagnosis")
         comparison = failure.pair.compare(other)
@@ -149,6 +151,7 @@ class _Search:
         if (both := self._experiments(cause.rounding, opened)) is None:
             return
         screen, whole = both
+        may_be_chance = self.failure.resized or cause.name in _FACTORS
         for hypothesis, residual in _closing(cause, screen):
             fit = _Fit(Explanation(cause.name, hypothesis.text), residual, screen)
             if any(fit.predicts_as(other) for other in self.fits):
@@ -161,8 +164,8 @@ class _Search:
             confirmed = whole if screen is whole else _confirmed(hypothesis, whole, self.scopes)
             if confirmed is None:
                 self.partial = self.partial or replace(fit.explanation, doubt=_ANOTHER_FAULT)
-            elif not self._holds_where_it_passes(hypothesis, confirmed):
-                self.by_chance = self.by_chance or replace(fit.explanation, doubt=_ONE_SIZE)
+            elif may_be_chance and not self._holds_where_it_passes(hypothesis, confirmed):
+                self.by_chance = self.by_chance or replace(fit.explanation, doubt=_ONE_INPUT)
             elif self._holds_again(hypothesis, confirmed):
                 self.fits.append(fit)
                 if self.failure.kind == "logic":

@@ -64,4 +64,4 @@ def test_a_factor_that_holds_at_one_size_alone_is_only_a_note():
 
     found = parity.compare(lambda x: x.mean(1), candidate, randn(4, 16, 8)).diagnosis
     assert found.cause is None or "scaled by" not in found.cause
-    assert found.cause or any("not so at the size that you gave" in note for note in found.notes)
+    assert found.cause or any("not so on the one that you gave" in note for note in found.notes)

@@ -106,3 +106,18 @@ def test_a_backward_that_spends_what_it_saved_needs_the_thorough_effort():
 
     assert report("normal").verdict == "pass"
     assert "in a second backward pass through one graph" in report("thorough").summary
+
+
+def test_a_copy_of_a_trained_weight_that_is_kept_from_the_first_call():
+    reference = torch.nn.Linear(8, 8, bias=False)
+
+    def kernel(fault):
+        def forward(self, x):
+            if not (fault and hasattr(self, "packed")):
+                self.packed = self.weight.detach().clone()
+            return x @ (self.packed + self.weight - self.weight.detach()).T
+
+        return variant(reference, forward=forward)
+
+    case = found_by("history", reference, kernel, randn(4, 8))
+    assert "it keeps something from its first call" in case.summary

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import parity
+from tests.engine.blocks import variant
 from tests.engine.search.planted import found_by, randn, with_backward
 
 
@@ -84,3 +85,24 @@ def test_a_write_to_what_the_caller_owns(kernel, words):
 def test_an_output_that_is_the_input():
     report = parity.compare(torch.clone, lambda x: x.view(x.shape), randn(6, 8))
     assert "shares memory with its input" in report.summary
+
+
+def test_a_kernel_behind_a_convolution_gets_channels_last():
+    class Pooled(torch.nn.Conv2d):
+        def forward(self, x):
+            return self.pool(super().forward(x))
+
+        def pool(self, y):
+            return y.mean((2, 3))
+
+    reference = Pooled(3, 4, 1)
+
+    def kernel(fault):
+        def pool(self, y):
+            in_memory = y.is_contiguous(memory_format=torch.channels_last) and fault
+            return (y.permute(0, 2, 3, 1).reshape(y.shape) if in_memory else y).mean((2, 3))
+
+        return variant(reference, pool=pool)
+
+    options = {"probes": ["strided"], "diagnose": False}
+    found_by("strided", reference, kernel, randn(2, 3, 6, 6), **options)
