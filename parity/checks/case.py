@@ -101,6 +101,7 @@ def _report(
         checks=list(pair.plan.checks),
         trigger=next((outcome.trigger for outcome in outcomes if outcome.failed), None),
         tensors=rows,
+        modules=[each for outcome in outcomes for each in outcome.module_results],
         findings=findings,
         probes=[probe for outcome in outcomes for probe in outcome.probes],
         coverage=Coverage(

@@ -10,7 +10,7 @@ from parity.comparison.scope import FailedModule, Scope, judge_scope
 from parity.comparison.trial import Change, Trial
 from parity.core.errors import SideError
 from parity.report.base import Verdict
-from parity.report.schema import Finding, ProbeResult
+from parity.report.schema import Finding, ModuleResult, ProbeResult
 from parity.report.tensors import TensorRow
 
 #: Tensors that get a heat map, in a failing case and in a passing one. Each is about 10 kB.
@@ -29,6 +29,7 @@ class Outcome:
     not_checked: dict[str, str] = field(default_factory=dict)
     #: How many calls of single modules were compared on the original inputs.
     modules: int = 0
+    module_results: list[ModuleResult] = field(default_factory=list)
     #: The row nearest its limit among those that are not reported, such as a probe's.
     closest: TensorRow | None = None
     #: Whether the logic question was asked.
@@ -68,6 +69,8 @@ class Outcome:
             ]
         elif whole and comparison.failed:
             self.failure, self.rows = comparison, with_details(comparison, DETAILS[True])
+        if comparison.trial.probe is None or self.failure:
+            self.module_results = scope.results
         self.consider(scope.closest)
         return scope
 

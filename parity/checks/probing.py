@@ -221,7 +221,7 @@ class _Search:
         outcome.findings += found.findings
         if found.failure:
             outcome.failure, outcome.failed_module = found.failure, found.failed_module
-            outcome.rows = found.rows
+            outcome.rows, outcome.module_results = found.rows, found.module_results
         outcome.trial = judged.trial
 
 

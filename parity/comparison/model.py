@@ -52,6 +52,10 @@ class Model(ABC):
         """Further changes of the inputs worth a probe, by label, beyond lengths and padding."""
         return {}
 
+    def speller(self, vocabulary: int) -> Callable[[int], str]:
+        """From a token's id to its text, for logits of this width."""
+        return str
+
     def decode(self, module: Callable[..., Any], example: Example, steps: list[int]) -> Any:
         """Feed `example` through the module's cache, in runs of `steps` positions.
 

@@ -19,6 +19,7 @@ from parity.comparison.trial import Trial
 from parity.core.errors import Crash, describe
 from parity.judge.statistics import identical
 from parity.report.base import Verdict
+from parity.report.schema import ModuleResult
 from parity.report.tensors import TensorRow, is_gradient
 from parity.runners.request import ModuleCall
 
@@ -43,6 +44,7 @@ class Scope:
     #: How many calls of modules were compared, and how many of them were not equal to the bit.
     compared: int = 0
     differing: int = 0
+    results: list[ModuleResult] = field(default_factory=list)
     #: The row nearest its limit among the modules that passed.
     closest: TensorRow | None = None
     #: By name, modules whose result differs by work that was moved; and those with no verdict.
@@ -109,6 +111,10 @@ def _judge_modules(
                     scope.differing += 1
                     if not scope.failed and not (in_parts and module.same_code):
                         _judge_module(module.pair, name, around, scope)
+                        scope.results.append(_result(name, module.pair.original.rows, scope))
+                else:
+                    backward = 0.0 if module.pair.original.candidate.backward else None
+                    scope.results.append(ModuleResult(name=name, forward=0.0, backward=backward))
                 scope.compared += 1
             if scope.failed:
                 return
@@ -156,3 +162,13 @@ def _judge_module(
         scope.compensated.append(name)
     else:
         scope.undecided[name] = "it differs, but by too little of the model's result to tell why"
+
+
+def _result(name: str, rows: Sequence[TensorRow], scope: Scope) -> ModuleResult:
+    def worst(gradients: bool) -> float | None:
+        own = (row for row in rows if is_gradient(row.kind) == gradients)
+        return None if (row := max(own, key=severity, default=None)) is None else row.ratio
+
+    moved = "a module around it makes up for the difference" if name in scope.compensated else ""
+    note = moved or scope.undecided.get(name, "")
+    return ModuleResult(name=name, forward=worst(False) or 0.0, backward=worst(True), note=note)

@@ -69,6 +69,10 @@ class Family:
     elements: Callable[[Any, Any], int] = _no_estimate
     #: The dotted spec keys that diagnosis may shrink, each with the word for it.
     sizes: Mapping[str, str] = field(default_factory=dict)
+    #: The config keys that give weights their shapes, which the two sides must share.
+    weight_sizes: tuple[str, ...] = ()
+    #: The config keys that may say how many tokens it takes.
+    positions: tuple[str, ...] = ()
     #: The user's code builds it, so it is not known which shapes and masks it accepts.
     user_code: bool = False
     #: False if it stands for many architectures, some of which may need small attention scores.

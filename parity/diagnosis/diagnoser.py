@@ -57,7 +57,7 @@ class Diagnoser:
         if outcome and outcome.change and early:
             trigger = investigation.refine(outcome.change) or trigger
         if module and module.name:
-            investigation.place_in(module.name)
+            investigation.place_in(module)
         seconds = round(time.perf_counter() - start, 3)
         self._spent += seconds if outcome else 0
         diagnosis = Diagnosis(**investigation.found, notes=investigation.notes, seconds=seconds)

@@ -2,21 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from parity.comparison.rows import Comparison
 from parity.diagnosis.causes.fitting import plainest
 from parity.diagnosis.failure import Failure
-from parity.diagnosis.location import Location, binned
-from parity.judge.budget import is_logits, token_divergence
+from parity.diagnosis.location import Location
 from parity.judge.masks import mask_fill
-from parity.judge.sample import Sample
 from parity.judge.statistics import Gap
-from parity.report.diagnosis import TokenAgreement
 from parity.runners.result import Key
 from parity.runners.torch.calls import MAIN
 
@@ -24,7 +20,6 @@ from parity.runners.torch.calls import MAIN
 _LEFT = 0.02
 # With fewer elements, a factor fits by chance and an axis says little.
 _FEWEST = 8
-_CHART_POSITIONS = 256
 _HEADS = ("num_heads", "num_attention_heads", "n_head", "n_heads", "heads", "nhead")
 
 
@@ -218,33 +213,3 @@ def find_pattern(failure: Failure, location: Location | None) -> str | None:
     telling = any(word in inner[1] and word not in final[1] for word in ("head", "constant"))
     label, text = inner if telling or not final[1] else final
     return (f"{text} in {label}" if label else text) or None
-
-
-def token_agreement(comparison: Comparison, *, grad: bool) -> TokenAgreement | None:
-    """Of the first output that holds logits, in the job's dtype."""
-    candidate = comparison.candidate.result(grad).outputs
-    for name, reference in comparison.reference.result(grad).outputs.items():
-        if name in candidate and candidate[name].shape == reference.shape and reference.numel():
-            sample = comparison.sample(Key("output", name), grad)
-            if reference.is_floating_point() and is_logits(sample):
-                return _agreement(sample)
-    return None
-
-
-def _agreement(sample: Sample) -> TokenAgreement | None:
-    divergence, agrees = token_divergence(replace(sample, real=None))
-    lead = sample.reference.shape[:-1]
-    real = torch.ones_like(agrees) if sample.real is None else sample.real[..., 0].flatten().cpu()
-    if not real.any():
-        return None
-    by_token = divergence.where(real, 0).view(lead or (1,))
-    axes = sample.axes or ()
-    axis = axes.index("position") if "position" in axes[: len(lead)] else -1
-    by_position = by_token.movedim(axis, 0).reshape(by_token.shape[axis], -1).amax(1)
-    return TokenAgreement(
-        positions=int(real.sum()),
-        top_token_differs=int((real & ~agrees).sum()),
-        mean_kl=float(divergence[real].mean()),
-        max_kl=float(divergence[real].max()),
-        kl=binned(by_position, _CHART_POSITIONS),
-    )

@@ -22,8 +22,9 @@ from parity.diagnosis.failure import Failure, choose_failure
 from parity.diagnosis.location import Location
 from parity.diagnosis.module_errors import ModuleErrors
 from parity.diagnosis.nan import first_nan
-from parity.diagnosis.pattern import find_pattern, token_agreement
+from parity.diagnosis.pattern import find_pattern
 from parity.diagnosis.smallest import find_smallest
+from parity.diagnosis.tokens import token_agreement
 from parity.probes.behaviour import movement
 from parity.report.base import Verdict
 from parity.report.schema import Finding
@@ -75,7 +76,9 @@ class Investigation:
             return
         with self.step("the effect on tokens"):
             if not failure.backward:
-                self.found["tokens"] = token_agreement(failure.comparison, grad=failure.grad)
+                self.found["tokens"] = token_agreement(
+                    self.pair, failure.comparison, grad=failure.grad
+                )
         if self._has_modules:
             with self.step("the module"):
                 failure = self._locate(failure.timed(self.clock.share(0.6))).timed(self.clock)
@@ -103,14 +106,18 @@ class Investigation:
             with self.step("the smallest case"):
                 self._shrink(failure, comparison)
 
-    def place_in(self, module: str) -> None:
+    def place_in(self, module: FailedModule) -> None:
         """The pair was this one module of the model, and none of those inside it had failed."""
-        self.found["module"] = module
+        self.found["module"] = module.name
         self.found["modules"] = [
-            each.model_copy(update={"name": f"{module}.{each.name}".rstrip(".")})
+            each.model_copy(update={"name": f"{module.name}.{each.name}".rstrip(".")})
             for each in self.found.get("modules", ())
         ]
         self.found.pop("tokens", None)
+        with self.step("the effect on tokens"):
+            whole = self._whole
+            comparison = whole.compare(replace(module.trial, gradients=False, no_grad=True))
+            self.found["tokens"] = token_agreement(whole, comparison, grad=False)
         self.notes[:] = [note for note in self.notes if note != _NO_ONE_MODULE]
 
     def locate_effect(self, trial: Trial, finding: Finding) -> None:
@@ -163,7 +170,7 @@ class Investigation:
             pair=pair, comparison=pair.original, kind="budget", stage="forward", clock=self.clock
         )
         with self.step("the effect on tokens"):
-            self.found["tokens"] = token_agreement(pair.original, grad=failure.grad)
+            self.found["tokens"] = token_agreement(pair, pair.original, grad=failure.grad)
         if self._has_modules:
             with self.step("the error by module"), uncompiled():
                 self.found["modules"] = Location(ModuleErrors(failure)).chart()

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from parity.judge.sample import Sample
-from parity.report.tensors import HeatMap, Histogram, TensorDetail, TensorRow
-from parity.report.wording import is_rms_limit
+from parity.report.base import Verdict
+from parity.report.tensors import HeatMap, Histogram, TensorDetail, TensorRow, Window
 
 _ROWS, _COLUMNS, _WORST = 32, 64, 10
+_WINDOW = (16, 32)
 _LOWEST, _HIGHEST = -20, 6
 _BLOCK = 2**20
 _PADDING = -1.0
@@ -27,19 +28,20 @@ def _difference(reference: Tensor, candidate: Tensor, real: Tensor | None) -> Va
 
 
 def _binned(table: Values, count: int) -> Values:
-    """The greatest of each of `count` runs of rows, which may share an end."""
+    """The greatest of each of `count` runs of rows."""
     if (rows := len(table)) <= count:
         return table
-    runs = (table[at * rows // count : math.ceil((at + 1) * rows / count)] for at in range(count))
+    runs = (table[at * rows // count : (at + 1) * rows // count] for at in range(count))
     return numpy.stack([run.max(0) for run in runs])
 
 
-def _cells(table: Values) -> list[list[float | None]]:
-    """To two digits, which keeps a report small."""
+def _cells(table: Values, limit: float) -> list[list[float | None]]:
+    """To two digits, which keeps a report small, unless that would cross the limit."""
     values = table.astype(numpy.float64)
     ordinary = numpy.isfinite(values) & (values > 0)
     scale = 10.0 ** (1 - numpy.floor(numpy.log10(numpy.where(ordinary, values, 1))))
     rounded = numpy.where(ordinary, numpy.round(values * scale) / scale, values)
+    rounded = numpy.where((rounded > limit) == (values > limit), rounded, values)
     return [[None if value == _PADDING else value for value in line] for line in rounded.tolist()]
 
 
@@ -62,6 +64,29 @@ def _decades(gap: Values) -> list[int]:
     return [int(count) for count in counts]
 
 
+def _window(sample: Sample, columns: int, worst: int) -> Window:
+    shape = sample.reference.numel() // columns, columns
+    top, left = (
+        max(0, min(at - most // 2, size - most))
+        for at, most, size in zip(divmod(worst, columns), _WINDOW, shape, strict=True)
+    )
+
+    def cut(tensor: Tensor) -> Tensor:
+        return tensor.reshape(shape)[top : top + _WINDOW[0], left : left + _WINDOW[1]]
+
+    everywhere = torch.ones_like(cut(sample.reference), dtype=torch.bool)
+    real = (everywhere if sample.real is None else cut(sample.real)).tolist()
+
+    def values(tensor: Tensor) -> list[list[float | None]]:
+        return [
+            [value if kept else None for value, kept in zip(*line, strict=True)]
+            for line in zip(cut(tensor).tolist(), real, strict=True)
+        ]
+
+    reference, candidate = values(sample.reference), values(sample.candidate)
+    return Window(first_row=top, first_column=left, reference=reference, candidate=candidate)
+
+
 def detail(sample: Sample, row: TensorRow) -> TensorDetail:
     shape = sample.reference.shape
     columns = shape[-1] if shape else 1
@@ -71,7 +96,8 @@ def detail(sample: Sample, row: TensorRow) -> TensorDetail:
     ]
     rows = sample.reference.numel() // columns
     at_least = numpy.zeros(_HIGHEST - _LOWEST, dtype=int)
-    equal = non_finite = 0
+    equal = non_finite = over = 0
+    limit = row.picture_limit
     binned: list[Values] = []
     worst: list[tuple[float, int]] = []
     step = max(1, _BLOCK // columns)
@@ -85,31 +111,28 @@ def detail(sample: Sample, row: TensorRow) -> TensorDetail:
         worst += [(value, flat + start * columns) for value, flat in _worst(gap)]
         equal += int(numpy.count_nonzero(gap == 0))
         non_finite += gap.size - int(numpy.count_nonzero(gap < math.inf))
+        over += int(numpy.count_nonzero((gap > numpy.float64(limit)) & (gap < math.inf)))
         at_least += _decades(gap)
     counts = -numpy.diff(at_least, append=0)
     used = counts.nonzero()[0].tolist() or [0]
     axes = row.axes or [f"axis {axis}" for axis in range(len(shape))]
-    # The limits of a budget, a count and a slope are not differences.
-    limit = row.limit if row.question in ("logic", "precision", "tolerance") else math.nan
-    if is_rms_limit(row.limit_origin):
-        limit = math.nan  # Single elements may well exceed a limit on the RMS.
-    if row.question == "logic" and row.ratio <= 1:
-        limit = math.nan  # It was a limit on the float64 runs, and these are the job's.
     return TensorDetail(
         heat_map=HeatMap(
             rows=" x ".join(axes[:-1]),
             columns=axes[-1] if axes else "",
             row_count=rows,
             column_count=columns,
-            cells=_cells(_binned(numpy.concatenate(binned), _ROWS)),
-            limit=limit if limit > 0 else row.max_abs / row.ratio if row.ratio else 0.0,
+            cells=_cells(_binned(numpy.concatenate(binned), _ROWS), limit),
+            limit=limit,
         ),
         histogram=Histogram(
             lowest_exponent=_LOWEST + used[0],
             counts=counts[used[0] : used[-1] + 1].tolist(),
             equal=equal,
             non_finite=non_finite,
+            over=None if math.isnan(limit) else over,
         ),
+        window=_window(sample, columns, max(worst)[1]) if row.verdict == Verdict.FAIL else None,
         worst_elements=[
             sample.element(flat)
             for value, flat in sorted(worst, reverse=True)[:_WORST]

@@ -1,6 +1,6 @@
 """Random tokens, padding and labels. A `real` mask is (batch, length), and False at padding."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -105,6 +105,13 @@ class TextModel(Model):
     def __init__(self, case: Case) -> None:
         super().__init__(case)
         self.checkpoint = Checkpoint(case.spec.pretrained) if case.spec.pretrained else None
+
+    def speller(self, vocabulary: int) -> Callable[[int], str]:
+        # Narrower logits are of classes, not of tokens.
+        tokenizer = self.checkpoint.tokenizer if self.checkpoint and self.case.inputs.text else None
+        if tokenizer is None or vocabulary < tokenizer.vocab_size:
+            return str
+        return lambda token: str(tokenizer.decode([token]))
 
     def vary(self, changes: Mapping[str, Any]) -> Any:
         """A probe that changes the shape gets random tokens instead of the text, because a text

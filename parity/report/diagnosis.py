@@ -22,6 +22,15 @@ class ModuleError(Part):
     )
 
 
+class Prediction(Part):
+    """What both sides predict after one token."""
+
+    token: str = Field(description="Its text or, with no tokenizer, its id.")
+    kl: Number
+    reference: list[tuple[str, Number]] = Field(description="The top five, with probabilities.")
+    candidate: list[tuple[str, Number]]
+
+
 class TokenAgreement(Part):
     """How a difference in logits shows in the predictions."""
 
@@ -30,6 +39,7 @@ class TokenAgreement(Part):
     mean_kl: Number = Field(description="In nats, per token.")
     max_kl: Number
     kl: list[Number] = Field(default=[], description="By position; long ones binned by maximum.")
+    text: list[Prediction] = Field(default=[], description="Up to 64 tokens around the worst one.")
 
 
 class Smallest(Part):

@@ -15,6 +15,7 @@ __all__ = [
     "Coverage",
     "Environment",
     "Finding",
+    "ModuleResult",
     "ProbeResult",
     "Report",
     "SideReport",
@@ -86,6 +87,15 @@ class Coverage(Part):
     )
 
 
+class ModuleResult(Part):
+    """One module, judged alone on the inputs that the reference's got."""
+
+    name: str
+    forward: Number = Field(description="Its outputs' worst error divided by limit.")
+    backward: Number | None = Field(default=None, description="The same of its gradients.")
+    note: str = Field(default="", description="Why it is no fault, if it is over a limit.")
+
+
 class CaseError(Part):
     side: Literal["reference", "candidate"] | None = None
     stage: str = Field(description="Such as build, forward, backward or float64 forward.")
@@ -110,6 +120,9 @@ class CaseReport(Part):
     )
     tensors: list[TensorRow] = Field(
         default=[], description="Of the case as given or, if a probe failed, of that probe."
+    )
+    modules: list[ModuleResult] = Field(
+        default=[], description="On the same inputs as `tensors`, up to the first that fails."
     )
     findings: list[Finding] = []
     probes: list[ProbeResult] = []

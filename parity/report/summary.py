@@ -86,6 +86,13 @@ def compared(case: CaseReport) -> str:
     return f"{coverage.compared} of {plural(coverage.total, 'tensor')}"
 
 
+def misses_only_a_budget(case: CaseReport) -> bool:
+    """It fails on memory or speed, and nothing that was compared differs."""
+    failed = {finding.check for finding in case.findings if finding.verdict == Verdict.FAIL}
+    within = (case.coverage.margin or 0) <= 1 and not case.failures
+    return within and bool(failed) and failed <= {"memory", "speed"}
+
+
 def case_summary(case: CaseReport) -> str:
     if case.error and case.verdict == Verdict.ERROR:
         return error_summary(case.error)
@@ -94,6 +101,8 @@ def case_summary(case: CaseReport) -> str:
         return f"{agreement(case)}{_pass_details(case)}."
     if case.verdict != Verdict.FAIL:
         return f"No verdict on {candidate}: {_reason(case)}."
+    if misses_only_a_budget(case):
+        return f"{agreement(case)}, but misses its budget: {_reason(case)}."
     lead, reason = f"{candidate} differs from {reference}", _reason(case)
     if diagnosis := case.diagnosis:
         lead += f" at {diagnosis.module}" if diagnosis.module else ""
@@ -133,7 +142,7 @@ def job_summary(cases: Sequence[CaseReport]) -> str:
         return cases[0].summary
     counts = Counter(case.verdict for case in cases)
     for verdict, verb in (
-        (Verdict.FAIL, "differ"),
+        (Verdict.FAIL, "fail" if any(map(misses_only_a_budget, cases)) else "differ"),
         (Verdict.ERROR, "could not run"),
         (Verdict.INCONCLUSIVE, "prove nothing"),
     ):

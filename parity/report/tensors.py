@@ -1,5 +1,7 @@
 """How one tensor compared."""
 
+import math
+
 from pydantic import Field
 
 from parity.report.base import Number, Numbers, Part, Verdict
@@ -24,7 +26,7 @@ class HeatMap(Part):
     row_count: int = Field(description="Rows before binning.")
     column_count: int
     cells: list[Numbers] = Field(description="Null where all of the bin is padding.")
-    limit: Number = Field(description="The largest difference allowed, to fix the colour scale.")
+    limit: Number = Field(description="The row's `picture_limit`, which fixes the colour scale.")
 
 
 class Histogram(Part):
@@ -34,6 +36,16 @@ class Histogram(Part):
     counts: list[int]
     equal: int
     non_finite: int
+    over: int | None = Field(default=None, description="Finite differences above the map's limit.")
+
+
+class Window(Part):
+    """Both sides' own values, in at most 16 x 32 elements around the worst one."""
+
+    first_row: int
+    first_column: int
+    reference: list[Numbers]
+    candidate: list[Numbers]
 
 
 class TensorDetail(Part):
@@ -42,6 +54,7 @@ class TensorDetail(Part):
     heat_map: HeatMap
     histogram: Histogram
     worst_elements: list[Element]
+    window: Window | None = None
 
 
 class TensorRow(Part):
@@ -82,3 +95,10 @@ class TensorRow(Part):
     def place(self) -> str:
         """Its name, with that of its module."""
         return f"{self.name} of {self.module}" if self.module else self.name
+
+    @property
+    def picture_limit(self) -> float:
+        """The limit, if the row fails one that a single difference can be held against; else NaN.
+        A passing tensor's limit is on its error as a whole, which some elements may lie above."""
+        on_differences = self.question in ("logic", "precision", "repeatable", "tolerance")
+        return self.limit if on_differences and self.verdict == Verdict.FAIL else math.nan

@@ -43,10 +43,6 @@ def rms_limit(multiple: float, baseline: Baseline) -> str:
     return f"RMS: {multiple:g} x {baseline}"
 
 
-def is_rms_limit(origin: str) -> bool:
-    return "RMS:" in origin
-
-
 def largest_limit(multiple: float, baseline: Baseline) -> str:
     return f"largest error: {multiple:g} x {baseline}"
 

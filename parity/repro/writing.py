@@ -41,6 +41,10 @@ from parity.spec.schema import Spec
 PART_BYTES = 64 * 2**20
 _CONFIRM_SECONDS = 600
 _NAME = "reproduction"
+_SHRUNK = (
+    "The case was shrunk to the smallest that fails in the same place, so the figures below differ "
+    "from those of the first report."
+)
 
 _SCRIPT = '''"""Reproduces a difference between two implementations. README.md has the report.
 
@@ -69,7 +73,7 @@ def write_bundle(spec: Spec, destination: Path) -> Report:
     with isolated(), tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, _NAME)
         folder.mkdir()
-        pair, failure, case = _run(spec)
+        given, (pair, failure, case) = spec, _run(spec)
         if case.diagnosis and case.diagnosis.smallest:
             smallest = case.diagnosis.smallest
             if (smaller := validate(Spec, smallest.spec)) != spec:
@@ -83,7 +87,8 @@ def write_bundle(spec: Spec, destination: Path) -> Report:
         (folder / loading.SPEC).write_text(json.dumps(portable.to_data(), indent=2) + "\n")
         _save_tensors(folder, spec, pair, failure)
         (folder / "repro.py").write_text(_SCRIPT)
-        (folder / "README.md").write_text(_readme(report, folder, outside), encoding="utf-8")
+        readme = _readme(report, folder, outside, shrunk=spec is not given)
+        (folder / "README.md").write_text(readme, encoding="utf-8")
         archive = Path(shutil.make_archive(str(folder), "zip", scratch, _NAME))
         _confirm(archive)
         shutil.copyfile(archive, destination)
@@ -184,7 +189,7 @@ _FILES = {
 }
 
 
-def _readme(report: Report, folder: Path, outside: list[str]) -> str:
+def _readme(report: Report, folder: Path, outside: list[str], *, shrunk: bool) -> str:
     environment = report.environment
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
     lines = [
@@ -193,6 +198,7 @@ def _readme(report: Report, folder: Path, outside: list[str]) -> str:
         f"With parity {VERSION} or later installed, run `python repro.py`. It exits with 1 for "
         "as long as the two sides differ.",
         "",
+        *([_SHRUNK, ""] if shrunk else []),
         *(f"    {line}".rstrip() for line in str(report).splitlines()),
         "",
         f"Confirmed in a fresh process on {environment.platform}, with {versions}.",

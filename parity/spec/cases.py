@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from parity.core.descriptors import Family
 from parity.core.errors import SpecError, unknown_name
 from parity.core.settings import canonical, validate
+from parity.spec.agreement import check_inputs
 from parity.spec.resolve import (
     ResolvedSide,
     resolve_checks,
@@ -133,16 +135,31 @@ def _combinations(
         if wanted is not None and wanted.isdisjoint(numbers):
             continue
         combined = changed(spec, parameters) if parameters and not varies else combined
-        labels = [side.label for side in combined.candidates]
-        for number, (index, side) in enumerate(zip(numbers, combined.candidates, strict=True)):
+        labels = _labels(combined.candidates)
+        for label, index, side in zip(labels, numbers, combined.candidates, strict=True):
             if wanted is not None and index not in wanted:
                 continue
             single = combined.model_copy(update={"candidate": side})
             if len(labels) == 1 and "candidate" not in parameters:
                 yield index, single, parameters
             else:
-                suffix = f" #{number + 1}" if labels.count(side.label) > 1 else ""
-                yield index, single, {**parameters, "candidate": side.label + suffix}
+                yield index, single, {**parameters, "candidate": label}
+
+
+def _settings(side: Side) -> dict[str, Any]:
+    data = side.model_dump(mode="json", exclude_unset=True, exclude={"name"})
+    return {**data.pop("config", {}), **data.pop("options", {}), **data}
+
+
+def _labels(sides: Sequence[Side]) -> list[str]:
+    """Variants of one implementation go by the settings in which they differ."""
+    labels, settings = [], [_settings(side) for side in sides] if sides[1:] else [{}]
+    for side, own in zip(sides, settings, strict=True):
+        alike = [each for s, each in zip(sides, settings, strict=True) if s.label == side.label]
+        differing = [f"{k}={v}" for k, v in own.items() if any(each.get(k) != v for each in alike)]
+        labels.append(f"{side.label} ({' '.join(differing)})" if differing else side.label)
+    repeated = {label for label, count in Counter(labels).items() if count > 1}
+    return [f"{label} #{at}" if label in repeated else label for at, label in enumerate(labels, 1)]
 
 
 def _resolve(spec: Spec, index: int, groups: dict[str, int], parameters: Mapping[str, Any]) -> Case:
@@ -152,6 +169,7 @@ def _resolve(spec: Spec, index: int, groups: dict[str, int], parameters: Mapping
     candidate = resolve_side(family, spec, spec.candidates[0], "candidate")
     if working_dtype := candidate.implementation.working_dtype:
         spec = changed(spec, {"dtype": working_dtype(candidate.options)})
+    check_inputs(family, spec, config, inputs := validate(family.inputs, spec.inputs, "inputs"))
     shared = spec.model_dump_json(exclude={"candidate", "name"})
     return Case(
         index=index,
@@ -160,7 +178,7 @@ def _resolve(spec: Spec, index: int, groups: dict[str, int], parameters: Mapping
         parameters=parameters,
         family=family,
         config=config,
-        inputs=validate(family.inputs, spec.inputs, "inputs"),
+        inputs=inputs,
         reference=reference,
         candidate=candidate,
         checks=resolve_checks(spec, family.checks, (reference, candidate)),

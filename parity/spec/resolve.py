@@ -9,6 +9,7 @@ from parity.core.descriptors import Family, Implementation
 from parity.core.errors import Problem, SpecError, unknown_name
 from parity.core.registry import CANDIDATES, CHECKS, MODELS, PROBES, load
 from parity.core.settings import canonical, validate
+from parity.spec.agreement import check_overrides
 from parity.spec.contract import Contract
 from parity.spec.optimizer import OptimizerSettings
 from parity.spec.schema import Side, Spec, check_entries
@@ -96,7 +97,8 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
         raise SpecError.at("reference.contract", "A contract is the candidate's. Move it there.")
     check_contract_dtype(side.contract, spec.dtype, f"{role}.contract")
     if side.config:
-        resolve_config(family, spec, side.config, f"{role}.config")
+        own = resolve_config(family, spec, side.config, f"{role}.config")
+        check_overrides(family, spec, resolve_config(family, spec, {}, "config"), dict(own), role)
     validate(OptimizerSettings, side.optimizer, f"{role}.optimizer")
     if implementation.lossy and not isinstance(spec.tolerance, Budget):
         raise SpecError.at(

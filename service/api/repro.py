@@ -7,13 +7,8 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, Field
 
-from parity.report.base import Verdict
-from parity.spec.cases import expand
-from parity.spec.loading import specs_from_data
-
 from ..context import Service
 from ..errors import ApiError
-from ..jobs import queries
 from ..jobs.reproductions import reproduction_upload, request_reproduction
 from ..store.records import Job, State
 from ..store.uploads import read_upload
@@ -56,7 +51,7 @@ async def get_reproduction(
 
     This needs the submit scope, because it runs a job and returns the candidate's source code.
     """
-    repro_job = await run_in_threadpool(_request, service, id, index)
+    repro_job = await run_in_threadpool(request_reproduction, service, id, index)
     repro_job = await request.app.state.waiters.wait(repro_job, query.wait)
     if not repro_job.state.final:
         # `Refresh` makes a browser that followed a plain link try again by itself.
@@ -68,21 +63,6 @@ async def get_reproduction(
         read_upload(service.database, upload_id),
         media_type=_ZIP,
         headers={"Content-Disposition": f'attachment; filename="{name}"'},
-    )
-
-
-def _request(service: Service, job_id: str, index: int) -> Job:
-    with service.database.read() as connection:
-        job = queries.get_job(connection, job_id)
-        case = queries.get_case(connection, job.id, index)
-        specs = queries.get_specs(connection, job.id)
-    if case is None or specs is None:
-        raise ApiError(404, "no-such-case", f"Job {job.id} has no result for case {index}.")
-    if case.verdict != Verdict.FAIL:
-        detail = f"The verdict on case {index} is {case.verdict}; only a failure can be reproduced."
-        raise ApiError(409, "nothing-to-reproduce", detail)
-    return request_reproduction(
-        service, job, expand(specs_from_data(specs))[index].spec.to_data(), index
     )
 
 

@@ -8,6 +8,7 @@ from markupsafe import Markup
 from parity.report.base import Verdict
 from parity.report.schema import CaseReport, Report
 
+from ..store.records import Tags
 from .links import FileLinks
 from .templating import STATIC, environment
 from .views.cases import case_row, findings, headline_case, worst_first
@@ -17,7 +18,7 @@ from .views.tensors import headline_tensor, ordered
 _CASES, _PANELS_OF_FIRST_CASE = 12, 4
 
 
-def standalone_page(report: Report) -> str:
+def standalone_page(report: Report, tags: Tags | None = None) -> str:
     rows = [case_row(case) for case in report.cases]
     by_index = {case.index: case for case in report.cases}
     first = headline_case(rows)
@@ -31,6 +32,7 @@ def standalone_page(report: Report) -> str:
     page = environment().get_template("export.html")
     text = page.render(
         report=report,
+        code=_code(tags) if tags else "",
         rows=rows,
         listed=worst_first(rows),
         measured=by_index,
@@ -50,3 +52,9 @@ def _tensors_with_panels(case: CaseReport, first: bool) -> list[int]:
         return []
     others = [n for n, row in ordered(case.tensors) if row.detail and n != lead[0]]
     return [lead[0], *others][: _PANELS_OF_FIRST_CASE if first else 1]
+
+
+def _code(tags: Tags) -> str:
+    request = None if tags.pull_request is None else f"PR {tags.pull_request}"
+    commit = tags.commit and f"commit {tags.commit}"
+    return " · ".join(filter(None, (tags.repository, commit, tags.branch, request)))

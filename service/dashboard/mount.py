@@ -11,7 +11,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..context import Service
 from ..web.problems import as_problem
-from .pages import api_reference, case, history, job, jobs, new_job, operations, session
+from .pages import (
+    api_reference,
+    case,
+    compare,
+    history,
+    job,
+    jobs,
+    new_job,
+    operations,
+    reproduction,
+    session,
+)
 from .responses import error_page
 from .templating import STATIC, environment
 
@@ -58,7 +69,8 @@ def mount_dashboard(app: FastAPI, service: Service) -> None:
     """Called once, after the API's routes are in place."""
     app.state.templates = environment(urlsplit(service.settings.base_url).path)
     app.state.templates.globals["static_digest"] = _static_digest()
-    for part in (jobs, job, case, new_job, history, operations, session, api_reference):
+    pages = (jobs, job, case, reproduction, new_job, history, compare, operations)
+    for part in (*pages, session, api_reference):
         app.include_router(part.router)
     app.mount("/static", StaticFiles(directory=STATIC))
     app.add_exception_handler(HTTPException, _no_route)

@@ -1,6 +1,6 @@
 """Database queries that only the dashboard needs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,7 +12,8 @@ from parity.report.measurements import Memory, Speed
 from parity.report.schema import Environment
 
 from ..jobs.baseline import compare_with_baseline
-from ..jobs.queries import SEARCHED, job_number, list_jobs
+from ..jobs.history import standing
+from ..jobs.queries import SEARCHED, job_number, list_jobs, select_job
 from ..store.database import Database
 from ..store.records import Job
 from ..store.tables import cases, documents, jobs
@@ -20,6 +21,7 @@ from ..store.tables import cases, documents, jobs
 Conditions = list[sa.ColumnElement[bool]]
 # Below every database's limit on the values in one statement.
 _FEW_MATCHES = 900
+_NOT_PASSED = [verdict for verdict in Verdict if verdict != Verdict.PASS]
 
 
 class Measurements(Part, extra="ignore"):
@@ -30,23 +32,10 @@ class Measurements(Part, extra="ignore"):
 
 
 @dataclass(frozen=True)
-class FailureStreak:
-    """A run of consecutive failures of one spec."""
-
-    last_pass: Job | None
-    first_fail: Job
-    fixed_by: Job | None
-
-
-@dataclass(frozen=True)
 class Novelty:
     label: str | None
     #: The number of the job that it is compared with.
     baseline: int
-
-
-def _first(connection: sa.Connection, where: Conditions, newest: bool = True) -> Job | None:
-    return next(iter(list_jobs(connection, where, 1, newest_first=newest)), None)
 
 
 def with_status(status: str | None) -> Conditions:
@@ -95,13 +84,22 @@ def setup_of(connection: sa.Connection, job_id: str) -> tuple[object, Environmen
     return spec or {}, Environment.model_validate_json(environment or "{}")
 
 
-def latest_of_each_spec(
-    connection: sa.Connection, where: Conditions, limit: int, before: int | None
-) -> list[Job]:
-    """The newest job of each history, if that job meets `where`."""
-    each = jobs.alias("each")
-    newest = sa.select(sa.func.max(each.c.number)).group_by(each.c.history_key)
-    return list_jobs(connection, [*where, jobs.c.number.in_(newest)], limit, before)
+def standings(
+    connection: sa.Connection, where: Conditions, before: int | None, *, failing: bool
+) -> Iterator[tuple[int, Job]]:
+    """For each spec with a job that meets `where`, the latest first: the number of its newest such
+    job, and the run that says how it stands. With `failing`, only where that is no pass."""
+    newest = sa.func.max(jobs.c.number)
+    query = sa.select(newest).where(jobs.c.number > 0, *where).group_by(jobs.c.history_key)
+    if failing:
+        troubled = jobs.alias("troubled")
+        keys = sa.select(troubled.c.history_key).where(troubled.c.verdict.in_(_NOT_PASSED))
+        query = query.where(jobs.c.history_key.in_(keys))
+    query = query if before is None else query.having(newest < before)
+    for number in connection.scalars(query.order_by(newest.desc())).all():
+        for job in list_jobs(connection, [jobs.c.number == number]):
+            if (result := standing(connection, job)).verdict in _NOT_PASSED or not failing:
+                yield number, result
 
 
 def novelties(database: Database, listed: Iterable[Job]) -> dict[str, Novelty | None]:
@@ -113,7 +111,7 @@ def novelties(database: Database, listed: Iterable[Job]) -> dict[str, Novelty | 
 @lru_cache(maxsize=10_000)
 def _novelty(database: Database, job_id: str) -> Novelty | None:
     with database.read() as connection:
-        job = _first(connection, [jobs.c.id == job_id])
+        job = select_job(connection, jobs.c.id == job_id)
         comparison = compare_with_baseline(connection, job) if job else None
     return Novelty(comparison.label, comparison.baseline.number) if comparison else None
 
@@ -123,17 +121,3 @@ def recent_runs(connection: sa.Connection, key: str, limit: int) -> list[Any]:
     status = sa.func.coalesce(jobs.c.verdict, jobs.c.state).label("status")
     query = sa.select(jobs.c.id, jobs.c.number, status).where(jobs.c.history_key == key)
     return list(connection.execute(query.order_by(jobs.c.number.desc()).limit(limit)))[::-1]
-
-
-def latest_streak(connection: sa.Connection, where: Conditions) -> FailureStreak | None:
-    """Runs with an error or an inconclusive verdict neither start a streak nor end one."""
-    passed, failed = ([*where, jobs.c.verdict == v] for v in (Verdict.PASS, Verdict.FAIL))
-    if (last_fail := _first(connection, failed)) is None:
-        return None
-    last_pass = _first(connection, [*passed, jobs.c.number < last_fail.number])
-    since = [jobs.c.number > last_pass.number] if last_pass else []
-    return FailureStreak(
-        last_pass=last_pass,
-        first_fail=_first(connection, [*failed, *since], newest=False) or last_fail,
-        fixed_by=_first(connection, [*passed, jobs.c.number > last_fail.number], newest=False),
-    )

@@ -1,5 +1,6 @@
 """Pages as responses: their headers, their errors, and the forms that they post."""
 
+import re
 from collections.abc import Callable, Coroutine
 from http import HTTPStatus
 from typing import Annotated, Any
@@ -20,6 +21,7 @@ from parity.spec.reader import MAX_BYTES
 from ..access.scopes import Scope
 from ..access.tokens import Caller
 from ..errors import ApiError
+from ..jobs.planning import digest
 from ..web.problems import ProblemDetails, as_problem
 from ..web.requests import StrictQuery, read_body
 
@@ -56,7 +58,9 @@ def page(
         here=here,
         **values,
     )
-    headers = {"Cache-Control": "private, no-cache", "Vary": "HX-Request"}
+    # Back, after signing out, must not show a stored page.
+    caching = "no-store" if caller and caller.name else "private, no-cache"
+    headers = {"Cache-Control": caching, "Vary": "HX-Request"}
     return HTMLResponse(text.encode(errors="replace"), status, headers)
 
 
@@ -66,12 +70,20 @@ def redirect(request: Request, path: str) -> Response:
     return RedirectResponse(root(request) + path, HTTPStatus.SEE_OTHER)
 
 
+def _page_of(request: Request) -> str:
+    """The path that the visitor sees, which a posted form's or a polled fragment's is not."""
+    if request.method == "GET" and not is_htmx(request):
+        return f"{request.url.path}?{request.url.query}".rstrip("?")
+    seen = request.headers.get("hx-current-url") or request.headers.get("referer", "")
+    return re.sub(r"^\w+://[^/]*|#.*", "", seen).removeprefix(root(request))
+
+
 async def error_page(request: Request, error: Exception) -> Response:
     """The API's error response, shown as a page."""
     answer = await as_problem(request, error)
     if answer.status_code == HTTPStatus.UNAUTHORIZED:
-        back = f"{request.url.path}?{request.url.query}".rstrip("?")
-        query = f"?{urlencode({'next': back})}" if request.method == "GET" and back != "/" else ""
+        back = _page_of(request)
+        query = f"?{urlencode({'next': back})}" if back not in ("", "/") else ""
         return redirect(request, f"/sign-in{query}")
     problem = ProblemDetails.model_validate_json(bytes(answer.body))
     response = page(request, None, "error.html", problem.status, problem=problem)
@@ -117,3 +129,8 @@ async def _read_form(request: Request) -> MultiDict:
 
 #: Declare this after the caller in a route, so that an unauthenticated body is never read.
 PostedForm = Annotated[MultiDict, Depends(_read_form)]
+
+
+def form_key(posted: MultiDict, content: object) -> str | None:
+    """An idempotency key, the same for as long as the page and what it submits are."""
+    return digest([posted["once"], content]) if posted.get("once") else None

@@ -1,6 +1,8 @@
 """The Jinja environment. It escapes everything, and an undefined name is an error."""
 
+import json
 import math
+import secrets
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,8 @@ from parity import __version__
 from parity.report import summary
 
 from . import wording
-from .charts import curves, difference, ratios
-from .views import cases, differences, sweep, tensors
+from .charts import curves, difference, ratios, values
+from .views import cases, differences, model_map, sweep, tensors
 
 STATIC = Path(__file__).with_name("static")
 
@@ -40,6 +42,7 @@ def environment(root: str = "") -> Environment:
         figure=wording.figure,
         grouped="{:,}".format,
         plural=summary.plural,
+        quoted=partial(json.dumps, ensure_ascii=False),
         scientific=wording.scientific,
         severity=wording.severity,
         side=wording.side,
@@ -59,11 +62,16 @@ def environment(root: str = "") -> Environment:
         curves=curves,
         difference=difference,
         ratios=ratios,
+        three_pictures=values.three_pictures,
         between_sides=differences.between_sides,
         flattened=differences.flattened,
         findings=cases.findings,
         grids=sweep.grids,
         headline_tensor=tensors.headline_tensor,
+        misses_only_a_budget=summary.misses_only_a_budget,
+        model_map=model_map.model_map,
+        random_token=secrets.token_hex,
+        searched=wording.searched,
         module_tree=tensors.module_tree,
         ordered=tensors.ordered,
         partial=partial,

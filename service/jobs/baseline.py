@@ -1,19 +1,21 @@
 """Tells new failures from known ones, by comparing a job with an earlier run: its baseline."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import sqlalchemy as sa
 
 from parity.report.base import Verdict
 
-from ..store.records import Job, Record, State, by_name
-from ..store.tables import cases, jobs
-from .queries import select_job
+from ..store.records import Job, Record
+from ..store.tables import jobs
+from .changes import case_changes
+from .history import latest_result, main_branch, on_branch
 
 
 class BaselineComparison(Record):
     baseline: Job
-    #: Indices of the cases that do not pass. Known: the baseline has the same verdict and module.
+    #: Indices of the cases that do not pass. Known: the baseline has the same verdict and module,
+    #: and about as large an error.
     new: list[int]
     known: list[int]
     #: Names of the cases that pass now and did not in the baseline.
@@ -27,45 +29,33 @@ class BaselineComparison(Record):
 def compare_with_baseline(connection: sa.Connection, job: Job) -> BaselineComparison | None:
     if (baseline := find_baseline(connection, job)) is None:
         return None
-    before = _results(connection, baseline)
     new: list[int] = []
     known: list[int] = []
     fixed = []
-    for key, (index, verdict, module, name) in _results(connection, job).items():
-        _, earlier, earlier_module, _ = before.get(key, (None, Verdict.PASS, None, None))
-        if verdict != Verdict.PASS:
-            (known if (verdict, module) == (earlier, earlier_module) else new).append(index)
-        elif earlier != Verdict.PASS:
-            fixed.append(name)
+    for change in case_changes(connection, baseline, job):
+        if (after := change.after) and after.verdict != Verdict.PASS:
+            (known if change.kind in ("known failure", "unchanged") else new).append(after.index)
+        elif after and change.before and change.before.verdict != Verdict.PASS:
+            fixed.append(after.name)
     return BaselineComparison(baseline=baseline, new=new, known=known, fixed=fixed)
 
 
 def find_baseline(connection: sa.Connection, job: Job) -> Job | None:
     """The run to compare `job` with. It does not change once the job has ended.
 
-    For a webhook's job, it is the latest run on the base branch. For any other job, it is the
-    previous run of the same spec, on the same branch if there is one.
+    For a webhook's job, it is that of the base branch's newest commit. For any other job, it is the
+    one before it on its own branch or else on the main one. It is never of a later commit.
     """
-    earlier = [
-        jobs.c.history_key == job.history_key,
-        jobs.c.number < job.number,
-        jobs.c.state == State.DONE,
-        jobs.c.cases_done > 0,
-    ]
+    earlier = [jobs.c.number < job.number, jobs.c.cases_done > 0]
     if job.finished_at:
         earlier.append(jobs.c.finished_at <= job.finished_at)
-    choices: list[sa.ColumnElement[bool]]
     if job.source is not None:
-        choices = [(jobs.c.branch == job.source["base_branch"]) & jobs.c.source.is_not(None)]
+        earlier.append(jobs.c.source.is_not(None))
+        branches = [job.source["base_branch"]]
     else:
-        choices = [jobs.c.branch == job.branch, jobs.c.pull_request.is_(None)]
-    for choice in choices:
-        if baseline := select_job(connection, *earlier, choice):
+        branches = [job.branch, main_branch(connection, job.history_key)]
+    for branch in dict.fromkeys(branches):
+        where = [*on_branch(job.history_key, branch), *earlier]
+        if baseline := latest_result(connection, where, job if branch == job.branch else None):
             return baseline
     return None
-
-
-def _results(connection: sa.Connection, job: Job) -> dict[tuple[str, int], Any]:
-    query = sa.select(cases.c.index, cases.c.verdict, cases.c.module, cases.c.name)
-    query = query.where(cases.c.job_id == job.id).order_by(cases.c.index)
-    return by_name(connection.execute(query))

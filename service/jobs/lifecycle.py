@@ -19,7 +19,7 @@ from ..logs import job_context, log
 from ..store.columns import now
 from ..store.records import Job, State
 from ..store.tables import cases, documents, jobs, shards
-from .queries import no_such_job, select_job
+from .queries import get_case, list_cases, no_such_job, select_job
 from .routing import dispatch
 
 _ROWS = TypeAdapter(list[TensorRow])
@@ -44,7 +44,34 @@ def cancel_within(service: Service, connection: sa.Connection, job_id: str, summ
         raise no_such_job(job_id)
     if job.state.final:
         return job
-    return _end(service, connection, job, state=State.CANCELLED, summary=summary)
+    found = outcome_columns(_assembled(connection, job))
+    if found.pop("verdict") != Verdict.FAIL:
+        return _end(service, connection, job, state=State.CANCELLED, summary=summary)
+    found["summary"] = f"{summary} Of those that ran: {found['summary']}"
+    return _end(service, connection, job, state=State.CANCELLED, **found)
+
+
+def report_so_far(connection: sa.Connection, job: Job) -> Report:
+    """Of a cancelled job. It fails if a case did, and is never a pass."""
+    found = (get_case(connection, job.id, row.index) for row in list_cases(connection, job.id))
+    report = _assembled(connection, job, list(filter(None, found)))
+    verdict = Verdict.FAIL if report.verdict == Verdict.FAIL else Verdict.INCONCLUSIVE
+    summary = f"Only {len(report.cases)} of {job.cases_total} cases ran. {job.summary}"
+    return report.model_copy(update={"verdict": verdict, "summary": summary})
+
+
+def _assembled(
+    connection: sa.Connection, job: Job, whole: Sequence[CaseReport] | None = None
+) -> Report:
+    """From the `whole` cases, or else from the stored ones without their tensors."""
+    document = connection.execute(documents.select().where(documents.c.job_id == job.id)).one()
+    outlines = sa.select(cases.c.outline).where(cases.c.job_id == job.id)
+    return assemble(
+        document.resolved or {},
+        whole or [CaseReport.model_validate_json(each) for each in connection.scalars(outlines)],
+        Environment.model_validate_json(document.environment or "{}"),
+        ((job.finished_at or now()) - (job.started_at or job.finished_at or now())).total_seconds(),
+    )
 
 
 def store_cases(connection: sa.Connection, job_id: str, reports: Sequence[CaseReport]) -> None:
@@ -76,14 +103,7 @@ def case_columns(job_id: str, case: CaseReport) -> dict[str, Any]:
 
 def finish(service: Service, connection: sa.Connection, job: Job, error: str | None = None) -> Job:
     """Merge the stored cases into the job's report. Pass `error` if the job could not run."""
-    document = connection.execute(documents.select().where(documents.c.job_id == job.id)).one()
-    outlines = connection.scalars(sa.select(cases.c.outline).where(cases.c.job_id == job.id))
-    report = assemble(
-        document.resolved or {},
-        [CaseReport.model_validate_json(outline) for outline in outlines],
-        Environment.model_validate_json(document.environment or "{}"),
-        (now() - (job.started_at or now())).total_seconds(),
-    )
+    report = _assembled(connection, job)
     if error is None and len(report.cases) < job.cases_total:
         error = f"Only {len(report.cases)} of {job.cases_total} cases gave a result."
     if error is not None:

@@ -52,9 +52,13 @@ def shard_columns(needs: Needs, part: Sequence[Case] | None) -> dict[str, Any]:
 
 
 def describe_job(specs: Sequence[Spec], cases: Sequence[Case]) -> dict[str, Any]:
+    models = list(dict.fromkeys(case.spec.model_name for case in cases))
+    traits = [case.spec.dtype for case in cases] + [name for case in cases for name in case.checks]
     return {
+        "models": "\n".join(["", *models, ""]) if models[1:] else None,
+        "traits": ", ".join(dict.fromkeys(traits)),
         "name": _short_list(spec.name or spec.model_name for spec in specs),
-        "model": _short_list(case.spec.model_name for case in cases),
+        "model": _short_list(models),
         "reference": _short_list(case.reference.label for case in cases),
         "candidate": _short_list(case.candidate.label for case in cases),
         "cases_total": len(cases),

@@ -22,7 +22,18 @@ from .routing import live_workers, read_needs
 Condition = sa.ColumnElement[bool]
 #: Leaves out the jobs that only make another job's reproduction.
 _LISTED = jobs.c.parent_id.is_(None)
-SEARCHED = ("name", "model", "candidate", "summary", "repository", "branch", "commit", "id")
+SEARCHED = (
+    "name",
+    "model",
+    "models",
+    "candidate",
+    "traits",
+    "summary",
+    "repository",
+    "branch",
+    "commit",
+    "id",
+)
 
 
 class JobFilter(Tags):
@@ -31,13 +42,19 @@ class JobFilter(Tags):
     model: str | None = Field(default=None, max_length=300)
     history_key: str | None = Field(default=None, max_length=100)
     search: str | None = Field(
-        default=None, max_length=200, description="Text in the name, summary, tags or id."
+        default=None,
+        max_length=200,
+        description="Text in the name, dtypes, checks, summary, tags or id.",
     )
 
     def conditions(self) -> list[Condition]:
         wanted = self.model_dump(include=set(JobFilter.model_fields), exclude_none=True)
         text = wanted.pop("search", "").strip()
+        model = wanted.pop("model", None)
         found = [jobs.c[key] == value for key, value in wanted.items()]
+        if model is not None:
+            among = jobs.c.models.contains(f"\n{model}\n", autoescape=True)
+            found.append((jobs.c.model == model) | among)
         if text:
             found.append(sa.or_(*(jobs.c[k].icontains(text, autoescape=True) for k in SEARCHED)))
         return found
@@ -160,7 +177,7 @@ def get_progress(service: Service, connection: sa.Connection, job: Job) -> Progr
     if service.worker_ready and not service.worker_ready.is_set():
         blocked = None
     if job.state == State.QUEUED:
-        ahead = (jobs.c.state == State.QUEUED, jobs.c.number < job.number)
+        ahead = (jobs.c.state == State.QUEUED, jobs.c.created_at < job.created_at)
         position = connection.scalar(sa.select(sa.func.count()).where(*ahead))
     running = [Activity(worker=r.worker_id, **r.stage or {}) for r in rows if r.state == "running"]
     return Progress(position=position, blocked=blocked, running=running)

@@ -76,6 +76,14 @@ def submit_within(service: Service, connection: sa.Connection, submission: Submi
     return _store(service, connection, submission, *_check(service, submission))
 
 
+def check_specs(service: Service, specs: Sequence[Spec]) -> str | None:
+    """Raises what `submit` would. Returns why the job would have to wait for a worker, if so."""
+    cases, _ = _check(service, Submission(specs=specs))
+    with service.database.read() as connection:
+        offers = [worker.offer for worker in live_workers(service, connection)]
+    return Needs().with_cases(cases).why_blocked(offers) if offers else None
+
+
 def _check(service: Service, submission: Submission) -> tuple[list[Case], list[LocalPath]]:
     if submission.source is not None:
         return expand(submission.specs), []
@@ -158,7 +166,9 @@ def _columns(submission: Submission, cases: Sequence[Case]) -> dict[str, Any]:
         history = planning.digest([repository, submission.name])[:16]
     parent_id, parent_case = submission.reproduces or (None, None)
     if parent_id is not None:
-        described["cases_total"], history = 0, parent_id
+        # Below zero, so that it takes none of the numbers that people see.
+        described |= {"cases_total": 0, "number": -1 - secrets.randbelow(2**53)}
+        history = parent_id
     return {
         **described,
         "parent_id": parent_id,

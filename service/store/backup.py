@@ -60,9 +60,10 @@ def _tables() -> list[sa.Table]:
 
 def _copy(source: sa.Connection, target: sa.Connection) -> int:
     for table in _tables():
-        query = (
-            table.select().order_by(*table.primary_key).execution_options(yield_per=_ROWS_AT_ONCE)
-        )
+        # A reproduction refers to its job, so it comes after that.
+        order = [jobs.c.parent_id.is_not(None)] if table is jobs else []
+        query = table.select().order_by(*order, *table.primary_key)
+        query = query.execution_options(yield_per=_ROWS_AT_ONCE)
         for rows in source.execute(query).mappings().partitions():
             target.execute(table.insert(), [dict(row) for row in rows])
     target.execute(shards.update().values(**WAITING))

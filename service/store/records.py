@@ -50,6 +50,7 @@ class Job(Tags, _Headline):
     model: str
     reference: str
     candidate: str
+    traits: str | None = Field(default=None, description="Its dtypes and checks.")
     margin: Number | None = Field(description="The largest error divided by limit.")
     module: str | None = Field(description="Where the first failing case starts to differ.")
     cases_total: int

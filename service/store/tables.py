@@ -45,6 +45,9 @@ jobs = sa.Table(
     # Set on a job that only makes the reproduction of another's case. Lists leave it out.
     Column("parent_id", SafeText, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
     Column("parent_case", sa.Integer),
+    # If it has several models, each of them between two line breaks.
+    Column("models", SafeText),
+    Column("traits", SafeText),
     sa.Index(
         "jobs_by_parent",
         "parent_id",

@@ -27,6 +27,7 @@ ENTRIES = (
                 evidence="aten::scaled_dot_product_attention",
             ),
         ),
+        weight_sizes=("hidden_size",),
         reference="eager",
         candidate="fused",
         pretrained=True,

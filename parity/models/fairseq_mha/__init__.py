@@ -36,6 +36,7 @@ ENTRIES = (
                 build=f"{__name__}.real:manual",
             ),
         ),
+        weight_sizes=("embed_dim", "kdim", "vdim"),
         reference="plain",
         candidate="fused",
         checks=("forward", "backward", "decode", "memory", "speed"),

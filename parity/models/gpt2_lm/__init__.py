@@ -29,6 +29,8 @@ ENTRIES = (
                 evidence="aten::scaled_dot_product_attention",
             ),
         ),
+        weight_sizes=("vocab_size", "n_positions", "n_embd", "n_inner"),
+        positions=("n_positions",),
         reference="eager",
         candidate="optimized",
         checks=("forward", "backward", "training", "decode", "memory", "speed"),

@@ -23,6 +23,7 @@ ENTRIES = (
                 evidence="overlapped (input|output)",
             ),
         ),
+        weight_sizes=("width",),
         reference="plain",
         candidate="overlapped",
         checks=("forward", "memory", "speed"),

@@ -11,6 +11,7 @@ from .plot import Tick, spread, worst_of_bins
 
 #: The upper end of each colour, as a multiple of the limit. The same for every tensor.
 LEVELS = (0.01, 0.1, 1.0, 10.0, 100.0, math.inf)
+SHADES = ("faint", "unscaled", "strong")
 _MAP_HEIGHT, _TALLEST_ROW, _BARS_HEIGHT = 288, 28, 130
 _STRIPS = 32
 # Percent. Without it, rounding to pixels leaves hairlines between cells.
@@ -21,7 +22,7 @@ _OVERLAP = 0.05
 class Cell:
     x: float
     y: int
-    #: `masked`, `nan`, `equal`, `unscaled`, or `level` and an index into `LEVELS`.
+    #: `masked`, `nan`, `equal`, one of `SHADES`, or `level` and an index into `LEVELS`.
     kind: str
     over: bool
     title: str
@@ -37,7 +38,10 @@ class Picture:
     y_ticks: list[Tick]
 
 
-def heat_map(source: HeatMap) -> Picture:
+def heat_map(source: HeatMap, limit: float | None = None) -> Picture:
+    """`limit` replaces the map's own, which in older reports is not its row's."""
+    limit = source.limit if limit is None else limit
+    largest = max((v for line in source.cells for v in line if v and v < math.inf), default=0.0)
     rows, columns = len(source.cells), len(source.cells[0])
     height = min(_MAP_HEIGHT // rows, _TALLEST_ROW)
     row_names = [_covered(at, rows, source.row_count) for at in range(rows)]
@@ -45,7 +49,7 @@ def heat_map(source: HeatMap) -> Picture:
     cells = []
     for row, line in enumerate(source.cells):
         for column, value in enumerate(line):
-            kind = _kind(value, source.limit)
+            kind = level(value, limit, largest)
             over = kind.startswith("level") and int(kind[-1]) > LEVELS.index(1.0)
             shown = "left out" if value is None else figure(value, 2)
             title = f"row {row_names[row]}, column {column_names[column]}: {shown}"
@@ -87,7 +91,7 @@ def by_position(diagnosis: Diagnosis) -> list[Strip]:
             Cell(
                 round(100 * place / len(ratios), 3),
                 0,
-                _kind(ratio, 1.0),
+                level(ratio, 1.0),
                 1 < ratio < math.inf,
                 f"place {place} of {len(ratios)}: {times(ratio)}",
             )
@@ -97,28 +101,31 @@ def by_position(diagnosis: Diagnosis) -> list[Strip]:
     return strips
 
 
-def _kind(value: float | None, limit: float) -> str:
+def level(value: float | None, limit: float | None, largest: float = 0.0) -> str:
+    """With no `limit`, a shade of one colour, beside the `largest` value."""
     if value is None:
         return "masked"
     if not math.isfinite(value):
         return "nan"
     if value == 0:
         return "equal"
-    if not math.isfinite(limit):  # The check had no numeric limit, as in a check for NaN.
-        return "unscaled"
+    if limit is None or not math.isfinite(limit):
+        return (
+            SHADES[sum(value > largest * share for share in (0.1, 0.5))] if largest else SHADES[1]
+        )
     ratio = value / limit if limit > 0 else math.inf
     return f"level{next(n for n, end in enumerate(LEVELS) if ratio <= end)}"
 
 
 def _covered(at: int, bins: int, count: int) -> str:
-    """The indices in one bin of adaptive max pooling, in which neighbouring bins may overlap."""
-    first, last = at * count // bins, math.ceil((at + 1) * count / bins) - 1
+    first, last = at * count // bins, (at + 1) * count // bins - 1
     return str(first) if first == last else f"{first} to {last}"
 
 
 @dataclass(frozen=True)
 class Bar:
     x: float
+    width: float
     height: float
     kind: str
     count: int
@@ -128,7 +135,6 @@ class Bar:
 @dataclass(frozen=True)
 class Bars:
     bars: list[Bar]
-    width: float
     height: int
     ticks: list[Tick]
     limit: float | None
@@ -142,27 +148,36 @@ def histogram(source: Histogram, limit: float) -> Bars:
     powers = range(min(ends), max(ends) + 1)
     # Half a place is left free on each side of the powers of ten.
     width = 100 / (len(powers) + 3)
-    entries = [(0.0, source.equal, "equal", "are equal")]
+    entries = [(0.0, 1.0, source.equal, "equal", "are equal")]
     for at, power in enumerate(powers):
-        kind = "over" if 10.0**power >= limit else "under"
-        text = f"differ by 1e{power} to 1e{power + 1}"
-        entries.append((at + 1.5, counts.get(power, 0), kind, text))
-    entries.append((len(powers) + 2, source.non_finite, "nan", "differ by NaN or infinity"))
-    tallest = math.log1p(max(1, *(count for _, count, _, _ in entries)))
+        count, low, high = counts.get(power, 0), f"1e{power}", f"1e{power + 1}"
+        if line is not None and power <= line < power + 1 and source.over is not None:
+            # The limit lies in this bin, which is drawn as its two parts.
+            over = source.over - sum(n for each, n in counts.items() if each > power)
+            share, middle = min(max(line - power, 0.1), 0.9), figure(limit, 2)
+            entries.append((at + 1.5, share, count - over, "under", f"differ by {low} to {middle}"))
+            entries.append(
+                (at + 1.5 + share, 1 - share, over, "over", f"differ by {middle} to {high}")
+            )
+        else:
+            kind = "over" if 10.0**power >= limit else "under"
+            entries.append((at + 1.5, 1.0, count, kind, f"differ by {low} to {high}"))
+    entries.append((len(powers) + 2, 1.0, source.non_finite, "nan", "differ by NaN or infinity"))
+    tallest = math.log1p(max(1, *(count for _, _, count, _, _ in entries)))
     edges = range(0, len(powers) + 1, math.ceil((len(powers) + 1) / 5))
     return Bars(
         bars=[
             Bar(
                 round(place * width, 2),
+                round(share * width, 2),
                 round(_BARS_HEIGHT * math.log1p(count) / tallest, 1),
                 kind,
                 count,
                 f"{count:,} {text}",
             )
-            for place, count, kind, text in entries
+            for place, share, count, kind, text in entries
             if count
         ],
-        width=round(width, 2),
         height=_BARS_HEIGHT,
         ticks=[
             Tick(round(width / 2, 2), "0"),

@@ -19,12 +19,21 @@ from ...jobs import lifecycle
 from ...jobs import queries as stored
 from ...jobs.baseline import compare_with_baseline
 from ...jobs.submission import Submission, submit
-from ...store.records import Job, Tags
+from ...store.records import Job, State, Tags
 from ...web.guard import CurrentService, Reader, Submitter
 from .. import queries
 from ..export import standalone_page
 from ..links import ServedLinks
-from ..responses import PageQuery, page, page_router, public_address, redirect, root
+from ..responses import (
+    PageQuery,
+    PostedForm,
+    form_key,
+    page,
+    page_router,
+    public_address,
+    redirect,
+    root,
+)
 from ..views.cases import headline_case, worst_first
 from ..views.log import last_lines
 
@@ -111,7 +120,9 @@ def cancel(request: Request, service: CurrentService, caller: Submitter, id: str
 
 
 @router.post("/jobs/{id}/again")
-def run_again(request: Request, service: CurrentService, caller: Submitter, id: str) -> Response:
+def run_again(
+    request: Request, service: CurrentService, caller: Submitter, id: str, posted: PostedForm
+) -> Response:
     with service.database.read() as connection:
         job = stored.get_job(connection, id)
         specs, needs = stored.get_specs(connection, id), stored.get_needs(connection, id)
@@ -122,6 +133,7 @@ def run_again(request: Request, service: CurrentService, caller: Submitter, id: 
             specs=specs_from_data(specs or []),
             tags=Tags.model_validate(job.model_dump()),
             needs=needs,
+            idempotency_key=form_key(posted, id),
             submitter=caller.name,
         )
         again = submit(service, submission)
@@ -139,12 +151,14 @@ def download(
     with service.database.read() as connection:
         job = stored.find_job(connection, id)
         content = stored.report_json(connection, job.id)
+        if job.state == State.CANCELLED and job.cases_done:
+            content = lifecycle.report_so_far(connection, job).model_dump_json().encode()
     if content is None:
         raise ApiError(409, "no-report", f"Job #{job.number} is {job.state}, and has no report.")
     if suffix != "json":
         report = Report.model_validate_json(content)
         url = f"{public_address(request)}/jobs/{job.id}"
-        text = standalone_page(report) if suffix == "html" else render_junit(report, url=url)
+        text = standalone_page(report, job) if suffix == "html" else render_junit(report, url=url)
         content = text.encode()
     headers = {"Content-Disposition": f'attachment; filename="parity-{job.number}.{suffix}"'}
     return Response(content, headers=headers, media_type=_MEDIA_TYPES[suffix])

@@ -59,6 +59,7 @@ def jobs_page(
         "jobs.html",
         query=query,
         counts=counts,
+        examples=EXAMPLES,
         jobs=shown,
         novelties=queries.novelties(service.database, shown),
         older=more if forwards else True,

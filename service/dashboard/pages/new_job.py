@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from fastapi import Query, Request, Response
 from pydantic import Field
@@ -18,10 +18,10 @@ from ...catalog import ModelEntry, describe_models
 from ...context import Service
 from ...errors import ApiError
 from ...jobs import queries as stored
-from ...jobs.submission import Submission, submit
+from ...jobs.submission import Submission, check_specs, submit
 from ...web.guard import CurrentService, Reader, Submitter
 from ..examples import EXAMPLES
-from ..responses import PageQuery, PostedForm, page, page_router, public_address, redirect
+from ..responses import PageQuery, PostedForm, form_key, page, page_router, public_address, redirect
 from ..templating import as_yaml
 from ..views import form
 
@@ -47,6 +47,14 @@ class Draft:
     body: str | Mapping[str, Any]
     specs: list[Spec]
     problems: list[Problem]
+    #: Why no live worker could take it.
+    waits: str | None
+
+
+class Checked(NamedTuple):
+    specs: list[Spec]
+    problems: list[Problem]
+    waits: str | None
 
 
 @cache
@@ -54,23 +62,33 @@ def _models() -> dict[str, ModelEntry]:
     return {model.name: model for model in describe_models()}
 
 
-def _draft(posted: MultiDict) -> Draft:
-    body: str | dict[str, Any]
-    problems: list[Problem] = []
-    model, sections, specs = None, [], []
-    if (name := posted.get("model")) is None:
-        body = posted.get("spec", "").replace("\r\n", "\n")
-    elif (model := _models().get(name)) is None:
-        raise ApiError(404, "no-such-model", unknown_name("model", name, _models()))
-    else:
-        sections = form.sections(model, posted.get("reference.name"), posted.get("candidate.name"))
-        fields = (each for section in sections for each in section.fields)
-        body, problems = form.read_spec(model, fields, {k: posted.getlist(k) for k in posted})
+def _problems(service: Service, body: str | Mapping[str, Any]) -> Checked:
     try:
         specs = parse_specs(body) if isinstance(body, str) else specs_from_data([body])
+        return Checked(specs, [], check_specs(service, specs))
     except SpecError as error:
-        problems += error.problems
-    return Draft(posted, model, sections, body, specs, problems)
+        return Checked([], list(error.problems), None)
+
+
+def _draft(service: Service, posted: MultiDict) -> Draft:
+    if (name := posted.get("model")) is None:
+        text = posted.get("spec", "").replace("\r\n", "\n")
+        return Draft(posted, None, [], text, *_problems(service, text))
+    if (model := _models().get(name)) is None:
+        raise ApiError(404, "no-such-model", unknown_name("model", name, _models()))
+    sections = form.sections(model, posted.get("reference.name"), posted.get("candidate.name"))
+    fields = [each for section in sections for each in section.fields]
+    names, values = [each.name for each in fields], {key: posted.getlist(key) for key in posted}
+    body, problems = form.read_spec(model, fields, values)
+    specs, _, waits = checked = _problems(service, body)
+    # A check stops at its first problems. Without the fields that have them, it finds the next.
+    while wrong := form.place_problems(checked.problems, names).keys() & values.keys():
+        problems += checked.problems
+        values = {key: texts for key, texts in values.items() if key not in wrong}
+        checked = _problems(service, form.read_spec(model, fields, values)[0])
+    if values.keys() == posted.keys():
+        problems += checked.problems
+    return Draft(posted, model, sections, body, specs, list(dict.fromkeys(problems)), waits)
 
 
 def _show(
@@ -101,7 +119,7 @@ def new_job_page(
         start = {"spec": next(each.text for each in EXAMPLES if each.verdict == query.example)}
     else:
         start = {} if query.yaml else {"model": query.model or next(iter(_models()))}
-    return _show(request, caller, _draft(MultiDict(start)), [])
+    return _show(request, caller, _draft(service, MultiDict(start)), [])
 
 
 def _earlier_spec(service: Service, key: str, smallest: int | None) -> object:
@@ -113,14 +131,28 @@ def _earlier_spec(service: Service, key: str, smallest: int | None) -> object:
         else:
             case = stored.get_case(connection, job.id, smallest)
             if case and case.diagnosis and case.diagnosis.smallest:
-                return case.diagnosis.smallest.spec
+                # Under the job's own name, it would join that history as if the spec had changed.
+                return case.diagnosis.smallest.spec | {"name": f"{job.name[:150]}, smallest case"}
     raise ApiError(404, "no-such-spec", f"Job #{job.number} has no such spec to start from.")
 
 
+def _unread(draft: Draft) -> str:
+    """As comments, what was typed into fields and is no YAML."""
+    assert draft.model is not None
+    fields = [each for section in draft.sections for each in section.fields]
+    values = {key: draft.posted.getlist(key) for key in draft.posted}
+    names = dict.fromkeys(each.field for each in form.read_spec(draft.model, fields, values)[1])
+    return "".join(f"# {name}: {' '.join(draft.posted[name].splitlines())}\n" for name in names)
+
+
 @router.post("/new/check")
-def check(request: Request, caller: Reader, posted: PostedForm) -> Response:
-    """The form again, with its errors and its command. Nothing runs."""
-    draft = _draft(posted)
+def check(
+    request: Request, service: CurrentService, caller: Reader, posted: PostedForm
+) -> Response:
+    """The form again, with its errors and its command; on request, as YAML. Nothing runs."""
+    draft = _draft(service, posted)
+    if "as-yaml" in posted and draft.model:
+        draft = _draft(service, MultiDict(spec=as_yaml(draft.body) + _unread(draft)))
     return _show(request, caller, draft, draft.problems)
 
 
@@ -128,11 +160,13 @@ def check(request: Request, caller: Reader, posted: PostedForm) -> Response:
 def run(
     request: Request, service: CurrentService, caller: Submitter, posted: PostedForm
 ) -> Response:
-    draft = _draft(posted)
+    draft = _draft(service, posted)
     if draft.problems:
         return _show(request, caller, draft, draft.problems, 422)
     try:
-        job = submit(service, Submission(specs=draft.specs, submitter=caller.name))
+        key = form_key(posted, [spec.to_data() for spec in draft.specs])
+        submission = Submission(specs=draft.specs, submitter=caller.name, idempotency_key=key)
+        job = submit(service, submission)
     except SpecError as error:
         return _show(request, caller, draft, list(error.problems), 422)
     except ApiError as error:  # Shown in the form, so that what was typed is not lost.

@@ -33,7 +33,12 @@ async function copy(button) {
   setTimeout(() => (button.textContent = "Copy"), 1500);
 }
 
-document.addEventListener("click", ({ target }) => {
+document.addEventListener("click", (event) => {
+  const { target } = event;
+  if (target.dataset.press) {
+    event.preventDefault();
+    document.getElementById(target.dataset.press).click();
+  }
   if (target.closest("[data-switch-theme]")) switchTheme();
   if (target.dataset.copy) copy(target);
   for (const menu of document.querySelectorAll(".menu[open]")) menu.open = menu.contains(target);
@@ -63,18 +68,82 @@ document.addEventListener("DOMContentLoaded", () => {
   revealWhatMatters();
   document.getElementById("log")?.addEventListener("toggle", revealWhatMatters);
   document.querySelector("[aria-invalid=true]")?.focus();
+  startDownload();
 });
 
-// Polling replaces a part of the page; where its boxes were scrolled to should outlast that.
+function startDownload() {
+  const link = document.querySelector("[data-start]");
+  link?.removeAttribute("data-start");
+  link?.click();
+}
+
+// What is typed into the form is kept for this tab, to outlast another candidate, Back and signing in.
+const editor = () => document.querySelector("[data-draft]");
+const controls = (within) => [...within.querySelectorAll("[name]:not([type=hidden], button)")];
+const keyOf = (control) => control.name + (control.type === "checkbox" ? ` ${control.value}` : "");
+const stateOf = (control) => (control.type === "checkbox" ? "checked" : "value");
+
+function draft(update) {
+  const key = `parity-draft-${editor().dataset.draft}`;
+  try {
+    if (update) sessionStorage.setItem(key, JSON.stringify(update));
+    return JSON.parse(sessionStorage.getItem(key)) ?? {};
+  } catch {
+    return {}; // Storage is switched off.
+  }
+}
+
+const typed = () => Object.fromEntries(controls(editor()).map((c) => [keyOf(c), c[stateOf(c)]]));
+
+function restore(within) {
+  const kept = draft();
+  const changed = controls(within).filter((c) => (kept[keyOf(c)] ?? c[stateOf(c)]) !== c[stateOf(c)]);
+  for (const control of changed) control[stateOf(control)] = kept[keyOf(control)];
+  // One event is enough to have the form checked again.
+  changed[0]?.dispatchEvent(new Event("input", { bubbles: true }));
+}
+
+document.addEventListener("input", ({ target, isTrusted }) => {
+  if (target.closest("[data-draft]") && (isTrusted || target.matches("select"))) {
+    draft({ ...draft(), [keyOf(target)]: target[stateOf(target)] });
+  }
+});
+
+addEventListener("pageshow", () => {
+  if (!editor()) return;
+  const returning = performance.getEntriesByType("navigation")[0].type !== "navigate";
+  if (!returning && !document.referrer.includes("/sign-in")) return draft(typed());
+  restore(editor());
+  const side = controls(editor()).find((c) => c.name.endsWith(".name") && c.value);
+  side?.dispatchEvent(new Event("change", { bubbles: true }));
+});
+
+document.addEventListener("htmx:oobAfterSwap", ({ detail }) => {
+  if (detail.target.id === "options") restore(document.getElementById("options"));
+});
+
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (!form.elements.once) return;
+  if (form.dataset.sent) event.preventDefault();
+  form.dataset.sent = "yes";
+  setTimeout(() => delete form.dataset.sent, 1500);
+});
+
+// Polling replaces a part of the page; what was scrolled or opened should outlast that.
 let scrolled = [];
+let opened = [];
 const boxes = () => [...document.querySelectorAll(".scroll")];
 
 document.addEventListener("htmx:beforeSwap", () => {
   scrolled = boxes().map((box) => [box.scrollLeft, box.scrollTop]);
+  opened = [...document.querySelectorAll("details[open][id]")].map((each) => each.id);
 });
 
 document.addEventListener("htmx:afterSwap", () => {
   boxes().forEach((box, number) => box.scrollTo(...(scrolled[number] ?? [0, 0])));
+  for (const id of opened) document.getElementById(id)?.setAttribute("open", "");
+  startDownload();
 });
 
 document.addEventListener("htmx:afterRequest", ({ detail }) => {

@@ -20,17 +20,21 @@ class CommitGrid:
 
 def commit_grid(jobs: Sequence[Job], *, hide_passing: bool) -> CommitGrid:
     """`jobs` have commits, and are newest first."""
-    commits: dict[tuple[str | None, str | None], list[Job]] = {}
+    commits: dict[tuple[str | None, ...], list[Job]] = {}
     for job in jobs:
-        commits.setdefault((job.repository, job.commit), []).append(job)
+        commits.setdefault((job.repository, job.branch, job.commit), []).append(job)
     # Sort commits by their first run, so that running an old one again does not move it to the top.
     shown = sorted(commits.values(), key=lambda runs: -runs[-1].number)[:_COMMITS]
-    latest = [{job.history_key: job for job in reversed(runs)} for runs in shown]
+    # A run that is cancelled, or still waits, does not hide the verdict of an earlier one.
+    latest = [
+        {job.history_key: job for job in sorted(runs, key=lambda j: (bool(j.verdict), j.number))}
+        for runs in shown
+    ]
     specs: dict[str, list[Job]] = {}
     for line in latest:
         for key, job in line.items():
             specs.setdefault(key, []).append(job)
-    passing = {key for key, runs in specs.items() if all(job.verdict == "pass" for job in runs)}
+    passing = {key for key, runs in specs.items() if all(j.verdict in ("pass", None) for j in runs)}
     # Specs that fail now come first, so that they are never the ones left out.
     keys = sorted(
         specs, key=lambda k: (specs[k][0].verdict == "pass", k in passing, specs[k][0].name)
@@ -44,3 +48,9 @@ def commit_grid(jobs: Sequence[Job], *, hide_passing: bool) -> CommitGrid:
         ],
         left_out=len(keys[_SPECS:]),
     )
+
+
+def in_commit_order(runs: Sequence[Job]) -> list[Job]:
+    """`runs` are oldest first. A commit's reruns follow its first run."""
+    first: dict[object, int] = {}
+    return sorted(runs, key=lambda j: first.setdefault((j.branch, j.commit or j.id), j.number))

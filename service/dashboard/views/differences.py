@@ -1,17 +1,12 @@
-"""What differs between two sides, two environments, two specs, or two jobs' cases."""
+"""What differs between two sides, two environments or two specs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from parity.report.base import Verdict
 from parity.report.schema import CaseReport, SideReport
 
-from ...store.records import CaseRow, by_name
 from ..wording import setting
-
-#: How a case can change from one job to another, the most pressing first.
-CHANGES = ("new failure", "changed", "known failure", "fixed", "added", "removed", "unchanged")
 
 
 @dataclass(frozen=True)
@@ -19,13 +14,6 @@ class Differences:
     #: A dotted key with its two values, of which one may be absent.
     rows: list[tuple[str, str | None, str | None]]
     equal: dict[str, str]
-
-
-@dataclass(frozen=True)
-class CaseChange:
-    kind: str
-    before: CaseRow | None
-    after: CaseRow | None
 
 
 def flattened(data: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -55,26 +43,3 @@ def between_sides(case: CaseReport) -> Differences:
         return basics | side.settings | elsewhere
 
     return differences(described(case.reference), described(case.candidate))
-
-
-def case_changes(before: Sequence[CaseRow], after: Sequence[CaseRow]) -> list[CaseChange]:
-    old, new = by_name(before), by_name(after)
-    if len(before) == len(after) == 1:
-        old = dict.fromkeys(new, before[0])
-    pairs = ((old.get(key), new.get(key)) for key in new | old)
-    changes = [CaseChange(_kind(*pair), *pair) for pair in pairs]
-    return sorted(changes, key=lambda change: CHANGES.index(change.kind))
-
-
-def _kind(before: CaseRow | None, after: CaseRow | None) -> str:
-    if after is None:
-        return "removed"
-    failed = before is not None and before.verdict == Verdict.FAIL
-    if after.verdict == Verdict.FAIL:
-        known = before and failed and before.module == after.module
-        return "known failure" if known else "new failure"
-    if before is None:
-        return "added"
-    if failed and after.verdict == Verdict.PASS:
-        return "fixed"
-    return "unchanged" if before.verdict == after.verdict else "changed"

@@ -66,13 +66,23 @@ def full_case(text="word", number=2.0, **fields):
         },
         "histogram": {"lowest_exponent": -9, "counts": [1, 0, 3], "equal": 1, "non_finite": 1},
         "worst_elements": [element],
+        "window": {
+            "first_row": 3,
+            "first_column": 0,
+            "reference": [[number, None, 0.0]],
+            "candidate": [[-number, None, 1.0]],
+        },
     }
     words = dict.fromkeys(("dtype", "question", "limit_origin", "probe", "message"), text)
     call = {"name": text, "relative": number, "ratio": number, "own_ratio": number}
     step = {"step": 1, "reference_loss": number, "candidate_loss": 1.0, "ratio": number}
     timing = {"median": 0.0, "lower_quartile": 0.0, "upper_quartile": 0.0}
     tokens = {"positions": 2, "top_token_differs": 1, "mean_kl": number, "max_kl": number}
+    top = [(text, number)]
+    prediction = {"token": text, "kl": number, "reference": top, "candidate": top}
     parts = {
+        "trigger": text,
+        "modules": [{"name": f"{text}.0.{text}", "forward": number, "note": text}],
         "summary": text,
         "model": text,
         "parameters": {text: text},
@@ -100,7 +110,7 @@ def full_case(text="word", number=2.0, **fields):
         "diagnosis": {
             **dict.fromkeys(("module", "cause", "pattern"), text),
             "smallest": {"spec": {"model": "bert-attention", "name": text}, "trigger": text},
-            "tokens": {**tokens, "kl": [number, 0.0]},
+            "tokens": {**tokens, "kl": [number, 0.0], "text": [prediction]},
             "modules": [{**call, "by_position": [number, 0.5]}, {**call, "name": ""}],
             "notes": [text],
         },

@@ -3,6 +3,7 @@
 import math
 
 from parity_service.dashboard import queries
+from parity_service.jobs import history
 from parity_service.jobs.queries import count_jobs, find_job, list_jobs
 
 from tests.service.dashboard import reports
@@ -17,10 +18,10 @@ def test_search_counts_and_history(store):
     with store.database.read() as connection:
         where = queries.narrow_to_numbers(connection, queries.matching(connection, "kERNEL 0%"))
         assert count_jobs(connection, where) == {"pass": 3, "fail": 2}
-        streak = queries.latest_streak(connection, where)
+        streak = history.latest_streak(connection, where)
         found = [job.id for job in (streak.last_pass, streak.first_fail, streak.fixed_by)]
         assert found == [ids[1], ids[2], ids[4]]
-        latest = queries.latest_of_each_spec(connection, [], 10, None)
+        latest = [job for _, job in queries.standings(connection, [], None, failing=False)]
         assert [job.id for job in latest] == [other, ids[-1]]
         strip = queries.recent_runs(connection, latest[1].history_key, 3)
         assert [each.status for each in strip] == ["fail", "fail", "pass"]

@@ -99,7 +99,7 @@ def test_the_heat_maps_scale_is_fixed_by_the_limit():
     ]
     assert cells([0.01]) == [("level0", False)]
     assert cells([1e-9], limit=0) == [("level5", True)]
-    assert cells([1e-9], limit=math.nan) == [("unscaled", False)]
+    assert cells([1e-9, 1], limit=math.nan) == [("faint", False), ("strong", False)]
 
 
 def test_the_histogram_shows_one_element_beside_millions():
