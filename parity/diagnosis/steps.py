@@ -109,8 +109,11 @@ class Investigation:
     def place_in(self, module: FailedModule) -> None:
         """The pair was this one module of the model, and none of those inside it had failed."""
         self.found["module"] = module.name
+        # The verdict may have asked a finer question of it than the chart does.
+        worst = max(row.ratio for row in module.pair.original.rows)
+        own = {"name": module.name, "ratio": worst, "own_ratio": worst}
         self.found["modules"] = [
-            each.model_copy(update={"name": f"{module.name}.{each.name}".rstrip(".")})
+            each.model_copy(update={"name": f"{module.name}.{each.name}"} if each.name else own)
             for each in self.found.get("modules", ())
         ]
         self.found.pop("tokens", None)

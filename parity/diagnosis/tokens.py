@@ -68,7 +68,9 @@ def _text(
     start = max(0, min(worst - _TEXT_POSITIONS // 2, ids.shape[1] - _TEXT_POSITIONS))
 
     def top(logits: Tensor) -> list[tuple[str, float]]:
-        chances, tokens = logits.float().softmax(-1).topk(min(_TOP, len(logits)))
+        # Stable, so that of tied tokens the first leads, as it does for `argmax`.
+        tokens = logits.argsort(descending=True, stable=True)[:_TOP]
+        chances = logits.float().softmax(-1)[tokens]
         return [(spell(int(t)), float(f"{p:.4g}")) for t, p in zip(tokens, chances, strict=True)]
 
     return [

@@ -157,10 +157,13 @@ def test_every_command_is_one_that_parity_takes():
         command.make_context("parity", arguments)
 
 
-def test_the_readmes_failure_reads_as_shown():
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
+def test_the_readmes_failure_reads_as_shown(monkeypatch):
     (session,) = blocks(README, "console")
     command, *shown, _ = session.splitlines()
-    ran = parity(*command.split()[2:], cwd=ROOT)
+    _, setting, _, *arguments = command.split()
+    monkeypatch.setenv(*setting.split("="))
+    ran = parity(*arguments, cwd=ROOT)
 
     def words(text):
         return re.sub(r"[\d.]+ times|\d+ more", "", " ".join(text.split()))
