@@ -68,6 +68,10 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
         raise
     except Exception as raised:
         error = case_error(outcomes[0].error or raised)
+        if probe := pair.candidate.progress.probe:
+            advice = "a contract on shapes, or a list of probes, narrows the search"
+            message = f"{error.message.rstrip('.')}; this was under the probe {probe}, and {advice}"
+            error = error.model_copy(update={"message": message})
     if (deferred := outcomes[0].error) and not any(outcome.failed for outcome in outcomes):
         outcomes, error = [Outcome()], case_error(deferred)
     if pair.reuse.cache:

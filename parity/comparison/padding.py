@@ -160,6 +160,12 @@ def _moves(example: Example, source: Tensor, target: Tensor, reference: Runner) 
     return False
 
 
+def _gives_same(example: Example, other: Example, reference: Runner) -> bool:
+    """A layer that works token by token may take the mask, and leave padding to its caller."""
+    one, two = (reference.run(Request(example=each)).outputs for each in (example, other))
+    return all(name in two and torch.equal(tensor, two[name]) for name, tensor in one.items())
+
+
 def _is_padding(marking: _Marking, example: Example, reference: Runner) -> bool:
     marked, rest = marking.marked, ~marking.marked
     unmasked = example.map(lambda name, t: marking.unmarked if name == marking.name else t)
@@ -174,7 +180,8 @@ def _is_padding(marking: _Marking, example: Example, reference: Runner) -> bool:
             return True
         # In a causal model no suffix moves what is before it, so only the name can tell.
         named = _PADDING.search(marking.name) is not None
-        return named and (predicted or _moves(unmasked, rest, marked, reference))
+        mixes = predicted or _moves(unmasked, rest, marked, reference)
+        return named and (mixes or _gives_same(example, unmasked, reference))
     except SideError:
         return False
 

@@ -1,6 +1,7 @@
 """The steps of one diagnosis. Any of them may fail or run out of time, and the rest go on."""
 
 import logging
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,7 +11,7 @@ from typing import Any
 from parity.checks.trials import judge_trial
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
-from parity.comparison.scope import FailedModule, judge_modules
+from parity.comparison.scope import FailedModule, Scope, judge_modules
 from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.core.errors import SideError, describe
 from parity.diagnosis.causes.search import find_cause
@@ -18,7 +19,7 @@ from parity.diagnosis.clock import Clock, OutOfTime
 from parity.diagnosis.compiled import narrow_by_backend, ran_compiled
 from parity.diagnosis.dropout import other_dropout
 from parity.diagnosis.effects import locate_effect
-from parity.diagnosis.failure import Failure, choose_failure
+from parity.diagnosis.failure import Failure, Pass, choose_failure
 from parity.diagnosis.location import Location
 from parity.diagnosis.module_errors import ModuleErrors
 from parity.diagnosis.nan import first_nan
@@ -27,6 +28,7 @@ from parity.diagnosis.smallest import find_smallest
 from parity.diagnosis.tokens import token_agreement
 from parity.probes.behaviour import movement
 from parity.report.base import Verdict
+from parity.report.diagnosis import ModuleError
 from parity.report.schema import Finding
 from parity.runners.example import Example
 from parity.runners.request import ModuleCall, Request
@@ -36,6 +38,7 @@ log = logging.getLogger(__name__)
 
 # A failure has survived instrumentation if at least this share of its gap is still there.
 _SURVIVES = 0.25
+_STAGES: tuple[Pass, ...] = ("forward", "backward")
 _NO_ONE_MODULE = "No one module is less accurate than the reference's."
 
 
@@ -79,6 +82,13 @@ class Investigation:
                 self.found["tokens"] = token_agreement(
                     self.pair, failure.comparison, grad=failure.grad
                 )
+        opaque = self._has_modules and failure.kind == "opaque"
+        if alone_first := opaque and self.pair.reference.is_large and not self._module:
+            # Each experiment on a large model takes seconds, and on one module a moment.
+            with self.step("the module"):
+                self._study_alone(comparison)
+            if self.found.get("module"):
+                return
         if self._has_modules:
             with self.step("the module"):
                 failure = self._locate(failure.timed(self.clock.share(0.6))).timed(self.clock)
@@ -93,7 +103,7 @@ class Investigation:
             compiled = self._location is not None and self._location.errors.compiled
             with self.step("the cause"), nullcontext() if compiled else uncompiled():
                 self._explain(failure.timed(self.clock.share(0.6 if shrink else 1)))
-        if self._has_modules and failure.kind == "opaque" and not self.found.get("cause"):
+        if opaque and not alone_first and not self.found.get("cause"):
             with self.step("the module"):
                 self._study_alone(comparison)
         if self._has_modules and not list(self.pair.reference.plain.children()):
@@ -199,9 +209,17 @@ class Investigation:
     def _study_alone(self, comparison: Comparison) -> None:
         """Through 16-bit rounding, a module alone shows a fault, and its cause, more surely."""
         self.clock.check()
-        failed = (
-            judge_modules(self.pair, comparison).failed if self.pair.rule.is_automatic else None
-        )
+        scope = judge_modules(self.pair, comparison) if self.pair.rule.is_automatic else Scope()
+        failed = scope.failed
+        if failed and "modules" not in self.found:
+            self.found["modules"] = [
+                ModuleError(
+                    name=each.name, stage=stage, relative=math.nan, ratio=ratio, own_ratio=ratio
+                )
+                for stage in _STAGES
+                for each in scope.results
+                if (ratio := getattr(each, stage)) is not None
+            ]
         if failed and not f"{self.found.get('module')}.".startswith(f"{failed.name}."):
             self.found["module"] = failed.name
             self.notes[:] = [note for note in self.notes if note != _NO_ONE_MODULE]

@@ -113,6 +113,10 @@ def detail(sample: Sample, row: TensorRow) -> TensorDetail:
         non_finite += gap.size - int(numpy.count_nonzero(gap < math.inf))
         over += int(numpy.count_nonzero((gap > numpy.float64(limit)) & (gap < math.inf)))
         at_least += _decades(gap)
+    largest = [flat for value, flat in sorted(worst, reverse=True) if value > 0]
+    if row.question == "tolerance" and row.worst and shape and row.ratio:
+        # The one furthest past its own limit need not differ most.
+        largest.insert(0, int(numpy.ravel_multi_index(row.worst.index, tuple(shape))))
     counts = -numpy.diff(at_least, append=0)
     used = counts.nonzero()[0].tolist() or [0]
     axes = row.axes or [f"axis {axis}" for axis in range(len(shape))]
@@ -132,10 +136,8 @@ def detail(sample: Sample, row: TensorRow) -> TensorDetail:
             non_finite=non_finite,
             over=None if math.isnan(limit) else over,
         ),
-        window=_window(sample, columns, max(worst)[1]) if row.verdict == Verdict.FAIL else None,
-        worst_elements=[
-            sample.element(flat)
-            for value, flat in sorted(worst, reverse=True)[:_WORST]
-            if value > 0
-        ],
+        window=_window(sample, columns, largest[0])
+        if largest and row.verdict == Verdict.FAIL
+        else None,
+        worst_elements=[sample.element(flat) for flat in list(dict.fromkeys(largest))[:_WORST]],
     )

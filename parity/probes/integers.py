@@ -21,7 +21,7 @@ from parity.runners.example import Example
 from parity.runners.torch.usage import Usage
 
 # bfloat16 holds every integer up to 256, and float16 up to 2048. float16 and int16 end by 65536.
-_POSITIONS = (4095, 70001)
+_POSITIONS, _EXACT_IN_BFLOAT16 = (4095, 70001), 256
 _START = re.compile(r"(^|_)(pos|position|offset|start_pos|past_len(gth)?)$", re.IGNORECASE)
 # A row of so few distinct indices is a router's choices for one token, which never repeat.
 _MOST_CHOICES = 16
@@ -40,6 +40,8 @@ def _positions(name: str, tensor: Tensor, usage: Usage) -> Iterator[Edit]:
             return torch.cat([t[..., :cut], t[..., : t.shape[-1] - cut]], -1)
 
         yield "restarting", f"{name} starts again within a row, as in packed sequences", restarted
+    if tensor.ndim and name in usage.overwriting:
+        yield "in reverse", f"{name} does not count up", lambda t: t.flip(-1)
     bound = usage.bounds.get(name, torch.inf)
     for last in dict.fromkeys(int(min(last, bound - 1)) for last in _POSITIONS):
 
@@ -71,6 +73,9 @@ def _indices(name: str, tensor: Tensor, usage: Usage, *, tokens: bool) -> Iterat
 
         ends = " and ".join(map(str, [0, bound - 1, *special]))
         yield f"repeating {ends}", f"{name} holds {ends} many times", at_the_ends
+        if bound > _EXACT_IN_BFLOAT16 and int(tensor.max()) < bound // 2:
+            # A kernel that rounds the last index raises on it, and is silently wrong below it.
+            yield f"plus {bound // 2}", f"{name} is large", lambda t: t.where(t < 0, t + bound // 2)
     if not tokens:
         yield "all alike", f"all of {name} are the same", lambda t: t.where(t < 0, t.max())
         if skipped is not None and skipped < 0:

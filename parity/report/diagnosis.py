@@ -12,7 +12,9 @@ class ModuleError(Part):
 
     name: str = Field(description="Its dotted name in the reference; empty for the whole model.")
     stage: Literal["forward", "backward", "no_grad"] = "forward"
-    relative: Number = Field(description="Relative error of its result, inherited error included.")
+    relative: Number = Field(
+        description="Relative error of its result, with the inherited; NaN if only run alone."
+    )
     ratio: Number = Field(description="That error divided by its limit.")
     own_ratio: Number | None = Field(
         default=None, description="Error divided by limit when given the reference's inputs."

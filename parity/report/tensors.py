@@ -100,5 +100,6 @@ class TensorRow(Part):
     def picture_limit(self) -> float:
         """The limit, if the row fails one that a single difference can be held against; else NaN.
         A passing tensor's limit is on its error as a whole, which some elements may lie above."""
-        on_differences = self.question in ("logic", "precision", "tolerance")
+        # With `rtol`, each element has a limit of its own.
+        on_differences = self.question in ("logic", "precision")
         return self.limit if on_differences and self.verdict == Verdict.FAIL else math.nan

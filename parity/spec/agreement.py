@@ -1,6 +1,5 @@
 """Checks settings against each other, as far as that needs no checkpoint and no torch."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from parity.core.descriptors import Family
@@ -28,12 +27,10 @@ def check_inputs(family: Family, spec: Spec, config: Any, inputs: Any) -> None:
             )
 
 
-def check_overrides(
-    family: Family, spec: Spec, config: Any, overridden: Mapping[str, Any], role: str
-) -> None:
-    """`overridden` is one side's config, as data."""
+def check_overrides(family: Family, spec: Spec, config: Any, overridden: Any, role: str) -> None:
+    """`overridden` is one side's config."""
     for key in family.weight_sizes:
-        shared, own = _known(spec, config, key), overridden.get(key)
+        shared, own = _known(spec, config, key), getattr(overridden, key, None)
         if shared is not None and own is not None and own != shared:
             raise SpecError.at(
                 f"{role}.config",

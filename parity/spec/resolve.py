@@ -98,7 +98,7 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
     check_contract_dtype(side.contract, spec.dtype, f"{role}.contract")
     if side.config:
         own = resolve_config(family, spec, side.config, f"{role}.config")
-        check_overrides(family, spec, resolve_config(family, spec, {}, "config"), dict(own), role)
+        check_overrides(family, spec, resolve_config(family, spec, {}, "config"), own, role)
     validate(OptimizerSettings, side.optimizer, f"{role}.optimizer")
     if implementation.lossy and not isinstance(spec.tolerance, Budget):
         raise SpecError.at(

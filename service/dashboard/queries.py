@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -114,10 +113,3 @@ def _novelty(database: Database, job_id: str) -> Novelty | None:
         job = select_job(connection, jobs.c.id == job_id)
         comparison = compare_with_baseline(connection, job) if job else None
     return Novelty(comparison.label, comparison.baseline.number) if comparison else None
-
-
-def recent_runs(connection: sa.Connection, key: str, limit: int) -> list[Any]:
-    """The id, number and status of a spec's latest runs, oldest first."""
-    status = sa.func.coalesce(jobs.c.verdict, jobs.c.state).label("status")
-    query = sa.select(jobs.c.id, jobs.c.number, status).where(jobs.c.history_key == key)
-    return list(connection.execute(query.order_by(jobs.c.number.desc()).limit(limit)))[::-1]

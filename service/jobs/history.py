@@ -3,8 +3,10 @@
 A commit's place is where it was first seen on its branch, so running it again does not move it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -12,7 +14,8 @@ from parity.report.base import Verdict
 
 from ..store.records import Job
 from ..store.tables import jobs
-from .queries import Condition, list_jobs, select_job
+from .changes import case_changes
+from .queries import Condition, get_job, select_job
 
 _MAIN_NAMES = ("main", "master")
 # Enough runs to see a spec's usual branch; and to reach past a bisection's reruns of old commits.
@@ -36,6 +39,8 @@ class FailureStreak:
     last_pass: Job | None
     first_fail: Job
     fixed_by: Job | None
+    #: That run passes only because it leaves out the cases that failed.
+    only_dropped: bool
 
 
 def on_branch(key: str, branch: str | None) -> list[Condition]:
@@ -53,14 +58,11 @@ def main_branch(connection: sa.Connection, key: str) -> str | None:
     return next(named, None) or max(dict.fromkeys(branches), key=branches.count, default=None)
 
 
-def _in_order(
-    connection: sa.Connection, where: Sequence[Condition], limit: int
-) -> list[tuple[int, int, str]]:
-    """The latest runs that have a verdict, each as its commit's place, its number and that."""
-    query = sa.select(_PLACE, jobs.c.number, jobs.c.verdict)
-    query = query.where(*where, jobs.c.verdict.is_not(None))
-    rows = connection.execute(query.order_by(jobs.c.number.desc()).limit(limit))
-    return sorted((place, number, verdict) for place, number, verdict in rows)
+def in_order(connection: sa.Connection, where: Sequence[Condition], limit: int) -> list[Any]:
+    """The latest runs, by their commit's `place` and then their number."""
+    columns = (jobs.c[name] for name in ("number", "id", "state", "verdict", "model", "candidate"))
+    query = sa.select(_PLACE.label("place"), *columns).where(*where)
+    return sorted(connection.execute(query.order_by(jobs.c.number.desc()).limit(limit)), key=tuple)
 
 
 def _numbered(connection: sa.Connection, number: int | None) -> Job | None:
@@ -71,11 +73,11 @@ def latest_result(
     connection: sa.Connection, where: Sequence[Condition], up_to: Job | None = None
 ) -> Job | None:
     """The last finished run of the newest commit; with `up_to`, of none newer than its own."""
-    runs = _in_order(connection, where, _RECENT)
+    runs = in_order(connection, [*where, jobs.c.verdict.is_not(None)], _RECENT)
     if up_to is not None:
         last = connection.scalar(sa.select(_PLACE).where(jobs.c.id == up_to.id))
-        runs = [run for run in runs if run[0] <= last]
-    return _numbered(connection, runs[-1][1] if runs else None)
+        runs = [run for run in runs if run.place <= last]
+    return _numbered(connection, runs[-1].number if runs else None)
 
 
 def standing(connection: sa.Connection, newest: Job) -> Job:
@@ -87,20 +89,38 @@ def standing(connection: sa.Connection, newest: Job) -> Job:
     return min(results, key=lambda job: job.verdict == Verdict.PASS, default=newest)
 
 
+def deciding_run(runs: Iterable[Any]) -> Any:
+    """Of one commit's finished runs, oldest first: the first to give the verdict that stands. A
+    rerun may overturn a failure; a run of another model or candidate does not."""
+    stands: dict[tuple[str, str], Any] = {}
+    for run in runs:
+        if (
+            before := stands.get(key := (run.model, run.candidate))
+        ) is None or before.verdict != run.verdict:
+            stands[key] = run
+    return max(stands.values(), key=lambda run: (run.verdict == Verdict.FAIL, run.number))
+
+
 def latest_streak(connection: sa.Connection, where: Sequence[Condition]) -> FailureStreak | None:
-    """A commit counts by its last pass or failure. Errors neither start a streak nor end one."""
-    runs = _in_order(connection, where, _STREAK_RUNS)
-    decided = [run for run in runs if run[2] in (Verdict.PASS, Verdict.FAIL)]
-    commits = list({place: (number, verdict) for place, number, verdict in decided}.values())
-    failing = [at for at, (_, verdict) in enumerate(commits) if verdict == Verdict.FAIL]
+    """Errors and inconclusive runs neither start a streak nor end one."""
+    decided = jobs.c.verdict.in_((Verdict.PASS, Verdict.FAIL))
+    runs = in_order(connection, [*where, decided], _STREAK_RUNS)
+    commits = [deciding_run(each) for _, each in groupby(runs, lambda run: run.place)]
+    failing = [at for at, run in enumerate(commits) if run.verdict == Verdict.FAIL]
     if not failing:
         return None
     first = last = failing[-1]
-    while first and commits[first - 1][1] == Verdict.FAIL:
+    while first and commits[first - 1].verdict == Verdict.FAIL:
         first -= 1
 
-    def run(at: int) -> Job | None:
-        return _numbered(connection, commits[at][0] if 0 <= at < len(commits) else None)
+    def job(at: int) -> Job:
+        return get_job(connection, commits[at].id)
 
-    first_fail = list_jobs(connection, [jobs.c.number == commits[first][0]])[0]
-    return FailureStreak(last_pass=run(first - 1), first_fail=first_fail, fixed_by=run(last + 1))
+    ended_by = job(last + 1) if commits[last + 1 :] else None
+    changes = case_changes(connection, job(last), ended_by) if ended_by else []
+    return FailureStreak(
+        last_pass=job(first - 1) if first else None,
+        first_fail=job(first),
+        fixed_by=ended_by,
+        only_dropped=bool(changes) and not any(change.kind == "fixed" for change in changes),
+    )

@@ -87,7 +87,12 @@ class Gpt2Flash(nn.Module):
         self.c_attn, self.c_proj, self.head_dim = old.c_attn, old.c_proj, old.head_dim
         self.flash = Flash(variant, causal=True)
 
-    def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor | None = None, **_: Any
+    ) -> tuple[Tensor, None]:
+        last = None if attention_mask is None else attention_mask[..., -1, :]
+        if last is not None and not (last if last.dtype == torch.bool else last == 0).all():
+            raise ValueError("this kernel takes no padding")
         q, k, v = (split_heads(x, self.head_dim) for x in self.c_attn(hidden_states).chunk(3, -1))
         return self.c_proj(merge_heads(self.flash(q, k, v))), None
 

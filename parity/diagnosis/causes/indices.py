@@ -10,6 +10,7 @@ from torch import Tensor
 
 from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.operations import DISCRETE_INPUT, INPUT, Alteration, Op
+from parity.judge.masks import MASKED
 from parity.probes.mask_reading import Mask, read_masks
 from parity.runners.example import Example
 
@@ -132,3 +133,15 @@ def masks(experiments: Experiments) -> Iterator[Hypothesis]:
             for text, change in _MISREADINGS.items():
                 alteration = _argument(name, partial(_misread, name, change, known.get(name)))
                 yield Hypothesis(f"{name} {text}", alteration)
+
+
+def _hides(op: Op) -> bool:
+    value = op.argument(2, "value") if op.name == "masked_fill" and op.floats else None
+    return isinstance(value, int | float) and value < MASKED
+
+
+def zero_fill(experiments: Experiments) -> Iterator[Hypothesis]:
+    for site in experiments.sites(_hides):
+        text = f"masked places{site.where} hold 0, where the reference puts them below all others"
+        zeros = Alteration(_hides, lambda op: op.with_argument(2, "value", 0).run(), site.numbers)
+        yield Hypothesis(text, zeros)

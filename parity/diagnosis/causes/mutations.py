@@ -66,11 +66,11 @@ def _inside(op: Op) -> bool:
 
 
 def _title(experiments: Experiments, site: Site) -> str:
-    """Such as "the reference's mul 2 of 3 in mlp"."""
+    """Such as "its mul in mlp (number 2 of the reference's 3)"."""
     like = [op for op in experiments.ops if (op.name, op.place) == (site.op.name, site.op.place)]
     number = next(at for at, op in enumerate(like, 1) if op is site.op)
-    which = f"{site.op.name} {number} of {len(like)}" if like[1:] else site.op.name
-    return f"the reference's {which}{site.where}"
+    which = f" (number {number} of the reference's {len(like)})" if like[1:] else ""
+    return f"its {site.op.name}{site.where}{which}"
 
 
 def _each(experiments: Experiments, matches: Callable[[Op], bool]) -> Iterator[tuple[str, Site]]:
@@ -160,7 +160,7 @@ def constant(experiments: Experiments) -> Iterator[Hypothesis]:
             first = given * 1.01 or 0.01
             value = fit(experiments, make, given=given, first=first) if math.isfinite(given) else 0
             if value:
-                text = f"it has {factor_text(value)} where {title} has {factor_text(given)}"
+                text = f"{title} has {factor_text(value)}, not {factor_text(given)}"
                 yield Hypothesis(text, make(value))
 
 
@@ -170,8 +170,8 @@ def _operand(position: int, op: Op) -> Tensor:
     return kept
 
 
-def _capped(limit: float, op: Op) -> Any:
-    return op.run().clamp(-limit, limit)
+def _capped(low: float | None, high: float | None, op: Op) -> Any:
+    return op.run().clamp(low, high)
 
 
 def operation(experiments: Experiments) -> Iterator[Hypothesis]:
@@ -185,7 +185,7 @@ def operation(experiments: Experiments) -> Iterator[Hypothesis]:
             def apply(op: Op, function: Callable[..., Any] = function) -> Any:
                 return function(*op.args, **{k: v for k, v in op.kwargs.items() if k != "inplace"})
 
-            changes[f"it has {name} for {title}"] = apply
+            changes[f"{title} is {name} instead"] = apply
         for text, change in changes.items():
             yield Hypothesis(text, Alteration(_inside, change, site.numbers))
     for site in experiments.sites(lambda op: op.name == INPUT, together=False):
@@ -193,8 +193,11 @@ def operation(experiments: Experiments) -> Iterator[Hypothesis]:
         inputs: dict[str, Callable[[Op], Any]] = {
             f"{name} is ignored, as if it were 0": lambda op: op.args[0] * 0,
             f"{name} is ignored, as if it were 1": lambda op: op.args[0] * 0 + 1,
-            **{f"{name} is clamped to ±{n:g}": partial(_capped, n) for n in _SQUASHES},
         }
+        for n in _SQUASHES:  # Where one side alone fits, that claims less.
+            inputs[f"{name} is clamped above {n:g}"] = partial(_capped, None, n)
+            inputs[f"{name} is clamped below -{n:g}"] = partial(_capped, -n, None)
+            inputs[f"{name} is clamped to ±{n:g}"] = partial(_capped, -n, n)
         for text, change in inputs.items():
             yield Hypothesis(text, Alteration(lambda op: op.name == INPUT, change, site.numbers))
 
@@ -215,7 +218,7 @@ def factor(experiments: Experiments) -> Iterator[Hypothesis]:
 def off_by_one(experiments: Experiments) -> Iterator[Hypothesis]:
     for title, site in _named(experiments, _STRICTNESS):
         wrong, right = _SIGNS[site.op.name]
-        text = f"it has {wrong} where {title} has {right}"
+        text = f"{title} compares with {wrong}, not {right}"
         yield Hypothesis(text, _at(site, lambda op: _STRICTNESS[op.name](*op.args)))
     for step in (1, -1):
         for title, site in _named(experiments, ("tril", "triu")):

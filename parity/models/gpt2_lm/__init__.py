@@ -29,7 +29,7 @@ ENTRIES = (
                 evidence="aten::scaled_dot_product_attention",
             ),
         ),
-        weight_sizes=("vocab_size", "n_positions", "n_embd", "n_inner"),
+        weight_sizes=("vocab_size", "n_positions", "n_embd", "n_inner", "mlp_width"),
         positions=("n_positions",),
         reference="eager",
         candidate="optimized",

@@ -70,6 +70,10 @@ class Config(TransformersConfig):
     add_cross_attention: bool = Field(default=False, description="Adds random encoder states.")
     tie_word_embeddings: bool = True
 
+    @property
+    def mlp_width(self) -> int:
+        return self.n_inner or 4 * self.n_embd
+
     def check(self) -> None:
         require_divisible("n_embd", self.n_embd, "n_head", self.n_head)
 

@@ -154,6 +154,15 @@ class _Search:
             self._large(_PAST_A_BLOCK if size < _PAST_A_BLOCK[0] else [size + 1], size), None
         )
 
+    @property
+    def _can_be_long(self) -> bool:
+        """Heads, and their width, never run into thousands. The longest inner axis is no head's."""
+        shape = self.pair.example.tensors()[self.axis.first.name].shape
+        inner = range(1, len(shape) - 1)
+        return len(shape) < 4 or (
+            self.axis.first.axis in inner and self.axis.size == max(shape[1:-1])
+        )
+
     def changes(self, order: int, effort: str) -> Iterator[Change]:
         pair, size = self.pair, self.axis.size
         # A norm over very few features is all rounding, so a width stays near what it was.
@@ -170,7 +179,7 @@ class _Search:
         for least in (self.axis.tried, size + 1) if self.axis.part else ():
             yield self.change(odd_multiple(self.step, least, size), part=True)
         large = [] if is_leading and pair.reference.is_large else [self.past_a_block]
-        if not is_leading:
+        if not is_leading and self._can_be_long:
             large.append(next(self._large(_LONG, self.past_a_block or size), None))
         if effort == "thorough":
             large += self._large(_MORE, 0)

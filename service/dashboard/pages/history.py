@@ -51,7 +51,12 @@ def overview(
         found = queries.standings(connection, where, query.before, failing=query.failing)
         listed = list(islice(found, _SPECS + 1))
         latest = [job for _, job in listed[:_SPECS]]
-        strips = {j.id: queries.recent_runs(connection, j.history_key, _STRIP) for j in latest}
+        strips = {
+            job.id: history.in_order(
+                connection, history.on_branch(job.history_key, job.branch), _STRIP
+            )
+            for job in latest
+        }
         tagged = stored.list_jobs(connection, [*where, jobs.c.commit.is_not(None)], _GRID_JOBS)
     return page(
         request,

@@ -105,6 +105,7 @@ def _show(
         models=_models().values(),
         errors=form.place_problems(problems, names),
         refused=status != 200,
+        posted=request.method == "POST",
         command=form.curl(public_address(request), draft.body, token=bool(caller.name)),
     )
 
@@ -143,6 +144,12 @@ def _unread(draft: Draft) -> str:
     values = {key: draft.posted.getlist(key) for key in draft.posted}
     names = dict.fromkeys(each.field for each in form.read_spec(draft.model, fields, values)[1])
     return "".join(f"# {name}: {' '.join(draft.posted[name].splitlines())}\n" for name in names)
+
+
+@router.get("/new/check")
+def checked_page(request: Request) -> Response:
+    """A browser that comes back to a checked form asks for its address."""
+    return redirect(request, "/new?yaml=1")
 
 
 @router.post("/new/check")

@@ -57,6 +57,10 @@ document.addEventListener("keydown", (event) => {
 
 function revealWhatMatters() {
   for (const box of document.querySelectorAll("[data-scroll-end]")) box.scrollTop = box.scrollHeight;
+  for (const box of document.querySelectorAll(".maps .scroll")) {
+    const cell = box.querySelector(".map a:not([tabindex])");
+    if (cell) box.scrollLeft += cell.getBoundingClientRect().right - box.getBoundingClientRect().right + 60;
+  }
   for (const box of document.querySelectorAll(".log.tail, .followed .scroll")) {
     const line = box.querySelector(".trouble, [aria-current]");
     if (line) box.scrollTop = line.offsetTop - box.clientHeight / 2;
@@ -111,8 +115,14 @@ document.addEventListener("input", ({ target, isTrusted }) => {
 
 addEventListener("pageshow", () => {
   if (!editor()) return;
+  const kind = editor().dataset.draft;
+  const filled = editor().dataset.posted || /[?&](job|example)=/.test(location.search);
   const returning = performance.getEntriesByType("navigation")[0].type !== "navigate";
-  if (!returning && !document.referrer.includes("/sign-in")) return draft(typed());
+  const fromEditor = !filled && /\/new([?/]|$)/.test(document.referrer);
+  // A posted form has an address that cannot be opened again.
+  const address = new URLSearchParams(kind === "yaml" ? { yaml: 1 } : { model: kind });
+  if (editor().dataset.posted) history.replaceState(null, "", `${editor().getAttribute("action")}?${address}`);
+  if (!returning && !fromEditor && !document.referrer.includes("/sign-in")) return draft(typed());
   restore(editor());
   const side = controls(editor()).find((c) => c.name.endsWith(".name") && c.value);
   side?.dispatchEvent(new Event("change", { bubbles: true }));

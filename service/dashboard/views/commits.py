@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...jobs.history import deciding_run
 from ...store.records import Job
 
 _COMMITS, _SPECS = 15, 24
@@ -18,6 +19,16 @@ class CommitGrid:
     left_out: int
 
 
+def _by_spec(runs: Sequence[Job]) -> dict[str, Job]:
+    """A run that is cancelled, or still waits, does not hide the verdict of an earlier one."""
+    own: dict[str, list[Job]] = {}
+    for job in reversed(runs):
+        own.setdefault(job.history_key, []).append(job)
+    return {
+        key: deciding_run([j for j in each if j.verdict] or each[-1:]) for key, each in own.items()
+    }
+
+
 def commit_grid(jobs: Sequence[Job], *, hide_passing: bool) -> CommitGrid:
     """`jobs` have commits, and are newest first."""
     commits: dict[tuple[str | None, ...], list[Job]] = {}
@@ -25,11 +36,7 @@ def commit_grid(jobs: Sequence[Job], *, hide_passing: bool) -> CommitGrid:
         commits.setdefault((job.repository, job.branch, job.commit), []).append(job)
     # Sort commits by their first run, so that running an old one again does not move it to the top.
     shown = sorted(commits.values(), key=lambda runs: -runs[-1].number)[:_COMMITS]
-    # A run that is cancelled, or still waits, does not hide the verdict of an earlier one.
-    latest = [
-        {job.history_key: job for job in sorted(runs, key=lambda j: (bool(j.verdict), j.number))}
-        for runs in shown
-    ]
+    latest = [_by_spec(runs) for runs in shown]
     specs: dict[str, list[Job]] = {}
     for line in latest:
         for key, job in line.items():

@@ -28,7 +28,7 @@ def flattened(data: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 def differences(first: Any, second: Any) -> Differences:
-    left, right = dict(flattened(first)), dict(flattened(second))
+    left, right = ({k: v for k, v in flattened(each) if v != "null"} for each in (first, second))
     both = [(key, left.get(key), right.get(key)) for key in left | right]
     return Differences(
         rows=[row for row in both if row[1] != row[2]],

@@ -18,6 +18,10 @@ class OwnError:
     ratios: dict[str, float] = field(default_factory=dict)
     note: str = ""
 
+    @property
+    def is_over(self) -> bool:
+        return not self.note and any(severity(ratio) > 1 for ratio in self.ratios.values())
+
     def add(self, stage: str, ratio: float | None) -> None:
         if ratio is not None:
             self.ratios[stage] = max(self.ratios.get(stage, ratio), ratio, key=severity)

@@ -105,3 +105,15 @@ def test_the_label_that_the_last_left_pad_predicts_is_ignored(compare, factor, v
     case = compare(language_model(plain), language_model(Fused(plain), factor), args).cases[0]
     assert case.verdict == verdict
     assert "those that a padded position predicts were ignored" in case.notes[0]
+
+
+def test_a_layer_that_ignores_its_mask_may_be_unpadded_and_one_that_applies_it_may_not(compare):
+    def unpadded(x, attention_mask):
+        return x.tanh() * attention_mask[..., None]
+
+    def plain(x, attention_mask):
+        return x.tanh()
+
+    args = activations(), padding()
+    assert compare(plain, unpadded, args).verdict == "pass"
+    assert compare(unpadded, plain, args).verdict == "fail"

@@ -94,6 +94,11 @@ def test_a_planted_cause_is_found(kind, spoil, words):
         ("operation", lambda x: x.abs().cumsum(-1).sin(), lambda x: x.cumsum(-1).sin()),
         ("factor", lambda x: (x * x.flip(0)).sin() + x, lambda x: (x * x.flip(0) * 0.9).sin() + x),
         ("off-by-one", lambda x: x.tril().sin(), lambda x: x.tril(1).sin()),
+        (
+            "zero-fill",
+            lambda x: x.masked_fill(x > -0.2, -1e9).amax(1).exp(),
+            lambda x: (x * (x <= -0.2)).amax(1).exp(),
+        ),
         ("axis", lambda x: x.softmax(1) * x, lambda x: x.softmax(0) * x),
         ("wrong-value", lambda x: x.cos().sin() + x, lambda x: x.cos().sin() + x.cos()),
         ("head-groups", lambda x: x.repeat_interleave(2, 0), lambda x: x.repeat(2, 1)),
@@ -120,7 +125,7 @@ def test_swapped_arguments():
 
 def test_every_cause_is_planted():
     here = {"upstream-ignored", "option", "constant", "operation", "factor", "off-by-one", "axis"}
-    here |= {"wrong-value", "head-groups", "channel-order", "chunks", "arguments"}
+    here |= {"wrong-value", "head-groups", "channel-order", "chunks", "arguments", "zero-fill"}
     in_search = {"padded-block", "dropped-tail", "integers", "repeated-indices", "mask-misread"}
     assert {kind for kind, _, _ in PLANTED} | here | in_search | {"initial-value"} == set(CAUSES)
 

@@ -84,3 +84,23 @@ def test_the_one_int8_that_cannot_be_negated():
 
     codes = (randn(4, 16) * 40).clamp(-127, 127).to(torch.int8)
     found_by("integers", lambda codes, x: codes * x, kernel, (codes, randn(4, 16)), diagnose=False)
+
+
+def test_slots_of_a_cache_that_are_taken_to_be_consecutive():
+    def kernel(fault):
+        def write(cache, new, cache_position):
+            slots = cache_position[0] + torch.arange(new.shape[1]) if fault else cache_position
+            return cache.index_copy(1, slots % cache.shape[1], new)
+
+        return write
+
+    args = randn(2, 12, 8), randn(2, 3, 8), torch.tensor([4, 5, 6])
+    found_by("integers", kernel(False), kernel, args, diagnose=False)
+
+
+def test_indices_that_are_rounded_below_the_last_one_that_raises():
+    def kernel(fault):
+        return lambda table, ids: table[ids.bfloat16().long() if fault else ids]
+
+    args = randn(1000, 8), torch.tensor([[3, 17, 5, 90], [22, 9, 11, 3]])
+    found_by("integers", kernel(False), kernel, args, diagnose=False)

@@ -88,3 +88,14 @@ def test_a_stated_block_size_is_the_real_one(power, blocks, rest):
     rule = rule_for(lambda size: size % block != 0, failing=failing, given=64)
     assert rule in (None, "is odd", f"is not a multiple of {block}")
     assert rule != "is odd" or block == 2
+
+
+def test_heads_and_their_width_are_not_grown_into_thousands():
+    shapes = set()
+
+    def kernel(q):
+        shapes.add(q.shape)
+        return q.tanh()
+
+    parity.compare(torch.tanh, kernel, randn(2, 4, 10, 16))
+    assert [max(sizes) for sizes in zip(*shapes, strict=True)] == [129, 129, 4353, 129]

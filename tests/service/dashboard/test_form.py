@@ -16,6 +16,7 @@ from tests.service.dashboard.reports import case, report, store
         ({"inputs": {"seq_len": 300}}, "the model takes 256"),
         ({"inputs": {"text": "Hello"}}, "Text needs a tokenizer"),
         ({"candidate": {"name": "sdpa", "config": {"n_embd": 64}}}, "cannot share weights"),
+        ({"candidate": {"name": "sdpa", "config": {"n_inner": 8}}}, "cannot share weights"),
     ],
 )
 def test_a_spec_that_could_only_end_in_an_error_is_refused(site, spec, words):
@@ -108,3 +109,15 @@ def test_signing_in_again_returns_to_the_page_and_what_was_typed(tmp_path, page)
         links = page.locator("a[href^='/']")
         for link in links.evaluate_all("all => all.map(a => a.getAttribute('href'))"):
             assert page.request.get(guarded.url + link).ok, link
+
+
+def test_yaml_survives_a_reload_and_the_form_a_visit_to_it(site, page):
+    page.goto(f"{site.url}/new?model=gpt2-lm")
+    page.get_by_label("seq_len").fill("9")
+    page.get_by_role("button", name="Edit as YAML").click()
+    page.wait_for_url("**/new?yaml=1")
+    page.get_by_label("Spec").fill("model: sdpa\nseed: 7")
+    page.goto(page.url, referer=f"{site.url}/sign-in")
+    expect(page.get_by_label("Spec")).to_have_value("model: sdpa\nseed: 7")
+    page.get_by_role("link", name="gpt2-lm").click()
+    expect(page.get_by_label("seq_len")).to_have_value("9")

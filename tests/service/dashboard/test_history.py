@@ -122,3 +122,17 @@ def test_a_mistyped_job_keeps_the_form(site, page, complaints):
     expect(page.get_by_role("alert")).to_contain_text("There is no job 'oops'")
     expect(page.get_by_label("B", exact=True)).to_have_value("oops")
     assert "404" in complaints.pop()
+
+
+def test_another_models_pass_ends_no_failure_and_a_rerun_does_not_move_its_start(site, page):
+    def other_model(commit):
+        tags = {"commit": commit, "branch": "main", "model": "sdpa"}
+        store(site.service, report(case(model="sdpa")), "dropped", **tags)
+
+    run = runner(site, "dropped")
+    first = run("aaaa", 9)
+    run("aaaa", 9), other_model("aaaa")
+    verdict = open_history(page, site, "dropped")
+    expect(verdict).to_contain_text(f"Failing since #{site.job(first)['number']}")
+    other_model("bbbb")
+    expect(open_history(page, site, "dropped")).to_contain_text("What failed is no longer run")

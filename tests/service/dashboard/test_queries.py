@@ -23,8 +23,8 @@ def test_search_counts_and_history(store):
         assert found == [ids[1], ids[2], ids[4]]
         latest = [job for _, job in queries.standings(connection, [], None, failing=False)]
         assert [job.id for job in latest] == [other, ids[-1]]
-        strip = queries.recent_runs(connection, latest[1].history_key, 3)
-        assert [each.status for each in strip] == ["fail", "fail", "pass"]
+        strip = history.in_order(connection, history.on_branch(latest[1].history_key, None), 3)
+        assert [each.verdict for each in strip] == ["fail", "fail", "pass"]
         assert find_job(connection, f"#{latest[0].number}").id == other
         listed = list_jobs(connection, where, 10)
     labels = {key: each.label for key, each in queries.novelties(store.database, listed).items()}

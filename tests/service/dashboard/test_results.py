@@ -127,3 +127,11 @@ def test_the_sent_messages_refresh(site, page):
     with site.service.database.write() as connection:
         outbox.enqueue(connection, message)
     expect(page.locator("#outgoing")).to_contain_text("sent later")
+
+
+def test_under_a_stated_tolerance_the_element_that_fails_leads():
+    x = torch.full((8, 8), 100.0).index_put((torch.tensor(2), torch.tensor(3)), torch.tensor(0.0))
+    tolerance = {"rtol": 0.01, "atol": 0.001}
+    found = parity.compare(torch.clone, lambda x: x * 1.001 + 0.05, x, tolerance=tolerance)
+    detail = found.cases[0].tensors[0].detail
+    assert detail.worst_elements[0].index == [2, 3] and math.isnan(detail.heat_map.limit)
