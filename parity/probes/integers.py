@@ -40,7 +40,7 @@ def _positions(name: str, tensor: Tensor, usage: Usage) -> Iterator[Edit]:
             return torch.cat([t[..., :cut], t[..., : t.shape[-1] - cut]], -1)
 
         yield "restarting", f"{name} starts again within a row, as in packed sequences", restarted
-    if tensor.ndim and name in usage.overwriting:
+    elif tensor.ndim:
         yield "in reverse", f"{name} does not count up", lambda t: t.flip(-1)
     bound = usage.bounds.get(name, torch.inf)
     for last in dict.fromkeys(int(min(last, bound - 1)) for last in _POSITIONS):

@@ -140,8 +140,12 @@ def _hides(op: Op) -> bool:
     return isinstance(value, int | float) and value < MASKED
 
 
+def _filled_with_zero(op: Op) -> Any:
+    """Zeros that are filled become an additive mask, and without the fill it would be absent."""
+    return (op.with_argument(2, "value", 0) if op.args[0].any() else op).run()
+
+
 def zero_fill(experiments: Experiments) -> Iterator[Hypothesis]:
     for site in experiments.sites(_hides):
         text = f"masked places{site.where} hold 0, where the reference puts them below all others"
-        zeros = Alteration(_hides, lambda op: op.with_argument(2, "value", 0).run(), site.numbers)
-        yield Hypothesis(text, zeros)
+        yield Hypothesis(text, Alteration(_hides, _filled_with_zero, site.numbers))
