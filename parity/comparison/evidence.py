@@ -20,6 +20,7 @@ from parity.judge.scales import GradientScales
 from parity.judge.statistics import Gap, measure
 from parity.report.tensors import TensorRow
 from parity.runners.result import Key, Result
+from parity.runners.torch.internals import has_profiler
 
 # Relative noise below which a widened run counts as having had float32, which a 16-bit job needs,
 # or float64. Each lies midway, by ratio, between that format's error in a deep model and the
@@ -78,6 +79,8 @@ class EvidenceCollector:
         """None if the code that really runs was seen to compute in a far wider format."""
         if (dtype := self.logic_dtype) is None:
             return self.logic_refusal
+        if not has_profiler():
+            return "this torch lacks the profiler that shows which operators ran"
         if self.runs_other_code:
             return f"in {dtype_name(dtype)} the candidate runs other code than it really does"
         if self._rounds_when_wide(dtype):

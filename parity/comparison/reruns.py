@@ -9,7 +9,7 @@ from torch import Tensor
 
 from parity.comparison.dither import Dither, parameters
 from parity.core.errors import SideError
-from parity.judge.dtypes import rounding_unit
+from parity.judge.dtypes import ONE_ROUNDING, rounding_unit
 from parity.judge.outliers import without_outliers
 from parity.judge.special import ordinary
 from parity.judge.statistics import Gap, measure
@@ -22,8 +22,6 @@ from parity.runners.torch.constants import is_exact
 
 #: Reruns of the reference before a near miss counts as a failure.
 NOISE_RERUNS = 6
-# In rounding units: the RMS error of rounding a value.
-_ONE_ROUNDING = 0.42
 
 
 def add_noise_rerun(
@@ -37,7 +35,7 @@ def add_noise_rerun(
     a weight once more, order its sums otherwise, and flip a near tie. `deciding` are the
     tensors from which the reference ranks in float32."""
     noise.remaining -= 1
-    dither = Dither(_ONE_ROUNDING * rounding_unit(runner.dtype), runner.seed, noise.remaining)
+    dither = Dither(ONE_ROUNDING * rounding_unit(runner.dtype), runner.seed, noise.remaining)
     request = dither.request(request, parameters(runner), kept=deciding)
     perturbation = Perturbation("rounding, ranks kept" if deciding else "rounding", noise.remaining)
     try:
@@ -83,7 +81,7 @@ def stored_rounding(
     effect: dict[Key, Gap] = {}
     for draw in range(4):
         flipping = replace(request, perturbation=Perturbation("choices", draw))
-        if (rerun := with_stored_rounding(runner, flipping, names, _ONE_ROUNDING)) is None:
+        if (rerun := with_stored_rounding(runner, flipping, names, ONE_ROUNDING)) is None:
             break
         for key, after in rerun.tensors.items():
             if after is not None and (before := base.tensors.get(key)) is not None:

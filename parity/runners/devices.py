@@ -9,7 +9,9 @@ from parity.core.errors import SpecError
 
 def available_devices() -> list[str]:
     """Best first."""
-    found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    # A GPU is counted even if its driver is too old to be used.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    found = [f"cuda:{index}" for index in range(count)]
     return [*found, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
 
 

@@ -89,6 +89,8 @@ class Example:
     def to(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> "Example":
         """Moved, with every floating-point input cast: masks too, as SDPA in float64 is silently
         wrong with a float32 mask."""
+        if device is not None and device.type == "cpu":  # MPS has no float64, so they leave first.
+            return self.map(lambda _, tensor: cast(tensor.to(device), dtype))
         return self.map(lambda _, tensor: cast(tensor, dtype).to(device))
 
 

@@ -16,6 +16,10 @@ def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[A
 
 
 _BACKENDS: Any = torch.backends
+_FLOAT32_FORMATS = tuple(
+    _attribute(owner, "fp32_precision")
+    for owner in (_BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul, _BACKENDS.cudnn.conv)
+)
 _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
@@ -25,9 +29,7 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (_BACKENDS.cuda.flash_sdp_enabled, _BACKENDS.cuda.enable_flash_sdp),
     (_BACKENDS.cuda.mem_efficient_sdp_enabled, _BACKENDS.cuda.enable_mem_efficient_sdp),
     (_BACKENDS.cuda.math_sdp_enabled, _BACKENDS.cuda.enable_math_sdp),
-    _attribute(_BACKENDS.cuda.matmul, "fp32_precision"),
-    _attribute(_BACKENDS.mkldnn.matmul, "fp32_precision"),
-    _attribute(_BACKENDS.cudnn.conv, "fp32_precision"),
+    *_FLOAT32_FORMATS,
     _attribute(torch.nn.functional, "scaled_dot_product_attention"),
 )
 
@@ -62,6 +64,13 @@ def switched(switches: Switches) -> Iterator[Switches]:
         changed.update({i: v for i, v in _read().items() if before.get(i, v) != v})
         for index in changed:
             _SETTINGS[index][1](before[index])
+
+
+@contextmanager
+def in_full_precision() -> Iterator[None]:
+    """No TF32, which cuDNN uses by default, for a run whose point is to be exact."""
+    with switched({_SETTINGS.index(setting): "ieee" for setting in _FLOAT32_FORMATS}):
+        yield
 
 
 @contextmanager

@@ -17,6 +17,8 @@ class Session:
     def __init__(self, path: Path, device: torch.device, fused: Sequence[str] | None) -> None:
         """`fused` is what the optimiser made, if it ran."""
         self._device, self._fused = device, fused
+        if device.type not in ("cpu", "cuda"):
+            raise Refusal(f"ONNX Runtime does not run on {device.type}; give it device: cpu")
         provider = f"{device.type.upper()}ExecutionProvider"
         if provider not in onnxruntime.get_available_providers():
             raise Refusal(
@@ -33,6 +35,8 @@ class Session:
             )
         except Exception as error:
             raise Refusal(f"ONNX Runtime cannot load the graph ({describe(error)})") from error
+        if provider not in self._session.get_providers():  # It falls back with only a warning.
+            raise Refusal(f"ONNX Runtime could not start its {provider}; check its CUDA libraries")
         self.inputs = {value.name: _dtype(value.type) for value in self._session.get_inputs()}
         self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.judge.dtypes import rounding_unit
+from parity.judge.dtypes import ONE_ROUNDING, rounding_unit
 from parity.runners.devices import generator
 from parity.runners.torch.internals import DispatchMode, is_table
 
@@ -61,8 +61,8 @@ class RoundedConstants(DispatchMode):
             self._seed, "constants", self._draw, float(values.nan_to_num(0, 0, 0).sum())
         )
         signs = torch.randint(2, values.shape, generator=source, device="cpu").to(values) * 2 - 1
-        # One number may be off by a whole unit; a table is off by 0.42 in RMS.
-        units = 1.0 if values.numel() == 1 else 0.42
+        # One number may be off by a whole unit.
+        units = 1.0 if values.numel() == 1 else ONE_ROUNDING
         return values.where(
             is_exact(values), values * (1 + signs * units * rounding_unit(self._dtype))
         )

@@ -15,7 +15,7 @@ from parity.runners.aliases import find_aliases
 from parity.runners.devices import generator_state, seed_generators
 from parity.runners.example import Example
 from parity.runners.inputs import private_inputs, snapshot, upstream_gradient
-from parity.runners.isolation import Switches, switched
+from parity.runners.isolation import Switches, in_full_precision, switched
 from parity.runners.request import Perturbation, Request
 from parity.runners.result import Key, Result, dense_and_real
 from parity.runners.runner import running
@@ -107,6 +107,7 @@ class Instance:
             self._recording(request, result),
             # Under a dispatch mode, compiled code would run uncompiled.
             guard.active() if guard and not self._is_compiled else nullcontext(),
+            in_full_precision() if self.dtype == torch.float32 else nullcontext(),
             self.arithmetic(result, request.keep_bfloat16),
             self._perturbed(request.perturbation),
         ):

@@ -162,13 +162,18 @@ def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
 
+def has_profiler() -> bool:
+    """The older one is marked for removal."""
+    return hasattr(torch.autograd, "_enable_profiler_legacy")
+
+
 @contextmanager
 def profiled(*, memory: bool) -> Iterator[list[Any]]:
     """Yields a list that afterwards holds each thread's events. It stays empty inside a user's own
     profiler. This is the older profiler, because the newer prints to stderr whenever it starts."""
     autograd: Any = torch.autograd
     threads: list[Any] = []
-    if autograd._profiler_enabled():
+    if not has_profiler() or autograd._profiler_enabled():
         yield threads
         return
     extra = torch._C._profiler._ExperimentalConfig()
