@@ -165,6 +165,8 @@ def _attention_kernel(
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Flash attention on [batch, head, position, feature]. It has no backward pass."""
+    if not query.shape == key.shape == value.shape:
+        raise ValueError("queries, keys and values must have one shape")
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     batch, num_heads, length, width = query.shape
     out = torch.empty_like(query)

@@ -32,7 +32,7 @@ from parity.runners.torch.submodules import run_with_deviation
 #: Two estimates of one deviation, with unrelated rounding.
 _Deviations = list[dict[Key, Tensor]]
 # Work that is moved changes a module's result grossly. Nobody moves a twentieth of it.
-_MOVED_WORK = 0.05
+MOVED_WORK = 0.05
 # A slope is 1 for a fault and 0 for moved work. With this standard error they are five apart.
 _DECISIVE = 0.2
 # Two estimates of a deviation have at least this cosine if it is more than noise.
@@ -76,7 +76,7 @@ def follow_outwards(
                 return "compensated"
             seen = True
         deviations = [_differences(result, oracle, kind) for result in results]
-    gross = max(row.relative for row in failed if row.kind == kind) > _MOVED_WORK
+    gross = max(row.relative for row in failed if row.kind == kind) > MOVED_WORK
     return "unknown" if gross and repeats and not seen else "fault"
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from parity.comparison.compensation import follow_outwards
+from parity.comparison.compensation import MOVED_WORK, follow_outwards
 from parity.comparison.derived import weight_factor_rows
 from parity.comparison.errors import float_keys
 from parity.comparison.module_pairs import module_pairs
@@ -49,6 +49,8 @@ class Scope:
     closest: TensorRow | None = None
     #: By name, modules whose result differs by work that was moved; and those with no verdict.
     compensated: list[str] = field(default_factory=list)
+    #: Those of them that differ by little. If a module around one fails, nothing made up for it.
+    slightly_off: list[FailedModule] = field(default_factory=list)
     undecided: dict[str, str] = field(default_factory=dict)
 
 
@@ -157,9 +159,13 @@ def _judge_module(
         passed = (row for row in (*rows, scope.closest) if row and row.verdict == Verdict.PASS)
         scope.closest = max(passed, key=severity, default=None)
     elif (found := follow_outwards(pair, around)) == "fault":
-        scope.failed = FailedModule(name, pair, around[-1][0].trial)
+        inner = (each for each in scope.slightly_off if each.name.startswith(f"{name}."))
+        scope.failed = next(inner, FailedModule(name, pair, around[-1][0].trial))
+        scope.compensated = [each for each in scope.compensated if each != scope.failed.name]
     elif found == "compensated":
         scope.compensated.append(name)
+        if all(row.relative < MOVED_WORK for row in comparison.rows if row.kind == "output"):
+            scope.slightly_off.append(FailedModule(name, pair, around[-1][0].trial))
     else:
         scope.undecided[name] = "it differs, but by too little of the model's result to tell why"
 

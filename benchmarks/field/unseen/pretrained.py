@@ -135,7 +135,9 @@ class BertFlash(nn.Module):
         q, k, v = (split_heads(project(hidden_states), self.head_dim) for project in projections)
         lengths = None
         if attention_mask is not None:
-            lengths = (attention_mask[:, 0, 0] == 0).sum(-1)
+            lengths = (real := attention_mask[:, 0, 0] == 0).sum(-1)
+            if (real[:, 1:] > real[:, :-1]).any():
+                raise ValueError("this kernel takes padding on the right only")
             if self.flash.variant.flaw == "minilm-flash-reads-one-padding-key":
                 lengths = (lengths + 1).clamp(max=k.shape[2])
         return merge_heads(self.flash(q, k, v, lengths)), None

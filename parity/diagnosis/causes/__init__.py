@@ -18,10 +18,10 @@ def _cause(name: str, run: str, summary: str) -> Cause:
 ENTRIES = (
     _cause("upstream-ignored", "gradients:upstream_ignored", "A loss that takes 1 for granted."),
     _cause("repeated-indices", "indices:repeated", "A write in the place of a sum."),
+    _cause("gradient", "gradients:scaled", "A gradient that is detached or scaled."),
     _cause("zero-fill", "indices:zero_fill", "A mask that is multiplied in."),
     _cause("padded-block", "blocks:padded", "A reduction over a whole block, padding included."),
     _cause("dropped-tail", "blocks:tail", "What does not fill a block is left out."),
-    _cause("gradient", "gradients:scaled", "A gradient that is detached or scaled."),
     _cause("epsilon", "norms:epsilon", "Another epsilon in a norm."),
     _cause("activation", "activations:other", "Another GELU, or another activation."),
     _cause("score-scale", "attention:scale", "Another factor on attention scores."),

@@ -20,6 +20,7 @@ from parity.diagnosis.causes.non_finite import non_finite_cause
 from parity.diagnosis.causes.opened import FORMULAS
 from parity.diagnosis.causes.widening import widened
 from parity.diagnosis.clock import OutOfTime
+from parity.diagnosis.compiled import ran_compiled
 from parity.diagnosis.failure import Failure
 from parity.diagnosis.location import Location
 from parity.probes.integers import other_inputs
@@ -194,9 +195,11 @@ def find_cause(failure: Failure, location: Location | None, given: Example) -> E
         r.question == "structure" for r in rows if r.kind == "output"
     ):
         return None
-    if text := memory_cause(failure):
+    # A compiled candidate may be running uncompiled here, and be right for that reason alone.
+    as_it_failed = not ran_compiled(failure)
+    if as_it_failed and (text := memory_cause(failure)):
         return Explanation("memory", text)
-    if text := state_cause(failure):
+    if as_it_failed and (text := state_cause(failure)):
         return Explanation("state", text)
     shapes = [[t.shape for t in e.tensors().values()] for e in (failure.trial.example, given)]
     failure = failure.changed(resized=shapes[0] != shapes[1])

@@ -143,7 +143,8 @@ def _axes_of(pair: Pair, group: list[Place], size: int) -> Iterator[FreeAxis]:
             continue
         data = [{p.name for p in each if p.name in pair.example.data} for each in (subset, rest)]
         if whole and not data[0] & data[1]:
-            yield replace(whole, part=subset)
+            # Beside a size of 1, the reference takes a part's other size only by broadcasting.
+            yield replace(whole, part=subset if size > 1 else ())
             return
         yield from _axes_of(pair, list(subset), size) if whole else [part]
         yield from _axes_of(pair, rest, size) if _has_data(rest, pair) else ()
