@@ -79,7 +79,7 @@ def test_a_copy_of_a_weight_that_goes_stale_fails_on_the_final_weights_or_losses
     reference, caching = torch.nn.Linear(16, 16), Caching(16, 16)
     caching.load_state_dict(reference.state_dict())
     sides = with_loss(reference), with_loss(caching)
-    assert compare(*sides, activations()).verdict == "pass"
+    assert compare(*sides, activations(), probes="none").verdict == "pass"
     case = compare(*sides, activations(), checks=["training"]).cases[0]
     assert "loss curve" in [row.name for row in case.failures]
 
