@@ -8,9 +8,9 @@ INSTALLED := $(VENV)/.installed
 run: install
 	$(BIN)/parity serve $(ARGS)
 
-# One thread for each of two test processes: more only makes them contend.
+# One thread for each process. With three on two cores, one works while another waits for a server.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -59,11 +59,10 @@ def case_changes(connection: sa.Connection, earlier: Job, later: Job) -> list[Ca
     old, new = (by_name(list_cases(connection, job.id)) for job in (earlier, later))
     if earlier.cases_total == later.cases_total == len(old) == len(new) == 1:
         old = dict.fromkeys(new, next(iter(old.values())))
-    open_keys = {
-        key
-        for key in old | new
-        if not (key in old and key in new and old[key].verdict == new[key].verdict == Verdict.PASS)
-    }
+    open_keys = old.keys() ^ new.keys()
+    if earlier.model != later.model or "," in later.model:  # One name may stand for two models.
+        both = old.keys() & new.keys()
+        open_keys |= {key for key in both if {old[key].verdict, new[key].verdict} != {Verdict.PASS}}
     was, now = (
         _outlines(connection, job, {row.index for key, row in rows.items() if key in open_keys})
         for job, rows in ((earlier, old), (later, new))

@@ -19,15 +19,18 @@ from .queries import Condition, get_job, select_job
 
 _MAIN_NAMES = ("main", "master")
 # Enough runs to see a spec's usual branch; and to reach past a bisection's reruns of old commits.
-_RECENT = 100
+_RECENT = 40
 #: How far back a series of failures is followed.
 _STREAK_RUNS = 2000
 
 _other = jobs.alias("other")
 _first_seen = sa.select(sa.func.min(_other.c.number)).where(
     _other.c.commit == jobs.c.commit,
-    _other.c.repository.is_not_distinct_from(jobs.c.repository),
-    _other.c.branch.is_not_distinct_from(jobs.c.branch),
+    # Through a function, or SQLite would scan the whole branch and not the commit's few jobs.
+    *(
+        sa.func.coalesce(_other.c[name], "") == sa.func.coalesce(jobs.c[name], "")
+        for name in ("repository", "branch")
+    ),
 )
 _PLACE = sa.func.coalesce(_first_seen.scalar_subquery(), jobs.c.number)
 

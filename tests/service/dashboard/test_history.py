@@ -60,7 +60,7 @@ def test_a_failure_that_grew_is_new_and_another_model_fixes_nothing(site, page):
     run = runner(site, "grown")
     run("aaaa", 2)
     same, grown = run("bbbb", 3), run("cccc", 60_000)
-    other = store(site.service, report(case(model="sdpa")), "grown", branch="main")
+    other = store(site.service, report(case(model="sdpa")), "grown", branch="main", model="sdpa")
     assert [label(page, site, job) for job in (same, grown, other)] == ["known", "new", ""]
 
 
