@@ -179,9 +179,10 @@ def _is_padding(marking: _Marking, example: Example, reference: Runner) -> bool:
         if _moves(unmasked, marked, rest, reference):
             return True
         # In a causal model no suffix moves what is before it, so only the name can tell.
-        named = _PADDING.search(marking.name) is not None
+        if not _PADDING.search(marking.name):
+            return False
         mixes = predicted or _moves(unmasked, rest, marked, reference)
-        return named and (mixes or _gives_same(example, unmasked, reference))
+        return mixes or _gives_same(example, unmasked, reference)
     except SideError:
         return False
 

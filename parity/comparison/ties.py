@@ -103,8 +103,10 @@ def _jumps(oracle: Tensor, other: Tensor) -> bool:
 
 def _judge_values(sample: Sample, exact: list[Tensor]) -> TensorRow | None:
     """An output such as a router's gates holds the same values wherever the ties put them."""
+    if sample.is_gradient or sample.real is not None:
+        return None
     first, *others = (t.flatten().sort().values for t in exact)
-    if sample.is_gradient or sample.real is not None or any(_jumps(first, t) for t in others):
+    if any(_jumps(first, t) for t in others):
         return None
     error, own = (
         float((t.flatten().sort().values.to(first) - first).abs().max())

@@ -11,7 +11,7 @@ from parity.comparison.rows import Comparison
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.diagnosis.clock import Clock
-from parity.probes.history import disturbance, routines
+from parity.probes.routines import disturbance, routines
 from parity.report.schema import Finding
 
 

@@ -68,10 +68,6 @@ def in_order(connection: sa.Connection, where: Sequence[Condition], limit: int) 
     return sorted(connection.execute(query.order_by(jobs.c.number.desc()).limit(limit)), key=tuple)
 
 
-def _numbered(connection: sa.Connection, number: int | None) -> Job | None:
-    return None if number is None else select_job(connection, jobs.c.number == number)
-
-
 def latest_result(
     connection: sa.Connection, where: Sequence[Condition], up_to: Job | None = None
 ) -> Job | None:
@@ -80,7 +76,7 @@ def latest_result(
     if up_to is not None:
         last = connection.scalar(sa.select(_PLACE).where(jobs.c.id == up_to.id))
         runs = [run for run in runs if run.place <= last]
-    return _numbered(connection, runs[-1].number if runs else None)
+    return select_job(connection, jobs.c.id == runs[-1].id) if runs else None
 
 
 def standing(connection: sa.Connection, newest: Job) -> Job:
@@ -97,9 +93,8 @@ def deciding_run(runs: Iterable[Any]) -> Any:
     rerun may overturn a failure; a run of another model or candidate does not."""
     stands: dict[tuple[str, str], Any] = {}
     for run in runs:
-        if (
-            before := stands.get(key := (run.model, run.candidate))
-        ) is None or before.verdict != run.verdict:
+        key = run.model, run.candidate
+        if key not in stands or stands[key].verdict != run.verdict:
             stands[key] = run
     return max(stands.values(), key=lambda run: (run.verdict == Verdict.FAIL, run.number))
 
