@@ -5,19 +5,18 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from importlib import import_module
 
-from parity.cache.keys import stamp_loaded_code
-from parity.cache.store import Store
 from parity.checks.case import case_error, check_pair
 from parity.comparison.from_spec import CaseGroup
 from parity.core.errors import SpecError
 from parity.core.registry import CHECKS, MODELS, PROBES
 from parity.diagnosis.diagnoser import Diagnoser
 from parity.report.assembly import assemble, error_case, resolved
-from parity.report.progress import Listener, Progress, Undiagnosed
+from parity.report.progress import Listener, Progress
 from parity.report.schema import CaseReport, Report
 from parity.runners.devices import resolve_device
 from parity.runners.environment import describe_environment, library_versions
 from parity.runners.isolation import isolated
+from parity.runners.memory import give_back
 from parity.spec.cases import Case, expand
 from parity.spec.schema import Spec
 
@@ -28,14 +27,12 @@ def run_specs(
     listener: Listener | None = None,
     only: Collection[int] | None = None,
     provisional: bool = False,
-    store: Store | None = None,
 ) -> Report:
     """The report on every case, or on those whose index is in `only`.
 
     A case that cannot run becomes an `error` and leaves the others to run. Raises `SpecError` for
     an absent device and, in a job of one case, for settings found wrong once the model is loaded.
-    With `provisional`, the listener also gets each failing case as `Undiagnosed`. A `store` for
-    references' runs suits a new process only, whose code is what its files say.
+    With `provisional`, the listener also gets what each case has found so far.
     """
     start = time.perf_counter()
     groups: dict[int, list[Case]] = defaultdict(list)
@@ -44,7 +41,7 @@ def run_specs(
             resolve_device(name, "device" if name == case.spec.device else f"{role}.device")
         groups[case.group].append(case)
     alone = not expand(specs, only=[1])
-    progress, diagnoser = Progress(listener or (lambda event: None)), Diagnoser()
+    progress, diagnoser = Progress(listener or (lambda event: None), provisional), Diagnoser()
     environment, reports = describe_environment(), []
     progress.listener(environment)
 
@@ -56,20 +53,16 @@ def run_specs(
             model=case.spec.model_name,
             parameters=dict(case.parameters),
         )
-        if case.spec.diagnose and checked.failure:
-            progress.probe = None
-            progress.announce(None, "diagnosis")
-            if provisional:
-                progress.listener(Undiagnosed(**dict(checked.report)))
         return diagnoser.diagnose(checked) if case.spec.diagnose else checked.report
 
     for cases in groups.values():
         group = None
         with isolated():
             for case in cases:
-                progress.case, progress.probe, began = case.index, None, time.perf_counter()
+                began = time.perf_counter()
+                progress.begin(case.index)
                 try:
-                    group = group or CaseGroup(case, progress, shared=len(cases) > 1, store=store)
+                    group = group or CaseGroup(case, progress, shared=len(cases) > 1)
                     report = report_on(case, group)
                 except Exception as error:
                     if alone and isinstance(error, SpecError):
@@ -78,6 +71,9 @@ def run_specs(
                 seconds = round(time.perf_counter() - began, 3)
                 reports.append(report.model_copy(update={"seconds": seconds}))
                 progress.listener(reports[-1])
+        if group and group.reference.is_large:
+            del group
+            give_back()
     return assemble(resolved(specs), reports, environment, time.perf_counter() - start)
 
 
@@ -90,4 +86,3 @@ def preload() -> None:
         if module.startswith("parity."):
             import_module(module)
     library_versions()
-    stamp_loaded_code()

@@ -1,27 +1,55 @@
 """The library's three functions."""
 
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from parity.core.errors import SpecError, describe, shown
 from parity.core.settings import validate
 from parity.report.assembly import assemble
-from parity.report.schema import Report, Verdict
+from parity.report.progress import Event, Listener, PlainLines, Progress, Provisional, Stage
+from parity.report.schema import CaseReport, Report, Verdict
 from parity.spec.contract import Contract
 from parity.spec.loading import Source, load_specs
 from parity.spec.schema import Spec
 
+_Say = bool | Callable[[str], None]
 
-def run(spec: Source) -> Report:
+
+@contextmanager
+def _listening(progress: _Say) -> Iterator[Listener]:
+    """If the caller interrupts, the traceback says what had been found."""
+    lines = PlainLines(progress if callable(progress) else partial(print, file=sys.stderr))
+    found: dict[int, CaseReport] = {}
+
+    def listener(event: Event) -> None:
+        if isinstance(event, CaseReport):
+            found[event.index] = event
+        elif isinstance(event, Stage) and progress:
+            lines.show(event)
+
+    try:
+        yield listener
+    except KeyboardInterrupt as interrupt:
+        for case in found.values():
+            interrupt.add_note(f"{'Until then, ' * isinstance(case, Provisional)}{case.summary}")
+        raise
+
+
+def run(spec: Source, *, progress: _Say = False) -> Report:
     """Run a spec: a dict, a `Spec`, a list of either, or the path of a JSON or YAML file.
 
-    Raises `SpecError` if the spec is wrong. A mismatch or a crash is a verdict in the report.
+    `progress` is as for `compare`. Raises `SpecError` if the spec is wrong. A mismatch or a
+    crash is a verdict in the report.
     """
     specs = load_specs(spec)
     from parity.engine import run_specs  # After the spec is read, so that a typo needs no torch.
 
-    return run_specs(specs)
+    with _listening(progress) as listener:
+        return run_specs(specs, listener=listener, provisional=True)
 
 
 def compare(
@@ -42,10 +70,11 @@ def compare(
     scope: str = "auto",
     contract: Mapping[str, Any] | None = None,
     effort: str = "normal",
+    progress: _Say = False,
 ) -> Report:
     """Check that `candidate` computes what `reference` does, in outputs and in gradients.
 
-    It works on copies: your modules, tensors, random state and torch settings stay as they were.
+    Your modules, tensors, random state and torch settings stay as they were.
 
     Args:
         reference: The implementation that you trust: a module, or any callable.
@@ -72,6 +101,8 @@ def compare(
             "overwrites": ["logits"], "omits": ["pooler_output"]}`. Every key is optional.
         effort: How far the probes search: `"quick"` for each commit, `"normal"`, or `"thorough"`,
             which adds very large sizes, many calls and seeded random combinations.
+        progress: During a long comparison, say every ten seconds what is running and how long is
+            left: `True` for stderr, or a function that takes each line.
 
     Returns:
         A report. Its `verdict` is `pass`, `fail`, `inconclusive` or `error`; print it for more.
@@ -89,9 +120,9 @@ def compare(
     from parity.checks.case import check_pair
     from parity.comparison.from_modules import pair_of_modules, title
     from parity.diagnosis.diagnoser import Diagnoser
-    from parity.judge.dtypes import dtype_name
     from parity.runners.environment import describe_environment
     from parity.runners.isolation import isolated
+    from parity.runners.memory import give_back
 
     start = time.perf_counter()
     for role, side in (("reference", reference), ("candidate", candidate)):
@@ -113,17 +144,26 @@ def compare(
         "diagnose": diagnose,
     }
     spec = validate(Spec, options | {key: v for key, v in stated.items() if v is not None})
-    with isolated():
+
+    def checked_case(listener: Listener) -> tuple[CaseReport, bool]:
         arguments = args if isinstance(args, tuple | list) else (args,)
+        told = Progress(listener, provisional=True)
         try:
-            pair = pair_of_modules(reference, candidate, arguments, kwargs or {}, spec)
+            pair = pair_of_modules(reference, candidate, arguments, kwargs or {}, spec, told)
         except SpecError:
             raise
         except Exception as error:
             reason = f"The two sides cannot be copied and paired ({describe(error)})."
             raise SpecError.at("", f"{reason} Each needs real, initialised weights.") from error
         checked = check_pair(pair, name=title(pair.reference.plain), model="compare")
-        case = Diagnoser().diagnose(checked) if diagnose else checked.report
+        return Diagnoser().diagnose(
+            checked
+        ) if diagnose else checked.report, pair.reference.is_large
+
+    with isolated(), _listening(progress) as listener:
+        case, large = checked_case(listener)
+    if large:
+        give_back()
     seconds = round(time.perf_counter() - start, 3)
     described = spec.model_dump(mode="json") | {
         "reference": {"name": case.reference.name},
@@ -133,7 +173,7 @@ def compare(
             if contract
             else {}
         ),
-        "dtype": dtype_name(pair.dtype),
+        "dtype": case.reference.dtype,
         "device": case.reference.device,
         "checks": case.checks,
     }
@@ -156,7 +196,7 @@ def assert_parity(
         args: Positional arguments for both: a tuple, or one value.
         kwargs: Keyword arguments for both.
         **options: `dtype`, `device`, `checks`, `tolerance`, `probes`, `seed`, `mode`, `weights`,
-            `diagnose`, `scope`, `contract` and `effort`, as for `compare`.
+            `diagnose`, `scope`, `contract`, `effort` and `progress`, as for `compare`.
 
     Returns:
         The passing report.

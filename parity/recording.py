@@ -51,6 +51,7 @@ def record(spec: Spec, path: Path) -> int:
     try:
         with isolated():
             pair = pair_of_case(case)
+            pair = replace(pair, plan=replace(pair.plan, whole_gradients=True))
             trials = [_recorded(pair, pair.original.reference), *_probed(pair)]
     except Raised as error:
         raise Refusal(f"The reference could not run ({error.stage}): {error}") from error

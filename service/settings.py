@@ -53,7 +53,7 @@ class Settings(Variables):
     labels: Names = []
     job_timeout: Seconds = 1800
     job_memory: Size | None = None
-    #: Disk space for caching the reference's results between jobs; 0 turns the cache off.
+    #: It has no effect, and is accepted because earlier releases had a cache of results.
     cache_size: ByteSize = ByteSize(2 * 2**30)
     #: Extra environment variables to pass to job processes, such as HF_TOKEN.
     job_variables: Names = []

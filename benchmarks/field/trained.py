@@ -30,7 +30,7 @@ IMAGE_SIZE = 112
 # What the kernels compute. Each is correct with its defaults; a keyword plants a fault.
 
 
-def _norm(
+def norm(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -219,7 +219,7 @@ MODELS = (
         loader="AutoModelForCausalLM",
         layer="model.layers.17",
         parts={
-            "norm": ("post_attention_layernorm", partial(_norm, eps=1e-5)),
+            "norm": ("post_attention_layernorm", partial(norm, eps=1e-5)),
             "attention": ("self_attn", _attention),
             "mlp": ("mlp", partial(_gated_mlp, activation=F.silu)),
         },
@@ -255,7 +255,7 @@ MODELS = (
         loader="AutoModelForCausalLM",
         layer="transformer.h.3",
         parts={
-            "norm": ("ln_2", partial(_norm, eps=1e-5)),
+            "norm": ("ln_2", partial(norm, eps=1e-5)),
             "attention": ("attn", _attention),
             "mlp": ("mlp", partial(_transposed_mlp, activation=_tanh_gelu)),
         },
@@ -281,7 +281,7 @@ MODELS = (
         loader="AutoModel",
         layer="encoder.layer.3",
         parts={
-            "norm": ("attention.output.LayerNorm", partial(_norm, eps=1e-12)),
+            "norm": ("attention.output.LayerNorm", partial(norm, eps=1e-12)),
             "attention": ("attention.self", _attention),
             "mlp": ("intermediate", partial(_half_mlp, activation=F.gelu)),
         },
@@ -306,7 +306,7 @@ MODELS = (
         takes_images=True,
         layer="encoder.layer.6",
         parts={
-            "norm": ("norm2", partial(_norm, eps=1e-6)),
+            "norm": ("norm2", partial(norm, eps=1e-6)),
             "attention": ("attention", _attention),
             "mlp": ("mlp", partial(_mlp, activation=F.gelu)),
         },

@@ -4,7 +4,7 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.speed import engine, service
+from benchmarks.speed import engine, large, service
 from benchmarks.speed.work import rows_of
 
 _GROUPS = (
@@ -12,12 +12,15 @@ _GROUPS = (
     service.long_jobs,
     engine.overhead,
     engine.judging,
-    service.peak_memory,
     engine.reuse,
-    service.next_commit,
     engine.growth,
     service.command_line,
     service.busy_reads,
+    large.pretrained,
+    large.depth,
+    large.many_comparisons,
+    large.llama_1b,
+    large.llama_8b,
 )
 
 

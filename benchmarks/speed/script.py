@@ -26,7 +26,7 @@ def one_pass(module, example):
     )
     found = outputs(module, example)
     torch.manual_seed(1)
-    torch.autograd.backward([*found.values()], [torch.randn(t.shape) for t in found.values()])
+    torch.autograd.backward([*found.values()], [torch.randn_like(t) for t in found.values()])
     return found, [t.grad for t in example.tensors().values() if t.requires_grad]
 
 
@@ -45,11 +45,12 @@ def main(path, both_modes):
     for case in expand(load_specs(path)):
         torch.manual_seed(0)
         model = load(case.family.model)(case)
-        reference, example = model.module({}).eval(), model.example(case.inputs)
+        dtype = getattr(torch, case.spec.dtype)
+        reference, example = model.cast(model.module({}), dtype).eval(), model.example(case.inputs)
         context = Context(
             options=case.candidate.options,
             example=example,
-            dtype=torch.float32,
+            dtype=dtype,
             device=torch.device("cpu"),
         )
         candidate = load(case.candidate.implementation.build)(copy.deepcopy(reference), context)

@@ -1,8 +1,14 @@
 """The specs that are timed, and how two ways of doing a thing are timed against each other."""
 
+import json
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from parity.spec.loading import load_specs
 
@@ -35,6 +41,28 @@ def medians(repeats, *functions):
             function()
             taken.append(time.perf_counter() - start)
     return [statistics.median(taken) for taken in samples]
+
+
+SCRIPT = [sys.executable, "-m", "benchmarks.speed.script"]
+
+
+class Cost(NamedTuple):
+    cpu_seconds: float
+    #: Peak resident bytes, mapped files included.
+    memory: int
+    output: str
+
+
+def measured(command, spec):
+    """Run `command` on a file that holds `spec`."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "spec.json")
+        path.write_text(json.dumps(spec))
+        with subprocess.Popen([*command, path], stdout=subprocess.PIPE, text=True) as process:
+            output = process.stdout.read()
+            _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, f"{command} failed on {spec}"
+    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, output.strip())
 
 
 def rows_of(group, repeats):

@@ -15,8 +15,9 @@ from parity.core.errors import Raised, Refusal, SpecError, describe, is_out_of_m
 from parity.core.registry import CHECKS, load
 from parity.judge.dtypes import dtype_name
 from parity.report.base import Verdict, worst
+from parity.report.progress import Provisional
 from parity.report.schema import CaseError, CaseReport, Coverage, SideReport
-from parity.report.summary import case_summary
+from parity.report.summary import agreement, case_summary, what_passed
 from parity.runners.environment import describe_environment
 from parity.runners.tracing import notable_kernels
 
@@ -47,8 +48,19 @@ class Checked:
 def check_pair(pair: Pair, **identity: Any) -> Checked:
     """`identity` has the report's `name` and `model`, and may have its `index` and `parameters`."""
     outcomes, error, checks = [Outcome()], None, pair.plan.checks
-    if pair.reuse.cache:
-        pair.reuse.cache.open()
+    progress = pair.candidate.progress
+
+    def found(outcome: Outcome) -> None:
+        if progress.provisional:
+            # Passing rows are most of a report, and say nothing that its coverage does not.
+            report = summarised(_report(pair, identity, [*outcomes, outcome], None))
+            kept = {"tensors": report.tensors if outcome.failed else [], "modules": []}
+            progress.listener(Provisional(**dict(report) | kept))
+            so_far = f"As given, {agreement(report)}{what_passed(report)}. The search goes on."
+            if report.verdict == Verdict.PASS and progress.first_verdict is None:
+                progress.first_verdict = so_far
+
+    progress.found = found
     try:
         check_contract(pair)
         pair, comparable = without_randomness(pair, outcomes[0])
@@ -74,10 +86,19 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
             error = error.model_copy(update={"message": message})
     if (deferred := outcomes[0].error) and not any(outcome.failed for outcome in outcomes):
         outcomes, error = [Outcome()], case_error(deferred)
-    if pair.reuse.cache:
-        pair.reuse.cache.close()
+    progress.found = lambda outcome: None
+    _find_changed_weights(pair, outcomes[0])
     report = summarised(_report(pair, identity, outcomes, error))
     return Checked(pair, report, next((each for each in outcomes if each.failed), None))
+
+
+def _find_changed_weights(pair: Pair, outcome: Outcome) -> None:
+    if names := pair.candidate.borrowed.changed():
+        message = (
+            f"a side wrote to {names[0]} where torch could not see it, and a model this large is "
+            "not copied, so the original has changed too; load it again, and stop that write"
+        )
+        outcome.find("weights", Verdict.INCONCLUSIVE, message)
 
 
 def summarised(report: CaseReport) -> CaseReport:
@@ -120,7 +141,6 @@ def _report(
             sensitivity=next((o.sensitivity for o in outcomes if o.sensitivity), None),
         ),
         error=error,
-        reused_runs=pair.reuse.cache.reused if pair.reuse.cache else 0,
         notes=list(dict.fromkeys(notes)),
         **{name: section for outcome in outcomes for name, section in outcome.sections.items()},
     )

@@ -39,6 +39,8 @@ class Outcome:
     sections: dict[str, Any] = field(default_factory=dict)
     #: The comparison that failed, for diagnosis.
     failure: Comparison | None = None
+    #: Set if that is of the model as it was cut down for the probes.
+    pair: Pair | None = None
     #: Set if that is the comparison of one module.
     failed_module: FailedModule | None = None
     #: If a probe found the failure: when it occurs, the whole model's trial, and the change made.
@@ -56,9 +58,11 @@ class Outcome:
     def judge(self, pair: Pair, comparison: Comparison, *, closely: bool = True) -> Scope:
         """Judge one trial in the case's scope, and keep its failure."""
         whole = pair.plan.scope != "modules"
+        # Confirming that a whole streamed model fails takes many more passes than its modules do.
+        modules_first = pair.reference.is_streamed and comparison.trial.probe is None
         scope = (
             Scope()
-            if whole and (comparison.failed or not closely)
+            if whole and (not closely or (not modules_first and comparison.failed))
             else judge_scope(pair, comparison)
         )
         if scope.failed:

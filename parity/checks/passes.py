@@ -1,6 +1,7 @@
 """The forward and backward checks: the original inputs, their sensitivity, then each probe."""
 
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,7 +14,8 @@ from parity.checks.side_effects import shared_memory, side_effects
 from parity.checks.unrounded import check_unrounded
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
-from parity.comparison.scope import Scope
+from parity.comparison.scope import Scope, ask_further_questions
+from parity.comparison.shallow import shallow_pair
 from parity.core.errors import SideError, describe
 from parity.judge.dtypes import dtype_name
 from parity.probes.behaviour import movement, outputs_of
@@ -28,19 +30,25 @@ _NO_BACKWARD = re.compile(
     r"no autograd formula|Inference tensors cannot",
     re.IGNORECASE,
 )
+# The rest of a large model's case takes about this many times its first two passes.
+_AFTER_FIRST_PASSES = 8
 
 
 def check(pair: Pair, settings: object) -> Outcome:
-    outcome, original = Outcome(), pair.original
-    if original.failed and starts_from_other_weights(pair, outcome):
-        return outcome
-    _check_side_effects(pair, outcome)
-    outcome.notes += _notes(pair)
+    outcome, original, progress = Outcome(), pair.original, pair.candidate.progress
     whole = pair.plan.scope != "modules"
-    _report_scope(pair, outcome, outcome.judge(pair, original))
+    scope = _judge_as_given(pair, outcome)
+    progress.block = None
     within = outcome.failed_module.name if outcome.failed_module else ""
     if outcome.failure and starts_from_other_weights(pair, instead := Outcome(), within):
         return instead
+    # Where a module has failed, a streamed model's own rows would cost many passes and add nothing.
+    has_rows = not (scope.failed and pair.reference.is_streamed)
+    _check_side_effects(pair, outcome)
+    if has_rows:
+        _list_constant_inputs(pair, outcome)
+        outcome.notes += _notes(pair)
+    _report_scope(pair, outcome, scope)
     if not outcome.failure and whole:
         check_unrounded(pair, outcome)
     if whole:
@@ -55,10 +63,46 @@ def check(pair: Pair, settings: object) -> Outcome:
         original.candidate.release_gradients()
         if pair.reuse.shared is None:
             original.reference.release_gradients()
-    run_probes(pair, outcome)
+    progress.found(outcome)
+    run_probes(_to_probe(pair, outcome, scope), outcome, whole=pair)
     if pair.candidate.implementation.user_code:
         outcome.notes += [*contract_advice(outcome), *budget_advice(pair, outcome)]
     return outcome
+
+
+def _judge_as_given(pair: Pair, outcome: Outcome) -> Scope:
+    quick = pair.plan.effort == "quick" and pair.plan.scope == "auto" and pair.rule.is_automatic
+    if not quick or (shallow := shallow_pair(pair)) is None:
+        return outcome.judge(pair, pair.original)
+    scope = outcome.judge(shallow.pair, shallow.pair.original)
+    if outcome.failure:
+        outcome.pair = shallow.pair
+    else:
+        outcome.judge(pair, pair.original, closely=False)
+        outcome.module_results = scope.results
+        outcome.not_checked["most blocks alone"] = "the effort is quick"
+    return scope
+
+
+def _to_probe(pair: Pair, outcome: Outcome, scope: Scope) -> Pair:
+    """A deep model is probed on one block of each kind, unless the search is to be thorough."""
+    wanted = pair.wants_probes and pair.plan.probes and pair.rule.is_automatic
+    affordable = pair.plan.effort == "thorough" and not pair.reference.is_streamed
+    shallow = None
+    if not outcome.failed and (scope.postponed or (wanted and not affordable)):
+        shallow = shallow_pair(pair)
+    probed = shallow.pair if shallow else pair
+    if scope.postponed and not outcome.failed:
+        ask_further_questions(probed, probed.original)
+        if probed.original.failed:
+            outcome.judge(probed, probed.original, closely=False)
+            outcome.pair = probed if shallow else None
+    if shallow and wanted:
+        outcome.notes.append(
+            f"The probes ran on one block of each kind: {', '.join(shallow.kept[:6])}. The other "
+            f"{len(shallow.skipped)} have the same code and settings as one of those."
+        )
+    return probed
 
 
 def _open_logic(pair: Pair, outcome: Outcome) -> bool:
@@ -76,6 +120,9 @@ def _report_scope(pair: Pair, outcome: Outcome, scope: Scope) -> None:
             f"{', '.join(names[:3])} gave other results than the reference's, which the modules "
             "around them made up for."
         )
+    if pair.reference.placement.weights_on_host:
+        reason = "the weights do not fit on the device, so each was sent there when it was read"
+        outcome.not_checked["a run without hooks"] = reason
     if pair.plan.scope == "modules" and not scope.failed:
         outcome.not_checked["the whole model"] = "the scope is modules"
         if scope.compared:
@@ -93,8 +140,10 @@ def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:
     backward, reason = "backward" in pair.plan.checks, "a side has no backward pass"
     if pair.plan.grad:
         try:
+            start = time.monotonic()
             pair.original.reference.result(True)
             pair.original.candidate.result(True)
+            pair.candidate.progress.expect(_AFTER_FIRST_PASSES * (time.monotonic() - start))
             return pair
         except SideError as error:
             lacks_one = _NO_BACKWARD.search(f"{type(error.cause).__name__} {error.cause}")
@@ -137,7 +186,6 @@ def _check_side_effects(pair: Pair, outcome: Outcome) -> None:
     outcome.findings += [*side_effects(pair.original), *shared_memory(pair.original)]
     if candidate.backward:
         find_untied(pair, outcome)
-        _list_constant_inputs(pair, outcome)
     built_by_user = pair.candidate.implementation.user_code and pair.candidate.abilities.rebuilds
     if built_by_user and pair.reference.abilities.new_inputs:
         again = outputs_of(pair.reference, pair.example)
@@ -147,6 +195,8 @@ def _check_side_effects(pair: Pair, outcome: Outcome) -> None:
 
 
 def _list_constant_inputs(pair: Pair, outcome: Outcome) -> None:
+    if not pair.original.candidate.backward:
+        return
     compared = {row.name for row in pair.original.rows} | set(pair.example.data)
     for name, tensor in distinct(pair.example.tensors()).items():
         if name not in compared and tensor.is_floating_point() and not is_mask(name, tensor):
@@ -189,6 +239,11 @@ def _notes(pair: Pair) -> Iterator[str]:
         yield (
             "Some of the candidate's weights are derived from the reference's, or could not be "
             "paired with them, so their gradients went unchecked. `weights` can state a pairing."
+        )
+    if pair.condense > 1 and original.candidate.backward:
+        yield (
+            f"In the whole model, each matrix's gradient was compared in sums of {pair.condense} "
+            "rows, so its shape here is not the weight's."
         )
     if unused := pair.rule.unused_patterns(rows):
         yield f"The tolerance for {', '.join(map(repr, unused))} applied to no tensor."

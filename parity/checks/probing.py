@@ -1,8 +1,9 @@
 """Runs a case's probes, until one of them fails."""
 
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from parity.checks.contract import SHAPE_PROBES
@@ -13,11 +14,14 @@ from parity.comparison.trial import Change, NotApplicable, Refused, Trial
 from parity.core.descriptors import Probe
 from parity.core.errors import SideError, Unsupported, describe
 from parity.core.registry import PROBES, load
+from parity.probes.defaults import moved
 from parity.report.base import Verdict
 from parity.report.schema import Finding, ProbeResult
 from parity.spec.contract import line_to_add
 
 Step = Trial | Change | Refused | Finding | str
+# How much of a search may be lost if the job is stopped.
+_TELL_SECONDS = 2.0
 
 
 def steps_of(pair: Pair, probe: Probe) -> Iterable[Step]:
@@ -240,7 +244,16 @@ def _account_for(pair: Pair, outcome: Outcome, record: _Record) -> None:
         outcome.find(name, Verdict.INCONCLUSIVE, message)
 
 
-def run_probes(pair: Pair, outcome: Outcome) -> None:
+def _needs_rebuilding(whole: Pair, group: Sequence[_Record]) -> bool:
+    """Weights that the candidate derives follow moved ones only if it is built from them again."""
+    if not any(record.probe.name == "moved-weights" for record in group):
+        return False
+    candidate = whole.candidate
+    return candidate.abilities.rebuilds and bool(candidate.weight_map.derived and moved(whole))
+
+
+def run_probes(pair: Pair, outcome: Outcome, *, whole: Pair) -> None:
+    """`pair` may be the `whole` one cut down."""
     records, running = [_Record(PROBES[name]) for name in pair.plan.probes], []
     for record in records:
         if not pair.wants_probes:
@@ -252,9 +265,23 @@ def run_probes(pair: Pair, outcome: Outcome) -> None:
             outcome.not_checked["most probes"] = "the effort is quick"
         else:
             running.append(record)
-    search = _Search(pair, outcome)
-    for _, group in groupby(running, lambda record: record.probe.group or record.probe.name):
-        search.run_group(list(group))
-    pair.candidate.progress.probe = None
+    groups = [list(group) for _, group in groupby(running, lambda r: r.probe.group or r.probe.name)]
+    if outcome.failed and pair.reference.is_streamed:  # Looking for more would take minutes.
+        groups = []
+        for record in running:
+            record.cut_short = True
+    progress, start = pair.candidate.progress, time.monotonic()
+    told = start
+    for done, group in enumerate(groups, 1):
+        failed = outcome.failed
+        probed = whole if pair is whole or _needs_rebuilding(whole, group) else pair
+        _Search(probed, outcome).run_group(group)
+        newly_failed, now = outcome.failed and not failed, time.monotonic()
+        outcome.pair = probed if newly_failed and probed is not whole else outcome.pair
+        progress.expect((now - start) / done * (len(groups) - done))
+        if newly_failed or now - told > _TELL_SECONDS:
+            told, ran = now, [record.result() for each in groups[:done] for record in each]
+            progress.found(replace(outcome, probes=ran))
+    progress.probe = progress.block = None
     for record in records:
         _account_for(pair, outcome, record)

@@ -42,7 +42,7 @@ from parity.runners.result import named_outputs
 
 def check(pair: Pair, settings: TrainingSettings) -> Outcome:
     # The loss is this check's only output, and its gradients are always compared.
-    plan = replace(pair.plan, checks={"forward": None, "backward": None})
+    plan = replace(pair.plan, checks={"forward": None, "backward": None}, whole_gradients=True)
     run = _Run(replace(pair, plan=plan, reuse=ReferenceReuse()), settings)
     outcome = run.outcome
     steps = [run.step(number) for number in range(1, settings.steps + 1)]

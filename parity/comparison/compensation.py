@@ -107,7 +107,7 @@ def _deviated(
     backward: bool,
 ) -> Result:
     runs = comparison.reference
-    instance = runs.runner.instance(runs.oracle_dtype, comparison.trial.weights)
+    instance = runs.runner.instance(runs.oracle_dtype, comparison.trial.weights, streamed=True)
     return run_with_deviation(
         instance, replace(runs.request(grad), backward=backward), call, deviation
     )

@@ -34,7 +34,7 @@ def weight_factor_rows(comparison: Comparison) -> Iterator[TensorRow]:
     if runs.runner.dtype.itemsize > 2 or not weight_map.derived or runs.oracle_dtype is None:
         return
     groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in parameters(runs.runner).items():
+    for name, tensor in parameters(runs.runner, matrices=True).items():
         if tensor.ndim > 1 and name not in weight_map.by_source:
             groups[layer_pattern(name)][name] = comparison.trial.weights.get(name, tensor).detach()
     oracle, candidate = runs.oracle(False), comparison.candidate.result(False)

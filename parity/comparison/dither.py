@@ -11,6 +11,7 @@ from parity.runners.example import Example
 from parity.runners.request import Request
 from parity.runners.runner import Runner
 from parity.runners.torch.weights.mapping import is_learnt
+from parity.runners.torch.weights.storage import is_matrix
 
 # Past this size, drawing a number for each element costs more than a pass of the model does.
 _LARGE = 2**16
@@ -75,13 +76,17 @@ def has_float_data(example: Example) -> bool:
     return any(t.is_floating_point() for n, t in example.tensors().items() if n in example.data)
 
 
-def parameters(runner: Runner, names: Collection[str] | None = None) -> dict[str, Tensor]:
-    """Those, running statistics included, that the runner can be given other values for."""
+def parameters(
+    runner: Runner, names: Collection[str] | None = None, *, matrices: bool = False
+) -> dict[str, Tensor]:
+    """Those, running statistics included, that the runner can be given other values for. A
+    streamed model's `matrices` stay: its small weights move every activation, and need no room."""
     return {
         name: tensor
         for name, tensor in runner.weights.items()
         if is_learnt(name, tensor) and runner.abilities.new_weights
         if names is None or name in names
+        if matrices or not (runner.is_streamed and is_matrix(tensor))
     }
 
 

@@ -166,6 +166,7 @@ class EvidenceCollector:
             wide_reruns = replace(wide_reruns, error=Gap(math.inf, math.inf))
         # A fault planted in a run that is known to have had float64 needs no reruns.
         known_exact = wide_scale != 1 and not (self.logic_refusal or self.why_logic_is_open)
+        slow = self.reference.runner.is_large
         done: dict[Costly, bool] = {
             "reference32": "reference32" in measured,
             "candidate32": "candidate32" in measured,
@@ -179,7 +180,9 @@ class EvidenceCollector:
             wide=None if oracle is None else of(wide, wide_scale),
             bfloat16_casts=self._bfloat16_casts(key, grad),
             largest_gradient=self.scales.largest if sample.is_gradient else 0.0,
-            precision=self.trial.precision,
+            # A planted fault is sure to be caught where logic catches it, whatever the noise.
+            precision=self.trial.precision and not (known_exact and slow),
+            slow_reruns=slow,
             unmeasured=frozenset(name for name, is_done in done.items() if not is_done),
             reference32=of(measured.get("reference32")),
             candidate32=of(measured.get("candidate32"), wide_scale),

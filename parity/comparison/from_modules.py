@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parity.comparison.memory_plan import demand_of, plan_memory
 from parity.comparison.padding import with_padding
 from parity.comparison.pair import Pair, Plan
 from parity.core.descriptors import COMPILED, Implementation
 from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.judge.rule import Rule
+from parity.report.progress import Progress
 from parity.runners.devices import resolve_device
 from parity.runners.example import cast
 from parity.runners.torch.arguments import example_of
-from parity.runners.torch.copying import Function, as_module, is_plain, private_copy
+from parity.runners.torch.copying import Function, Template, as_module, is_plain
 from parity.runners.torch.internals import before_compiling, is_compiled
 from parity.runners.torch.runner import ModuleRunner
 from parity.runners.torch.weights.links import push
@@ -26,6 +28,8 @@ from parity.runners.torch.weights.mapping import (
     requested_links,
     weights_of,
 )
+from parity.runners.torch.weights.sharing import Borrowed, can_be_shared, writes_to_matrices
+from parity.runners.torch.weights.storage import STREAMED, stored_copy
 from parity.spec.contract import Contract
 from parity.spec.resolve import check_contract_dtype, named_probes, resolve_checks, resolve_probes
 from parity.spec.schema import Spec
@@ -58,8 +62,10 @@ def pair_of_modules(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     spec: Spec,
+    progress: Progress | None = None,
 ) -> Pair:
     """`spec` holds the caller's options; its dtype and device count only if they were set."""
+    progress = progress or Progress()
     modules = as_module(reference), as_module(candidate)
     example = example_of(modules[0], args, kwargs)
     inputs = list(example.tensors().values())
@@ -79,18 +85,43 @@ def pair_of_modules(
     example, contract = example.to(dtype=forced), spec.candidates[0].contract
     check_contract_dtype(contract, dtype_name(dtype), "contract")
 
-    def copied(module: nn.Module, current: torch.dtype | None) -> nn.Module:
+    requested, borrowed = spec.candidates[0].weights, Borrowed()
+    large = sum(weight.numel() for weight in _parameters(modules[0])) >= STREAMED
+    on = _most_common(_parameters(modules[0]) or inputs, lambda t: t.device) or torch.device("cpu")
+    device = resolve_device(spec.device) if "device" in spec.model_fields_set else on
+    checks = resolve_checks(spec, CHECKS)
+    copies = 2 * (device != on or dtypes[0] not in (dtype, None))
+    demand = demand_of(
+        modules[0], example, dtype, checks, automatic=spec.tolerance == "auto", copies=copies
+    )
+    placement = plan_memory(demand, device)
+
+    def copied(module: nn.Module, current: torch.dtype | None, loaded: bool) -> nn.Module:
+        """With `loaded`, other values will be written to it."""
+        matrices = {id(t) for t in _parameters(module)} if large and not loaded else set()
+        if (
+            matrices
+            and current == dtype
+            and writes_to_matrices(module, example, train=spec.mode == "train")
+        ):
+            matrices = set()
+        template = Template(module)
+
         def convert(name: str, tensor: Tensor) -> Tensor:
+            if id(template.tensors[name]) in matrices and can_be_shared(tensor):
+                if tensor.dtype == dtype:
+                    return borrowed.take(name, tensor)
+                if current != dtype:
+                    return stored_copy(tensor, dtype)
             if not is_plain(tensor) or dtypes[0] == dtypes[1] == forced:
                 return tensor.clone()
             # A side that is in this dtype already may hold some tensors wider on purpose. They
             # stay wide, and take the values that the other side's are rounded to.
             return cast(tensor, forced).to(tensor.dtype if current == forced else None, copy=True)
 
-        return private_copy(module, convert)
+        return template.copy(convert)
 
-    plain, other = map(copied, modules, dtypes)
-    requested = spec.candidates[0].weights
+    plain, other = map(copied, modules, dtypes, (False, bool(requested)))
     links = requested_links(requested, plain, other, "weights") if requested else []
     push(links, weights_of(plain), weights_of(other))
 
@@ -111,6 +142,9 @@ def pair_of_modules(
             seed=spec.seed,
             train=spec.mode == "train",
             contract=Contract() if module is plain else contract,
+            progress=progress,
+            placement=placement,
+            borrowed=borrowed,
             module=module,
             map=identity_map(plain) if module is plain else establish(plain, module, links),
         )
@@ -138,7 +172,7 @@ def pair_of_modules(
         example=with_padding(example, reference_runner),
         rule=Rule(spec.tolerance),
         plan=Plan(
-            checks=resolve_checks(spec, CHECKS),
+            checks=checks,
             probes=resolve_probes(spec),
             checks_named=spec.checks is not None,
             probes_named=not isinstance(spec.probes, str),

@@ -1,25 +1,21 @@
 """Builds the two sides of a spec's case."""
 
 import copy
-import json
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from parity.cache.keys import code_digest, digest
-from parity.cache.store import Store
-from parity.comparison.cached import ReferenceCache
+from parity.comparison.memory_plan import demand_of, plan_memory
 from parity.comparison.model import Model, draw_example
 from parity.comparison.padding import with_padding
 from parity.comparison.pair import Pair, Plan
 from parity.comparison.reuse import ReferenceReuse
 from parity.comparison.tensor_files import read_tensors, with_inputs, with_upstream
 from parity.comparison.trial import Trial
-from parity.core.errors import SideError, SpecError
+from parity.core.errors import SpecError
 from parity.core.registry import load
 from parity.core.settings import plain, validate
 from parity.judge.rule import Rule
@@ -29,9 +25,11 @@ from parity.runners.example import Example
 from parity.runners.process.runner import ProcessRunner
 from parity.runners.recorded.runner import Recording
 from parity.runners.request import Request
-from parity.runners.runner import Runner, running
+from parity.runners.runner import Placement, Runner, running
 from parity.runners.torch.built import BuiltRunner
 from parity.runners.torch.copying import private_copy
+from parity.runners.torch.weights.sharing import can_be_shared
+from parity.runners.torch.weights.storage import STREAMED, stored_copy, storing_new_weights
 from parity.spec.cases import Case, expand
 from parity.spec.resolve import ResolvedSide, named_probes, resolve_config
 from parity.spec.schema import Spec
@@ -50,9 +48,7 @@ def build_reference(spec: dict[str, Any]) -> tuple[Runner, Example]:
 class CaseGroup:
     """What the cases that differ only in their candidate share: the model and the reference."""
 
-    def __init__(
-        self, case: Case, progress: Progress, *, shared: bool = False, store: Store | None = None
-    ) -> None:
+    def __init__(self, case: Case, progress: Progress, *, shared: bool = False) -> None:
         self._progress = progress
         self._recording = Recording(path) if (path := case.spec.reference.bundle) else None
         self._recorded_trials: list[Trial] | None = None
@@ -62,9 +58,17 @@ class CaseGroup:
         with running(progress, "reference", "build"):
             seed_generators(self._seed, torch.device("cpu"))
             self.model: Model = load(case.family.model)(case)
-        self._plain = self._module("reference", {})
+        outline = self.model.outline()
+        self._plain = self._module("reference", {}) if outline is None else outline
         self.example = self._example(case)
+        self._placement = self._plan(case, self._plain)
+        self._plain = self._plain if outline is None else self._module("reference", {})
         self.reference = self._runner(case, case.reference, "reference")
+        alike = len({resolve_device(name) for name in case.devices}) == 1
+        if self.reference.is_streamed and alike and not self._placement.weights_on_host:
+            # Every copy of either side then shares these.
+            for weight in self._plain.parameters():
+                weight.data = weight.data.to(self.reference.device)
         if self._recording:
             self.reference = recorded = self._recording.runner(self.reference, self.example)
             trials = [
@@ -73,9 +77,7 @@ class CaseGroup:
             self.example, self._recorded_trials = trials[0].example, trials[1:]
         else:
             self._complete_example(case)
-        keepable = case.probes and self.reference.abilities.modules
-        cache = self._cache(case, store) if store and keepable else None
-        self._reuse = ReferenceReuse({} if shared else None, cache)
+        self._reuse = ReferenceReuse({} if shared else None)
 
     def pair(self, case: Case) -> Pair:
         case = self._recording.completed(case) if self._recording else case
@@ -104,21 +106,17 @@ class CaseGroup:
             reuse=self._reuse,
         )
 
-    def _cache(self, case: Case, store: Store) -> ReferenceCache:
-        """Made before any candidate is built, so that the key holds none of its code."""
-        reference = case.reference
-        if user_code := case.family.user_code or reference.implementation.user_code:
-            with suppress(SideError):
-                self.reference.instance()  # Its code is loaded once it has been built.
-        # Files are named without their folders, which differ from one checkout to the next.
-        functions = [case.spec.model_name, reference.spec.python or ""]
-        identity = digest(
-            code_digest(self._plain),
-            [Path(function).name for function in functions],
-            reference.implementation.build,
-            json.dumps([self.reference.settings, plain(case.spec.config)], sort_keys=True),
+    def _plan(self, case: Case, module: nn.Module) -> Placement:
+        own_copy = case.candidate.implementation.user_code or case.candidate.spec.config
+        demand = demand_of(
+            module,
+            self.example,
+            self._dtype,
+            case.checks,
+            automatic=case.spec.tolerance == "auto",
+            copies=any(weight.is_meta for weight in module.parameters()) + bool(own_copy),
         )
-        return ReferenceCache(store=store, identity=identity, user_code=user_code)
+        return plan_memory(demand, resolve_device(case.devices[0]))
 
     def _example(self, case: Case) -> Example:
         with running(self._progress, "reference", "build"):
@@ -140,11 +138,18 @@ class CaseGroup:
     def _module(self, role: str, overrides: Mapping[str, Any]) -> nn.Module:
         with running(self._progress, role, "build"):
             seed_generators(self._seed, torch.device("cpu"))
-            module = self.model.module(overrides)
-            if self.model.case.family.user_code:
-                # The function may return the same module each time, and casting is done in place.
-                module = private_copy(module, lambda _, tensor: tensor.clone())
-            return self.model.cast(module, self._dtype)
+            user_code = self.model.case.family.user_code
+            with nullcontext() if user_code else storing_new_weights(self._dtype):
+                module = self.model.module(overrides)
+            large = sum(weight.numel() for weight in module.parameters()) >= STREAMED
+
+            def own(name: str, tensor: torch.Tensor) -> torch.Tensor:
+                if not (large and can_be_shared(tensor)):
+                    return tensor.clone()
+                return tensor if tensor.dtype == self._dtype else stored_copy(tensor, self._dtype)
+
+            # The function may return the same module each time, and casting is done in place.
+            return self.model.cast(private_copy(module, own) if user_code else module, self._dtype)
 
     def _overridden(self, role: str, overrides: Mapping[str, Any]) -> nn.Module:
         """The plain module under a side's own config, holding the same weights."""
@@ -160,7 +165,7 @@ class CaseGroup:
         source = dict(self._plain.named_parameters(remove_duplicate=False))
         for name, parameter in module.named_parameters():
             if name in source:
-                parameter.data = source[name].detach().clone()
+                parameter.data = source[name].detach()
         return module
 
     def _runner(self, case: Case, side: ResolvedSide, role: str) -> Runner:
@@ -180,7 +185,9 @@ class CaseGroup:
             dtype=self._dtype,
             seed=self._seed,
             train=case.spec.mode == "train",
-            settings={
+            placement=self._placement,
+            settings={**self.model.facts()}
+            | {
                 f"{block}.{key}": plain(value)
                 for block, values in settings.items()
                 for key, value in values.items()

@@ -39,6 +39,14 @@ class Model(ABC):
         Raises `SpecError` for inputs that the model does not accept, such as too many positions.
         """
 
+    def outline(self) -> nn.Module | None:
+        """The module on the meta device, so that one that is too large is refused unbuilt."""
+        return None
+
+    def facts(self) -> Mapping[str, Any]:
+        """Further settings to report for both sides, by dotted key."""
+        return {}
+
     def cast(self, module: nn.Module, dtype: torch.dtype) -> nn.Module:
         """The module in the job's dtype, as its users would put it there."""
         return module.to(dtype)

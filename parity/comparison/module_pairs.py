@@ -17,6 +17,7 @@ from parity.runners.inputs import private_inputs
 from parity.runners.request import ModuleCall, call_once
 from parity.runners.result import named_outputs
 from parity.runners.torch.arguments import is_mask
+from parity.runners.torch.fingerprints import own_fingerprint
 from parity.runners.torch.internals import without_modes
 from parity.runners.torch.pairing import paired_modules
 from parity.runners.torch.submodules import RecordedCall, module_runner, record_calls
@@ -34,7 +35,7 @@ class ModulePair:
     #: Within the reference of the pair that holds it.
     call: ModuleCall
     pair: Pair
-    #: Both sides' modules are of one class, whose `forward` neither has replaced.
+    #: Both sides' modules have the same code and settings, their children aside.
     same_code: bool
 
 
@@ -83,8 +84,7 @@ def module_pairs(pair: Pair, comparison: Comparison, *, logic: bool) -> Iterator
                     rule=pair.rule,
                     plan=Plan(checks=checks, grad=grad, no_grad=no_grad),
                 ),
-                type(plain) is type(other)
-                and not ("forward" in vars(other) or instances[1].patches),
+                own_fingerprint(plain) == own_fingerprint(other) and not instances[1].patches,
             )
         names = {name for name in names if any(name.startswith(f"{over}.") for over in passed_over)}
 

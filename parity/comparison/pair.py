@@ -1,6 +1,6 @@
 """The two sides of a case, with everything that checks and probes need to know."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from parity.comparison.changeable import changeable_weights
 from parity.comparison.model import Model, draw_example
 from parity.comparison.reuse import ReferenceReuse
 from parity.comparison.rows import Comparison
-from parity.comparison.runs import Runs
+from parity.comparison.runs import ReferenceRuns, Runs
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, SpecError
 from parity.judge.rule import Rule
@@ -19,6 +19,9 @@ from parity.runners.example import Example
 from parity.runners.request import Caller
 from parity.runners.runner import Runner
 from parity.runners.torch.usage import Usage, watch
+
+# The elements that a streamed model's gradients are condensed to: 100 MB for a trial's four runs.
+_CONDENSED = 2**22
 
 
 def shapes_of(example: Example) -> dict[str, torch.Size]:
@@ -47,6 +50,8 @@ class Plan:
     grad: bool = True
     #: Whether the original inputs also get one under no_grad.
     no_grad: bool = True
+    #: They are not condensed, however large the model.
+    whole_gradients: bool = False
 
     def effort_of(self, probe: str) -> str:
         """A probe that was asked for by name is never cut short."""
@@ -70,6 +75,8 @@ class Pair:
     calls: Mapping[str, Caller] = field(default_factory=dict)
     #: The caller's modules before they were cast to the job's dtype, if weights were derived.
     unrounded: "Pair | None" = None
+    #: From the model's own inputs to this pair's, if it is only part of the model.
+    adapt: Callable[[Example], Example] = lambda example: example
     #: What one probe has found out about the inputs, for the others.
     found: dict[str, Any] = field(default_factory=dict, init=False)
 
@@ -95,6 +102,20 @@ class Pair:
         """A stated tolerance is for the original inputs, so probes then run only if named."""
         return self.rule.is_automatic or self.plan.probes_named
 
+    @property
+    def condense(self) -> int:
+        """How many rows of a weight's gradient are added up. A stated tolerance is for each."""
+        able = (
+            s.abilities.modules or not s.abilities.gradients
+            for s in (self.reference, self.candidate)
+        )
+        wanted = self.rule.is_automatic and self.reference.is_streamed and all(able)
+        return (
+            self.reference.weight_count // _CONDENSED
+            if wanted and not self.plan.whole_gradients
+            else 1
+        )
+
     @cached_property
     def original(self) -> Comparison:
         """The comparison on the original weights and inputs."""
@@ -114,10 +135,10 @@ class Pair:
         if contract.omits and backward and self.reference.abilities.new_inputs:
             trial = replace(trial, example=replace(trial.example, omitted=tuple(contract.omits)))
             reuse = ReferenceReuse()  # The reference's gradients now depend on the candidate.
-        original = self.original.reference if trial.probe and self.rule.is_automatic else None
+        how: dict[str, Any] = {"grad": grad, "backward": backward, "condense": self.condense}
         return Comparison(
-            reference=reuse.runs(self.reference, trial, original, grad=grad, backward=backward),
-            candidate=Runs(self.candidate, trial, grad=grad, backward=backward),
+            reference=reuse.instead_of(ReferenceRuns(self.reference, trial, **how)),
+            candidate=Runs(self.candidate, trial, **how),
             rule=self.rule,
             outputs="forward" in checks or not backward,
         )
@@ -127,7 +148,8 @@ class Pair:
         if self.model is None:
             raise NotApplicable("another shape or mask could be invalid for an unknown module")
         try:
-            return draw_example(self.model, self.model.vary(changes)).to(dtype=self.dtype)
+            drawn = draw_example(self.model, self.model.vary(changes))
+            return self.adapt(drawn.to(dtype=self.dtype))
         except SpecError as error:
             raise NotApplicable(f"the model does not take it ({error})") from None
 

@@ -61,10 +61,14 @@ def with_stored_rounding(
     that were rounded to the job's 16 bits."""
     if not runner.abilities.modules:
         return None
-    instance = runner.instance(request.dtype, request.weights, writable=True)
+    # Nothing is written in place below, so a streamed model may share its weights.
+    instance = runner.instance(
+        request.dtype, request.weights, fresh=True, writable=not runner.is_streamed, streamed=True
+    )
     stored = [instance.tensors[name] for name in names if name in instance.tensors]
-    rounded = [t for t in stored if torch.equal(t, t.to(runner.dtype).to(request.dtype))]
+    rounded = [t for t in stored if torch.equal(t, t.to(runner.dtype).to(t.dtype))]
     for number, tensor in enumerate(rounded):
+        tensor.data = tensor.detach().to(instance.device, request.dtype)
         source = generator(runner.seed, "stored", request.perturbation, number)
         signs = torch.randint(2, tensor.shape, generator=source, dtype=torch.int8, device="cpu")
         factor = 1 + (2 * signs - 1).to(tensor) * units * rounding_unit(runner.dtype)

@@ -18,8 +18,10 @@ from parity.runners.torch.wide_choices import deciding_in_float32
 
 
 class Runs:
-    def __init__(self, runner: Runner, trial: Trial, *, grad: bool, backward: bool) -> None:
-        self.runner, self.trial = runner, trial
+    def __init__(
+        self, runner: Runner, trial: Trial, *, grad: bool, backward: bool, condense: int = 1
+    ) -> None:
+        self.runner, self.trial, self.condense = runner, trial, condense
         #: Whether a run is also made with gradients enabled, and whether that one goes backward.
         self.grad, self.backward = grad, backward
         self._results: dict[tuple[torch.dtype | None, bool], Result | SideError] = {}
@@ -32,6 +34,7 @@ class Runs:
             dtype=dtype,
             grad=grad,
             backward=grad and self.backward,
+            condense=self.condense,
             call=self.trial.calls.get(self.runner.role, call_once),
             guarded=self.trial.guarded and self.runner.implementation.user_code and is_candidate,
         )
@@ -97,8 +100,10 @@ class Runs:
 class ReferenceRuns(Runs):
     """The reference's runs, the oracle and their noise, which a case's candidates share."""
 
-    def __init__(self, runner: Runner, trial: Trial, *, grad: bool, backward: bool) -> None:
-        super().__init__(runner, trial, grad=grad, backward=backward)
+    def __init__(
+        self, runner: Runner, trial: Trial, *, grad: bool, backward: bool, condense: int = 1
+    ) -> None:
+        super().__init__(runner, trial, grad=grad, backward=backward, condense=condense)
         self._noise: dict[bool, NoiseEstimate] = {}
 
     @cached_property

@@ -4,14 +4,16 @@ At the end of a deep model, the rounding of every layer buries a fault in one. A
 same inputs, a module's fault is as plain as in a model of one layer.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from statistics import median
 
 from parity.comparison.compensation import MOVED_WORK, follow_outwards
 from parity.comparison.derived import weight_factor_rows
 from parity.comparison.errors import float_keys
-from parity.comparison.module_pairs import module_pairs
+from parity.comparison.module_pairs import ModulePair, module_pairs
 from parity.comparison.pair import Pair
 from parity.comparison.repeated import repeatable_rows
 from parity.comparison.rows import Comparison, severity
@@ -22,9 +24,13 @@ from parity.report.base import Verdict
 from parity.report.schema import ModuleResult
 from parity.report.tensors import TensorRow, is_gradient
 from parity.runners.request import ModuleCall
+from parity.runners.torch.blocks import block_names
+from parity.runners.torch.calls import layer_pattern
 
 # What else can go wrong alone, such as a NaN or a missing gradient, the whole model shows as well.
 _NUMERICAL = frozenset({"logic", "precision", "slope", "repeatable", "tolerance", "budget"})
+# A large model's probes take about as long as judging this many of its blocks.
+_PROBES_IN_BLOCKS = 25
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,10 @@ class Scope:
     #: Those of them that differ by little. If a module around one fails, nothing made up for it.
     slightly_off: list[FailedModule] = field(default_factory=list)
     undecided: dict[str, str] = field(default_factory=dict)
+    #: The whole model is large, and is still to be asked the further questions, cut down.
+    postponed: bool = False
+    #: By `layer_pattern`, the blocks of a large model that were judged and differ only in parts.
+    judged_blocks: set[str] = field(default_factory=set)
 
 
 def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
@@ -69,9 +79,10 @@ def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
     covered = not is_open and pair.dtype.itemsize > 2
     if scope.compared and pair.reference.is_large and not pair.costly:
         # Each further run of a large model is dear, and its modules hold nearly all of its code.
-        covered = trial.probe is not None or not is_open
+        covered = True
+        scope.postponed = trial.probe is None and is_open and wanted != "modules"
     if wanted != "modules" and not scope.failed and not covered:
-        _ask_further_questions(pair, comparison)
+        ask_further_questions(pair, comparison)
     return scope
 
 
@@ -83,7 +94,7 @@ def judge_modules(pair: Pair, comparison: Comparison, *, logic: bool = True) -> 
     return scope
 
 
-def _ask_further_questions(pair: Pair, comparison: Comparison) -> None:
+def ask_further_questions(pair: Pair, comparison: Comparison) -> None:
     if pair.rule.is_automatic and not comparison.failed:
         comparison.merge(repeatable_rows(comparison, lambda: pair.changeable))
     if pair.rule.is_automatic and not comparison.failed:
@@ -100,26 +111,69 @@ def _judge_modules(
 ) -> None:
     """Inner modules come first, so that the innermost one at fault is named."""
     with _undecided_if_it_raises(f"the modules of {prefix.rstrip('.') or 'the model'}", scope):
+        blocks = _Blocks(pair if not outer and pair.reference.is_large else None)
         for module in module_pairs(pair, comparison, logic=logic):
             name, around = prefix + module.call.name, [(comparison, module.call), *outer]
-            with _undecided_if_it_raises(name, scope):
-                if not is_identical(module.pair.original):
-                    before = scope.differing
-                    _judge_modules(
-                        module.pair, module.pair.original, f"{name}.", around, scope, logic
-                    )
-                    # Under a probe, the code around a part that differs is judged only if new.
-                    in_parts = scope.differing > before and around[-1][0].trial.probe is not None
-                    scope.differing += 1
-                    if not scope.failed and not (in_parts and module.same_code):
-                        _judge_module(module.pair, name, around, scope)
-                        scope.results.append(_result(name, module.pair.original.rows, scope))
-                else:
-                    backward = 0.0 if module.pair.original.candidate.backward else None
-                    scope.results.append(ModuleResult(name=name, forward=0.0, backward=backward))
+            with _undecided_if_it_raises(name, scope), blocks.judging(name):
+                _judge_with_parts(module, name, around, scope, logic, is_block=name in blocks.names)
                 scope.compared += 1
             if scope.failed:
                 return
+
+
+class _Blocks:
+    """A large model's blocks, for saying how far the work is."""
+
+    def __init__(self, pair: Pair | None) -> None:
+        self._pair, self._seconds = pair, list[float]()
+        self.names = list(block_names(pair.reference.plain)) if pair else []
+
+    @contextmanager
+    def judging(self, name: str) -> Iterator[None]:
+        if self._pair is None:
+            yield
+            return
+        progress, start = self._pair.candidate.progress, time.monotonic()
+        number = self.names.index(name) + 1 if name in self.names else 0
+        progress.block = f"{name} ({number} of {len(self.names)})" if number else name
+        yield
+        if number and progress.probe is None:
+            self._seconds.append(time.monotonic() - start)
+            probes = _PROBES_IN_BLOCKS if self._pair.plan.effort != "quick" else 0
+            progress.expect(median(self._seconds) * (len(self.names) - number + probes))
+
+
+def _judge_with_parts(
+    module: ModulePair,
+    name: str,
+    around: Sequence[tuple[Comparison, ModuleCall]],
+    scope: Scope,
+    logic: bool,
+    *,
+    is_block: bool,
+) -> None:
+    pair, before = module.pair, scope.differing
+    # The code around the parts has been judged in an earlier block, so the parts are enough.
+    known = is_block and module.same_code and layer_pattern(name) in scope.judged_blocks
+    if known:
+        _judge_modules(pair, pair.original, f"{name}.", around, scope, logic)
+        if scope.failed or scope.differing > before:
+            return
+    if is_identical(pair.original):
+        backward = 0.0 if pair.original.candidate.backward else None
+        scope.results.append(ModuleResult(name=name, forward=0.0, backward=backward))
+        scope.judged_blocks.discard(layer_pattern(name))
+        return
+    if not known:
+        _judge_modules(pair, pair.original, f"{name}.", around, scope, logic)
+    in_parts = scope.differing > before and module.same_code
+    scope.differing += 1
+    # Under a probe, the code around a part that differs is judged only if new.
+    if not scope.failed and not (in_parts and around[-1][0].trial.probe is not None):
+        _judge_module(pair, name, around, scope)
+        scope.results.append(_result(name, pair.original.rows, scope))
+    if is_block and in_parts:
+        scope.judged_blocks.add(layer_pattern(name))
 
 
 @contextmanager
@@ -153,7 +207,7 @@ def _judge_module(
         for row in comparison.rows
         if row.question in _NUMERICAL and (row.kind == "output" or is_gradient(row.kind))
     ]
-    _ask_further_questions(pair, comparison)
+    ask_further_questions(pair, comparison)
     if not comparison.failed:
         rows = [row.model_copy(update={"module": name}) for row in comparison.rows]
         passed = (row for row in (*rows, scope.closest) if row and row.verdict == Verdict.PASS)

@@ -3,19 +3,29 @@
 import time
 
 from parity.checks.case import Checked, summarised
+from parity.comparison.pair import Pair
 from parity.comparison.trial import Trial
 from parity.diagnosis.clock import Clock
 from parity.diagnosis.steps import Investigation
 from parity.probes.history import DEPENDS
 from parity.report.base import Verdict
 from parity.report.diagnosis import Diagnosis
+from parity.report.progress import Provisional
 from parity.report.schema import CaseReport
+from parity.runners.memory import available
 
 # A tenth of a job's default time limit, and enough for BERT-base on one core.
 CASE_SECONDS = 60.0
 # A sweep's later failures mostly repeat its first ones. Past the first figure they get no smallest
 # case and a few seconds each, which names the module; past the second, nothing.
 _SWEEP_SECONDS, _LATE_CASE_SECONDS = (90.0, 240.0), 5.0
+# For each weight: both sides and their gradients in float64, and an experiment's copy.
+_BYTES = 6 * 8
+
+
+def _fits(pair: Pair) -> bool:
+    side = pair.reference
+    return not side.is_streamed or side.weight_count * _BYTES <= available(side.device)
 
 
 class Diagnoser:
@@ -29,6 +39,15 @@ class Diagnoser:
         pair, report, outcome = checked.pair, checked.report, checked.failure
         if not outcome and not (pair.rule.budget and report.verdict == Verdict.PASS):
             return report
+        progress = pair.candidate.progress
+        if outcome:
+            progress.probe = progress.first_verdict = None
+            progress.expect(None)
+            progress.announce(None, "diagnosis")
+            if progress.provisional:
+                progress.listener(Provisional(**dict(report)))
+        cut_down = outcome is not None and outcome.pair is not None
+        pair = (outcome and outcome.pair) or pair
         start, early = time.perf_counter(), not outcome or self._spent < _SWEEP_SECONDS[0]
         failed = [each for each in outcome.findings if each.verdict == "fail"] if outcome else []
         has_state = any(each.message.startswith(DEPENDS) for each in failed[:1])
@@ -43,6 +62,8 @@ class Diagnoser:
             investigation.notes.append(
                 "The job's time for diagnosis is spent; run this case alone."
             )
+        elif not _fits(pair):
+            investigation.notes.append("It is too large to be studied further in this memory.")
         elif any(each.check == "dropout" for each in failed):
             investigation.locate_dropout()
         elif has_state:
@@ -52,7 +73,7 @@ class Diagnoser:
         elif outcome.failure or pair.plan.checks.keys() & {"forward", "backward"}:
             # With no failing tensor, a finding failed, and no smaller case is known to show it.
             shrink = self._shrink and early and outcome.failure is not None and not module
-            shrink = shrink and not pair.candidate.contract.shapes
+            shrink = shrink and not (cut_down or pair.candidate.contract.shapes)
             investigation.run(outcome.failure or pair.original, shrink=shrink)
         if outcome and outcome.change and early:
             trigger = investigation.refine(outcome.change) or trigger

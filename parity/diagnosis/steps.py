@@ -129,7 +129,8 @@ class Investigation:
         self.found.pop("tokens", None)
         with self.step("the effect on tokens"):
             whole = self._whole
-            comparison = whole.compare(replace(module.trial, gradients=False, no_grad=True))
+            forward = replace(module.trial, gradients=False, no_grad=True)
+            comparison = whole.compare(forward) if forward.probe else whole.original
             self.found["tokens"] = token_agreement(whole, comparison, grad=False)
         self.notes[:] = [note for note in self.notes if note != _NO_ONE_MODULE]
 

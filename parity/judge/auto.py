@@ -81,7 +81,7 @@ def judge(sample: Sample, evidence: Evidence) -> TensorRow:
         )
         if precision.ratio > _NEAR:  # One draw of the reference's error can be small by luck.
             precision = _precision(sample, evidence, scaled, reference_error, keep)
-        if precision.ratio > _NEAR and logic_failure is None:
+        if precision.ratio > (1 if evidence.slow_reruns else _NEAR) and logic_failure is None:
             evidence.require("noise")
         found.append(precision)
     if logic_failure and not any(each.ratio > 1 for each in found if each is not logic):

@@ -52,6 +52,8 @@ class Evidence:
     precision: bool = True
 
     #: Those of the fields below that have not been measured yet, or not in full.
+    #: A rerun takes so long that it is made only where it could change the verdict.
+    slow_reruns: bool = False
     unmeasured: frozenset[Costly] = frozenset()
     #: Each side in float32; None if it cannot run there.
     reference32: Tensor | None = None

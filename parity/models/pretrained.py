@@ -1,6 +1,7 @@
 """Checkpoints from a hub or a folder: safetensors only, and none of a checkpoint's own code."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -8,11 +9,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from safetensors import safe_open
+from torch import Tensor, nn
 
 from parity.core.errors import SpecError, describe, shown
 from parity.core.settings import validate
 from parity.models.config_json import TransformersConfig
+from parity.runners.torch.weights.storage import STREAMED, is_matrix, stored_copy
 from parity.spec.cases import Case
 from parity.spec.resolve import resolve_config
 
@@ -23,8 +26,13 @@ _INDEX = "model.safetensors.index.json"
 class Checkpoint:
     """The checkpoint that a spec's `pretrained` names. Failures raise `SpecError` at that field."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, revision: str | None = None, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """`dtype` is the job's."""
+        self.name, self._revision, self._dtype = name, revision, dtype
+        #: What the revision resolved to, once a file has been fetched from the hub.
+        self.commit: str | None = None
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -35,19 +43,23 @@ class Checkpoint:
         return self._json(path)
 
     def load(self, model_class: Any, config: Any, **options: Any) -> nn.Module:
-        """A transformers model of `config`, in float32, with every weight from the checkpoint."""
-        folder = self._folder_of_weights()
+        """A transformers model of `config`, with every weight from the checkpoint. It is in
+        float32 or, if it is large enough to be streamed, in the job's dtype."""
+        files = self._weight_files()
         try:
             with quiet(hide_progress=True):
+                large = sum(map(_count_weights, files)) >= STREAMED
+                source = {"state_dict": _stored(files, self._dtype)} if large else {}
                 model, found = model_class.from_pretrained(
-                    folder,
+                    None if large else files[0].parent,
                     config=config,
-                    dtype=torch.float32,
+                    dtype=self._dtype if large else torch.float32,
                     use_safetensors=True,
                     trust_remote_code=False,
                     local_files_only=True,
                     ignore_mismatched_sizes=True,
                     output_loading_info=True,
+                    **source,
                     **options,
                 )
         except MemoryError:
@@ -75,7 +87,9 @@ class Checkpoint:
 
         try:
             with quiet(hide_progress=True):
-                tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+                tokenizer = AutoTokenizer.from_pretrained(
+                    self.name, revision=self.commit or self._revision, trust_remote_code=False
+                )
         except Exception as error:
             raise self._error(f"has no tokenizer that loads ({describe(error)}).") from error
         # With no files to read, transformers makes a tokenizer of the special tokens alone.
@@ -89,24 +103,41 @@ class Checkpoint:
             raise SpecError.at("inputs.text", f"{shown(texts[rows.index([])])} has no tokens.")
         return rows
 
-    def _folder_of_weights(self) -> Path:
-        if path := self._file(_WEIGHTS):
-            return path.parent
-        index = self._file(_INDEX)
-        if index is None:
-            raise self._error(
-                f"has no {_WEIGHTS}. Pickled weights can run code and are never read: "
-                "save the model again with save_pretrained."
-            )
+    def _weight_files(self) -> list[Path]:
+        # Offline, the hub cannot say that a file is absent, so those in the cache are tried first.
+        cached = (name for name in (_WEIGHTS, _INDEX) if self._is_cached(name))
+        for name in [*cached, _WEIGHTS, _INDEX]:
+            if path := self._file(name):
+                return [path] if name == _WEIGHTS else self._shards(path)
+        raise self._error(
+            f"has no {_WEIGHTS}. Pickled weights can run code and are never read: "
+            "save the model again with save_pretrained."
+        )
+
+    def _shards(self, index: Path) -> list[Path]:
+        paths = []
         for shard in sorted({str(s) for s in self._json(index).get("weight_map", {}).values()}):
             beside = Path(shard).name == shard and shard.endswith(".safetensors")
-            if not beside or self._file(shard) is None:
+            if not beside or (path := self._file(shard)) is None:
                 raise self._error(f"lists {shown(shard)}, which is not a safetensors file in it.")
-        return index.parent
+            paths.append(path)
+        if not paths:
+            raise self._error(f"has a {_INDEX} that lists no file.")
+        return paths
+
+    def _is_cached(self, name: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = self.commit and try_to_load_from_cache(self.name, name, revision=self.commit)
+        return isinstance(found, str)
 
     def _file(self, name: str) -> Path | None:
         """One of its files, fetched if need be; None if it has none of that name."""
         if Path(self.name).is_dir():
+            if self._revision:
+                raise SpecError.at(
+                    "revision", f"{self.name!r} is a folder, which has none. Remove it."
+                )
             path = Path(self.name, name)
             return path if path.is_file() else None
         if Path(self.name).exists():
@@ -115,16 +146,23 @@ class Checkpoint:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.name, name))
+            # Every file comes from one commit, even if the branch moves meanwhile.
+            path = Path(hf_hub_download(self.name, name, revision=self.commit or self._revision))
+        except errors.RevisionNotFoundError:
+            message = f"{self.name!r} has no branch, tag or commit {shown(self._revision)}."
+            raise SpecError.at("revision", message) from None
         except Exception as error:
             unreachable = isinstance(error, errors.LocalEntryNotFoundError)
             absent = isinstance(error, errors.EntryNotFoundError) and not unreachable
             if absent and name != "config.json":
                 return None
             raise self._error(
-                "is not a folder here, and the hub download failed. Check the name, the network "
-                f"and, for a private model, HF_TOKEN ({describe(error)[:200]})."
+                "is not a folder here, and the hub download failed. Check the name, the revision "
+                "and the network. A private model needs HF_TOKEN, which a worker passes to its "
+                f"jobs only with PARITY_JOB_VARIABLES=HF_TOKEN ({describe(error)[:200]})."
             ) from error
+        self.commit = path.parent.name
+        return path
 
     def _json(self, path: Path) -> dict[str, Any]:
         try:
@@ -137,6 +175,25 @@ class Checkpoint:
 
     def _error(self, rest: str) -> SpecError:
         return SpecError.at("pretrained", f"{self.name!r} {rest}")
+
+
+def _count_weights(path: Path) -> int:
+    with safe_open(path, "pt") as file:
+        return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+
+
+def _stored(files: Sequence[Path], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Read one tensor at a time, where transformers would map every shard at once."""
+    weights = {}
+    for path in files:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+        for name in names:
+            with safe_open(path, "pt") as file:  # Closing it lets go of the pages that were read.
+                tensor = file.get_tensor(name)
+                matrix = tensor.is_floating_point() and is_matrix(tensor)
+                weights[name] = stored_copy(tensor, dtype if matrix else None)
+    return weights
 
 
 Config = TypeVar("Config", bound=TransformersConfig)

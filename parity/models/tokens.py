@@ -104,7 +104,14 @@ class TextModel(Model):
 
     def __init__(self, case: Case) -> None:
         super().__init__(case)
-        self.checkpoint = Checkpoint(case.spec.pretrained) if case.spec.pretrained else None
+        spec, dtype = case.spec, getattr(torch, case.spec.dtype)
+        self.checkpoint = (
+            Checkpoint(spec.pretrained, spec.revision, dtype) if spec.pretrained else None
+        )
+
+    def facts(self) -> Mapping[str, Any]:
+        commit = self.checkpoint and self.checkpoint.commit
+        return {"checkpoint.commit": commit} if commit else {}
 
     def speller(self, vocabulary: int) -> Callable[[int], str]:
         # Narrower logits are of classes, not of tokens.

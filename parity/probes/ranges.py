@@ -97,7 +97,10 @@ class _RmsNorms(TorchFunctionMode):
 def value_ranges(pair: Pair, trial: Trial) -> ValueRanges:
     """From the reference in float32 or wider, with gradients on, which turns fused layers off."""
     dtype = torch.promote_types(pair.dtype, torch.float32)
-    instance, watcher = pair.reference.instance(dtype, trial.weights, fresh=True), _Watcher()
+    instance, watcher = (
+        pair.reference.instance(dtype, trial.weights, fresh=True, streamed=True),
+        _Watcher(),
+    )
     with watcher.active(), _RmsNorms() as rms_norms:
         spreads = instance.run(Request(example=trial.example, grad=pair.plan.grad)).spreads
     fused = max(watcher.ranges.fused_norm, rms_norms.largest)

@@ -30,6 +30,13 @@ def assemble(
     )
 
 
+def cut_short(report: Report, why: str) -> Report:
+    """Of a job that was stopped. It fails if a case did, and is never a pass."""
+    verdict = Verdict.FAIL if report.verdict == Verdict.FAIL else Verdict.INCONCLUSIVE
+    found = "" if report.verdict == Verdict.PASS or not report.cases else f" {report.summary}"
+    return report.model_copy(update={"verdict": verdict, "summary": why + found})
+
+
 def resolved(specs: Sequence[Spec]) -> dict[str, Any] | list[dict[str, Any]]:
     """The specs with their defaults filled in, as data that runs the same job again."""
     documents = []

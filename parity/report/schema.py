@@ -133,7 +133,7 @@ class CaseReport(Part):
     diagnosis: Diagnosis | None = None
     error: CaseError | None = None
     notes: list[str] = []
-    reused_runs: int = Field(default=0, description="The reference's, from earlier jobs.")
+    reused_runs: int = Field(default=0, description="Always 0, except in older reports.")
     seconds: float = 0.0
 
     @property

@@ -118,6 +118,8 @@ def _save_tensors(folder: Path, spec: Spec, pair: Pair, outcome: Outcome | None)
     failed = (outcome.trial if outcome else None) or original
     # Other inputs than these cannot stand in for the spec's own: they are only found again.
     ordinary = failed.precision and failed.values and not (failed.tied or failed.guarded)
+    # A model that was cut down for the probes has other weights than the spec's.
+    ordinary = ordinary and not (outcome and outcome.pair and failed.weights)
     trial = failed if ordinary and _is_like(failed.example, pair.example) else original
     seeded = {n: t for n, t in pair.reference.weights.items() if isinstance(t, nn.Parameter)}
     choices = [trial.weights] if spec.pretrained else [{**seeded, **trial.weights}, trial.weights]

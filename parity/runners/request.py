@@ -54,6 +54,8 @@ class Request:
     #: Whether gradients are enabled, and whether the backward pass is then made.
     grad: bool = False
     backward: bool = False
+    #: Add up each weight matrix's gradient in groups of so many rows; 1 keeps it whole.
+    condense: int = 1
     #: For dropout and the like. Default: the job's.
     seed: int | None = None
     #: Run on a new copy of the side, which no earlier call has left state in.

@@ -19,13 +19,25 @@ from parity.runners.request import Request, Weights, call_once
 from parity.runners.result import Result
 from parity.runners.torch.copying import distinct
 from parity.runners.torch.weights.mapping import WeightMap, weights_of
+from parity.runners.torch.weights.sharing import Borrowed
+from parity.runners.torch.weights.storage import STREAMED
 from parity.spec.contract import Contract
 
 if TYPE_CHECKING:
     from parity.runners.torch.instance import Instance
 
-# From this many weights on, a spare copy of the model is worth freeing: 128 MB in float64.
-_LARGE = 2**24
+#: From this many weights on, a pass takes long enough to be worth sparing.
+LARGE = 2**24
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a side is fitted into an accelerator that cannot hold everything."""
+
+    #: Its matrices stay on the host, and each is sent over when it is read.
+    weights_on_host: bool = False
+    #: Its widened runs are made on the host.
+    oracle_on_host: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +75,8 @@ class Runner(ABC):
     optimizer: Mapping[str, Any] = field(default_factory=dict)
     contract: Contract = field(default_factory=Contract)
     progress: Progress = field(default_factory=Progress)
+    placement: Placement = Placement()
+    borrowed: Borrowed = field(default_factory=Borrowed)
     #: Where it runs or was recorded, if that is not this process.
     environment: Environment | None = None
     #: How many passes it has been asked for.
@@ -110,10 +124,12 @@ class Runner(ABC):
         *,
         fresh: bool = False,
         writable: bool = False,
+        streamed: bool = False,
     ) -> "Instance":
         """The module that serves requests with this dtype and these weights, or a `fresh` one.
 
-        Its parameters may share memory with other instances', unless it is `writable`.
+        Its parameters may share memory with other instances', unless it is `writable`. A
+        `streamed` one is only for running: in a model that is, its matrices are not yet in `dtype`.
         """
         raise self.cannot("show its modules")
 
@@ -140,7 +156,11 @@ class Runner(ABC):
 
     @property
     def is_large(self) -> bool:
-        return self.weight_count >= _LARGE
+        return self.weight_count >= LARGE
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.weight_count >= STREAMED
 
     def common_fields(self) -> dict[str, Any]:
         """The arguments that make another kind of runner for the same side."""

@@ -15,12 +15,14 @@ _NOTABLE = re.compile(
     r"|(?!aten::|autograd::|torch::|detach|__|Pregraph|AOTDisp|PythonDisp|TorchDynamo|entire_)"
     r"(?!.*Backward\d$)"
 )
-# Torch chooses what runs inside these, by dtype among other things.
-_TORCHS_OWN = re.compile(r"aten::|.*Backward\d$|.*(AccumulateGrad|CopySlices|CopyBackwards)")
+# Torch chooses what runs inside these, by dtype among other things; or `streaming.py` does.
+_TORCHS_OWN = re.compile(
+    r"aten::|.*Backward\d$|.*(AccumulateGrad|CopySlices|CopyBackwards)|Streamed"
+)
 # These compute nothing, and come and go with the dtype.
 _BOOKKEEPING = re.compile(
     r"aten::(to|_to_copy|type_as|copy_|clone|contiguous|detach_?|lift_fresh|empty.*|equal|item)$"
-    r"|detach|PythonDispatchMode|autograd::|.*Backward\d$|torch::autograd"
+    r"|detach|PythonDispatchMode|autograd::|.*Backward\d$|torch::autograd|Streamed"
 )
 
 

@@ -43,6 +43,8 @@ def resolve_family(spec: Spec) -> Family:
             "pretrained",
             f"{family.name} cannot load {spec.pretrained!r}. Remove it, or use one of: {able}.",
         )
+    if spec.revision and not spec.pretrained:
+        raise SpecError.at("revision", "It pins a checkpoint. Set pretrained, or remove it.")
     if spec.size == "tiny" and not family.shrinks:
         raise SpecError.at("size", f"{family.name} has no tiny size. Set its sizes in config.")
     return family

@@ -158,6 +158,9 @@ class Spec(Settings):
     pretrained: Text | None = Field(
         default=None, description="A hub name or a folder. Default: random weights from `seed`."
     )
+    revision: Text | None = Field(
+        default=None, description="The branch, tag or commit of `pretrained` on the hub."
+    )
     size: Annotated[Literal["full", "tiny"], AnyCase] = Field(
         default="full",
         description="`tiny` shrinks an architecture but still uses all its features.",

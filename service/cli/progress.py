@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from parity.report.progress import Stage
+from parity.report.progress import PlainLines, Stage
 from parity.report.schema import CaseReport
 
 from ..isolation.supervisor import Update
@@ -18,7 +18,7 @@ class ProgressLine:
         self.is_terminal = sys.stderr.isatty()
         self._console = Console(stderr=True, force_terminal=self.is_terminal, quiet=quiet)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
-        self._last_said = ""
+        self._last_said, self._lines = "", PlainLines(self.say)
 
     def show(self, update: Update, done: int, total: int) -> None:
         """Show an update from a local job. What the job prints is passed on even if quiet."""
@@ -27,11 +27,15 @@ class ProgressLine:
             sys.stderr.buffer.write(update)
             sys.stderr.buffer.flush()
         elif isinstance(update, Stage):
-            self.status(f"[{done + 1}/{total}] {activity(update.side, update.stage, update.probe)}")
+            self.stage(update, f"[{done + 1}/{total}] ")
         elif isinstance(update, CaseReport) and (total > 1 or not self.is_terminal):
             self.say(f"[{done}/{total}] {update.verdict:<5} {update.name}")
         elif not self._live.is_started and not done:
             self.status("Starting the engine")
+
+    def stage(self, stage: Stage, prefix: str) -> None:
+        self._lines.show(stage, prefix, activity=not self.is_terminal)
+        self.status(f"{prefix}{stage}")
 
     def status(self, text: str) -> None:
         """Replace the redrawn line."""
@@ -48,10 +52,6 @@ class ProgressLine:
     def close(self) -> None:
         """Remove the redrawn line. A later `status` brings it back."""
         self._live.stop()
-
-
-def activity(side: str | None, stage: str, probe: str | None) -> str:
-    return " ".join(filter(None, (side, stage, probe and f"(probe {probe})")))
 
 
 def _printable(text: str) -> str:

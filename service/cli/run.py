@@ -2,9 +2,11 @@
 
 import os
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import typer
 
 from .options import AsJson, Quiet, SpecFile
 from .outputs import Html, Junit, Markdown, Outputs
@@ -29,7 +31,13 @@ def run(
     specs = [anchored(each, folder) for each in specs]
     outputs = Outputs(as_json=as_json, html=html, junit=junit, markdown=markdown)
     outputs.check()
-    outputs.deliver(run_here(specs, quiet))
+    try:
+        outputs.deliver(run_here(specs, quiet))
+    except KeyboardInterrupt as interrupt:
+        if (report := getattr(interrupt, "report", None)) and report.cases:
+            with suppress(typer.Exit):  # The exit status stays that of an interrupt.
+                outputs.deliver(report)
+        raise
 
 
 def read_specs(path: Path) -> tuple[list["Spec"], Path]:

@@ -105,15 +105,15 @@ def _for_server(spec: "Spec", folder: Path, client: "Client") -> "Spec":
 
 
 def _follow(client: "Client", job: dict[str, Any], progress: "ProgressLine") -> dict[str, Any]:
-    from .progress import activity
+    from parity.report.progress import Stage
 
     while job["state"] in ("queued", "running"):
         now, done = job["progress"] or {}, f"[{job['cases_done']}/{job['cases_total']}]"
         if now.get("blocked"):
             progress.say(now["blocked"])
         elif running := now.get("running"):
-            first = running[0]
-            progress.status(f"{done} {activity(first['side'], first['stage'], first['probe'])}")
+            known = {k: v for k, v in running[0].items() if k in Stage.__dataclass_fields__}
+            progress.stage(Stage(**known), f"{done} ")
             if job["cases_done"] and not progress.is_terminal:
                 progress.say(f"{done} cases done")
         else:

@@ -11,7 +11,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from parity.core.errors import Refusal, SpecError, describe
 from parity.core.registry import load
 from parity.core.settings import validate
-from parity.report.progress import Event, Stage, Undiagnosed
+from parity.report.progress import Event, Provisional, Stage
 from parity.report.schema import Environment
 from parity.spec.schema import Spec
 
@@ -37,10 +37,9 @@ def main(descriptor: int) -> NoReturn:
     def send(kind: str, text: str) -> None:
         channel.sendall(f"{kind} {text}\n".encode())
 
-    afterwards = ExitStack()
     if request := _await_request(channel):
         try:
-            _run(json.loads(request), send, afterwards)
+            _run(json.loads(request), send)
             last = "end", "null"
         except SpecError as error:
             last = "refused", json.dumps([asdict(problem) for problem in error.problems])
@@ -53,7 +52,6 @@ def main(descriptor: int) -> NoReturn:
             with suppress(Exception):
                 stream.flush()
         send(*last)
-    afterwards.close()
     os._exit(0)
 
 
@@ -71,7 +69,6 @@ class _RequestArrived(BaseException):
 def _warm_up(channel: socket.socket) -> None:
     """Run a tiny job while idle, to pay the costs of any first run: copying the parent's memory
     pages, and torch's lazy set-up. Those are a third of a small job's time."""
-    from parity.cache.store import Store
     from parity.engine import run_specs
 
     def listener(event: Event) -> None:
@@ -80,8 +77,7 @@ def _warm_up(channel: socket.socket) -> None:
             raise _RequestArrived
 
     with suppress(_RequestArrived, Exception):
-        null_store = Store(Path(os.devnull), 2**30)
-        run_specs([validate(Spec, _WARM_UP_SPEC)], listener=listener, store=null_store)
+        run_specs([validate(Spec, _WARM_UP_SPEC)], listener=listener)
 
 
 def adopt_orphans() -> None:
@@ -102,12 +98,12 @@ def _set_up_process() -> None:
 def _encode(event: Event) -> tuple[str, str]:
     if isinstance(event, Stage):
         return "stage", json.dumps(vars(event))
-    if isinstance(event, Undiagnosed):
-        return "undiagnosed", event.model_dump_json()
+    if isinstance(event, Provisional):
+        return "provisional", event.model_dump_json()
     return "environment" if isinstance(event, Environment) else "case", event.model_dump_json()
 
 
-def _run(request: dict[str, Any], send: Callable[[str, str], None], afterwards: ExitStack) -> None:
+def _run(request: dict[str, Any], send: Callable[[str, str], None]) -> None:
     def listener(event: Event) -> None:
         send(*_encode(event))
 
@@ -116,9 +112,10 @@ def _run(request: dict[str, Any], send: Callable[[str, str], None], afterwards: 
 
         listener(describe_environment())
         return
-    from parity.cache.store import Store
     from parity.engine import run_specs
+    from parity.runners import memory
 
+    memory.supervised_limit = request["memory"]
     if request["threads"]:
         load("torch:set_num_threads")(request["threads"])
     os.chdir(request["folder"])
@@ -127,12 +124,7 @@ def _run(request: dict[str, Any], send: Callable[[str, str], None], afterwards: 
     if request["bundle"]:
         load("parity.repro:write_bundle")(specs[0], Path(request["bundle"]))
     else:
-        store = Store.of_size(request["cache_size"])
-        run_specs(specs, listener=listener, only=request["only"], provisional=True, store=store)
-        if store and request["flush_after_report"]:
-            afterwards.callback(store.flush)
-        elif store:
-            store.flush()
+        run_specs(specs, listener=listener, only=request["only"], provisional=True)
 
 
 if __name__ == "__main__":

@@ -114,7 +114,7 @@ class WarmParent:
     def __init__(self, environment: Mapping[str, str], *, keep_spare: bool = False) -> None:
         self._environment = {**_DEFAULTS, **environment}
         self._lock = threading.Lock()
-        self.keeps_spare = keep_spare
+        self._keeps_spare = keep_spare
         self._spare: Child | None = None
         #: Holds the jobs' folders. The parent removes it when it exits, even if we were killed.
         self.scratch = Path(tempfile.mkdtemp(prefix="parity-"))
@@ -143,7 +143,7 @@ class WarmParent:
                 spare.close()
                 spare = None
             child = spare or self._fork()
-            if self.keeps_spare:  # The next job then does not wait for its fork.
+            if self._keeps_spare:  # The next job then does not wait for its fork.
                 self._spare = self._fork()
             return child
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from parity.core.errors import Problem, SpecError
 from parity.report.assembly import error_case
-from parity.report.progress import Event, Stage, Undiagnosed
+from parity.report.progress import Event, Provisional, Stage
 from parity.report.schema import CaseError, CaseReport, Environment
 from parity.report.summary import size
 from parity.spec.cases import Case, expand
@@ -34,8 +34,6 @@ class Limits:
     #: Applies to each case, not the whole job: a long sweep is not a hang.
     seconds: float | None = None
     memory: int | None = None
-    #: Bytes of disk for caching the reference's results.
-    cache: int = 0
 
 
 class ProcessDied(Exception):
@@ -55,21 +53,21 @@ class Supervisor:
     threads: int | None = None
 
     def updates(self, only: Sequence[int]) -> Generator[Update, None, None]:
-        """Gives exactly one `CaseReport` for each of `only`, unless the engine raises `SpecError`.
-        Closing the iterator kills the process."""
+        """Gives exactly one final `CaseReport` for each of `only`, unless the engine raises
+        `SpecError`. Closing the iterator kills the process."""
         remaining = dict.fromkeys(only)
         while remaining:
             yield from self._one_process(remaining)
 
     def _one_process(self, remaining: dict[int, None]) -> Iterator[Update]:
         """Takes at least one case out of `remaining`."""
-        stage, undiagnosed, cause = None, None, "The process ended without a result."
+        stage, provisional, cause = None, None, "The process ended without a result."
         try:
             request = self._request(list(remaining))
             with closing(_watch(self.parent.fork(), request, self.limits)) as updates:
                 for update in updates:
-                    if isinstance(update, Undiagnosed):
-                        undiagnosed = update
+                    if isinstance(update, Provisional):
+                        yield (provisional := update)
                     elif not isinstance(update, CaseReport):
                         stage = update if isinstance(update, Stage) else stage
                         yield update
@@ -80,13 +78,11 @@ class Supervisor:
             cause = str(error)
         if not remaining:
             return
-        if undiagnosed is not None and undiagnosed.index in remaining:
-            notes = [*undiagnosed.notes, f"Diagnosis was cut short. {cause}"]
-            report = CaseReport(**dict(undiagnosed) | {"notes": notes})
-        else:
-            if stage is None or stage.case not in remaining:
-                stage = Stage(next(iter(remaining)), None, "start")
-            report = error_at(expand(self.specs, [stage.case])[0], stage, cause)
+        if stage is None or stage.case not in remaining:
+            stage = Stage(next(iter(remaining)), None, "start")
+        report = error_at(expand(self.specs, [stage.case])[0], stage, cause)
+        if provisional is not None and provisional.index == report.index:
+            report = provisional.stopped(cause, report.error)
         del remaining[report.index]
         yield f"{report.name}: {cause}\n".encode(errors="replace")
         yield report
@@ -100,9 +96,7 @@ class Supervisor:
             "bundle": bundle,
             "specs": [spec.to_data() for spec in self.specs],
             "only": only,
-            "cache_size": self.limits.cache,
-            # A worker's parent outlives the job, so the cache can be written after the report.
-            "flush_after_report": self.parent.keeps_spare,
+            "memory": self.limits.memory,
             "threads": self.threads,
             "folder": str(self.folder),
             "import_path": [str(path) for path in self.import_path],
@@ -162,7 +156,7 @@ def _follow(child: Child, selector: selectors.BaseSelector, limits: Limits) -> I
                     if (event := _decode(line)) is None:
                         return
                     yield event
-                    if isinstance(event, CaseReport):
+                    if type(event) is CaseReport:
                         case_started = time.monotonic()
         # Only after its events, so that none sent before a crash is lost.
         elif child.status in ready:
@@ -211,8 +205,8 @@ def _decode(line: bytearray) -> Event | None:
                 return Stage(**json.loads(text))
             case b"case":
                 return CaseReport.model_validate_json(text)
-            case b"undiagnosed":
-                return Undiagnosed.model_validate_json(text)
+            case b"provisional":
+                return Provisional.model_validate_json(text)
             case b"environment":
                 return Environment.model_validate_json(text)
             case b"end":

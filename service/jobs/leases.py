@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from parity.report.progress import Stage
+from parity.report.progress import Provisional, Stage
 from parity.report.schema import CaseReport, Environment
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
@@ -20,6 +20,7 @@ from ..store.tables import WAITING, cases, documents, jobs, logs, shards
 from . import planning
 from .lifecycle import finish, lock_job, publish_end, store_cases
 from .needs import Needs, check_memory
+from .queries import FOUND, without_found
 from .routing import read_needs
 from .submission import spec_columns
 
@@ -55,6 +56,7 @@ class Lease:
         environment: Environment | None = None,
         reports: Sequence[CaseReport] = (),
         stage: Stage | None = None,
+        provisional: Provisional | None = None,
         log: str = "",
         last: bool = False,
     ) -> None:
@@ -68,7 +70,9 @@ class Lease:
             if log:
                 self._append_log(connection, log)
             if stage and not last:
-                connection.execute(shards.update().where(self._leased).values(stage=asdict(stage)))
+                found = provisional and provisional.model_dump_json(exclude={"tensors"})
+                stored = asdict(stage) | {FOUND: found}
+                connection.execute(shards.update().where(self._leased).values(stage=stored))
             if not last:
                 return
             connection.execute(shards.delete().where(self._leased))
@@ -198,5 +202,5 @@ def take_lease(service: Service, job_id: str, workflow_id: str, worker_id: str) 
         if remaining and job.cases_done:
             done = set(connection.scalars(sa.select(cases.c.index).where(cases.c.job_id == job_id)))
             remaining = [index for index in remaining if index not in done]
-    stage = Stage(**shard.stage) if shard.stage else None
+    stage = Stage(**without_found(shard.stage)) if shard.stage else None
     return Lease(service, job, shard.id, token, shard.starts, specs, remaining, stage)

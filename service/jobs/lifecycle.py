@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from parity.report.assembly import assemble
 from parity.report.base import Verdict
+from parity.report.progress import Provisional
 from parity.report.schema import CaseReport, Environment, Report
 from parity.report.tensors import TensorRow
 
@@ -19,7 +20,7 @@ from ..logs import job_context, log
 from ..store.columns import now
 from ..store.records import Job, State
 from ..store.tables import cases, documents, jobs, shards
-from .queries import get_case, list_cases, no_such_job, select_job
+from .queries import FOUND, get_case, list_cases, no_such_job, select_job
 from .routing import dispatch
 
 _ROWS = TypeAdapter(list[TensorRow])
@@ -44,6 +45,10 @@ def cancel_within(service: Service, connection: sa.Connection, job_id: str, summ
         raise no_such_job(job_id)
     if job.state.final:
         return job
+    stages = connection.scalars(sa.select(shards.c.stage).where(shards.c.job_id == job_id))
+    if unfinished := [stage[FOUND] for stage in stages if stage and stage.get(FOUND)]:
+        stopped = [Provisional.model_validate_json(each).stopped(summary) for each in unfinished]
+        store_cases(connection, job_id, stopped)
     found = outcome_columns(_assembled(connection, job))
     if found.pop("verdict") != Verdict.FAIL:
         return _end(service, connection, job, state=State.CANCELLED, summary=summary)

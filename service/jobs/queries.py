@@ -164,6 +164,14 @@ def get_log(connection: sa.Connection, job_id: str) -> str:
     return "".join(connection.scalars(chunks))
 
 
+#: In a shard's stored stage, the key of what its case has found so far.
+FOUND = "found"
+
+
+def without_found(stage: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in stage.items() if key != FOUND}
+
+
 def get_progress(service: Service, connection: sa.Connection, job: Job) -> Progress | None:
     """None once the job has ended."""
     if job.state.final:
@@ -179,7 +187,11 @@ def get_progress(service: Service, connection: sa.Connection, job: Job) -> Progr
     if job.state == State.QUEUED:
         ahead = (jobs.c.state == State.QUEUED, jobs.c.created_at < job.created_at)
         position = connection.scalar(sa.select(sa.func.count()).where(*ahead))
-    running = [Activity(worker=r.worker_id, **r.stage or {}) for r in rows if r.state == "running"]
+    running = [
+        Activity(worker=r.worker_id, **without_found(r.stage or {}))
+        for r in rows
+        if r.state == "running"
+    ]
     return Progress(position=position, blocked=blocked, running=running)
 
 

@@ -95,6 +95,9 @@ class Activity(Record):
     side: str | None = None
     stage: str = "start"
     probe: str | None = None
+    block: str | None = Field(default=None, description="The module that is being judged alone.")
+    seconds_left: int | None = Field(default=None, description="An estimate, for this case.")
+    first_verdict: str | None = Field(default=None, description="On the case as given.")
 
 
 class Progress(Record):

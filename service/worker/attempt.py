@@ -14,7 +14,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from parity.core.errors import Refusal, SpecError, describe
 from parity.core.settings import validate
-from parity.report.progress import Stage
+from parity.report.progress import Provisional, Stage
 from parity.report.schema import CaseReport, Environment
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
@@ -71,6 +71,8 @@ class ShardAttempt:
     _output: str = ""
     _stage: Stage | None = None
     _environment: Environment | None = None
+    #: Stored with the stage, for a cancel to keep.
+    _provisional: Provisional | None = None
 
     def run(self) -> None:
         """Raises `LeaseLost` or `Interrupted` if it had to stop; the process is then killed."""
@@ -125,7 +127,7 @@ class ShardAttempt:
             specs=localize_specs(self._specs(), lease.remaining or None, folders, fetch),
             folder=home,
             import_path=[] if lease.job.source is None else [home],
-            limits=Limits(settings.job_timeout, self.offer.memory, settings.cache_size),
+            limits=Limits(settings.job_timeout, self.offer.memory),
         )
 
     def _retry(self, call: Callable[[], Result]) -> Result:
@@ -162,6 +164,8 @@ class ShardAttempt:
             self._stage = update
         elif isinstance(update, Environment):
             self._environment = update
+        elif isinstance(update, Provisional):
+            self._provisional = Provisional(**dict(_as_written(update, self._aliases)))
         elif isinstance(update, CaseReport):
             self._reports.append(_as_written(update, self._aliases))
             if self.lease.remaining:
@@ -186,6 +190,7 @@ class ShardAttempt:
             environment=self._environment,
             reports=self._reports,
             stage=self._stage,
+            provisional=self._provisional,
             log=self._output,
             last=last,
         )

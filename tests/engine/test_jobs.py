@@ -8,7 +8,7 @@ import torch
 
 import parity
 from parity.engine import run_specs
-from parity.report.progress import Stage, Undiagnosed
+from parity.report.progress import Provisional, Stage
 from parity.report.schema import CaseReport, Environment
 from parity.spec.loading import load_specs
 from tests.engine.blocks import activations
@@ -97,7 +97,7 @@ def test_results_arrive_as_they_are_ready(own):
     report = run_specs(specs, listener=events.append, only={0, 1}, provisional=True)
     assert isinstance(events[0], Environment)
     kinds = [type(e) for e in events if not isinstance(e, Stage)]
-    assert kinds == [Environment, CaseReport, Undiagnosed, CaseReport]
+    assert kinds == [Environment, Provisional, CaseReport, Provisional, Provisional, CaseReport]
     assert Stage(1, "candidate", "backward") in events[events.index(report.cases[0]) :]
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
@@ -19,9 +18,6 @@ from parity.models.pretrained import quiet
 from parity.models.tokens import TextModel
 from parity.runners.example import Example
 from parity.spec.cases import Case
-
-# A comparison needs at least this much: float32 weights for two sides, and a float64 copy.
-_BYTES_PER_WEIGHT = 16
 
 
 class TransformersModel(TextModel):
@@ -44,7 +40,8 @@ class TransformersModel(TextModel):
     def module(self, overrides: Mapping[str, Any]) -> nn.Module:
         with quiet():
             plan = blueprint(self.case, self.checkpoint, overrides) if overrides else self._plan
-            _require_memory(plan)
+            if overrides:
+                _outline(plan)
             if self.checkpoint and not plan.tiny:
                 module: Any = self.checkpoint.load(plan.model_class, copy.deepcopy(plan.config))
             else:
@@ -54,6 +51,9 @@ class TransformersModel(TextModel):
             module.loss_type = "ForCausalLM"
         assert isinstance(module, nn.Module)
         return module
+
+    def outline(self) -> nn.Module:
+        return _outline(self._plan)
 
     def cast(self, module: Any, dtype: torch.dtype) -> Any:
         """Cast as `from_pretrained(dtype=...)` does: rotary tables and some layers stay float32."""
@@ -68,8 +68,8 @@ class TransformersModel(TextModel):
         wide |= set(module._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             kept = any(re.search(pattern.replace("*", ".*"), name) for pattern in wide)
-            if tensor.is_floating_point() and not kept:
-                tensor.data = tensor.data.to(dtypes.get(name, dtype))
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.to(torch.float32 if kept else dtypes.get(name, dtype))
         return module
 
     def example(self, inputs: Inputs) -> Example:
@@ -103,20 +103,12 @@ def _new(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     return model_class._from_config(copy.deepcopy(config), dtype=dtype)
 
 
-def _require_memory(plan: Blueprint) -> None:
-    name = plan.model_class.__name__
+def _outline(plan: Blueprint) -> nn.Module:
     try:
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            meta_model = _new(plan.model_class, plan.config, torch.float32)
+        with quiet(), torch.device("meta"), torch.random.fork_rng(devices=[]):
+            module: nn.Module = _new(plan.model_class, plan.config, torch.float32)
     except Exception as error:
+        name = plan.model_class.__name__
         message = f"transformers cannot build {name} from it ({describe(error)[:300]})."
         raise SpecError.at("config", message) from error
-    count = sum(tensor.numel() for tensor in (*meta_model.parameters(), *meta_model.buffers()))
-    needed, present = count * _BYTES_PER_WEIGHT, psutil.virtual_memory().total
-    if needed > present:
-        raise SpecError.at(
-            "config",
-            f"{name} has {count / 1e9:.1f} billion weights at these sizes, so comparing it takes "
-            f"over {needed / 2**30:.0f} GiB; this machine has {present / 2**30:.0f}. "
-            + ("Set smaller sizes." if plan.tiny else "Add size: tiny, or set smaller sizes."),
-        )
+    return module

@@ -90,4 +90,7 @@ def elements(config: Config, inputs: Inputs) -> int:
     # A pasted config.json states full sizes that `size: tiny` is about to replace.
     if "transformers_version" in keys or "architectures" in keys:
         return inputs.batch * inputs.seq_len**2
-    return width * (vocabulary + 12 * layers * width) + inputs.batch * inputs.seq_len * per_token
+    weights = width * (vocabulary + 12 * layers * width)
+    # A large model is streamed, and then needs about what its largest module does.
+    held = min(weights, max(2**26, 4 * width**2, weights // 256))
+    return held + inputs.batch * inputs.seq_len * per_token

@@ -19,7 +19,7 @@ from parity.spec.cases import Case, changed, expand
 from parity.spec.paths import local_paths
 
 #: The keys that a spec takes from its bundle.
-INHERITED = ("config", "pretrained", "size", "inputs", "dtype", "mode", "seed")
+INHERITED = ("config", "pretrained", "revision", "size", "inputs", "dtype", "mode", "seed")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -72,7 +72,7 @@ class Recording:
         defaults = type(spec)(model=spec.model).model_dump(mode="json", include=set(INHERITED))
         for key in INHERITED:
             # A checkpoint may lie in another folder here; its weights come from the bundle.
-            if stated[key] not in (recorded[key], defaults[key]) and key != "pretrained":
+            if stated[key] not in (recorded.get(key), defaults[key]) and key != "pretrained":
                 raise SpecError.at(
                     key,
                     f"Got {shown(stated[key])}, but {self._name} was recorded with "

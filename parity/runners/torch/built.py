@@ -16,10 +16,17 @@ from parity.runners.example import Example, cast
 from parity.runners.request import Weights
 from parity.runners.runner import Abilities
 from parity.runners.torch.context import Context
-from parity.runners.torch.copying import Template, as_module, distinct, is_plain, private_copy
-from parity.runners.torch.patches import Patches, captured
-from parity.runners.torch.runner import TorchRunner, copy_to, set_mode
-from parity.runners.torch.weights.inference import is_constant
+from parity.runners.torch.copying import (
+    Template,
+    as_module,
+    distinct,
+    is_plain,
+    private_copy,
+    set_mode,
+)
+from parity.runners.torch.patches import Patches, apply, captured
+from parity.runners.torch.runner import TorchRunner, Wanted, copy_to, linked_copy
+from parity.runners.torch.weights.inference import is_constant, same_values
 from parity.runners.torch.weights.links import Link, Piece, push
 from parity.runners.torch.weights.mapping import (
     WeightMap,
@@ -28,6 +35,8 @@ from parity.runners.torch.weights.mapping import (
     requested_links,
     weights_of,
 )
+from parity.runners.torch.weights.sharing import can_be_shared, writes_to_matrices
+from parity.runners.torch.weights.storage import stored_copy
 from parity.spec.schema import WeightSource
 
 
@@ -40,6 +49,8 @@ class BuiltRunner(TorchRunner):
     #: The model's own way to put the plain module in another dtype, applied after our cast.
     recast: Callable[[nn.Module, torch.dtype], nn.Module] = lambda module, dtype: module
     _map: WeightMap | None = None
+    #: Of a streamed model, the first build and its patches. Later instances are copies of it.
+    _first: tuple[Template, Patches] | None = field(default=None, init=False)
 
     @property
     def abilities(self) -> Abilities:
@@ -55,8 +66,24 @@ class BuiltRunner(TorchRunner):
     def plain_copy(
         self, dtype: torch.dtype | None, device: torch.device, weights: Weights, *, shared: bool
     ) -> nn.Module:
-        module = copy_to(self._source, dtype, device, weights, lambda _: shared)
+        if self.is_streamed and dtype is None:
+            return self._large_copy(device, weights, shared=shared)
+        module = copy_to(self._source, Wanted(dtype, device, weights, writable=not shared))
         return module if dtype is None else self.recast(module, dtype)
+
+    def _large_copy(self, device: torch.device, weights: Weights, *, shared: bool) -> nn.Module:
+        wanted = Wanted(None, device, weights, streamed=self.placement.weights_on_host)
+        module = copy_to(self._source, wanted)
+        # Our own builds write to no matrix.
+        ours = (self.implementation.build or "").startswith("parity.")
+        theirs = self.implementation.user_code or not ours
+        for name, weight in () if shared else module.named_parameters():
+            source = weights.get(name, self.weights.get(name))
+            if source is not None and weight.data_ptr() == source.data_ptr():
+                weight.data = (
+                    stored_copy(weight) if theirs or not can_be_shared(weight) else weight.data
+                )
+        return module
 
     def context(self, dtype: torch.dtype | None, device: torch.device) -> Context:
         example = self.example.to(device, dtype)
@@ -67,17 +94,58 @@ class BuiltRunner(TorchRunner):
     def _capturing_patches(self) -> AbstractContextManager[Patches]:
         return captured(self.plain) if self.implementation.user_code else nullcontext({})
 
-    def _make(
-        self, dtype: torch.dtype | None, device: torch.device, weights: Weights, writable: bool
-    ) -> tuple[nn.Module, WeightMap]:
+    def _make(self, wanted: Wanted) -> tuple[nn.Module, WeightMap]:
+        dtype, device, weights = wanted[:3]
         if self.implementation.build is None:
             self._map = self._map or identity_map(self.plain)
-            return self.plain_copy(dtype, device, weights, shared=not writable), self._map
+            if wanted.streamed:
+                return copy_to(self._source, wanted), self._map
+            return self.plain_copy(dtype, device, weights, shared=not wanted.writable), self._map
+        if not self.is_streamed:
+            return self._built(dtype, device, weights)
+        if self._first is None:
+            with self._capturing_patches() as patches:
+                module, weight_map = self._built(None, self.device, {})
+                self._share_unchanged(module, weight_map)
+            self._first = Template(module), patches
+        assert self._map is not None
+        if weights and (self._map.derived or not weights.keys() <= self._map.by_source.keys()):
+            rebuilt = Template(self._built(None, self.device, weights)[0])
+            return copy_to(rebuilt, wanted._replace(weights={})), self._map
+        apply(self._first[1])
+        return linked_copy(self._first[0], self._map, wanted), self._map
+
+    def _share_unchanged(self, module: nn.Module, weight_map: WeightMap) -> None:
+        """Free the matrices that the build was given copies of, and left as they were."""
+        stored, copies = weights_of(module), []
+        for link in weight_map.links:
+            source, own = self.weights[link.source.name], stored[link.target.name]
+            alike = (source.shape, source.dtype, source.device) == (
+                own.shape,
+                own.dtype,
+                own.device,
+            )
+            whole = link == Link(Piece(link.source.name), Piece(link.target.name))
+            shareable = (
+                can_be_shared(source) and can_be_shared(own) and isinstance(own, nn.Parameter)
+            )
+            if alike and whole and shareable and source.data_ptr() != own.data_ptr():
+                copies.append((link.source.name, source, own))
+        if copies and not writes_to_matrices(module, self.example, train=self.train):
+            for name, source, own in copies:
+                own.data = (
+                    self.borrowed.take(name, source) if same_values(source, own) else own.data
+                )
+
+    def _built(
+        self, dtype: torch.dtype | None, device: torch.device, weights: Weights
+    ) -> tuple[nn.Module, WeightMap]:
         if self._map is None:
             # Each build starts unpatched, or a patch that wraps a function would wrap it twice.
             with self._capturing_patches() as patches:
                 self._map, first = self._find_map()
-            if first is not None and not patches and dtype is None and not weights:
+            if first is not None and dtype is None and not weights:
+                apply(patches)
                 return first, self._map
         module = self._build(self.plain_copy(dtype, device, weights, shared=False), dtype, device)
         stored = weights_of(module)
@@ -113,6 +181,17 @@ class BuiltRunner(TorchRunner):
             for name, tensor in self.weights.items()
             if isinstance(tensor, nn.Parameter) and is_constant(tensor)
         }
+        if marked and self.is_streamed:
+            # A second build is dear, and needless if the function kept each of those tensors.
+            weight_map, module, kept = self._build_and_pair({})
+            if kept >= marked.keys():
+                return weight_map, module
+            del module
+        weight_map, module, _ = self._build_and_pair(marked)
+        return weight_map, None if marked else module
+
+    def _build_and_pair(self, marked: Weights) -> tuple[WeightMap, nn.Module, set[str]]:
+        """The last is the weights whose counterparts did not have to be inferred."""
         stored_on = next((tensor.device for tensor in self.weights.values()), self.device)
         plain = self.plain_copy(None, stored_on, marked, shared=True)
         source = self.plain_copy(None, self.device, marked, shared=False)
@@ -129,7 +208,7 @@ class BuiltRunner(TorchRunner):
                 for name, tensor in distinct(weights_of(module)).items()
                 if id(tensor) in names and tensor.shape == self.weights[names[id(tensor)]].shape
             ]
-        return establish(plain, module, known), None if marked else module
+        return establish(plain, module, known), module, {link.source.name for link in known}
 
 
 def _noise(tensor: Tensor, seed: int, name: str) -> Tensor:

@@ -39,7 +39,7 @@ def _is_users(value: object) -> bool:
     )
 
 
-def _parts(value: object) -> Iterator[tuple[str, Any]]:
+def parts_of(value: object) -> Iterator[tuple[str, Any]]:
     """What a callable or container refers to directly."""
     if isinstance(value, types.FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
@@ -72,7 +72,7 @@ def _is_users_callable(value: object) -> bool:
 
 def held(value: object, seen: set[int]) -> Iterator[tuple[str, nn.Module | Tensor]]:
     """The modules and tensors that a callable or container leads to, other than those `seen`."""
-    for name, part in _parts(value):
+    for name, part in parts_of(value):
         if id(part) not in seen:
             seen.add(id(part))
             if isinstance(part, nn.Module | Tensor):
@@ -90,13 +90,13 @@ def functions_in(value: object, seen: set[int]) -> Iterator[types.FunctionType]:
         seen.add(id(value))
         if isinstance(value, types.FunctionType):
             yield value
-        for _, part in _parts(value):
+        for _, part in parts_of(value):
             yield from functions_in(part, seen)
 
 
 def shell(function: types.FunctionType) -> types.FunctionType:
     """A twin of `function` with new, empty cells for whatever must be copied."""
-    parts = dict(_parts(function))
+    parts = dict(parts_of(function))
     cells = tuple(
         types.CellType() if name in parts and holds(parts[name]) else cell
         for name, cell in zip(

@@ -8,6 +8,7 @@ import copy
 import types
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -207,3 +208,15 @@ def _like(tensor: Tensor, values: Tensor) -> Tensor:
 
 def private_copy(module: nn.Module, convert: Callable[[str, Tensor], Tensor]) -> nn.Module:
     return Template(module).copy(convert)
+
+
+def set_mode(module: nn.Module, train: bool) -> nn.Module:
+    # The mode of an exported or frozen program was fixed when it was traced.
+    with suppress(NotImplementedError, AttributeError):
+        module.train(train)
+    registered = set(module.modules())
+    for hidden in modules_of(module):
+        if hidden not in registered:
+            hidden.training = train
+    module.training = train
+    return module

@@ -17,17 +17,20 @@ from parity.runners.example import Example
 from parity.runners.inputs import private_inputs, snapshot, upstream_gradient
 from parity.runners.isolation import Switches, in_full_precision, switched
 from parity.runners.request import Perturbation, Request
-from parity.runners.result import Key, Result, dense_and_real
+from parity.runners.result import Key, Result
 from parity.runners.runner import running
 from parity.runners.torch.autograd_graph import input_gradients, reaches_other_tensors
 from parity.runners.torch.calls import Invocation, intercepted
 from parity.runners.torch.choices import FlippedChoices
 from parity.runners.torch.constants import RoundedConstants
 from parity.runners.torch.copying import distinct
+from parity.runners.torch.gradients import WeightGradients, take_gradient
+from parity.runners.torch.half_products import fast_half_products
 from parity.runners.torch.internals import DispatchMode, is_compiled
 from parity.runners.torch.memory_guard import MemoryGuard
 from parity.runners.torch.patches import Patches, patched
 from parity.runners.torch.rounding import OtherRounding
+from parity.runners.torch.streaming import Stream
 from parity.runners.torch.weights.links import pull
 from parity.runners.torch.weights.mapping import WeightMap, is_learnt, weights_of
 from parity.runners.torch.widening import Bfloat16Watcher, Widening
@@ -57,6 +60,9 @@ class Instance:
     switches: Switches
     patches: Patches
     progress: Progress
+    #: Its matrices are still in the job's dtype, or on the host, and are converted when read.
+    streamed: bool = False
+    is_large: bool = False
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -102,8 +108,12 @@ class Instance:
         passed = {name: (t, t.detach().clone()) for name, t in inputs.tensors().items()}
         seed_generators(self.seed if request.seed is None else request.seed, self.device)
         random_state = generator_state(self.device)
+        gradients = WeightGradients(self.map, self.plain, request.condense)
+        slow = self.is_large and self.device.type == "cpu"
         with (
+            fast_half_products(self.dtype or self.job_dtype) if slow else nullcontext(),
             self._restoring_buffers(result),
+            self._streaming(gradients),
             self._recording(request, result),
             # Under a dispatch mode, compiled code would run uncompiled.
             guard.active() if guard and not self._is_compiled else nullcontext(),
@@ -116,7 +126,7 @@ class Instance:
             result.drew_random = generator_state(self.device) != random_state
             if request.backward:
                 with self.running("backward"):
-                    self._backward(outputs, leaves, example, result, guard)
+                    self._backward(outputs, leaves, example, result, guard, gradients)
         result.aliases = find_aliases(inputs.tensors(), outputs)
         result.overrun = guard.overrun() if guard else []
         for name, (tensor, before) in passed.items():
@@ -124,6 +134,16 @@ class Instance:
                 result.changed_inputs.append(name)
                 result.tensors[Key("input", name)] = tensor.detach()
         return result
+
+    def _streaming(self, gradients: WeightGradients) -> AbstractContextManager[None]:
+        if not self.streamed:
+            return nullcontext()
+        layers = (nn.Linear, nn.Embedding, nn.functional)
+        patched = any(owner in layers for owner, _ in self.patches)
+        place = self.device, self.dtype or self.job_dtype
+        pending = {n: t for n, t in self.tensors.items() if (t.device, t.dtype) != place}
+        stream = Stream(pending if self.dtype else self.tensors, self.device, self.dtype, gradients)
+        return stream.active(self.module, patched=patched)
 
     @contextmanager
     def _perturbed(self, perturbation: Perturbation | None) -> Iterator[None]:
@@ -150,6 +170,7 @@ class Instance:
         example: Example,
         result: Result,
         guard: MemoryGuard | None,
+        gradients: WeightGradients,
     ) -> None:
         def upstream_of(tensors: Mapping[str, Tensor]) -> list[Tensor]:
             drawn = (
@@ -171,17 +192,17 @@ class Instance:
         upstream = upstream_of(live)
         given = [gradient.clone() for gradient in upstream]
         foreign = reaches_other_tensors(live.values(), wanted)
-        if live and wanted:
-            # Not `autograd.grad`, which reentrant checkpointing refuses. `inputs` keeps gradients
-            # off any tensor that belongs to the caller.
-            torch.autograd.backward(
-                list(live.values()), upstream, inputs=wanted if foreign else None
-            )
+        with gradients.taking(trained):
+            if live and wanted:
+                # Not `autograd.grad`, which reentrant checkpointing refuses. `inputs` keeps
+                # gradients off any tensor that belongs to the caller.
+                torch.autograd.backward(
+                    list(live.values()), upstream, inputs=wanted if foreign else None
+                )
         if not all(map(identical, upstream, given)):
             result.changed_inputs.append(UPSTREAM)
         for name, leaf in leaves.items():
-            result.tensors[Key("input_grad", name)] = _take_gradient(leaf)
-        gradients = {n: g for n, t in trained.items() if (g := _take_gradient(t)) is not None}
+            result.tensors[Key("input_grad", name)] = take_gradient(leaf)
         paired = {
             link.target.name
             for link in self.map.links
@@ -189,7 +210,9 @@ class Instance:
             or isinstance(self.plain[link.source.name], nn.Parameter)
         }
         unmapped = sum(
-            g.numel() for n, g in gradients.items() if n in self.map.derived or n not in paired
+            trained[n].numel()
+            for n in gradients.reached
+            if n in self.map.derived or n not in paired
         )
         unpaired = sum(
             t.numel()
@@ -198,8 +221,9 @@ class Instance:
         )
         result.has_unmapped_gradients = foreign or unmapped > 0
         result.has_extra_trainable_weights = foreign or unmapped > unpaired
-        for name, gradient in self.as_plain(gradients, add=True).items():
-            result.tensors[Key("param_grad", name)] = gradient
+        for name in self.map.by_source:
+            if self.plain[name].requires_grad:
+                result.tensors[Key("param_grad", name)] = gradients.found.get(name)
 
     def as_plain(self, values: Mapping[str, Tensor], *, add: bool) -> dict[str, Tensor | None]:
         """`values`, one for each of this side's tensors, under the names and in the shapes of the
@@ -234,8 +258,3 @@ class Instance:
                 if getattr(getattr(owner, name), "shape", None) == value.shape:
                     setattr(owner, name, buffer)
                     buffer.data.copy_(value)
-
-
-def _take_gradient(tensor: Tensor) -> Tensor | None:
-    gradient, tensor.grad = tensor.grad, None
-    return None if gradient is None else dense_and_real(gradient.detach())

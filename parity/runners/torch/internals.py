@@ -1,6 +1,7 @@
 """Every use of an interface that torch keeps private. Check this file when torch is upgraded."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
@@ -107,6 +108,56 @@ def tensor_registers(module: nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+class _ReadThrough(dict[str, Any]):
+    read: Callable[[Tensor], Tensor]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.read(super().__getitem__(name))
+
+
+@contextmanager
+def reading_parameters(module: nn.Module, read: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """A context in which `module.weight` gives `read(weight)`."""
+    before = module._parameters
+    vars(module)["_parameters"] = register = _ReadThrough(before)
+    register.read = read
+    try:
+        yield
+    finally:
+        vars(module)["_parameters"] = before
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_native_products(dtype: torch.dtype) -> bool:
+    """Whether this CPU has instructions for matrix products in a 16-bit `dtype`."""
+    name = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
+    return bool(getattr(torch.ops.mkldnn, name, bool)())
+
+
+@contextmanager
+def replaced_cpu_kernel(operator: str, kernel: Callable[..., Any]) -> Iterator[None]:
+    """Unlike a dispatch mode, this leaves compiled code compiled and fast paths open."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):
+            library.impl(operator, kernel, "CPU", allow_override=True)
+        yield
+
+
+def empty_module(module: nn.Module) -> None:
+    """Take away its weights, children and hooks."""
+    for name, value in vars(nn.Module()).items():
+        if isinstance(value, dict | set):
+            vars(module)[name] = value
+
+
 def copy_hooks(source: Tensor, target: Tensor) -> None:
     for hook in (source._backward_hooks or {}).values():
         target.register_hook(hook)
@@ -160,6 +211,17 @@ def norm_decompositions() -> dict[str, Callable[..., Any]]:
 
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """For our own long loops, whose events would fill the profiler's memory."""
+    switch = getattr(torch.autograd, "_enable_record_function", lambda on: None)
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
 
 
 def has_profiler() -> bool:

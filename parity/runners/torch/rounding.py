@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from parity.judge.dtypes import rounding_unit
 from parity.judge.masks import MASKED
 from parity.runners.devices import generator
-from parity.runners.torch.internals import DispatchMode, norm_decompositions
+from parity.runners.torch.internals import DispatchMode, norm_decompositions, without_modes
 
 # Each result of these is a sum of products of its arguments' elements.
 _SUMS = frozenset(
@@ -82,6 +82,12 @@ class OtherRounding(DispatchMode):
         result = func(*args, **kwargs)
         if not self._noisy or not (name in _SUMS or torch.Tag.pointwise in func.tags):
             return result
+        with without_modes():  # Or the other modes would take this arithmetic for the model's.
+            self._add_noise_to(result, func, args, kwargs)
+        return result
+
+    def _add_noise_to(self, result: Any, func: Any, args: Any, kwargs: Any) -> None:
+        name = func.overloadpacket.__name__
         if name == "sum" and result.dtype == torch.float32 and args[0].numel() > result.numel() > 0:
             result.copy_(_running_sum(args[0].float(), *args[1:]).reshape(result.shape))
         counts = squares = None
@@ -97,7 +103,6 @@ class OtherRounding(DispatchMode):
                     terms = size.maximum(squares[at].abs().sqrt())
                     size = size + _SUM_UNITS * counts[at].abs().sqrt() * terms
                 self._add_noise(values, size * rounding_unit(values.dtype))
-        return result
 
     def _softmax(self, scores: Tensor, dim: int, *_: Any) -> Tensor:
         """Fused attention's backward rebuilds probabilities from a rounded log-sum-exp, and from

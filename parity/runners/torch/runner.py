@@ -1,10 +1,11 @@
 """The runners for a torch module in this process. `built.py` has the one for a spec's side."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,10 @@ from parity.runners.isolation import Switches, switched
 from parity.runners.request import Request, Weights
 from parity.runners.result import Result
 from parity.runners.runner import Abilities, Runner, running
-from parity.runners.torch.copying import Template, is_plain, modules_of, private_copy
+from parity.runners.torch.copying import Template, is_plain, private_copy, set_mode
 from parity.runners.torch.instance import Instance
 from parity.runners.torch.patches import Patches
+from parity.runners.torch.streaming import can_be_streamed
 from parity.runners.torch.weights.links import push
 from parity.runners.torch.weights.mapping import WeightMap, weights_of
 from parity.runners.tracing import traced
@@ -26,22 +28,32 @@ from parity.runners.tracing import traced
 _ByDtype = dict[torch.dtype | None, Instance]
 
 
+class Wanted(NamedTuple):
+    """The copy of a side that is to be made. See `Runner.instance`."""
+
+    dtype: torch.dtype | None
+    device: torch.device
+    weights: Weights
+    writable: bool = False
+    streamed: bool = False
+
+
 @dataclass(kw_only=True, eq=False)
 class TorchRunner(Runner):
     #: Torch's settings that it changed while it was built.
     switches: Switches = field(default_factory=dict)
+    #: It was taken out of a large model, and must compute as it does there.
+    part_of_large: bool = False
     # Instances are kept, so that state left by one call meets the next: those with the original
     # weights, and those with the replacements that were last asked for.
     _original: _ByDtype = field(default_factory=dict, init=False)
     _replaced: tuple[Weights | None, _ByDtype] | None = field(default=None, init=False)
 
     @abstractmethod
-    def _make(
-        self, dtype: torch.dtype | None, device: torch.device, weights: Weights, writable: bool
-    ) -> tuple[nn.Module, WeightMap]: ...
+    def _make(self, wanted: Wanted) -> tuple[nn.Module, WeightMap]: ...
 
     def _run(self, request: Request) -> Result:
-        instance = self.instance(request.dtype, request.weights, fresh=request.fresh)
+        instance = self.instance(request.dtype, request.weights, fresh=request.fresh, streamed=True)
         if not request.trace:
             return instance.run(request)
         with traced() as trace:
@@ -69,10 +81,21 @@ class TorchRunner(Runner):
         *,
         fresh: bool = False,
         writable: bool = False,
+        streamed: bool = False,
     ) -> Instance:
         self.check_dtype(dtype)
+        on_host = dtype is not None and self.placement.oracle_on_host
+        device = float64_device(self.device) if dtype == torch.float64 else self.device
+        streamed = (streamed and dtype is not None) or self.placement.weights_on_host
+        wanted = Wanted(
+            dtype,
+            torch.device("cpu") if on_host else device,
+            weights or {},
+            writable,
+            streamed and self.is_streamed and not writable,
+        )
         if fresh or writable or (dtype and self.is_large):
-            return self._new_instance(dtype, weights or {}, writable)
+            return self._new_instance(wanted)
         kept = self._original
         if weights:
             if self._replaced is None or self._replaced[0] is not weights:
@@ -81,18 +104,16 @@ class TorchRunner(Runner):
         elif self.is_large:
             self._replaced = None
         if dtype not in kept:
-            kept[dtype] = self._new_instance(dtype, weights or {}, False)
+            kept[dtype] = self._new_instance(wanted)
         return kept[dtype]
 
-    def _new_instance(
-        self, dtype: torch.dtype | None, weights: Weights, writable: bool
-    ) -> Instance:
+    def _new_instance(self, wanted: Wanted) -> Instance:
+        dtype, device = wanted.dtype, wanted.device
         float64 = dtype == torch.float64
-        device = float64_device(self.device) if float64 else self.device
         with running(self.progress, self.role, "float64 build" if float64 else "build"):
             seed_generators(self.seed, device)
             with switched({}) as changed, self._capturing_patches() as patches:
-                module, weight_map = self._make(dtype, device, weights, writable)
+                module, weight_map = self._make(wanted)
         # A function may change settings only the first time that it is called.
         self.switches = self.switches | changed
         return Instance(
@@ -107,6 +128,8 @@ class TorchRunner(Runner):
             switches=self.switches,
             patches=patches,
             progress=self.progress,
+            streamed=wanted.streamed,
+            is_large=self.is_large or self.part_of_large,
         )
 
     def _capturing_patches(self) -> AbstractContextManager[Patches]:
@@ -138,45 +161,30 @@ class ModuleRunner(TorchRunner):
     def _source(self) -> Template:
         return self._template(self.module)
 
-    def _make(
-        self, dtype: torch.dtype | None, device: torch.device, weights: Weights, writable: bool
-    ) -> tuple[nn.Module, WeightMap]:
-        written = {link.target.name for link in self.map.links if link.source.name in weights}
-        module = copy_to(
-            self._source, dtype, device, {}, lambda n: not writable and n not in written
-        )
-        if written:
-            push(self.map.links, weights, weights_of(module))
-        return module, self.map
+    def _make(self, wanted: Wanted) -> tuple[nn.Module, WeightMap]:
+        return linked_copy(self._source, self.map, wanted), self.map
 
 
-def copy_to(
-    template: Template,
-    dtype: torch.dtype | None,
-    device: torch.device,
-    weights: Weights,
-    may_share: Callable[[str], bool],
-) -> nn.Module:
-    """A copy of the module on `device`, in `dtype`, with some of its `weights` replaced."""
+def linked_copy(template: Template, weight_map: WeightMap, wanted: Wanted) -> nn.Module:
+    """A copy of a finished module, which gets the wanted weights through its map."""
+    written = {link.target.name for link in weight_map.links if link.source.name in wanted.weights}
+    module = copy_to(template, wanted._replace(weights={}), private=written)
+    if written:
+        push(weight_map.links, wanted.weights, weights_of(module))
+    return module
+
+
+def copy_to(template: Template, wanted: Wanted, private: Collection[str] = ()) -> nn.Module:
+    """Unless it is `writable`, the copy shares the template's parameters, all but the `private`."""
 
     def convert(name: str, tensor: Tensor) -> Tensor:
-        source = weights.get(name, tensor)
-        moved = source.to(device) if source.device.type == "mps" else source
-        moved = cast(moved, dtype if is_plain(tensor) else None).to(device)
+        source, stored = wanted.weights.get(name, tensor), template.tensors[name]
         # A pass may write to a buffer, so those are never shared.
-        shared = isinstance(template.tensors[name], nn.Parameter) and may_share(name)
+        shared = isinstance(stored, nn.Parameter) and not wanted.writable and name not in private
+        if wanted.streamed and shared and is_plain(stored) and can_be_streamed(stored):
+            return source
+        moved = source.to(wanted.device) if source.device.type == "mps" else source
+        moved = cast(moved, wanted.dtype if is_plain(tensor) else None).to(wanted.device)
         return moved.clone() if moved is source and not shared else moved
 
     return template.copy(convert)
-
-
-def set_mode(module: nn.Module, train: bool) -> nn.Module:
-    # The mode of an exported or frozen program was fixed when it was traced.
-    with suppress(NotImplementedError, AttributeError):
-        module.train(train)
-    registered = set(module.modules())
-    for hidden in modules_of(module):
-        if hidden not in registered:
-            hidden.training = train
-    module.training = train
-    return module

@@ -1,6 +1,7 @@
 """Records the calls of a side's modules, runs one module as a side, and alters one call."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -65,9 +66,24 @@ def record_calls(
                 tensor.register_hook(partial(_keep, call.upstream, name))
         return result
 
-    with uncompiled(), intercepted(modules, record):
+    with uncompiled(), intercepted(modules, record), _without_matrix_gradients(instance):
         instance.run(request)
     return calls
+
+
+@contextmanager
+def _without_matrix_gradients(instance: Instance) -> Iterator[None]:
+    """They are a third of a large model's pass. Gradients still flow back to its embeddings."""
+    layers = (m for m in instance.module.modules() if instance.is_large and type(m) is nn.Linear)
+    tables = {id(m.weight) for m in instance.module.modules() if isinstance(m, nn.Embedding)}
+    frozen = [m.weight for m in layers if m.weight.requires_grad and id(m.weight) not in tables]
+    try:
+        for weight in frozen:
+            weight.requires_grad_(False)
+        yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad_(True)
 
 
 def _keep(upstream: dict[str, Tensor], name: str, gradient: Tensor | None) -> None:
@@ -84,6 +100,7 @@ def module_runner(side: Runner, instance: Instance, module: nn.Module, plain: nn
         **side.common_fields() | own,
         switches=instance.switches,
         patches=instance.patches,
+        part_of_large=instance.is_large,
         module=module,
         map=identity_map(plain) if module is plain else establish(plain, module, []),
     )

@@ -14,6 +14,9 @@ _FEWEST = 3
 
 
 def same_values(in_source: Tensor, in_target: Tensor) -> bool:
+    if in_source.device == in_target.device and in_source.dtype == in_target.dtype:  # noqa: SIM102
+        if in_source.is_set_to(in_target):
+            return True
     return in_source.shape == in_target.shape and torch.equal(
         in_source, in_target.to(in_source.device, in_source.dtype)
     )

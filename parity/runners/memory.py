@@ -1,0 +1,45 @@
+"""How much memory this process may still use, and giving back what it has freed."""
+
+import ctypes
+import gc
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+#: Set by whoever supervises this process, and would end it past so many bytes.
+supervised_limit: int | None = None
+
+
+def host_limit() -> int:
+    """The least of the machine's memory, its container's and this process's own limits."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), supervised_limit]
+    if sys.platform == "linux":
+        import resource
+
+        limits.append(max(resource.getrlimit(resource.RLIMIT_DATA)[0], 0))
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(filter(None, limits))
+
+
+def available(device: torch.device) -> int:
+    """Other processes on the host are not counted, so that a busy machine gets the same plan."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + cached)
+    resident = from_files = 0
+    with suppress(OSError):
+        resident, from_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+    return host_limit() - (resident - from_files) * os.sysconf("SC_PAGE_SIZE")
+
+
+def give_back() -> None:
+    """Free what only cycles hold, and return to the system what the allocators keep for reuse."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    with suppress(AttributeError, OSError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
