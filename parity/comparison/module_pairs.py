@@ -35,8 +35,6 @@ class ModulePair:
     #: Within the reference of the pair that holds it.
     call: ModuleCall
     pair: Pair
-    #: Both sides' modules have the same code and settings, their children aside.
-    same_code: bool
 
 
 def module_pairs(pair: Pair, comparison: Comparison, *, logic: bool) -> Iterator[ModulePair]:
@@ -74,6 +72,9 @@ def module_pairs(pair: Pair, comparison: Comparison, *, logic: bool) -> Iterator
                 passed_over.add(call.name)
                 continue
             candidate = module_runner(pair.candidate, instances[1], other, plain)
+            same_code = (
+                own_fingerprint(plain) == own_fingerprint(other) and not instances[1].patches
+            )
             yield ModulePair(
                 call,
                 Pair(
@@ -82,9 +83,8 @@ def module_pairs(pair: Pair, comparison: Comparison, *, logic: bool) -> Iterator
                     example=aligned[0],
                     calls={"reference": call_once, "candidate": aligned[1]},
                     rule=pair.rule,
-                    plan=Plan(checks=checks, grad=grad, no_grad=no_grad),
+                    plan=Plan(checks=checks, grad=grad, no_grad=no_grad, same_code=same_code),
                 ),
-                own_fingerprint(plain) == own_fingerprint(other) and not instances[1].patches,
             )
         names = {name for name in names if any(name.startswith(f"{over}.") for over in passed_over)}
 

@@ -52,6 +52,8 @@ class Plan:
     no_grad: bool = True
     #: They are not condensed, however large the model.
     whole_gradients: bool = False
+    #: Only its parts hold other code. They are judged alone, so it is condensed further.
+    same_code: bool = False
 
     def effort_of(self, probe: str) -> str:
         """A probe that was asked for by name is never cut short."""
@@ -110,11 +112,9 @@ class Pair:
             for s in (self.reference, self.candidate)
         )
         wanted = self.rule.is_automatic and self.reference.is_streamed and all(able)
-        return (
-            self.reference.weight_count // _CONDENSED
-            if wanted and not self.plan.whole_gradients
-            else 1
-        )
+        if not wanted or self.plan.whole_gradients:
+            return 1
+        return self.reference.weight_count // (_CONDENSED // (8 if self.plan.same_code else 1))
 
     @cached_property
     def original(self) -> Comparison:

@@ -154,7 +154,7 @@ def _judge_with_parts(
 ) -> None:
     pair, before = module.pair, scope.differing
     # The code around the parts has been judged in an earlier block, so the parts are enough.
-    known = is_block and module.same_code and layer_pattern(name) in scope.judged_blocks
+    known = is_block and pair.plan.same_code and layer_pattern(name) in scope.judged_blocks
     if known:
         _judge_modules(pair, pair.original, f"{name}.", around, scope, logic)
         if scope.failed or scope.differing > before:
@@ -166,7 +166,7 @@ def _judge_with_parts(
         return
     if not known:
         _judge_modules(pair, pair.original, f"{name}.", around, scope, logic)
-    in_parts = scope.differing > before and module.same_code
+    in_parts = scope.differing > before and pair.plan.same_code
     scope.differing += 1
     # Under a probe, the code around a part that differs is judged only if new.
     if not scope.failed and not (in_parts and around[-1][0].trial.probe is not None):

@@ -102,6 +102,7 @@ class _Cut:
             example=adapt(self._pair.example),
             adapt=adapt,
             reuse=ReferenceReuse(),
+            plan=replace(self._pair.plan, same_code=True),
             unrounded=None,
         )
         return Shallow(shallow, [name for name in self._blocks if name not in skipped], skipped)

@@ -9,6 +9,8 @@ from parity.core.errors import SideError, Unsupported
 
 
 def second_order(pair: Pair) -> Iterator[Trial]:
+    if pair.reference.is_streamed:
+        raise NotApplicable("a model this large is streamed, which gives first derivatives only")
     named = "second-order" in pair.plan.required_probes
     original = pair.original.candidate
     if not original.backward or not pair.reference.abilities.new_inputs:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 #: From this many weights on, a pass takes long enough to be worth sparing.
 LARGE = 2**24
+# A large model has dozens of parts to judge, so they are streamed from a size this much smaller.
+_PART = 8
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Runner(ABC):
     contract: Contract = field(default_factory=Contract)
     progress: Progress = field(default_factory=Progress)
     placement: Placement = Placement()
+    #: It was taken out of a large model, and must compute as it does there.
+    part_of_large: bool = False
     borrowed: Borrowed = field(default_factory=Borrowed)
     #: Where it runs or was recorded, if that is not this process.
     environment: Environment | None = None
@@ -160,7 +164,7 @@ class Runner(ABC):
 
     @property
     def is_streamed(self) -> bool:
-        return self.weight_count >= STREAMED
+        return self.weight_count >= (STREAMED // _PART if self.part_of_large else STREAMED)
 
     def common_fields(self) -> dict[str, Any]:
         """The arguments that make another kind of runner for the same side."""

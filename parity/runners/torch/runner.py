@@ -42,8 +42,6 @@ class Wanted(NamedTuple):
 class TorchRunner(Runner):
     #: Torch's settings that it changed while it was built.
     switches: Switches = field(default_factory=dict)
-    #: It was taken out of a large model, and must compute as it does there.
-    part_of_large: bool = False
     # Instances are kept, so that state left by one call meets the next: those with the original
     # weights, and those with the replacements that were last asked for.
     _original: _ByDtype = field(default_factory=dict, init=False)
@@ -94,7 +92,7 @@ class TorchRunner(Runner):
             writable,
             streamed and self.is_streamed and not writable,
         )
-        if fresh or writable or (dtype and self.is_large):
+        if fresh or writable or (dtype and (self.is_large or self.is_streamed)):
             return self._new_instance(wanted)
         kept = self._original
         if weights:

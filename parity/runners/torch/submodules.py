@@ -95,12 +95,15 @@ def module_runner(side: Runner, instance: Instance, module: nn.Module, plain: nn
     """`module`, which is part of `instance`, as a side whose results go by the names in `plain`."""
     compiled = any(map(is_compiled, module.modules()))
     implementation = Implementation(name=side.name, summary="", costly=compiled, user_code=True)
-    own: dict[str, Any] = {"plain": plain, "implementation": implementation}
+    own: dict[str, Any] = {
+        "plain": plain,
+        "implementation": implementation,
+        "part_of_large": instance.is_large,
+    }
     return ModuleRunner(
         **side.common_fields() | own,
         switches=instance.switches,
         patches=instance.patches,
-        part_of_large=instance.is_large,
         module=module,
         map=identity_map(plain) if module is plain else establish(plain, module, []),
     )

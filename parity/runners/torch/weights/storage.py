@@ -24,6 +24,8 @@ from parity.runners.memory import host_limit
 
 #: From this many weights on, a model is streamed. Its float64 copy would take half a gigabyte.
 STREAMED = 2**26
+# Elements in the least matrix that is worth streaming: half a megabyte in float64.
+_MATRIX = 2**16
 #: The rest is for the passes, whose needs are not known while the weights are loaded.
 MEMORY_SHARE = 0.25
 # A core reads under a gigabyte of weights in this time.
@@ -35,8 +37,7 @@ _lock = threading.Lock()
 
 
 def is_matrix(tensor: Tensor) -> bool:
-    """Large enough to be worth streaming. Norms, biases and small kernels are not."""
-    return tensor.ndim > 1 and tensor.numel() >= 2**16
+    return tensor.ndim > 1 and tensor.numel() >= _MATRIX
 
 
 def folder() -> Path:
