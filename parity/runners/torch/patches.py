@@ -15,6 +15,8 @@ from torch import nn
 #: By (class or module, attribute), the new value.
 Patches = dict[tuple[Any, str], Any]
 _ABSENT = object()
+# What `copy` and transformers note on a class, so as not to work it out again.
+_MEMOS = ("__slotnames__", "_cached_value")
 
 
 def _set(owner: Any, name: str, value: Any) -> None:
@@ -52,6 +54,6 @@ def captured(module: nn.Module) -> Iterator[Patches]:
             for name, value in vars(owner).items():
                 # In a module, only a replaced function is a patch: not a counter or a late import.
                 counts = not isinstance(owner, ModuleType) or (name in old and callable(value))
-                if old.get(name, _ABSENT) is not value and counts and name != "__slotnames__":
+                if old.get(name, _ABSENT) is not value and counts and not name.endswith(_MEMOS):
                     found[owner, name] = value
         apply({(owner, name): before[owner].get(name, _ABSENT) for owner, name in found})

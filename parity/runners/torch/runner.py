@@ -179,8 +179,8 @@ def copy_to(template: Template, wanted: Wanted, private: Collection[str] = ()) -
         source, stored = wanted.weights.get(name, tensor), template.tensors[name]
         # A pass may write to a buffer, so those are never shared.
         shared = isinstance(stored, nn.Parameter) and not wanted.writable and name not in private
-        if wanted.streamed and shared and is_plain(stored) and can_be_streamed(stored):
-            return source
+        if wanted.streamed and is_plain(stored) and can_be_streamed(stored):
+            return source if shared else source.clone()
         moved = source.to(wanted.device) if source.device.type == "mps" else source
         moved = cast(moved, wanted.dtype if is_plain(tensor) else None).to(wanted.device)
         return moved.clone() if moved is source and not shared else moved
