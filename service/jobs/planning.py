@@ -10,13 +10,19 @@ from typing import Any
 import sqlalchemy as sa
 
 from parity.spec.cases import Case
-from parity.spec.schema import Spec
+from parity.spec.schema import Side, Spec
 
 from ..store.tables import shards
 from .needs import Needs
 
 # A shard costs about 0.1 s for its fork and its commits. Eight small cases make that worthwhile.
 MIN_SHARD_CASES = 8
+_FIRST_KEYS = {
+    *("schema_version", "name", "model", "config", "pretrained", "size", "inputs", "data"),
+    *("reference", "candidate", "dtype", "device", "mode", "checks", "tolerance", "probes"),
+    *("diagnose", "seed", "matrix", "python", "options", "environment", "bundle", "weights"),
+    "optimizer",
+}
 
 
 def split(cases: Sequence[Case]) -> list[list[Case]]:
@@ -67,7 +73,22 @@ def describe_job(specs: Sequence[Spec], cases: Sequence[Case]) -> dict[str, Any]
 
 def history_key(specs: Sequence[Spec], repository: str | None) -> str:
     """Groups the runs of one spec: by name, which survives edits, or else by contents."""
-    return digest([repository, *(spec.name or spec.model_dump(mode="json") for spec in specs)])[:16]
+    return digest([repository, *(spec.name or _contents(spec) for spec in specs)])[:16]
+
+
+def _contents(part: Spec | Side) -> dict[str, Any]:
+    """A key that spec format 1 first lacked counts only where it is used, so that an upgrade
+    does not start every history anew."""
+    contents = part.model_dump(mode="json")
+    for key, field in type(part).model_fields.items():
+        value = getattr(part, key)
+        if key not in _FIRST_KEYS and value == field.default:
+            del contents[key]
+        elif isinstance(value, Side):
+            contents[key] = _contents(value)
+        elif key == "candidate":
+            contents[key] = [_contents(side) for side in value]
+    return contents
 
 
 def digest(data: object) -> str:

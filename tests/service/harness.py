@@ -49,7 +49,7 @@ def environment(settings):
     ours = ("PARITY_", "GITHUB_", "GITLAB_", "GITEA_", "CI_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     named = {n if n.isupper() else f"PARITY_{n.upper()}": str(v) for n, v in settings.items()}
-    return {**kept, "OMP_NUM_THREADS": "1", "PARITY_CACHE_SIZE": "0", **named}
+    return {**kept, "OMP_NUM_THREADS": "1", **named}
 
 
 def parity(*arguments, cwd=None, input=None, **settings):

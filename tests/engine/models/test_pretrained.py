@@ -1,6 +1,7 @@
 """Checkpoints from the hub and from folders, text, and pasted config.json files."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -155,3 +156,17 @@ def test_a_new_config_json_can_be_pasted(saved):
 def test_bad_settings_name_the_fix(spec, message):
     with pytest.raises(SpecError, match=message):
         parity.run({"model": "bert-attention", **spec})
+
+
+def test_a_revision_is_recorded_as_its_commit_which_then_runs_offline(monkeypatch):
+    spec = {"pretrained": BERT, "probes": "none", "checks": "forward"}
+    (case,) = run("bert-attention", "pass", revision="main", **spec)
+    assert re.fullmatch("[0-9a-f]{40}", commit := case.reference.settings["checkpoint.commit"])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (again,) = run("bert-attention", "pass", revision=commit, **spec)
+    assert again.reference.settings["checkpoint.commit"] == commit
+
+
+def test_a_folder_has_no_revision(folder):
+    with pytest.raises(SpecError, match="is a folder, which has none"):
+        model_of(model="gpt2-lm", pretrained=str(folder), revision="main").module({})

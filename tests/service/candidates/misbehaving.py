@@ -81,6 +81,18 @@ def wrong_and_crashes_when_shrunk(module):
     return module
 
 
+def hangs_in_the_search(module):
+    """Leaves the file $GATE/hanging."""
+
+    def hang(_, args, kwargs):
+        if [*args, *kwargs.values()][0].shape[:2] != (2, 4):
+            (Path(os.environ["GATE"]) / "hanging").touch()
+            time.sleep(3600)
+
+    module.register_forward_pre_hook(hang, with_kwargs=True)
+    return module
+
+
 def gated(module):
     """Leaves its own and a child's process id in the folder $GATE, and waits there for `open`."""
     gate = Path(os.environ["GATE"])

@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 import subprocess
 import sys
 
@@ -11,12 +12,14 @@ from parity import Report
 from tests.service.harness import (
     CANDIDATES,
     FAILING,
+    PARITY,
     TINY,
     Process,
     Server,
     environment,
     eventually,
     free_port,
+    misbehaving,
     parity,
 )
 
@@ -31,6 +34,18 @@ def test_run_prints_the_terminal_report_and_exits_with_the_verdict(tmp_path):
     assert done.returncode == 1
     assert done.stdout.startswith("FAIL")
     assert "[2/2] fail" in done.stderr
+
+
+def test_an_interrupted_run_prints_what_it_had_found_and_is_no_pass(tmp_path):
+    spec = write(tmp_path, misbehaving("hangs_in_the_search", probes="auto"))
+    with subprocess.Popen(
+        [*PARITY, "run", spec, "--json"], env=environment({"GATE": tmp_path}), stdout=subprocess.PIPE
+    ) as process:
+        eventually((tmp_path / "hanging").exists)
+        process.send_signal(signal.SIGINT)
+        report = Report.model_validate_json(process.stdout.read())
+    assert (process.returncode, report.verdict) == (130, "inconclusive")
+    assert "hangs_in_the_search matches" in report.cases[0].notes[0]
 
 
 def test_a_name_that_the_locale_cannot_spell_does_not_cost_the_report():

@@ -59,6 +59,23 @@ def test_a_crash_during_diagnosis_leaves_the_failure_standing(limited):
     assert "Diagnosis was cut short. The process crashed" in case["notes"][-1]
 
 
+def test_a_search_that_is_out_of_time_or_cancelled_keeps_what_it_found(limited, gate):
+    spec = misbehaving("hangs_in_the_search", probes="auto")
+    [case] = limited.run(spec)["report"]["cases"]
+    assert case["verdict"] == "error"
+    assert "time limit" in case["error"]["message"]
+    assert "Until it was stopped: misbehaving.py:hangs_in_the_search matches" in case["notes"][0]
+
+    job_id = limited.submit(spec)
+    eventually(
+        lambda: any(a["first_verdict"] for a in limited.job(job_id)["progress"]["running"])
+    )
+    limited.http.post(f"/v1/jobs/{job_id}/cancel")
+    [case] = limited.http.get(f"/v1/jobs/{job_id}/cases").json()
+    assert case["verdict"] == "inconclusive"
+    assert "stopped before the search had ended" in case["summary"]
+
+
 def test_a_case_estimated_past_the_workers_memory_is_refused(limited):
     response = limited.http.post(
         "/v1/jobs", json={**TINY, "inputs": {"batch": 256, "seq_len": 512}}
