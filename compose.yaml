@@ -1,7 +1,7 @@
 # The API, Postgres and workers. docs/service.md has the steps; in short:
 #   echo "POSTGRES_PASSWORD=$(openssl rand -hex 24)" > .env
 #   docker compose run --rm api token create admin --scope admin
-#   docker compose up --detach --scale worker=3       # with --profile gpu for a CUDA worker too
+#   docker compose up --detach       # with --profile gpu for a CUDA worker too
 name: parity
 
 x-settings: &settings
@@ -48,17 +48,22 @@ services:
     # Loopback, for a proxy that adds TLS. PUBLISH=8000 opens it to the network.
     ports: ["${PUBLISH:-127.0.0.1:8000}:8000"]
 
-  worker: *worker
+  worker:
+    <<: *worker
+    # Here and not in --scale, which the next `up` forgets.
+    deploy: {replicas: "${WORKERS:-1}"}
 
   gpu-worker:
     <<: *worker
     profiles: [gpu]
+    # One worker with a slot for each card: copies of a container would all be given the first.
+    command: [worker, --slots, "${GPUS:-1}"]
     build: {context: ., dockerfile: docker/Dockerfile, target: cuda}
     deploy:
       resources:
         reservations:
           devices:
-            - {driver: nvidia, count: 1, capabilities: [gpu]}
+            - {driver: nvidia, count: all, capabilities: [gpu]}
 
 volumes:
   database:

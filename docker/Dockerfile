@@ -1,7 +1,7 @@
 # Two images, built from the repository's root:
 #   docker build -f docker/Dockerfile --target cpu  -t parity:cpu  .
 #   docker build -f docker/Dockerfile --target cuda -t parity:cuda .
-# torch's CUDA wheels carry the CUDA libraries, so the two differ only in which torch they install.
+# torch's CUDA wheels carry the CUDA libraries, so the two differ only in their torch and ONNX Runtime.
 
 FROM python:3.11.9-slim-bookworm AS base
 # git fetches the commits that webhooks name, torch.compile needs a compiler, and tini reaps the
@@ -30,7 +30,7 @@ RUN pip install -c /source/constraints.txt torch==2.13.0
 COPY pyproject.toml README.md /source/
 COPY parity /source/parity
 COPY service /source/service
-RUN pip install -c /source/constraints.txt "/source[postgres,onnx]"
+RUN pip install -c /source/constraints.txt "/source[postgres,onnx-gpu]"
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001

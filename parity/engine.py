@@ -7,7 +7,7 @@ from importlib import import_module
 
 from parity.checks.case import case_error, check_pair
 from parity.comparison.from_spec import CaseGroup
-from parity.core.errors import SpecError
+from parity.core.errors import Refusal, SpecError
 from parity.core.registry import CHECKS, MODELS, PROBES
 from parity.diagnosis.diagnoser import Diagnoser
 from parity.report.assembly import assemble, error_case, resolved
@@ -27,12 +27,14 @@ def run_specs(
     listener: Listener | None = None,
     only: Collection[int] | None = None,
     provisional: bool = False,
+    until_device_fails: bool = False,
 ) -> Report:
     """The report on every case, or on those whose index is in `only`.
 
     A case that cannot run becomes an `error` and leaves the others to run. Raises `SpecError` for
     an absent device and, in a job of one case, for settings found wrong once the model is loaded.
-    With `provisional`, the listener also gets what each case has found so far.
+    With `provisional`, the listener also gets what each case has found so far. With
+    `until_device_fails`, the cases after a fault of the device are left to another process.
     """
     start = time.perf_counter()
     groups: dict[int, list[Case]] = defaultdict(list)
@@ -46,6 +48,11 @@ def run_specs(
     progress.listener(environment)
 
     def report_on(case: Case, group: CaseGroup) -> CaseReport:
+        if progress.device_failed and group.reference.device.type != "cpu":
+            raise Refusal(
+                "the device failed in an earlier case, and only a new process can use it again; "
+                "`parity run` starts one"
+            )
         checked = check_pair(
             group.pair(case),
             index=case.index,
@@ -59,6 +66,8 @@ def run_specs(
         group = None
         with isolated():
             for case in cases:
+                if progress.device_failed and until_device_fails:
+                    break
                 began = time.perf_counter()
                 progress.begin(case.index)
                 try:

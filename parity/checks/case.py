@@ -9,9 +9,17 @@ from parity.checks import passes
 from parity.checks.contract import check_contract
 from parity.checks.outcome import Outcome
 from parity.checks.randomness import without_randomness
+from parity.checks.tf32 import name_own_tf32, without_tf32
 from parity.comparison.pair import Pair, Plan
 from parity.comparison.runs import Runs
-from parity.core.errors import Raised, Refusal, SpecError, describe, is_out_of_memory
+from parity.core.errors import (
+    Raised,
+    Refusal,
+    SpecError,
+    describe,
+    is_device_fault,
+    is_out_of_memory,
+)
 from parity.core.registry import CHECKS, load
 from parity.judge.dtypes import dtype_name
 from parity.report.base import Verdict, worst
@@ -20,6 +28,8 @@ from parity.report.schema import CaseError, CaseReport, Coverage, SideReport
 from parity.report.summary import agreement, case_summary, what_passed
 from parity.runners.environment import describe_environment
 from parity.runners.tracing import notable_kernels
+
+_MEASURING = frozenset({"memory", "speed"})
 
 
 def case_error(error: BaseException) -> CaseError:
@@ -66,20 +76,25 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
         pair, comparable = without_randomness(pair, outcomes[0])
         if comparable and checks.keys() & {"forward", "backward"}:
             pair = passes.with_possible_gradients(pair, outcomes[0])
-        if comparable and checks.keys() <= {"memory", "speed"}:
+        if comparable and checks.keys() <= _MEASURING:
             # A pass says that the model is the same, which a measurement alone cannot.
             outcomes[0].notes.append(
                 "Outputs were compared on the original inputs only. "
                 "Add forward to the checks to run the probes."
             )
             forward = replace(pair, plan=Plan(checks={"forward": None}, grad=False, scope="model"))
-            outcomes.append(passes.check(forward, None))
+            outcomes.append(passes.check(without_tf32(forward, outcomes[0]), None))
+        real = pair
+        if comparable and not checks.keys() <= _MEASURING:
+            pair = without_tf32(pair, outcomes[0])
         for run, name in {CHECKS[name].run: name for name in checks if comparable}.items():
-            outcomes.append(load(run)(pair, checks[name]))
+            outcomes.append(load(run)(real if name in _MEASURING else pair, checks[name]))
+            name_own_tf32(pair, outcomes[-1])
     except SpecError:
         raise
     except Exception as raised:
         error = case_error(outcomes[0].error or raised)
+        progress.device_failed |= is_device_fault(raised)
         if probe := pair.candidate.progress.probe:
             advice = "a contract on shapes, or a list of probes, narrows the search"
             message = f"{error.message.rstrip('.')}; this was under the probe {probe}, and {advice}"

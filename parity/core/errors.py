@@ -78,8 +78,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
 
 
+def is_device_fault(error: BaseException) -> bool:
+    return _DEVICE_FAULT.search(str(error)) is not None
+
+
 def is_crash(error: BaseException) -> bool:
-    return is_out_of_memory(error) or _DEVICE_FAULT.search(str(error)) is not None
+    return is_out_of_memory(error) or is_device_fault(error)
 
 
 def describe(error: BaseException) -> str:

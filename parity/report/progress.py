@@ -78,6 +78,8 @@ class Progress:
     first_verdict: str | None = None
     #: A check calls it with its unfinished `Outcome`.
     found: Callable[[Any], None] = lambda outcome: None
+    #: After a fault, CUDA fails every later call in the process.
+    device_failed: bool = False
     _expected_end: float | None = None
 
     def begin(self, case: int) -> None:

@@ -1,10 +1,14 @@
 """Choosing a device, and the few things that differ between kinds of device."""
 
 import zlib
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from parity.core.errors import SpecError
+
+#: The worker's slot that this process runs in. Each slot takes the next GPU.
+slot: int | None = None
 
 
 def available_devices() -> list[str]:
@@ -17,7 +21,10 @@ def available_devices() -> list[str]:
 
 def resolve_device(name: str, field: str = "device") -> torch.device:
     present = available_devices()
-    name = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
+    if name in ("auto", "cuda") and present[0] == "cuda:0":
+        index = torch.cuda.current_device() if slot is None else slot % torch.cuda.device_count()
+        return torch.device("cuda", index)
+    name = present[0] if name == "auto" else name
     if name not in present:
         raise SpecError.at(
             field,
@@ -27,7 +34,13 @@ def resolve_device(name: str, field: str = "device") -> torch.device:
     return torch.device(name)
 
 
+def current_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current GPU, wherever its arguments are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 def synchronize(device: torch.device) -> None:
+    """Waits for every stream, and raises any fault of a kernel that was still running."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 

@@ -1,5 +1,6 @@
 """Keeps process-wide state from leaking to the caller, or from one side to the other."""
 
+import os
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -10,28 +11,47 @@ from typing import Any
 import numpy
 import torch
 
+from parity.runners.torch.internals import CUDNN_TF32
 
-def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+#: A getter and a setter.
+_Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def _attribute(owner: object, name: str) -> _Setting:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
 _BACKENDS: Any = torch.backends
-_FLOAT32_FORMATS = tuple(
-    _attribute(owner, "fp32_precision")
-    for owner in (_BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul, _BACKENDS.cudnn.conv)
-)
-_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+_PRODUCTS = {
+    "matmul": (_BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul),
+    "convolution": (_BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn, _BACKENDS.mkldnn.conv),
+}
+# The older switches come first, since each also sets some of the newer ones.
+_FULL_PRECISION: dict[_Setting, object] = {
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision): "highest",
+    CUDNN_TF32: False,
+    **{
+        _attribute(owner, "fp32_precision"): "ieee"
+        for owners in _PRODUCTS.values()
+        for owner in owners
+    },
+    _attribute(_BACKENDS.cuda.matmul, "allow_fp16_reduced_precision_reduction"): False,
+    _attribute(_BACKENDS.cuda.matmul, "allow_bf16_reduced_precision_reduction"): False,
+    _attribute(_BACKENDS.cuda.matmul, "allow_fp16_accumulation"): False,
+}
+_SETTINGS: tuple[_Setting, ...] = (
+    *_FULL_PRECISION,
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
     (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     (_BACKENDS.mha.get_fastpath_enabled, _BACKENDS.mha.set_fastpath_enabled),
     (_BACKENDS.cuda.flash_sdp_enabled, _BACKENDS.cuda.enable_flash_sdp),
     (_BACKENDS.cuda.mem_efficient_sdp_enabled, _BACKENDS.cuda.enable_mem_efficient_sdp),
     (_BACKENDS.cuda.math_sdp_enabled, _BACKENDS.cuda.enable_math_sdp),
-    *_FLOAT32_FORMATS,
     _attribute(torch.nn.functional, "scaled_dot_product_attention"),
 )
+
+_TRITON_DEFAULT = "TRITON_F32_DEFAULT"
 
 # The generators and the default dtype belong to the process, not to a thread.
 _ONE_AT_A_TIME = threading.RLock()
@@ -68,9 +88,28 @@ def switched(switches: Switches) -> Iterator[Switches]:
 
 @contextmanager
 def in_full_precision() -> Iterator[None]:
-    """No TF32, which cuDNN uses by default, for a run whose point is to be exact."""
-    with switched({_SETTINGS.index(setting): "ieee" for setting in _FLOAT32_FORMATS}):
+    """No TF32, which cuDNN uses by default, and no sums in 16 bits."""
+    with switched(dict(enumerate(_FULL_PRECISION.values()))):
         yield
+
+
+@contextmanager
+def in_widened_run() -> Iterator[None]:
+    """Triton too, which reads its default only when it compiles a kernel for these dtypes."""
+    with in_full_precision(), ExitStack() as stack:
+        if _TRITON_DEFAULT not in os.environ:
+            os.environ[_TRITON_DEFAULT] = "ieee"
+            stack.callback(os.environ.pop, _TRITON_DEFAULT)
+        yield
+
+
+def narrow_products() -> set[str]:
+    """The kinds of float32 product that may now use TF32 or bfloat16."""
+    return {
+        kind
+        for kind, owners in _PRODUCTS.items()
+        if any(owner.fp32_precision in ("tf32", "bf16") for owner in owners)
+    }
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from parity.core.descriptors import Implementation
-from parity.core.errors import Crash, SideError, SpecError, Unsupported, is_crash
+from parity.core.errors import Crash, SideError, SpecError, Unsupported, is_crash, is_device_fault
 from parity.judge.dtypes import dtype_name
 from parity.report.progress import Progress
 from parity.report.schema import Environment
@@ -72,6 +72,8 @@ class Runner(ABC):
     dtype: torch.dtype
     seed: int
     train: bool = False
+    #: It runs without TF32, unless it turns that on itself.
+    full_precision: bool = False
     #: Its config and options, for the report; and its overrides of the training check's optimiser.
     settings: dict[str, Any] = field(default_factory=dict)
     optimizer: Mapping[str, Any] = field(default_factory=dict)
@@ -180,4 +182,5 @@ def running(progress: Progress, role: str, stage: str) -> Iterator[None]:
     except (SideError, SpecError, Crash):
         raise
     except (Exception, SystemExit) as error:
+        progress.device_failed |= is_device_fault(error)
         raise (Crash if is_crash(error) else SideError)(role, stage, error) from error

@@ -41,6 +41,10 @@ def add(
             metavar="FILE", help="Its webhook's secret.  [default: PARITY_WEBHOOK_SECRET]"
         ),
     ] = None,
+    app_id: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="A GitHub App to act as; the token file is then its key."),
+    ] = None,
     api_url: Annotated[
         str | None, typer.Option(metavar="URL", help="[default: found from the clone URL]")
     ] = None,
@@ -55,6 +59,7 @@ def add(
     """Register a repository, or replace its registration."""
     from pydantic import SecretStr, ValidationError
 
+    from ..forges.app_tokens import app_login
     from ..forges.repositories import Repository, default_api_url, register
     from ..notify.callbacks import check_callback
 
@@ -69,6 +74,7 @@ def add(
             api_url=api_url or default_api_url(forge, name, clone_url),
             token=SecretStr(_read_secret(token_file, "API token")),
             secret=SecretStr(_read_secret(secret_file, "webhook secret")) if secret_file else None,
+            app_id=app_id,
             spec=spec,
             context=context,
             labels=label or [],
@@ -76,8 +82,10 @@ def add(
         )
     except ValidationError as error:
         first = error.errors()[0]
-        option = str(first["loc"][0]).removesuffix("s")
+        option = str(first["loc"][0]).removesuffix("s").replace("_", "-")
         raise SetupError(f"--{option} is not valid. {first['msg']}.") from None
+    if app_id:
+        app_login(repository)
     service = service_at(data_dir)
     with service.database.write() as connection:
         register(connection, repository)
@@ -166,6 +174,7 @@ def _read_secret(file: Path, what: str) -> str:
             text = typer.prompt(what, hide_input=True, err=True)
         else:
             text = sys.stdin.readline()
+            text += sys.stdin.read() if text.startswith("-----BEGIN") else ""
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", "it is not UTF-8")
         raise SetupError(f"Cannot read the {what} from that file: {cause}.") from None

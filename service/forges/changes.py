@@ -123,7 +123,9 @@ def _link_pull_request(
     linked = {"pull_request": source.pull_request, "base_branch": source.base_branch}
     columns = {"pull_request": source.pull_request, "source": earlier.model_dump() | linked}
     connection.execute(jobs.update().where(jobs.c.id == job.id).values(columns))
-    if current.state == State.DONE and earlier.base_branch != source.base_branch:
+    # On GitLab, a new merge request has a new pipeline, which lacks the status.
+    new_pipeline = repository.protocol.status_per_ref and earlier.pull_request is None
+    if new_pipeline or (current.state == State.DONE and earlier.base_branch != source.base_branch):
         queue_status(connection, repository, current.model_copy(update=columns))
 
 

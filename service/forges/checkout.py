@@ -13,6 +13,8 @@ import tenacity
 
 from parity.core.errors import Refusal
 
+from ..notify.exchange import UNANSWERED, Rejected
+from .app_tokens import token_for
 from .repositories import Repository
 from .source import Source
 
@@ -32,7 +34,13 @@ class _Git:
     """Runs git on a temporary repository outside the checkout, where the job cannot see it."""
 
     def __init__(self, repository: Repository, store: Path, seconds: float) -> None:
-        token = repository.token.get_secret_value()
+        try:
+            token = token_for(repository)
+        except (Rejected, *UNANSWERED) as error:
+            raise Refusal(
+                f"GitHub gave the App no token ({error}). Check that it is installed on the "
+                "repository, with Contents: read and Commit statuses: write."
+            ) from None
         login = base64.b64encode(f"{repository.protocol.git_user}:{token}".encode()).decode()
         self._secrets = (token, login)
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
@@ -104,7 +112,8 @@ def check_out(repository: Repository, source: Source, folder: Path, seconds: flo
         git = _Git(repository, Path(store), seconds)
         hashing = "sha1" if len(source.commit) == 40 else "sha256"
         git.run("init", "--quiet", "--bare", "--template=", f"--object-format={hashing}")
-        if error := _RETRY_FETCH(_fetch, git, repository.clone_url, source):
+        url = repository.protocol.fetch_url(repository.clone_url)
+        if error := _RETRY_FETCH(_fetch, git, url, source):
             raise Refusal(f"Cannot fetch {source.commit[:7]}: {error}")
         git.run("-C", str(folder), "--work-tree=.", "read-tree", "--reset", "-u", source.commit)
 

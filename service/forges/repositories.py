@@ -26,7 +26,9 @@ class Repository(Record):
     forge: str
     clone_url: str
     api_url: str
+    #: With `app_id`, the private key of that GitHub App.
     token: SecretStr
+    app_id: str | None = Field(default=None, pattern=r"^[\w.]{1,100}$")
     #: None means that PARITY_WEBHOOK_SECRET is used.
     secret: SecretStr | None = None
     spec: str = "parity.yaml"
@@ -115,7 +117,12 @@ def _check(repository: Repository) -> None:
     _check_http(repository.api_url, "API URL")
     if not _OTHER_CLONE_URL.fullmatch(repository.clone_url):
         _check_http(repository.clone_url, "clone URL")
-    if not re.fullmatch("[!-~]+", repository.token.get_secret_value()):
+    token = repository.token.get_secret_value()
+    if repository.app_id and repository.forge != "github":
+        raise SetupError("Only GitHub has Apps. Leave --app-id out.")
+    if not repository.app_id and token.startswith("-----BEGIN"):
+        raise SetupError("That is a private key. For a GitHub App, give --app-id too.")
+    if not repository.app_id and not re.fullmatch("[!-~]+", token):
         raise SetupError("The token is empty, or has characters that no token has. Copy it again.")
     spec = PurePosixPath(repository.spec)
     if spec.is_absolute() or ".." in spec.parts or not spec.name:

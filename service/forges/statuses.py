@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import cast
+from typing import Any, cast
 
 import sqlalchemy as sa
 
@@ -12,10 +12,12 @@ from ..context import Service
 from ..jobs.baseline import compare_with_baseline
 from ..jobs.planning import digest
 from ..jobs.queries import list_jobs
+from ..notify.exchange import Rejected, ask
 from ..notify.outbox import ClaimedMessage, NewMessage, enqueue
-from ..notify.sender import Request, send_due
+from ..notify.sender import Request, pause_asked, send_due
 from ..store.records import Job, State
 from ..store.tables import jobs
+from .app_tokens import token_for
 from .protocols.base import Status, StatusOutcome
 from .repositories import Repository, find_repository, get_repository
 from .source import Source
@@ -65,10 +67,22 @@ def send_statuses(service: Service) -> None:
     def make_request(message: ClaimedMessage) -> Request:
         with service.database.read() as connection:
             repository = get_repository(connection, str(message.repository))
-        token = repository.token.get_secret_value()
+        api, token = repository.api_url, token_for(repository)
+        headers = repository.protocol.api_headers(token)
+
+        def listed(path: str) -> Any:
+            try:
+                return ask(api + path, headers)
+            except Rejected as error:
+                # A project with its pipelines or merge requests turned off says one of these.
+                if error.reply.status in (403, 404) and not pause_asked(*error.reply):
+                    return []
+                raise
+
+        posts = repository.protocol.status_posts(message.address, json.loads(message.body), listed)
         return Request(
-            url=repository.api_url + message.address,
-            headers=repository.protocol.api_headers(token),
+            posts=[(api + path, json.dumps(body)) for path, body in posts],
+            headers=headers,
             secret=token,
             # Not 401, 403 or 404: a new token may cure those.
             permanent_errors=(400, 410, 422),

@@ -113,9 +113,9 @@ def _run(request: dict[str, Any], send: Callable[[str, str], None]) -> None:
         listener(describe_environment())
         return
     from parity.engine import run_specs
-    from parity.runners import memory
+    from parity.runners import devices, memory
 
-    memory.supervised_limit = request["memory"]
+    memory.supervised_limit, devices.slot = request["memory"], request["slot"]
     if request["threads"]:
         load("torch:set_num_threads")(request["threads"])
     os.chdir(request["folder"])
@@ -124,7 +124,13 @@ def _run(request: dict[str, Any], send: Callable[[str, str], None]) -> None:
     if request["bundle"]:
         load("parity.repro:write_bundle")(specs[0], Path(request["bundle"]))
     else:
-        run_specs(specs, listener=listener, only=request["only"], provisional=True)
+        run_specs(
+            specs,
+            listener=listener,
+            only=request["only"],
+            provisional=True,
+            until_device_fails=True,
+        )
 
 
 if __name__ == "__main__":

@@ -51,6 +51,8 @@ class Supervisor:
     limits: Limits = Limits()
     #: None uses the thread count in the warm parent's environment.
     threads: int | None = None
+    #: Which of the worker's slots it runs in.
+    slot: int | None = None
 
     def updates(self, only: Sequence[int]) -> Generator[Update, None, None]:
         """Gives exactly one final `CaseReport` for each of `only`, unless the engine raises
@@ -63,7 +65,7 @@ class Supervisor:
         """Takes at least one case out of `remaining`."""
         stage, provisional, cause = None, None, "The process ended without a result."
         try:
-            request = self._request(list(remaining))
+            request = self._request(given := list(remaining))
             with closing(_watch(self.parent.fork(), request, self.limits)) as updates:
                 for update in updates:
                     if isinstance(update, Provisional):
@@ -74,6 +76,8 @@ class Supervisor:
                     elif update.index in remaining:
                         del remaining[update.index]
                         yield update
+            if len(remaining) < len(given):  # It ends early once its device has failed.
+                return
         except (ProcessDied, OSError) as error:
             cause = str(error)
         if not remaining:
@@ -98,6 +102,7 @@ class Supervisor:
             "only": only,
             "memory": self.limits.memory,
             "threads": self.threads,
+            "slot": self.slot,
             "folder": str(self.folder),
             "import_path": [str(path) for path in self.import_path],
         }

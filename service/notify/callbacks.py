@@ -69,7 +69,7 @@ def send_callbacks(service: Service, settings: WebhookSettings) -> None:
         check_callback(message.address, settings)
         path = httpx.URL(message.address).raw_path.decode()
         return Request(
-            url=message.address,
+            posts=[(message.address, message.body)],
             headers=signed_headers(secret, message.subject, message.body),
             secret=path if path != "/" else secret,
             permanent_errors=(410,),

@@ -204,6 +204,7 @@ repositories = sa.Table(
     Column("context", SafeText, nullable=False),
     Column("labels", sa.JSON, nullable=False),
     Column("callback", SafeText),
+    Column("app_id", SafeText),
 )
 
 # The newest commit that each pull request is known to have.

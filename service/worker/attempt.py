@@ -64,6 +64,7 @@ class ShardAttempt:
     #: A temporary folder for this attempt alone.
     folder: Path
     interrupt: threading.Event
+    slot: int
     # Maps each temporary path to what the spec called it.
     _aliases: dict[str, str] = field(default_factory=dict)
     # Not stored yet.
@@ -128,6 +129,7 @@ class ShardAttempt:
             folder=home,
             import_path=[] if lease.job.source is None else [home],
             limits=Limits(settings.job_timeout, self.offer.memory),
+            slot=self.slot,
         )
 
     def _retry(self, call: Callable[[], Result]) -> Result:

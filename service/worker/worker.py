@@ -1,6 +1,7 @@
 """A worker: registers itself, runs shards and background tasks, and drains before it stops."""
 
 import fcntl
+import itertools
 import secrets
 import shutil
 import socket
@@ -42,6 +43,7 @@ class Worker:
         self._active: set[str] = set()
         self._open_files = ExitStack()
         self._membership: Membership | None = None
+        self._slots: dict[int, Lease] = {}
         self.id = self._choose_id()
 
     def _choose_id(self) -> str:
@@ -138,15 +140,18 @@ class Worker:
     def _attempt(self, membership: Membership, lease: Lease) -> None:
         log.info("Started on %s (start %d)", self.id, lease.starts)
         folder = self.parent.scratch / lease.token
+        # `setdefault` is atomic, so no two threads take one slot.
+        slot = next(n for n in itertools.count() if self._slots.setdefault(n, lease) is lease)
         try:
             if membership.draining:
                 raise Interrupted
-            ShardAttempt(lease, self.parent, membership.offer, folder, self.interrupt).run()
+            ShardAttempt(lease, self.parent, membership.offer, folder, self.interrupt, slot).run()
         except Interrupted:
             with suppress(SQLAlchemyError):
                 lease.release()
             raise
         finally:
+            del self._slots[slot]
             shutil.rmtree(folder, ignore_errors=True)
 
     def _wake(self, pool: str) -> None:

@@ -28,8 +28,8 @@ def compose_config(**variables):
     )
 
 
-def services(password):
-    done = compose_config(POSTGRES_PASSWORD=password)
+def services(password, **variables):
+    done = compose_config(POSTGRES_PASSWORD=password, **variables)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)["services"]
 
@@ -41,7 +41,10 @@ def test_there_is_no_default_password():
 
 
 def test_workers_can_scale_and_only_the_api_is_published():
-    found = services("x")
+    found = services("x", WORKERS="3", GPUS="2")
+    assert found["worker"]["deploy"]["replicas"] == 3
+    assert found["gpu-worker"]["command"] == ["worker", "--slots", "2"]
+    assert found["gpu-worker"]["deploy"]["resources"]["reservations"]["devices"][0]["count"] == -1
     assert [name for name, service in found.items() if "ports" in service] == ["api"]
     assert not any("container_name" in service for service in found.values())
     assert found["gpu-worker"]["profiles"] == ["gpu"]

@@ -11,6 +11,7 @@ from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.operations import CASTS, DISCRETE_INPUT, INPUT, OUTPUT, Alteration, Op
 from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.runners.example import cast
+from parity.runners.torch.tf32 import as_tf32
 
 _PRODUCTS = ("linear", "matmul", "bmm", "mm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d")
 Round = Callable[[Any], Any]
@@ -20,6 +21,10 @@ def _rounded(dtype: torch.dtype, value: Any) -> Any:
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return value
     return cast(value, dtype).to(value.dtype)
+
+
+def _tf32(nearest: bool, value: Tensor) -> Tensor:
+    return value + (as_tf32(value.detach(), nearest=nearest) - value.detach())
 
 
 def _gradient_rounded(dtype: torch.dtype, value: Any) -> Any:
@@ -100,6 +105,11 @@ def narrower(experiments: Experiments) -> Iterator[Hypothesis]:
         text = f"it stays in {dtype_name(site.op.floats[0].dtype)}{site.where}"
         alteration = Alteration(_widens, _stays_narrow, site.numbers)
         yield Hypothesis(f"{text} where the reference widens to float32", alteration)
+    if any(_is_product(op) and op.floats[0].dtype == torch.float32 for op in experiments.ops):
+        text = "it multiplies in TF32, whose operands keep 10 bits as in float16"
+        for nearest in (True, False):
+            alteration = Alteration(_is_product, partial(_operands, partial(_tf32, nearest)))
+            yield Hypothesis(text, alteration)
     for dtype in _dtypes(experiments):
         name = dtype_name(dtype)
         narrow = partial(_gradient_rounded if experiments.failure.backward else _rounded, dtype)

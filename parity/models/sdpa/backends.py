@@ -75,6 +75,9 @@ def _fused_attention(
     return output.reshape(*query.shape[:-1], value.shape[-1])
 
 
+_HALF_ONLY = ("FLASH_ATTENTION", "CUDNN_ATTENTION")
+
+
 def _build(
     backend: str, devices: tuple[str, ...], module: nn.Module, context: Context
 ) -> nn.Module:
@@ -82,6 +85,11 @@ def _build(
         raise Refusal(
             f"torch has no {backend} back end on {context.device.type}. "
             f"Set device to {' or '.join(devices)}, or use chunked."
+        )
+    if context.device.type == "cuda" and backend in _HALF_ONLY and context.dtype.itemsize > 2:
+        raise Refusal(
+            f"On CUDA, torch's {backend} takes only float16 and bfloat16. Set dtype to one of "
+            "those, or use efficient."
         )
     return Attention(partial(_fused_attention, backend)).train(module.training)
 

@@ -22,9 +22,9 @@ class _Served:
         self.runner: Runner = replace(runner, role=role)
         return describe_environment().model_dump(mode="json"), self.runner.abilities
 
-    def run(self, request: Request, train: bool) -> dict[str, Any]:
-        if train != self.runner.train:
-            self.runner = replace(self.runner, train=train)
+    def run(self, request: Request, mode: dict[str, Any]) -> dict[str, Any]:
+        if any(getattr(self.runner, key) != value for key, value in mode.items()):
+            self.runner = replace(self.runner, **mode)
         example = replace(request.example, select=self.example.select)
         return self.runner.run(replace(request, example=example)).to_data()
 

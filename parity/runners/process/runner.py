@@ -118,6 +118,7 @@ class ProcessRunner(Runner):
             example=replace(example, select=Example.select),
             weights={name: tensor.detach() for name, tensor in request.weights.items()},
         )
+        mode = {"train": self.train, "full_precision": self.full_precision}
         stage = "backward" if request.backward else "forward"
         with self.running(f"float64 {stage}" if request.dtype == torch.float64 else stage):
-            return Result.from_data(self.host.ask("run", sent, self.train), self.device)
+            return Result.from_data(self.host.ask("run", sent, mode), self.device)

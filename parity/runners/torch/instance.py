@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from parity.judge.statistics import identical
 from parity.report.progress import Progress
 from parity.runners.aliases import find_aliases
-from parity.runners.devices import generator_state, seed_generators
+from parity.runners.devices import current_device, generator_state, seed_generators, synchronize
 from parity.runners.example import Example
 from parity.runners.inputs import private_inputs, snapshot, upstream_gradient
-from parity.runners.isolation import Switches, in_full_precision, switched
+from parity.runners.isolation import Switches, in_full_precision, in_widened_run, switched
 from parity.runners.request import Perturbation, Request
 from parity.runners.result import Key, Result
 from parity.runners.runner import running
@@ -31,6 +31,7 @@ from parity.runners.torch.memory_guard import MemoryGuard
 from parity.runners.torch.patches import Patches, patched
 from parity.runners.torch.rounding import OtherRounding
 from parity.runners.torch.streaming import Stream
+from parity.runners.torch.tf32 import Tf32Products
 from parity.runners.torch.weights.links import pull
 from parity.runners.torch.weights.mapping import WeightMap, is_learnt, weights_of
 from parity.runners.torch.widening import Bfloat16Watcher, Widening
@@ -41,6 +42,7 @@ _PERTURBING: Mapping[str, tuple[Callable[[torch.dtype, int, int], DispatchMode],
     "rounding, ranks kept": (partial(FlippedChoices, wide_ranks=True), OtherRounding),
     "choices": (FlippedChoices,),
     "constants": (RoundedConstants,),
+    "tf32": (Tf32Products,),
 }
 
 
@@ -63,6 +65,7 @@ class Instance:
     #: Its matrices are still in the job's dtype, or on the host, and are converted when read.
     streamed: bool = False
     is_large: bool = False
+    full_precision: bool = False
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -82,7 +85,10 @@ class Instance:
         stage = f"float64 {stage}" if self.dtype == torch.float64 else stage
         with (
             running(self.progress, self.role, stage),
+            current_device(self.device),
+            in_full_precision() if self.full_precision else nullcontext(),
             switched(self.switches),
+            in_widened_run() if self.dtype == torch.float32 else nullcontext(),
             patched(self.patches),
         ):
             yield
@@ -117,12 +123,13 @@ class Instance:
             self._recording(request, result),
             # Under a dispatch mode, compiled code would run uncompiled.
             guard.active() if guard and not self._is_compiled else nullcontext(),
-            in_full_precision() if self.dtype == torch.float32 else nullcontext(),
             self.arithmetic(result, request.keep_bfloat16),
             self._perturbed(request.perturbation),
         ):
             with self.running("forward"), torch.set_grad_enabled(request.grad):
-                outputs = result.add_outputs(request.call(module, inputs))
+                returned = request.call(module, inputs)
+                synchronize(self.device)
+                outputs = result.add_outputs(returned)
             result.drew_random = generator_state(self.device) != random_state
             if request.backward:
                 with self.running("backward"):
@@ -199,6 +206,7 @@ class Instance:
                 torch.autograd.backward(
                     list(live.values()), upstream, inputs=wanted if foreign else None
                 )
+        synchronize(self.device)
         if not all(map(identical, upstream, given)):
             result.changed_inputs.append(UPSTREAM)
         for name, leaf in leaves.items():

@@ -19,6 +19,11 @@ SOFTMAXES = frozenset({torch.ops.aten._softmax.default, torch.ops.aten._safe_sof
 CALL_OVERRIDE = "_compiled_call_impl"
 #: The attributes in which a module registers its tensors and children.
 REGISTERS = frozenset({"_parameters", "_buffers", "_modules"})
+#: Get and set cuDNN's older switch. The public setter raises once torch's test kit is imported.
+CUDNN_TF32 = (
+    getattr(torch._C, "_get_cudnn_allow_tf32", bool),
+    getattr(torch._C, "_set_cudnn_allow_tf32", bool),
+)
 
 
 class DispatchMode(TorchDispatchMode):

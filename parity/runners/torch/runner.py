@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from parity.judge.dtypes import float64_device
-from parity.runners.devices import seed_generators
+from parity.runners.devices import current_device, seed_generators
 from parity.runners.example import cast
 from parity.runners.isolation import Switches, switched
 from parity.runners.request import Request, Weights
@@ -110,7 +110,11 @@ class TorchRunner(Runner):
         float64 = dtype == torch.float64
         with running(self.progress, self.role, "float64 build" if float64 else "build"):
             seed_generators(self.seed, device)
-            with switched({}) as changed, self._capturing_patches() as patches:
+            with (
+                current_device(device),
+                switched({}) as changed,
+                self._capturing_patches() as patches,
+            ):
                 module, weight_map = self._make(wanted)
         # A function may change settings only the first time that it is called.
         self.switches = self.switches | changed
@@ -128,6 +132,7 @@ class TorchRunner(Runner):
             progress=self.progress,
             streamed=wanted.streamed,
             is_large=self.is_large or self.part_of_large,
+            full_precision=self.full_precision,
         )
 
     def _capturing_patches(self) -> AbstractContextManager[Patches]:

@@ -3,7 +3,7 @@
 import hmac
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote_to_bytes
@@ -107,6 +107,15 @@ class Forge(ABC):
 
     @abstractmethod
     def status_body(self, status: Status) -> dict[str, str]: ...
+
+    def status_posts(
+        self, path: str, body: dict[str, Any], get: Callable[[str], Any]
+    ) -> list[tuple[str, dict[str, Any]]]:
+        """Where a status goes, as it is about to be sent. `get` reads a path of the API."""
+        return [(path, body)]
+
+    def fetch_url(self, clone_url: str) -> str:
+        return clone_url
 
     def repository_name(self, payload: dict[str, Any]) -> str | None:
         outer, inner = self.name_keys

@@ -1,4 +1,4 @@
-"""GitHub and GitHub Enterprise Server."""
+"""GitHub, with its Enterprise Cloud and Server."""
 
 from typing import Any
 
@@ -118,7 +118,9 @@ class GitHub(Forge):
         return Ignored(f"The event {shown(event)} is not a push, a pull request or a merge group.")
 
     def api_url(self, site: str) -> str:
-        return "https://api.github.com" if site == "https://github.com" else f"{site}/api/v3"
+        host = site.lower().removeprefix("https://").removeprefix("www.")
+        hosted = host == "github.com" or host.endswith(".ghe.com")
+        return f"https://api.{host}" if hosted else f"{site}/api/v3"
 
     def api_headers(self, token: str) -> dict[str, str]:
         return super().api_headers(token) | {"Accept": "application/vnd.github+json"}

@@ -1,5 +1,6 @@
 """GitLab."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -27,6 +28,8 @@ from .base import (
 
 _STATES = {"pending": "pending", "pass": "success", "cancelled": "canceled"}
 _FIELD_LENGTH = 255
+# A commit that stays at the head of a branch collects a pipeline for each scheduled run.
+_MOST_PIPELINES = 10
 
 
 def _iso(time: object) -> object:
@@ -104,6 +107,34 @@ class GitLab(Forge):
             "name": status.context,
             "description": status.description,
         } | {key: value for key, value in optional.items() if len(value) <= _FIELD_LENGTH}
+
+    def status_posts(
+        self, path: str, body: dict[str, Any], get: Callable[[str], Any]
+    ) -> list[tuple[str, dict[str, Any]]]:
+        """A status joins the commit's pipelines. In one of its own, it would hide or be hidden by
+        theirs, since a merge request looks only at its latest."""
+        project, _, commit = path.rpartition("/statuses/")
+        pipelines = [
+            each
+            for each in get(f"{project}/pipelines?sha={commit}&per_page=100")
+            if each["ref"] == body.get("ref") or each["ref"].startswith("refs/merge-requests/")
+        ][:_MOST_PIPELINES]
+        for request in get(f"{project}/repository/commits/{commit}/merge_requests"):
+            if (request["state"], request["sha"]) == ("opened", commit):
+                # A pipeline for the merged result is listed under another commit.
+                found = get(f"{project}/merge_requests/{int(request['iid'])}")
+                head = found and found.get("head_pipeline")
+                if head and head["ref"].endswith(f"merge-requests/{request['iid']}/merge"):
+                    pipelines.append(head)
+        return [
+            (f"{project}/statuses/{p['sha']}", body | {"pipeline_id": p["id"], "ref": p["ref"]})
+            for p in pipelines
+        ] or [(path, body)]
+
+    def fetch_url(self, clone_url: str) -> str:
+        """Without `.git` GitLab redirects, and a fetch that carries a token follows no redirect."""
+        is_http = clone_url.startswith(("http://", "https://"))
+        return clone_url.rstrip("/").removesuffix(".git") + ".git" if is_http else clone_url
 
     def is_duplicate_status(self, code: int, reply: str) -> bool:
         return code == 400 and "Cannot transition status via :enqueue" in reply

@@ -161,7 +161,8 @@ def test_bad_settings_name_the_fix(spec, message):
 def test_a_revision_is_recorded_as_its_commit_which_then_runs_offline(monkeypatch):
     spec = {"pretrained": BERT, "probes": "none", "checks": "forward"}
     (case,) = run("bert-attention", "pass", revision="main", **spec)
-    assert re.fullmatch("[0-9a-f]{40}", commit := case.reference.settings["checkpoint.commit"])
+    commit = case.reference.settings["checkpoint.commit"]
+    assert re.fullmatch("[0-9a-f]{40}", commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     (again,) = run("bert-attention", "pass", revision=commit, **spec)
     assert again.reference.settings["checkpoint.commit"] == commit

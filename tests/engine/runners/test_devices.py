@@ -1,19 +1,26 @@
 """What other devices and other versions of torch need, as far as a CPU can show it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import parity
 from parity.core.errors import Refusal
-from parity.runners.devices import available_devices
+from parity.models.sdpa import backends
+from parity.runners import devices
+from parity.runners.example import Example
 from parity.runners.onnx import session
+from parity.runners.torch import instance
 from tests.engine.blocks import NoFloat64
 
 
 def test_a_gpu_that_is_visible_and_unusable_leaves_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "cuda:0" not in available_devices()
+    assert "cuda:0" not in devices.available_devices()
     assert parity.run({"model": "sdpa", "probes": "none"}).verdict == "pass"
 
 
@@ -50,3 +57,50 @@ def test_onnx_runtime_is_refused_where_it_would_not_run_on_the_device(monkeypatc
     for device, words in (("cuda", "could not start"), ("mps", "does not run on mps")):
         with pytest.raises(Refusal, match=words):
             session.Session(tmp_path / "model.onnx", torch.device(device), None)
+
+
+def test_each_slot_takes_the_next_gpu_unless_the_spec_names_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for slot, index in enumerate([0, 1, 0]):
+        monkeypatch.setattr(devices, "slot", slot)
+        assert devices.resolve_device("auto").index == devices.resolve_device("cuda").index == index
+        assert devices.resolve_device("cuda:1").index == 1
+
+
+def test_work_left_on_another_stream_is_waited_for(monkeypatch):
+    pending = []
+
+    def launches(x):
+        result = torch.empty_like(x)
+        pending.append(lambda: result.copy_(x.tanh()))
+        return result
+
+    def finish(device):
+        while pending:
+            pending.pop()()
+
+    monkeypatch.setattr(instance, "synchronize", finish)
+    x = torch.randn(4, 8)
+    assert (
+        parity.compare(torch.tanh, launches, x, checks="forward", probes="none").verdict == "pass"
+    )
+
+
+def test_inputs_leave_a_device_without_float64_before_they_are_widened():
+    class NoFloat64Here(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs)
+            if isinstance(result, torch.Tensor):
+                assert (result.device.type, result.dtype) != ("mps", torch.float64)
+            return result
+
+    with FakeTensorMode(), NoFloat64Here():
+        moved = Example(args=(torch.empty(2, device="mps"),)).to(torch.device("cpu"), torch.float64)
+    assert (moved.args[0].device.type, moved.args[0].dtype) == ("cpu", torch.float64)
+
+
+def test_flash_attention_in_float32_on_cuda_is_refused_with_its_reason():
+    context = SimpleNamespace(device=torch.device("cuda"), dtype=torch.float32)
+    with pytest.raises(Refusal, match="takes only float16 and bfloat16"):
+        backends.flash(torch.nn.Identity(), context)

@@ -26,6 +26,24 @@ def exit_quietly(module):
     return _in_forward(module, lambda: os._exit(0))
 
 
+def breaks_the_device(module):
+    """As after a CUDA fault, nothing in the process works again."""
+    import torch
+
+    def fault(*_, **__):
+        torch.nn.functional.linear = fault
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    return _in_forward(module, fault)
+
+
+def show_slot(module):
+    from parity.runners import devices
+
+    print("slot", devices.slot)
+    return gated(module)
+
+
 def hang(module):
     return _in_forward(module, lambda: time.sleep(3600))
 

@@ -39,7 +39,9 @@ def test_run_prints_the_terminal_report_and_exits_with_the_verdict(tmp_path):
 def test_an_interrupted_run_prints_what_it_had_found_and_is_no_pass(tmp_path):
     spec = write(tmp_path, misbehaving("hangs_in_the_search", probes="auto"))
     with subprocess.Popen(
-        [*PARITY, "run", spec, "--json"], env=environment({"GATE": tmp_path}), stdout=subprocess.PIPE
+        [*PARITY, "run", spec, "--json"],
+        env=environment({"GATE": tmp_path}),
+        stdout=subprocess.PIPE,
     ) as process:
         eventually((tmp_path / "hanging").exists)
         process.send_signal(signal.SIGINT)

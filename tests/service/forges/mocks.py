@@ -7,11 +7,17 @@ import os
 import re
 import subprocess
 import threading
+import time
 from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
+
+import jwt
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 TOKEN = "forge-token-5f3a9c"
 
@@ -75,6 +81,9 @@ class MockForge(Receiver):
         super().__init__()
         self.root = root
         self.statuses, self.violations = defaultdict(list), []
+        #: GitLab's, newest first; and the public key of a GitHub App, with its live tokens.
+        self.pipelines, self.merge_requests = [], []
+        self.app_key, self.tokens, self.token_life = None, {TOKEN}, timedelta(hours=1)
 
     def states(self, repository, commit):
         return [status["state"] for status in self.statuses[repository, commit]]
@@ -82,8 +91,15 @@ class MockForge(Receiver):
     def answer(self, request):
         if ".git/" in request.path:
             return self._git(request)
-        if request.headers.get("authorization") != f"Bearer {TOKEN}":
+        if request.path.endswith("/info/refs?service=git-upload-pack"):
+            return 301, {"Location": request.path.replace("/info/", ".git/info/")}, ""
+        token = request.headers.get("authorization", "").removeprefix("Bearer ")
+        if request.path.endswith(("/installation", "/app/installations/42/access_tokens")):
+            return self._app(request, token)
+        if token not in self.tokens:
             return 401, {}, '{"message": "Bad credentials"}'
+        if request.method == "GET" and (found := self._gitlab_read(request.path)) is not None:
+            return 200, {}, json.dumps(found)
         commit = "([0-9a-f]{40}|[0-9a-f]{64})"
         for pattern, judge in (
             (rf"/api/v[13]/repos/([^/]+/[^/]+)/statuses/{commit}", _github_refusal),
@@ -94,6 +110,11 @@ class MockForge(Receiver):
                     json.loads(request.body),
                     self.statuses[unquote(found[1]), found[2]],
                 )
+                named = status.get("pipeline_id"), found[2], status.get("ref")
+                if named[0] and named not in [
+                    (p["id"], p["sha"], p["ref"]) for p in self.pipelines
+                ]:
+                    self.violations.append(f"no pipeline {named}")
                 if refusal := judge(request, status, earlier):
                     self.violations.append(refusal[1])
                     return refusal[0], {}, json.dumps({"message": refusal[1]})
@@ -102,9 +123,33 @@ class MockForge(Receiver):
         self.violations.append(request.path)
         return 404, {}, '{"message": "Not Found"}'
 
+    def _gitlab_read(self, path):
+        if found := re.search(r"/pipelines\?sha=(\w+)", path):
+            return [each for each in self.pipelines if each["sha"] == found[1]]
+        if path.endswith("/merge_requests"):  # The list leaves the pipeline out.
+            return [{**each, "head_pipeline": None} for each in self.merge_requests]
+        return next((m for m in self.merge_requests if path.endswith(f"requests/{m['iid']}")), None)
+
+    def install_app(self):
+        """The private key of the App 1234."""
+        key = rsa.generate_private_key(65537, 2048)
+        self.app_key = key.public_key()
+        pem = key.private_bytes(Encoding.PEM, PrivateFormat.TraditionalOpenSSL, NoEncryption())
+        return pem.decode()
+
+    def _app(self, request, token):
+        claims = jwt.decode(token, self.app_key, ["RS256"], issuer="1234")
+        if claims["exp"] - time.time() > 600:
+            return 401, {}, '{"message": "\'exp\' is too far in the future"}'
+        if request.method == "GET":
+            return 200, {}, '{"id": 42}'
+        self.tokens = {token := f"ghs_{len(self.requests)}"}
+        expires = f"{datetime.now(UTC) + self.token_life:%Y-%m-%dT%H:%M:%SZ}"
+        return 201, {}, json.dumps({"token": token, "expires_at": expires})
+
     def _git(self, request):
         login = base64.b64decode(request.headers.get("authorization", "").removeprefix("Basic "))
-        if login.partition(b":")[2] != TOKEN.encode():
+        if login.partition(b":")[2].decode() not in self.tokens:
             return 401, {"WWW-Authenticate": 'Basic realm="git"'}, ""
         path, _, query = request.path.partition("?")
         variables = {
@@ -147,7 +192,15 @@ def _github_refusal(request, status, earlier):
 
 
 def _gitlab_refusal(request, status, earlier):
-    if set(status) - {"state", "name", "context", "ref", "target_url", "description"}:
+    if set(status) - {
+        "state",
+        "name",
+        "context",
+        "ref",
+        "target_url",
+        "description",
+        "pipeline_id",
+    }:
         return 400, "unknown field"
     if status.get("state") not in (
         "pending",
@@ -160,7 +213,11 @@ def _gitlab_refusal(request, status, earlier):
         return 400, "state does not have a valid value"
     if any(len(status.get(field, "")) > 255 for field in ("ref", "target_url", "description")):
         return 400, "a field is too long (maximum is 255 characters)"
-    on_ref = [each["state"] for each in earlier if each.get("ref") == status.get("ref")]
+    on_ref = [
+        each["state"]
+        for each in earlier
+        if all(each.get(key) == status.get(key) for key in ("ref", "pipeline_id"))
+    ]
     if status["state"] == "pending" and on_ref[-1:] == ["pending"]:
         return 400, "Cannot transition status via :enqueue from :pending"
     return None

@@ -132,3 +132,19 @@ def test_links_may_lead_within_the_checkout_or_to_a_listed_folder(read, tmp_path
 def test_paths_start_from_the_specs_own_folder(read):
     (spec,) = read({f"ci/{name}": text for name, text in SUITE.items()}, "ci/parity.yaml")
     assert spec.candidates[0].python == "./ci/kernel.py:optimize"
+
+
+def test_a_gitlab_url_without_its_suffix_is_fetched(service, mock, fetch):
+    name = "acme/plain"
+    team = Project(service, None, mock, "gitlab", name=name, clone_url=f"{mock.url}/{name}/")
+    team.name = name
+    assert (fetch(team, team.commit({"a.txt": "a"})) / "a.txt").read_text() == "a"
+
+
+def test_a_github_app_fetches_with_its_token_or_says_that_it_is_not_installed(service, mock, fetch):
+    team = Project(service, None, mock, token=mock.install_app(), app_id="1234")
+    commit = team.commit({"a.txt": "a"})
+    mock.replies.append((404, {}, "Not Found"))
+    with pytest.raises(Refusal, match="installed on the repository"):
+        fetch(team, commit)
+    assert (fetch(team, commit) / "a.txt").read_text() == "a"

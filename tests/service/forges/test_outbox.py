@@ -254,3 +254,41 @@ def test_a_bad_setting_is_named_without_its_value(given):
     with pytest.raises(SetupError, match="PARITY_CALLBACK_") as caught:
         read_settings(WebhookSettings, **given)
     assert "plain-word" not in str(caught.value)
+
+
+def test_on_gitlab_a_status_joins_the_pipelines_that_can_block_a_merge(service, mock, send):
+    team, commit, merged = Project(service, None, mock, "gitlab"), any_commit(), any_commit()
+    mock.pipelines = [
+        {"id": 4, "sha": merged, "ref": "refs/merge-requests/8/merge"},
+        {"id": 3, "sha": commit, "ref": "refs/merge-requests/7/head"},
+        {"id": 2, "sha": commit, "ref": "another-branch"},
+        {"id": 1, "sha": commit, "ref": "main"},
+    ]
+    mock.merge_requests = [
+        {"iid": iid, "state": "opened", "sha": commit, "head_pipeline": head}
+        for iid, head in zip((8, 7), mock.pipelines, strict=False)
+    ]
+    end(service, queue(team, commit))
+    assert {message.state for message in send()} == {"delivered"}
+    statuses = [*mock.statuses[team.name, commit], *mock.statuses[team.name, merged]]
+    assert sorted((each["pipeline_id"], each["state"]) for each in statuses) == [
+        (pipeline, state) for pipeline in (1, 3, 4) for state in ("failed", "pending")
+    ]
+
+
+@pytest.mark.parametrize(("status", "state"), [(502, "waiting"), (403, "delivered")])
+def test_gitlab_gets_no_status_while_its_pipelines_are_unknown(service, mock, send, status, state):
+    mock.replies.append((status, {}, "no"))
+    queue(Project(service, None, mock, "gitlab"))
+    assert [message.state for message in send()] == [state]
+    assert any(request.method == "POST" for request in mock.requests) == (state == "delivered")
+
+
+@pytest.mark.parametrize(("minutes", "minted"), [(60, 1), (5, 2)])
+def test_a_github_apps_token_is_kept_until_it_nears_its_end(service, mock, send, minutes, minted):
+    mock.token_life = timedelta(minutes=minutes)
+    team = Project(service, None, mock, token=mock.install_app(), app_id="1234")
+    end(service, job := queue(team))
+    send()
+    assert team.states(job.commit) == ["pending", "error"]
+    assert sum(request.path.endswith("/access_tokens") for request in mock.requests) == minted

@@ -80,6 +80,7 @@ def test_a_held_commit_is_listed_approved_and_run_again(repo, service, mock):
     ("forge", "site", "api"),
     [
         ("github", "https://github.com", "https://api.github.com"),
+        ("github", "https://acme.ghe.com", "https://api.acme.ghe.com"),
         ("github", "https://forge.test", "https://forge.test/api/v3"),
         ("gitlab", "https://forge.test:8443", "https://forge.test:8443/api/v4"),
         ("gitea", "http://forge.test/git", "http://forge.test/git/api/v1"),

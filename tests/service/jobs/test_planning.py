@@ -1,5 +1,6 @@
-from parity.spec.schema import Spec
 from parity_service.jobs.planning import history_key
+
+from parity.spec.schema import Spec
 
 
 def key(**spec):

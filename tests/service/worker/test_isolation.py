@@ -34,6 +34,7 @@ def log_of(server, job):
     [
         ("segfault", "crashed (SIGSEGV)"),
         ("exit_quietly", "exited with status 0"),
+        ("breaks_the_device", "illegal memory access"),
         ("hang", "time limit of 10 s"),
         ("eat_memory", "PARITY_JOB_MEMORY"),
     ],
@@ -67,9 +68,7 @@ def test_a_search_that_is_out_of_time_or_cancelled_keeps_what_it_found(limited, 
     assert "Until it was stopped: misbehaving.py:hangs_in_the_search matches" in case["notes"][0]
 
     job_id = limited.submit(spec)
-    eventually(
-        lambda: any(a["first_verdict"] for a in limited.job(job_id)["progress"]["running"])
-    )
+    eventually(lambda: any(a["first_verdict"] for a in limited.job(job_id)["progress"]["running"]))
     limited.http.post(f"/v1/jobs/{job_id}/cancel")
     [case] = limited.http.get(f"/v1/jobs/{job_id}/cases").json()
     assert case["verdict"] == "inconclusive"
@@ -82,6 +81,16 @@ def test_a_case_estimated_past_the_workers_memory_is_refused(limited):
     )
     assert response.status_code == 422
     assert "PARITY_JOB_MEMORY" in response.json()["detail"]
+
+
+def test_jobs_that_run_at_once_have_different_slots(tmp_path):
+    gate = Gate(tmp_path / "gate")
+    with Server(tmp_path, slots=2, **gate.settings) as server:
+        jobs = [server.submit(misbehaving("show_slot")) for _ in range(2)]
+        gate.next_arrival(), gate.next_arrival()
+        gate.open()
+        logs = [log_of(server, server.finished(job)).splitlines()[0] for job in jobs]
+    assert sorted(logs) == ["slot 0", "slot 1"]
 
 
 def test_a_global_patch_ends_with_its_job(limited):
