@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test install lint examples bench-detection bench-field bench-speed bench-soak
+.PHONY: run test install lint examples gpu-check oldest bench-detection bench-field bench-speed bench-soak
 
 run: install
 	$(BIN)/parity serve $(ARGS)
@@ -22,6 +22,14 @@ lint: install
 examples: install
 	for spec in examples/upstream/*.yaml examples/byo/*.yaml; do $(BIN)/parity run $$spec || failed=1; done; \
 	exit $${failed:-0}
+
+# It installs nothing, so that it tests the torch and Triton that the machine has.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
+
+# A smoke test on the lowest versions that pyproject.toml allows, torch aside.
+oldest: install
+	$(BIN)/python .ci/oldest.py
 
 bench-detection: install
 	$(BIN)/python -m benchmarks.detection $(ARGS)

@@ -108,13 +108,19 @@ def modules_of(
 
 
 def judge(
-    entry: Entry, dtype: str, seed: int, condition: str = "float64", *, diagnose: bool = False
+    entry: Entry,
+    dtype: str,
+    seed: int,
+    condition: str = "float64",
+    *,
+    diagnose: bool = False,
+    device: str = "cpu",
 ) -> parity.Report:
     """Parity's report on the entry, under default settings."""
     probes = "none" if condition.endswith("no-probes") else "auto"
     if entry.family.unknown is None:
         spec = spec_of(entry, dtype, seed, condition)
-        return parity.run(spec | {"diagnose": diagnose, "probes": probes})
+        return parity.run(spec | {"diagnose": diagnose, "probes": probes, "device": device})
     reference, candidate, args = modules_of(entry, dtype, seed, condition)
     return parity.compare(
         reference,
@@ -125,4 +131,5 @@ def judge(
         seed=seed,
         mode=entry.mode,
         diagnose=diagnose,
+        device=device,
     )

@@ -1,7 +1,7 @@
 # mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
 """Triton kernels in the manner of its tutorials, with the functions that launch them.
 
-They run on the CPU, so `TRITON_INTERPRET=1` must be set before Triton is first imported.
+Without a GPU, `TRITON_INTERPRET=1` must be set before Triton is first imported.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-if isinstance(tl.sum, triton.JITFunction):
+if isinstance(tl.sum, triton.JITFunction) and not torch.cuda.is_available():
     raise RuntimeError("Triton was imported without its interpreter. Set TRITON_INTERPRET=1 first.")
 
 TILE = 32

@@ -337,11 +337,3 @@ def test_assert_parity_raises_with_the_report():
         parity.assert_parity(torch.tanh, torch.sigmoid, args=(activations(),))
     with pytest.raises(AssertionError, match="INCONCLUSIVE"):
         parity.assert_parity(torch.zeros_like, torch.zeros_like, args=(activations(),))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_two_sides_may_be_on_different_devices(dtype):
-    spec = {"model": "gpt2-lm", "dtype": dtype, "reference": {"device": "cpu"}, "device": "cuda"}
-    case = parity.run(spec).cases[0]
-    assert (case.verdict, case.reference.device, case.candidate.device) == ("pass", "cpu", "cuda:0")

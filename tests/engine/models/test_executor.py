@@ -68,6 +68,7 @@ def test_output_modes(settings, expected):
     assert executor(torch.arange(8)).tolist() == expected
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CUDA)])
 @pytest.mark.parametrize("inward", ["none", "accumulation", FAR])
 @pytest.mark.parametrize("outward", ["none", "accumulation", FAR])
