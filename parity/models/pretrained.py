@@ -68,9 +68,12 @@ class Checkpoint:
             raise self._error(f"could not be read ({describe(error)}).") from error
         # transformers fills the gaps with random weights, which would pass for pretrained ones.
         if found["mismatched_keys"]:
-            name, stored, wanted = min(found["mismatched_keys"])
+            first = min(found["mismatched_keys"])
+            # transformers 4 lists names, and 5 each name with its two shapes.
+            name = first if isinstance(first, str) else first[0]
+            wanted = list(model.state_dict()[name].shape)
             raise self._error(
-                f"holds {name} as {list(stored)}, but the config makes it {list(wanted)}. "
+                f"holds {name} in one shape, but the config makes it another, {wanted}. "
                 "Leave the sizes out of config."
             )
         if missing := sorted(found["missing_keys"]):

@@ -23,7 +23,7 @@ ENTRIES = (
             Implementation(
                 name="sdpa",
                 summary="transformers' BertAttention on torch's scaled_dot_product_attention.",
-                build="parity.models.attention:transformers_sdpa",
+                build=f"{__name__}.model:sdpa",
                 evidence="aten::scaled_dot_product_attention",
             ),
         ),

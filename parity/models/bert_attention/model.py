@@ -1,5 +1,6 @@
 """The plain `BertAttention`, and hidden states with an additive mask for it."""
 
+import copy
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from parity.models.bert_attention.settings import Config, Inputs
 from parity.models.pretrained import notes_on_config, side_config
 from parity.models.tokens import TextModel, additive, draw_real, draw_tokens
 from parity.runners.example import Example
+from parity.runners.torch.context import Context
 from parity.spec.cases import Case
 
 _AXES = ("batch", "position", "feature")
@@ -39,7 +41,7 @@ class BertAttentionModel(TextModel):
             raise SpecError.at(
                 "config.layer", "It needs `pretrained`, and must be the same for both sides."
             )
-        module = BertAttention(_transformers_config(config))
+        module = _block(_transformers_config(config))
         if self.checkpoint and config.hidden_size == self._config.hidden_size:
             module.load_state_dict(self._encoder.encoder.layer[-1].attention.state_dict())
         return module
@@ -95,8 +97,23 @@ class BertAttentionModel(TextModel):
         hidden = self._encoder.embeddings(input_ids=ids)
         mask = additive(real, torch.finfo(torch.float32).min)[:, None, None]
         for layer in self._encoder.encoder.layer[:-1]:
-            hidden = layer(hidden, attention_mask=mask)
+            hidden = output_only(layer(hidden, attention_mask=mask))["output"]
         return hidden, real
+
+
+def sdpa(module: Any, context: Context) -> nn.Module:
+    """Built anew on the same weights, since transformers 4 picks the attention's class then."""
+    config = copy.deepcopy(module.config)
+    config._attn_implementation = "sdpa"
+    twin = _block(config)
+    twin.load_state_dict(module.state_dict(keep_vars=True), assign=True)
+    return twin.train(module.training)
+
+
+def _block(config: Any) -> nn.Module:
+    block = BertAttention(config)
+    block.config = config
+    return block
 
 
 def _transformers_config(config: Config, **more: Any) -> Any:
