@@ -50,6 +50,6 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,onnx,int8,postgres]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,onnx,int8,jax,postgres]"
 	$(BIN)/python -m parity.models.fairseq_mha.install
 	touch $@

@@ -11,12 +11,12 @@ from parity.core.version import VERSION
 
 if TYPE_CHECKING:
     from parity.core.errors import SpecError
-    from parity.library import assert_parity, compare, run
+    from parity.library import assert_parity, compare, from_jax, run
     from parity.report.schema import Report, Verdict
     from parity.spec.schema import Spec
 
 __version__ = VERSION
-__all__ = ["Report", "Spec", "SpecError", "Verdict", "assert_parity", "compare", "run"]
+__all__ = ["Report", "Spec", "SpecError", "Verdict", "assert_parity", "compare", "from_jax", "run"]
 
 _HOMES = {
     "Report": "parity.report.schema",
@@ -25,6 +25,7 @@ _HOMES = {
     "Verdict": "parity.report.schema",
     "assert_parity": "parity.library",
     "compare": "parity.library",
+    "from_jax": "parity.library",
     "run": "parity.library",
 }
 

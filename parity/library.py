@@ -1,10 +1,11 @@
-"""The library's three functions."""
+"""The library's functions."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from parity.core.errors import SpecError, describe, shown
@@ -215,3 +216,23 @@ def assert_parity(
     if report.verdict != Verdict.PASS:
         raise AssertionError(str(report))
     return report
+
+
+def from_jax(fn: Callable[..., Any], params: Any) -> Callable[..., Any]:
+    """Make either side of a comparison from a JAX or Flax function, with its gradients.
+
+    Args:
+        fn: It is called as `fn(params, *args, **kwargs)`, with an array for each torch tensor.
+        params: A tree of arrays, which are copied. Each is paired with the other side's weight
+            by name or by value; `weights` names it by its path, as in `params.Dense_0.kernel`.
+
+    Returns:
+        A torch module.
+    """
+    if not callable(fn):
+        raise SpecError.at("fn", f"Got {shown(fn)}, but a function of (params, *args) is needed.")
+    if find_spec("jax") is None:
+        raise SpecError.at("fn", "JAX is not installed. Install it with: pip install jax")
+    from parity.runners.jax.module import as_torch_module
+
+    return as_torch_module(fn, params)

@@ -1,8 +1,10 @@
 """Finds renamed, transposed, fused and split weights by their values."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from itertools import permutations
 
 import torch
 from torch import Tensor
@@ -11,6 +13,8 @@ from parity.runners.torch.weights.links import Link, Piece
 
 # Fewer numbers than this can be equal by chance in 16 bits.
 _FEWEST = 3
+# Those of a 3D convolution.
+_MOST_AXES = 5
 
 
 def same_values(in_source: Tensor, in_target: Tensor) -> bool:
@@ -76,6 +80,19 @@ def _matches(source: str, in_source: Tensor, target: str, in_target: Tensor) -> 
         elif in_target.numel() >= _FEWEST:
             for dim, start in _places(turned, in_source):
                 yield Link(Piece(source, dim, start, turned.shape[dim]), Piece(target), transposed)
+    if in_source.numel() == in_target.numel():
+        for order in _orders(in_source, in_target):
+            yield Link(Piece(source), Piece(target), order=order)
+
+
+def _orders(in_source: Tensor, in_target: Tensor) -> Iterator[tuple[int, ...]]:
+    """Other frameworks put a convolution's channels last, and give heads an axis of their own."""
+    # No order of the axes moves the first element.
+    corners = (tensor[(0,) * tensor.ndim].cpu() for tensor in (in_source, in_target))
+    if 2 < in_target.ndim <= _MOST_AXES and same_values(*corners):
+        for order in permutations(range(in_target.ndim)):
+            if same_values(in_source, in_target.permute(order).reshape(in_source.shape)):
+                yield order
 
 
 def _places(part: Tensor, whole: Tensor) -> Iterator[tuple[int, int]]:
@@ -102,7 +119,7 @@ def _biases(
     found = []
     for link in links:
         source, target = (
-            replace(piece, name=piece.name.removesuffix("weight") + "bias", dim=0)
+            replace(piece, name=re.sub("(weight|kernel)?$", "bias", piece.name, count=1), dim=0)
             for piece in (link.source, link.target)
         )
         if source.name in sources and source.name not in done and target.name in targets:

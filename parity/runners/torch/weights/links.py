@@ -35,18 +35,24 @@ class Link:
     source: Piece
     target: Piece
     transposed: bool = False
+    #: The target's axes in the source's order, where a transposition does not give that.
+    order: tuple[int, ...] = ()
+
+    def in_source_order(self, target: Tensor) -> Tensor:
+        """A view of the target's piece."""
+        piece = self.target.of(target)
+        return piece.permute(self.order) if self.order else piece.mT if self.transposed else piece
 
     def views(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The two pieces in one shape; the target's is always a view."""
-        in_source, in_target = self.source.of(source), self.target.of(target)
-        in_target = in_target.mT if self.transposed else in_target
+        in_source, in_target = self.source.of(source), self.in_source_order(target)
         return in_source.reshape(in_target.shape), in_target
 
     def renamed(self, sources: Mapping[str, str], targets: Mapping[str, str]) -> "Link":
-        return Link(
-            replace(self.source, name=sources[self.source.name]),
-            replace(self.target, name=targets[self.target.name]),
-            self.transposed,
+        return replace(
+            self,
+            source=replace(self.source, name=sources[self.source.name]),
+            target=replace(self.target, name=targets[self.target.name]),
         )
 
 
@@ -85,8 +91,7 @@ def pull(
         return None
     first = targets[present[0].target.name]
     if len(present) == 1 and present[0].source.length is None:
-        piece = present[0].target.of(first)
-        return (piece.mT if present[0].transposed else piece).reshape(shape)
+        return present[0].in_source_order(first).reshape(shape)
     whole = first.new_zeros(shape)
     for link in present:
         in_source, in_target = link.views(whole, targets[link.target.name])

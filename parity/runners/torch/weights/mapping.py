@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from parity.core.errors import SpecError, unknown_name
 from parity.runners.torch.copying import distinct, is_plain, stored_tensors
-from parity.runners.torch.internals import without_wrappers
 from parity.runners.torch.weights.inference import infer_links, is_constant, same_values
 from parity.runners.torch.weights.links import Link, Piece, joined
+from parity.runners.torch.weights.names import link_by_name, same_names_of
 from parity.spec.schema import WeightSource
 
 
@@ -79,9 +79,9 @@ def requested_links(
             links += joined(target, lengths, dim=source.dim, transposed=transposed)
         else:
             links.append(Link(Piece(source.concat[0]), Piece(target), transposed))
-    for target, name in _same_names(sources, targets).items():
-        if target not in requested and sources[name].shape == targets[target].shape:
-            links.append(Link(Piece(name), Piece(target)))
+    for target, name in same_names_of(sources, targets).items():
+        link = link_by_name(name, sources[name], target, targets[target])
+        links += [link] if link and target not in requested else []
     return links
 
 
@@ -92,13 +92,14 @@ def establish(plain: nn.Module, module: nn.Module, known: list[Link]) -> WeightM
     """
     sources, targets = weights_of(plain), weights_of(module)
     source_name, target_name = _first_names(sources), _first_names(targets)
-    same_names = _same_names(sources, targets)
+    same_names = same_names_of(sources, targets)
     stated = [*known, *_declared(module, sources, targets)]
     spoken_for = {target_name[link.target.name] for link in stated}
     named = [
-        Link(Piece(name), Piece(target))
+        link
         for target, name in same_names.items()
-        if target_name[target] not in spoken_for and sources[name].shape == targets[target].shape
+        if target_name[target] not in spoken_for
+        and (link := link_by_name(name, sources[name], target, targets[target]))
     ]
     holds = {
         link: same_values(*link.views(sources[link.source.name], targets[link.target.name]))
@@ -192,32 +193,6 @@ def _unexplained(links: list[Link], targets: dict[str, Tensor]) -> list[str]:
     return [name for name, tensor in targets.items() if covered[name] < tensor.numel()]
 
 
-def _same_names(sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> dict[str, str]:
-    """By target, the source of the same name, seeing through a wrapper on either side."""
-
-    def views(names: Mapping[str, Tensor]) -> list[dict[str, str]]:
-        whole = {without_wrappers(name): name for name in names}
-        prefixes = {"".join(f"{p}." for p in n.split(".")[:-1][:d]) for n in whole for d in (1, 2)}
-        return [
-            {short.removeprefix(p): name for short, name in whole.items() if short.startswith(p)}
-            for p in sorted({"", *prefixes}, key=lambda prefix: (len(prefix), prefix))
-        ]
-
-    in_source, in_target = views(sources), views(targets)
-    if in_source[0].keys() & in_target[0].keys():
-        return {in_target[0][n]: in_source[0][n] for n in in_target[0] if n in in_source[0]}
-    # Under a wrapper the whole of one side must be found, or `fc1.weight` would pair with `weight`.
-    wrapped = [(in_source[0], view) for view in in_target if _mostly_in(in_source[0], view)]
-    wrapped += [(view, in_target[0]) for view in in_source if _mostly_in(in_target[0], view)]
-    if len(wrapped) != 1:
-        return {}
-    return {name: wrapped[0][0][n] for n, name in wrapped[0][1].items() if n in wrapped[0][0]}
-
-
-def _mostly_in(names: Mapping[str, str], others: Mapping[str, str]) -> bool:
-    return 2 * len(names.keys() & others.keys()) > len(names)
-
-
 def _declared(
     module: nn.Module, sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]
 ) -> list[Link]:
@@ -231,7 +206,7 @@ def _declared(
             found = (link.source.under(".".join(steps[i:])) for i in range(len(steps) + 1))
             source = next((piece for piece in found if piece.name in sources), None)
             if source is not None and target.name in targets:
-                links.append(Link(source, target, link.transposed))
+                links.append(replace(link, source=source, target=target))
     return links
 
 

@@ -1,0 +1,1 @@
+"""A JAX function as a side. Only `parity.from_jax` imports this, so JAX stays optional."""
