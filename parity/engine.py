@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from importlib import import_module
 
 from parity.checks.case import case_error, check_pair
@@ -53,14 +54,16 @@ def run_specs(
                 "the device failed in an earlier case, and only a new process can use it again; "
                 "`parity run` starts one"
             )
-        checked = check_pair(
-            group.pair(case),
-            index=case.index,
-            name=case.name,
-            model=case.spec.model_name,
-            parameters=dict(case.parameters),
-        )
-        return diagnoser.diagnose(checked) if case.spec.diagnose else checked.report
+        pair = group.pair(case)
+        with closing(pair.candidate):
+            checked = check_pair(
+                pair,
+                index=case.index,
+                name=case.name,
+                model=case.spec.model_name,
+                parameters=dict(case.parameters),
+            )
+            return diagnoser.diagnose(checked) if case.spec.diagnose else checked.report
 
     for cases in groups.values():
         group = None

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -71,6 +71,7 @@ def compare(
     scope: str = "auto",
     contract: Mapping[str, Any] | None = None,
     effort: str = "normal",
+    ranks: int | None = None,
     progress: _Say = False,
 ) -> Report:
     """Check that `candidate` computes what `reference` does, in outputs and in gradients.
@@ -102,6 +103,9 @@ def compare(
             "overwrites": ["logits"], "omits": ["pooler_output"]}`. Every key is optional.
         effort: How far the probes search: `"quick"` for each commit, `"normal"`, or `"thorough"`,
             which adds very large sizes, many calls and seeded random combinations.
+        ranks: Run the candidate as so many processes of torch.distributed. It is then a function
+            that each calls with a copy of the reference, and that returns that rank's module.
+            In a group of your own, leave this out and call `compare` on every rank.
         progress: During a long comparison, say every ten seconds what is running and how long is
             left: `True` for stderr, or a function that takes each line.
 
@@ -120,7 +124,9 @@ def compare(
     """
     from parity.checks.case import check_pair
     from parity.comparison.from_modules import pair_of_modules, title
+    from parity.comparison.pair import Pair
     from parity.diagnosis.diagnoser import Diagnoser
+    from parity.runners.devices import in_a_group
     from parity.runners.environment import describe_environment
     from parity.runners.isolation import isolated
     from parity.runners.memory import give_back
@@ -134,6 +140,7 @@ def compare(
         "model": "compare",
         "candidate": {
             "weights": weights or {},
+            "ranks": ranks,
             "contract": validate(Contract, contract or {}, "contract"),
         },
         "scope": scope,
@@ -146,23 +153,31 @@ def compare(
     }
     spec = validate(Spec, options | {key: v for key, v in stated.items() if v is not None})
 
-    def checked_case(listener: Listener) -> tuple[CaseReport, bool]:
-        arguments = args if isinstance(args, tuple | list) else (args,)
+    arguments = args if isinstance(args, tuple | list) else (args,)
+
+    def pair_with(other: Callable[..., Any], options: Spec) -> Pair:
         told = Progress(listener, provisional=True)
         try:
-            pair = pair_of_modules(reference, candidate, arguments, kwargs or {}, spec, told)
+            return pair_of_modules(reference, other, arguments, kwargs or {}, options, told)
         except SpecError:
             raise
         except Exception as error:
             reason = f"The two sides cannot be copied and paired ({describe(error)})."
             raise SpecError.at("", f"{reason} Each needs real, initialised weights.") from error
-        checked = check_pair(pair, name=title(pair.reference.plain), model="compare")
-        return Diagnoser().diagnose(
-            checked
-        ) if diagnose else checked.report, pair.reference.is_large
+
+    def checked_case(pair: Pair) -> tuple[CaseReport, bool]:
+        with closing(pair.candidate):
+            checked = check_pair(pair, name=title(pair.reference.plain), model="compare")
+            report = Diagnoser().diagnose(checked) if diagnose else checked.report
+        return report, pair.reference.is_large
 
     with isolated(), _listening(progress) as listener:
-        case, large = checked_case(listener)
+        if spec.candidates[0].ranks or in_a_group():
+            from parity.comparison.over_ranks import check_over_ranks
+
+            case, large = check_over_ranks(reference, candidate, spec, pair_with, checked_case)
+        else:
+            case, large = checked_case(pair_with(candidate, spec))
     if large:
         give_back()
     seconds = round(time.perf_counter() - start, 3)
@@ -197,7 +212,7 @@ def assert_parity(
         args: Positional arguments for both: a tuple, or one value.
         kwargs: Keyword arguments for both.
         **options: `dtype`, `device`, `checks`, `tolerance`, `probes`, `seed`, `mode`, `weights`,
-            `diagnose`, `scope`, `contract`, `effort` and `progress`, as for `compare`.
+            `diagnose`, `scope`, `contract`, `effort`, `ranks` and `progress`, as for `compare`.
 
     Returns:
         The passing report.

@@ -28,7 +28,7 @@ from .worker.local import run_locally
 from .worker.machine import job_memory, job_threads
 
 # Read by the command line and by the engine.
-_OTHER_VARIABLES = ("PARITY_SERVER", "PARITY_TOKEN", "PARITY_CACHE_DIR")
+_OTHER_VARIABLES = ("PARITY_SERVER", "PARITY_TOKEN", "PARITY_CACHE_DIR", "PARITY_INFERENCE_KEY")
 # Room for one pretrained model of ordinary size.
 _LOW_DISK = 2**30
 _PACKAGES = {

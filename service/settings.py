@@ -7,10 +7,19 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from .errors import SetupError
+from .hosts import read_hosts
 
 
 def _split_on(separators: str) -> BeforeValidator:
@@ -22,8 +31,9 @@ def _split_on(separators: str) -> BeforeValidator:
     return BeforeValidator(split)
 
 
-_HOST = re.compile(r"((\*\.)?[a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
 Names = Annotated[list[str], NoDecode, _split_on(",")]
+#: Each is `host`, `host:port` or `*.domain`.
+Hosts = Annotated[Names, AfterValidator(read_hosts)]
 Folders = Annotated[list[Path], NoDecode, _split_on(f",{os.pathsep}")]
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
 Size = Annotated[ByteSize, Field(gt=0)]
@@ -44,6 +54,8 @@ class Settings(Variables):
     database_url: SecretStr | None = None
     #: Where a submitted spec may name code and files. Relative paths start at the first.
     allowed_folders: Folders = []
+    #: The inference servers that a spec may name.
+    allowed_hosts: Hosts = []
     log_format: Literal["auto", "json", "text"] = "auto"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     retention_days: float = Field(default=0, ge=0, le=36500)
@@ -84,17 +96,10 @@ class WebhookSettings(Variables):
 
     #: For each repository that has no secret of its own.
     webhook_secret: SecretStr | None = None
-    #: Each is `host`, `host:port` or `*.domain`. An empty list turns callbacks off.
-    callback_hosts: Names = []
+    #: An empty list turns callbacks off.
+    callback_hosts: Hosts = []
     callback_secret: SecretStr | None = None
     fetch_timeout: Seconds = 300
-
-    @field_validator("callback_hosts")
-    @classmethod
-    def _hosts(cls, hosts: list[str]) -> list[str]:
-        if not all(_HOST.fullmatch(host.lower()) for host in hosts):
-            raise ValueError("write host, host:port or *.domain, with no scheme or path")
-        return [host.lower() for host in hosts]
 
     @field_validator("callback_secret")
     @classmethod

@@ -30,6 +30,8 @@ from parity.runners.environment import describe_environment
 from parity.runners.tracing import notable_kernels
 
 _MEASURING = frozenset({"memory", "speed"})
+# Loaded when it is needed, since nothing else in the engine needs an HTTP client.
+_SERVING = "parity.checks.serving.check:check"
 
 
 def case_error(error: BaseException) -> CaseError:
@@ -72,30 +74,35 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
 
     progress.found = found
     try:
-        check_contract(pair)
-        pair, comparable = without_randomness(pair, outcomes[0])
-        if comparable and checks.keys() & {"forward", "backward"}:
-            pair = passes.with_possible_gradients(pair, outcomes[0])
-        if comparable and checks.keys() <= _MEASURING:
-            # A pass says that the model is the same, which a measurement alone cannot.
-            outcomes[0].notes.append(
-                "Outputs were compared on the original inputs only. "
-                "Add forward to the checks to run the probes."
-            )
-            forward = replace(pair, plan=Plan(checks={"forward": None}, grad=False, scope="model"))
-            outcomes.append(passes.check(without_tf32(forward, outcomes[0]), None))
-        real = pair
-        if comparable and not checks.keys() <= _MEASURING:
-            pair = without_tf32(pair, outcomes[0])
-        for run, name in {CHECKS[name].run: name for name in checks if comparable}.items():
-            outcomes.append(load(run)(real if name in _MEASURING else pair, checks[name]))
-            name_own_tf32(pair, outcomes[-1])
+        if pair.candidate.abilities.completions:
+            outcomes.append(load(_SERVING)(pair))
+        else:
+            check_contract(pair)
+            pair, comparable = without_randomness(pair, outcomes[0])
+            if comparable and checks.keys() & {"forward", "backward"}:
+                pair = passes.with_possible_gradients(pair, outcomes[0])
+            if comparable and checks.keys() <= _MEASURING:
+                # A pass says that the model is the same, which a measurement alone cannot.
+                outcomes[0].notes.append(
+                    "Outputs were compared on the original inputs only. "
+                    "Add forward to the checks to run the probes."
+                )
+                forward = replace(
+                    pair, plan=Plan(checks={"forward": None}, grad=False, scope="model")
+                )
+                outcomes.append(passes.check(without_tf32(forward, outcomes[0]), None))
+            real = pair
+            if comparable and not checks.keys() <= _MEASURING:
+                pair = without_tf32(pair, outcomes[0])
+            for run, name in {CHECKS[name].run: name for name in checks if comparable}.items():
+                outcomes.append(load(run)(real if name in _MEASURING else pair, checks[name]))
+                name_own_tf32(pair, outcomes[-1])
     except SpecError:
         raise
     except Exception as raised:
         error = case_error(outcomes[0].error or raised)
         progress.device_failed |= is_device_fault(raised)
-        if probe := pair.candidate.progress.probe:
+        if (probe := progress.probe) and not pair.candidate.abilities.completions:
             advice = "a contract on shapes, or a list of probes, narrows the search"
             message = f"{error.message.rstrip('.')}; this was under the probe {probe}, and {advice}"
             error = error.model_copy(update={"message": message})
@@ -124,6 +131,7 @@ def _report(
     pair: Pair, identity: Mapping[str, Any], outcomes: list[Outcome], error: CaseError | None
 ) -> CaseReport:
     notes = [*(pair.model.notes if pair.model else ()), *pair.example.notes]
+    notes += pair.candidate.notes()
     notes += [note for outcome in outcomes for note in outcome.notes]
     rows = [row for outcome in outcomes for row in outcome.rows]
     findings = [finding for outcome in outcomes for finding in outcome.findings]

@@ -36,18 +36,18 @@ def narrow_update_row(
     gradient = (gradient / size + torch.where(gradient < 0, -0.25, 0.25)).to(dtype)
     weight, wide = weight.to(dtype), float64_device(weight.device)
 
-    def oracle(settings: OptimizerSettings) -> Tensor:
-        return update_from(settings, weight.to(wide), gradient.to(wide), {}, torch.float64)
+    def oracle(factor: float) -> Tensor:
+        return update_from(reference, weight.to(wide), gradient.to(wide), {}, torch.float64, factor)
 
-    if not (step := size_of(oracle(reference))):
+    if not (step := size_of(oracle(1))):
         return None
     factor = _STEP_SHARE * (size_of(weight) or 1.0) / step
-    raised = [each.model_copy(update={"lr": each.lr * factor}) for each in (reference, settings[1])]
-    updates = [update_from(each, weight, gradient, {}, dtype) for each in raised]
+    sides = reference, settings[1]
+    updates = [update_from(each, weight, gradient, {}, dtype, factor) for each in sides]
     sample = Sample(
         name=f"{name} in {dtype_name(dtype)}",
         kind="update",
         reference=updates[0],
         candidate=updates[1],
     )
-    return judge(sample, Evidence(oracle=oracle(raised[0]).to(weight.device), dtype=dtype))
+    return judge(sample, Evidence(oracle=oracle(factor).to(weight.device), dtype=dtype))

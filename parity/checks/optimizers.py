@@ -1,18 +1,19 @@
 """Optimisers for the training check, and one side training on its own."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from parity.checks.settings import TrainingSettings
 from parity.core.settings import validate
 from parity.runners.example import Example
 from parity.runners.inputs import private_inputs
-from parity.runners.request import call_once
+from parity.runners.request import Request, call_once
 from parity.runners.result import Key, Result
 from parity.runners.runner import Runner
+from parity.runners.torch.optimizer import make_optimizer
 from parity.spec.optimizer import OptimizerSettings
 
 State = Mapping[str, Any]
@@ -20,29 +21,26 @@ State = Mapping[str, Any]
 
 def settings_for(side: Runner, training: TrainingSettings) -> OptimizerSettings:
     overrides = validate(OptimizerSettings, side.optimizer).model_dump(exclude_unset=True)
+    overrides = {"python": None} | overrides if "optimizer" in overrides else overrides
     return validate(OptimizerSettings, training.model_dump(exclude={"steps"}) | overrides)
 
 
-def make_optimizer(settings: OptimizerSettings, weights: Iterable[Tensor]) -> torch.optim.Optimizer:
-    options: dict[str, Any] = {"lr": settings.lr, "foreach": settings.implementation == "foreach"}
-    if settings.implementation == "fused":
-        options = {"lr": settings.lr, "fused": True}
-    if settings.weight_decay is not None:
-        options["weight_decay"] = settings.weight_decay
-    if settings.optimizer == "sgd":
-        return torch.optim.SGD(weights, momentum=settings.momentum, **options)
-    return torch.optim.AdamW(weights, betas=settings.betas, eps=settings.eps, **options)
-
-
 def update_from(
-    settings: OptimizerSettings, weight: Tensor, gradient: Tensor, state: State, dtype: torch.dtype
+    settings: OptimizerSettings,
+    weight: Tensor,
+    gradient: Tensor,
+    state: State,
+    dtype: torch.dtype,
+    rate_factor: float = 1.0,
 ) -> Tensor:
     """How far one step from this state moves this weight. Nothing given is changed."""
-    moved = weight.detach().to(dtype, copy=True)
+    moved = nn.Parameter(weight.detach().to(dtype, copy=True))
     moved.grad = gradient.to(dtype, copy=True).contiguous()
     optimizer = make_optimizer(settings, [moved])
+    for group in optimizer.param_groups:
+        group["lr"] = group["lr"] * rate_factor
     # With another kind of optimiser the state means nothing, and the first step already differs.
-    if ("exp_avg" in state) == (settings.optimizer == "adamw"):
+    if state and ("exp_avg" in state) == (settings.optimizer == "adamw"):
         optimizer.state[moved] = {
             key: value.to(moved.device if settings.implementation == "fused" else "cpu", copy=True)
             if key == "step"
@@ -51,12 +49,40 @@ def update_from(
             if value is not None
         }
     optimizer.step()
-    return moved.sub_(weight.detach())
+    return moved.detach().sub_(weight.detach())
+
+
+def master_dtype(dtype: torch.dtype) -> torch.dtype:
+    """In 16 bits the optimiser keeps float32 masters, as mixed-precision training does: AdamW's
+    epsilon is zero in float16."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class RemoteTrajectory:
+    """A side that is not in this process, training by requests."""
+
+    def __init__(self, side: Runner, settings: OptimizerSettings, example: Example) -> None:
+        self._side, self._example = side, example
+        self._step = side.optimizer_steps(settings, master_dtype(side.dtype))
+        self._weights: dict[str, Tensor] = {}
+        self._gradients: dict[str, Tensor] = {}
+
+    def loss_and_gradients(self) -> float:
+        weights = {name: t.to(self._side.weights[name].dtype) for name, t in self._weights.items()}
+        request = Request(example=self._example, weights=weights, grad=True, backward=True)
+        result = self._side.run(request)
+        self._gradients = result.of_kind("param_grad")
+        return float(result.outputs["loss"])
+
+    def step(self) -> None:
+        self._weights = self._step(self._gradients).of_kind("weight")
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._weights
 
 
 class Trajectory:
-    """One side training its own parameters. In 16 bits the optimiser keeps float32 masters, as
-    mixed-precision training does: AdamW's epsilon is zero in float16."""
+    """One side training its own parameters."""
 
     def __init__(
         self, side: Runner, settings: OptimizerSettings, example: Example, dtype: torch.dtype | None
@@ -64,7 +90,7 @@ class Trajectory:
         self.instance, self.example = side.instance(dtype, writable=True), example
         self.trained = {n: t for n, t in self.instance.tensors.items() if t.requires_grad}
         self.masters = {
-            name: tensor.detach().float() if tensor.element_size() <= 2 else tensor.detach()
+            name: nn.Parameter(tensor.detach().to(master_dtype(tensor.dtype)))
             for name, tensor in self.trained.items()
         }
         with self.instance.running("training"):
@@ -103,7 +129,7 @@ class Trajectory:
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 
     def weights(self) -> dict[str, Tensor]:
-        return self.under_plain_names(self.masters)
+        return self.under_plain_names({name: m.detach() for name, m in self.masters.items()})
 
     def gradients(self) -> dict[str, Tensor]:
         found = {name: m.grad for name, m in self.masters.items() if m.grad is not None}

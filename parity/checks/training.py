@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from parity.checks.narrow_update import narrow_update_row
-from parity.checks.optimizers import State, Trajectory, settings_for, update_from
+from parity.checks.optimizers import RemoteTrajectory, State, Trajectory, settings_for, update_from
 from parity.checks.outcome import Outcome
 from parity.checks.passes import find_untied, starts_from_other_weights
 from parity.checks.settings import TrainingSettings
+from parity.checks.whole_updates import WholeUpdates
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
 from parity.comparison.reuse import ReferenceReuse
@@ -84,10 +85,16 @@ class _Run:
         self.example = _loss_only(pair)
         sides = (pair.reference, pair.candidate)
         self.optimizers = [settings_for(side, settings) for side in sides]
-        self.reference, self.candidate = (
-            Trajectory(side, optimizer, self.example, None)
-            for side, optimizer in zip(sides, self.optimizers, strict=True)
+        local = pair.candidate.abilities.modules
+        self.reference = Trajectory(pair.reference, self.optimizers[0], self.example, None)
+        self.candidate = (
+            Trajectory(pair.candidate, self.optimizers[1], self.example, None)
+            if local
+            else RemoteTrajectory(pair.candidate, self.optimizers[1], self.example)
         )
+        # Torch's own optimisers step each tensor apart from the others, from a known state.
+        known = local and not any(each.python for each in self.optimizers)
+        self.whole = None if known else WholeUpdates(pair, self.optimizers, self.outcome)
         self.start = {name: weight.clone() for name, weight in self.reference.weights().items()}
         self.worst: dict[tuple[str, str], TensorRow] = {}
         self.failed = self.trained = False
@@ -174,6 +181,11 @@ class _Run:
         return judge_fixed(sample, closeness) if closeness else None
 
     def _update_rows(self, number: int) -> Iterator[TensorRow]:
+        if self.whole:
+            yield from self.whole.rows(self.reference.gradients(), self._stated)
+            self.trained |= self.whole.moved
+            yield from self._narrow_rows() if number == 1 else ()
+            return
         if number > 1 and self.trained and self.optimizers[0] == self.optimizers[1]:
             return  # One optimiser cannot disagree with itself at a later step.
         weights, states = self.reference.weights(), self.reference.states()
@@ -188,10 +200,23 @@ class _Run:
                 candidate = update(1, gradient.dtype)
                 sample = Sample(name=name, kind="update", reference=reference, candidate=candidate)
                 yield self._stated(sample) or _judge_update(sample, update)
-            if number == 1 and self.pair.rule.is_automatic:
-                dtype = self.pair.reference.weights[name].dtype
-                row = narrow_update_row(name, weights[name], gradient, self.optimizers, dtype)
-                yield from [row] if row else ()
+        yield from self._narrow_rows() if number == 1 else ()
+
+    def _narrow_rows(self) -> Iterator[TensorRow]:
+        weights, side = self.reference.weights(), self.pair.candidate
+        if not self.pair.rule.is_automatic or not side.abilities.modules:
+            return
+        for name, gradient in self.reference.gradients().items():
+            dtype = self.pair.reference.weights[name].dtype
+            try:
+                with side.running("training"):
+                    row = narrow_update_row(name, weights[name], gradient, self.optimizers, dtype)
+            except SideError as error:
+                if not self.whole:
+                    raise
+                self.outcome.not_checked["a step on 16-bit weights"] = f"it raised {error}"
+                return
+            yield from [row] if row else ()
 
     def _update(
         self, weight: Tensor, gradient: Tensor, state: State, side: int, dtype: torch.dtype

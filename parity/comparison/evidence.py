@@ -135,6 +135,11 @@ class EvidenceCollector:
     def _measure(self, name: Costly, grad: bool) -> None:
         if name == "noise":
             self.reference.add_noise_rerun(grad)
+        elif name == "noise32":
+            runs = self.reference
+            self._measured[grad][name] = reruns.float32_noise(
+                runs.runner, runs.request(grad, torch.float32), runs.oracle(grad)
+            )
         elif name == "wide_reruns":
             self._precision_of(grad).add_rerun()
         elif name == "stored_rounding":
@@ -171,6 +176,7 @@ class EvidenceCollector:
             "reference32": "reference32" in measured,
             "candidate32": "candidate32" in measured,
             "stored_rounding": "stored_rounding" in measured,
+            "noise32": "noise32" in measured or self.logic_dtype != torch.float32,
             "noise": not noise.remaining,
             "wide_reruns": known_exact or precision.is_complete(sample.reference.numel()),
         }
@@ -187,6 +193,7 @@ class EvidenceCollector:
             reference32=of(measured.get("reference32")),
             candidate32=of(measured.get("candidate32"), wide_scale),
             noise=noise.errors.get(key, Gap()),
+            noise32=measured.get("noise32", {}).get(key, Gap()),
             unstable=noise.unstable.get(key),
             stored_rounding=sum(
                 (e.get(key, Gap()) for e in measured.get("stored_rounding", ())), Gap()

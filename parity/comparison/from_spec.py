@@ -175,6 +175,7 @@ class CaseGroup:
             "config": config.model_dump(exclude_unset=bool(case.spec.pretrained)),
             "options": side.options.model_dump(exclude={"target"}),
             "optimizer": side.spec.optimizer,
+            "distributed": {"ranks": side.spec.ranks} if side.spec.ranks else {},
         }
         local = BuiltRunner(
             role=role,
@@ -202,11 +203,26 @@ class CaseGroup:
             recast=self.model.cast,
             requested_map=side.spec.weights,
         )
+        factory = f"{__name__}:build_reference"
+        if side.spec.ranks and side.spec.python:
+            from parity.comparison.over_ranks import runner_of_spec  # It takes a second to import.
+
+            own = {"config": side.spec.config}
+            alone: dict[str, Any] = {
+                "reference": own,
+                "candidate": side.spec.python,
+                "checks": None,
+                "data": {},
+            }
+            spec = case.spec.to_data() | alone | {"device": "cpu"}
+            return runner_of_spec(
+                local, self.example, side.spec.ranks, factory, spec, side.spec.python
+            )
         if side.spec.environment:
             there = side.spec.model_dump(mode="json", exclude={"environment", "contract"}) | {
                 "name": side.label
             }
             alone = {"reference": there, "candidate": there, "matrix": {}, "data": {}}
-            factory, spec = f"{__name__}:build_reference", case.spec.to_data() | alone
+            spec = case.spec.to_data() | alone
             return ProcessRunner.start(local, side.spec.environment, factory, spec=spec)
         return load(make)(local) if (make := side.implementation.runner) else local

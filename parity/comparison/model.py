@@ -60,6 +60,10 @@ class Model(ABC):
         """Further changes of the inputs worth a probe, by label, beyond lengths and padding."""
         return {}
 
+    def tokenizer(self) -> Any:
+        """The checkpoint's, if the model has one. Raises `SpecError` if it does not load."""
+        return None
+
     def speller(self, vocabulary: int) -> Callable[[int], str]:
         """From a token's id to its text, for logits of this width."""
         return str

@@ -136,9 +136,10 @@ class Pair:
             trial = replace(trial, example=replace(trial.example, omitted=tuple(contract.omits)))
             reuse = ReferenceReuse()  # The reference's gradients now depend on the candidate.
         how: dict[str, Any] = {"grad": grad, "backward": backward, "condense": self.condense}
+        reference = reuse.instead_of(ReferenceRuns(self.reference, trial, **how))
         return Comparison(
-            reference=reuse.instead_of(ReferenceRuns(self.reference, trial, **how)),
-            candidate=Runs(self.candidate, trial, **how),
+            reference=reference,
+            candidate=Runs(self.candidate, trial, **how, against=reference),
             rule=self.rule,
             outputs="forward" in checks or not backward,
         )

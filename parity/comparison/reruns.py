@@ -54,6 +54,19 @@ def add_noise_rerun(
             noise.unstable[key] = changed | noise.unstable.get(key, changed)
 
 
+def float32_noise(runner: Runner, request: Request, oracle: Result) -> dict[Key, Gap]:
+    """The worst error of a `request` that is widened to float32, with its sums in other orders.
+    That of a long sum of like terms repeats, so moving the inputs does not show it."""
+    errors: dict[Key, Gap] = {}
+    for draw in range(2):
+        perturbation = Perturbation("rounding", draw, torch.float32)
+        with suppress(SideError):
+            for key, t in runner.run(replace(request, perturbation=perturbation)).tensors.items():
+                if t is not None and (exact := oracle.tensors.get(key)) is not None:
+                    errors[key] = errors.get(key, Gap()) | _error(request.example, key, t, exact)
+    return errors
+
+
 def with_stored_rounding(
     runner: Runner, request: Request, names: Collection[str], units: float
 ) -> Result | None:

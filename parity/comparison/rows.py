@@ -23,6 +23,7 @@ from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.runners.example import real_part
 from parity.runners.result import Key, Result
+from parity.runners.shards import holders
 from parity.runners.torch.weights.inference import is_constant
 from parity.runners.torch.weights.mapping import is_learnt
 from parity.spec.contract import is_under, line_to_add
@@ -33,6 +34,15 @@ _SEVERITY = {Verdict.PASS: 0, Verdict.INCONCLUSIVE: 1, Verdict.ERROR: 1, Verdict
 
 def severity(row: TensorRow) -> tuple[int, float]:
     return _SEVERITY[row.verdict], row.ratio
+
+
+def with_ranks(row: TensorRow, found: Result) -> TensorRow:
+    """A failing row of a side of several processes, with those that hold its worst element."""
+    key = Key(row.kind, row.name)
+    if row.verdict != Verdict.FAIL or row.worst is None or key not in found.shards:
+        return row
+    ranks = holders(found[key], found.shards[key], tuple(row.worst.index))
+    return row.model_copy(update={"ranks": ranks})
 
 
 class Comparison:
@@ -140,7 +150,10 @@ class Comparison:
             )
         if problem:
             return structural_row(key.name, key.kind, list(reference.shape), problem)
-        return self.judge(self.sample(key, grad), grad)
+        row = self.judge(self.sample(key, grad), grad)
+        if row and found.shards and row.dtype == "float64":  # It may describe the widened run.
+            found = self.candidate.attempt(grad, torch.float64) or found
+        return row and with_ranks(row, found)
 
     def _why_unchecked(self, key: Key, found: Result) -> str | None:
         """Why a tensor that the candidate did not give is no fault; None if it is one."""

@@ -19,9 +19,17 @@ from parity.runners.torch.wide_choices import deciding_in_float32
 
 class Runs:
     def __init__(
-        self, runner: Runner, trial: Trial, *, grad: bool, backward: bool, condense: int = 1
+        self,
+        runner: Runner,
+        trial: Trial,
+        *,
+        grad: bool,
+        backward: bool,
+        condense: int = 1,
+        against: "Runs | None" = None,
     ) -> None:
-        self.runner, self.trial, self.condense = runner, trial, condense
+        """`against` is the reference's runs, if these are the candidate's."""
+        self.runner, self.trial, self.condense, self._against = runner, trial, condense, against
         #: Whether a run is also made with gradients enabled, and whether that one goes backward.
         self.grad, self.backward = grad, backward
         self._results: dict[tuple[torch.dtype | None, bool], Result | SideError] = {}
@@ -66,7 +74,10 @@ class Runs:
     def _run(self, grad: bool, dtype: torch.dtype | None) -> Result:
         wanted = dtype is None or self.runner.role == "candidate"
         trace = wanted and self.trial.probe is None and not self.trial.calls
-        return self.runner.run(replace(self.request(grad, dtype), trace=trace))
+        result = self.runner.run(replace(self.request(grad, dtype), trace=trace))
+        if result.shards and (other := self._against):
+            result.show_worst_copies(other.attempt(grad, dtype) or other.result(grad))
+        return result
 
     @property
     def events(self) -> list[str]:

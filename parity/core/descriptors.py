@@ -39,6 +39,8 @@ class Implementation:
     evidence: str | None = None
     #: The models that it suits, for one registered apart from its model. Empty means all.
     models: tuple[str, ...] = ()
+    #: It is an inference server: a candidate only, which is asked for nothing but completions.
+    remote: bool = False
     #: It runs the user's code, which may patch libraries, keep state or depend on anything.
     user_code: bool = False
 

@@ -45,6 +45,15 @@ def _not_a_flag(value: object) -> object:
     return value
 
 
+def _python_target(value: object) -> object:
+    if isinstance(value, str):
+        path, _, function = value.strip().rpartition(":")
+        if not path.endswith(".py") or not function.isidentifier():
+            raise ValueError(f"Got {shown(value)}. Write it as path/to/file.py:function.")
+        return value.strip()
+    return value
+
+
 def _word(value: object) -> object:
     if value is None:
         return "none"
@@ -61,11 +70,14 @@ Count = Annotated[int, Field(ge=1, le=2**24), NotAFlag]
 Index = Annotated[int, Field(ge=0, le=2**24), NotAFlag]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), NotAFlag]
 Probability = Annotated[float, Field(ge=0, le=1), NotAFlag]
+PythonTarget = Annotated[str, BeforeValidator(_python_target)]
 Padding = Annotated[Literal["none", "right", "left", "holes"], AnyCase]
 
 #: Marks a field as a path to local data or code: `Field(json_schema_extra=FILE)`.
 FILE: dict[str, Any] = {"local": "file"}
 CODE: dict[str, Any] = {"local": "code"}
+#: Marks a field as an address that the job will call.
+URL: dict[str, Any] = {"calls": "url"}
 
 
 class Settings(BaseModel):

@@ -20,6 +20,7 @@ from parity.diagnosis.compiled import narrow_by_backend, ran_compiled
 from parity.diagnosis.dropout import other_dropout
 from parity.diagnosis.effects import locate_effect
 from parity.diagnosis.failure import Failure, Pass, choose_failure
+from parity.diagnosis.inner_values import locate_by_values
 from parity.diagnosis.location import Location
 from parity.diagnosis.module_errors import ModuleErrors
 from parity.diagnosis.nan import first_nan
@@ -92,6 +93,9 @@ class Investigation:
         if self._has_modules:
             with self.step("the module"):
                 failure = self._locate(failure.timed(self.clock.share(0.6))).timed(self.clock)
+        elif self.pair.reference.abilities.modules and self.pair.candidate.abilities.inner_values:
+            with self.step("the module"):
+                self._locate_by_values(failure.timed(self.clock.share(0.6)))
         else:
             self.notes.append(
                 "A side is not a torch module in this process, so no module is named."
@@ -206,6 +210,14 @@ class Investigation:
             failure = self._read(errors)
         self.notes.append(narrow_by_backend(failure))
         return failure
+
+    def _locate_by_values(self, failure: Failure) -> None:
+        if failure.kind == "budget" or (found := locate_by_values(failure)) is None:
+            self.notes.append("No one module stands out among the candidate's inner values.")
+            return
+        self.found["module"], value = found
+        if value:
+            self.notes.append(f"In the candidate, the first wrong value is {value}.")
 
     def _study_alone(self, comparison: Comparison) -> None:
         """Through 16-bit rounding, a module alone shows a fault, and its cause, more surely."""

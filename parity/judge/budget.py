@@ -38,9 +38,15 @@ def token_divergence(sample: Sample) -> tuple[Tensor, Tensor]:
 
 
 def judge_budget(
-    sample: Sample, budget: Budget, *, logits: bool = False, floor: float = 0.0
+    sample: Sample,
+    budget: Budget,
+    *,
+    logits: bool = False,
+    floor: float = 0.0,
+    predictions: tuple[Tensor, Tensor] | None = None,
 ) -> TensorRow | None:
-    """None if the budget says nothing of this tensor. `floor` is the least RMS of the signal."""
+    """None if the budget says nothing of this tensor. `floor` is the least RMS of the signal.
+    `predictions` stands for `token_divergence`, where the sample has only some of the tokens."""
     measured = measure(sample.reference, sample.candidate, keep=sample.real)
     if sample.reference.is_floating_point() and has_special_values(sample, measured):
         special = examine(sample, sample.reference)
@@ -52,8 +58,9 @@ def judge_budget(
         noise = ratio(measured.between.rms, max(measured.size.rms, floor))
         limit, origin = Rule.snr_limit(decibels), wording.snr_limit(decibels)
         found.append(ErrorAndLimit("budget", noise, limit, origin))
-    if logits and measured.count and (budget.max_kl is not None or budget.min_top1 is not None):
-        divergence, agrees = token_divergence(sample)
+    on_tokens = budget.max_kl is not None or budget.min_top1 is not None
+    if (logits or predictions) and measured.count and on_tokens:
+        divergence, agrees = predictions or token_divergence(sample)
         if budget.max_kl is not None:
             mean = float(divergence.mean())
             found.append(ErrorAndLimit("budget", mean, budget.max_kl, wording.MEAN_KL))

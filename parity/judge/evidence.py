@@ -9,7 +9,7 @@ from torch import Tensor
 from parity.judge.statistics import Gap
 
 #: The fields of `Evidence` that cost further runs of a model.
-Costly = Literal["reference32", "candidate32", "noise", "stored_rounding", "wide_reruns"]
+Costly = Literal["reference32", "candidate32", "noise", "noise32", "stored_rounding", "wide_reruns"]
 
 
 class Unmeasured(Exception):
@@ -51,15 +51,17 @@ class Evidence:
     #: False where the values are so extreme that only logic and finiteness mean anything.
     precision: bool = True
 
-    #: Those of the fields below that have not been measured yet, or not in full.
     #: A rerun takes so long that it is made only where it could change the verdict.
     slow_reruns: bool = False
+    #: Those of the fields below that have not been measured yet, or not in full.
     unmeasured: frozenset[Costly] = frozenset()
     #: Each side in float32; None if it cannot run there.
     reference32: Tensor | None = None
     candidate32: Tensor | None = None
     #: The reference's worst error over reruns that round differently.
     noise: Gap = field(default_factory=Gap)
+    #: The same of the reference in float32, in a 16-bit job.
+    noise32: Gap = field(default_factory=Gap)
     #: For an integer tensor, where those reruns disagree with the oracle. Measured with `noise`.
     unstable: Tensor | None = None
     #: How far this tensor moves when weights derived in 16 bits move by their rounding.

@@ -109,6 +109,18 @@ class Rule:
         return DRIFT_MULTIPLE * (reference_drift.rms + rounding) + DRIFT_SHARE * distance
 
     @staticmethod
+    def optimizer_noise(size: Gap, decay: float) -> Gap:
+        """What a sound kernel costs by taking a `decay` such as 0.999 as a float32: the rest,
+        0.001, is then off by a thousand roundings."""
+        return size * (rounding_unit(torch.float32) / (1 - decay))
+
+    @staticmethod
+    def setting_limit(standard_error: float) -> float:
+        """On how far a fitted setting is from the reference's, as a share of that. Six standard
+        errors of 32 prompts occur once in a million; settings in use differ tenfold."""
+        return max(6 * standard_error, 0.5)
+
+    @staticmethod
     def snr_limit(decibels: float) -> float:
         """On the RMS of the difference over that of the signal."""
         return float(10 ** (-max(min(decibels, 1000), -1000) / 20))

@@ -113,6 +113,9 @@ class TextModel(Model):
         commit = self.checkpoint and self.checkpoint.commit
         return {"checkpoint.commit": commit} if commit else {}
 
+    def tokenizer(self) -> Any:
+        return self.checkpoint and self.checkpoint.tokenizer
+
     def speller(self, vocabulary: int) -> Callable[[int], str]:
         # Narrower logits are of classes, not of tokens.
         tokenizer = self.checkpoint.tokenizer if self.checkpoint and self.case.inputs.text else None

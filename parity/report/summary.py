@@ -14,6 +14,7 @@ _KINDS = {
     "param_grad": "the gradient of {}",
     "input": "what it writes to {}",
     "update": "the update of {}",
+    "state": "the optimiser's {}",
     "weight": "the final value of {}",
     "decode_output": "{} from cached decoding",
 }
@@ -50,6 +51,8 @@ def _row_clause(row: TensorRow) -> str:
         clause = f"{tensor_title(row)} is off by {times(row.ratio)} times its {row.question} limit"
     if row.no_grad:
         clause += " under no_grad"
+    if row.ranks:
+        clause += f" on rank{'s' * (len(row.ranks) > 1)} {', '.join(map(str, row.ranks))}"
     if row.step:
         clause += f" at step {row.step}"
     return f"{clause} (probe {row.probe})" if row.probe else clause

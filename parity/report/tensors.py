@@ -64,7 +64,7 @@ class TensorRow(Part):
     name: str
     kind: str = Field(
         description="output, input_grad, param_grad, input (written in place), buffer, loss, "
-        "update, weight or decode_output."
+        "update, state (the optimiser's), weight or decode_output."
     )
     module: str | None = Field(
         default=None, description="Set if this is a tensor of one module, which was run alone."
@@ -87,6 +87,9 @@ class TensorRow(Part):
     probe: str | None = Field(default=None, description="Null for the case as it was given.")
     no_grad: bool = Field(default=False, description="True if this is the run under no_grad.")
     step: int | None = Field(default=None, description="The training step, from 1.")
+    ranks: list[int] = Field(
+        default=[], description="If it fails on a side with `ranks`, those with its worst element."
+    )
     left_out: int = Field(default=0, description="Elements not compared, as padding or mask fill.")
     message: str | None = None
     detail: TensorDetail | None = None

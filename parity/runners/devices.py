@@ -34,6 +34,12 @@ def resolve_device(name: str, field: str = "device") -> torch.device:
     return torch.device(name)
 
 
+def in_a_group() -> bool:
+    """Whether this process is one of several ranks of torch.distributed."""
+    dist = torch.distributed
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def current_device(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, wherever its arguments are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -37,6 +37,8 @@ class Perturbation(NamedTuple):
 
     kind: Literal["rounding", "rounding, ranks kept", "choices", "constants", "tf32"]
     draw: int
+    #: Whose rounding it is. Default: the job's.
+    dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,3 +75,5 @@ class Request:
     module: str = ""
     #: Copy the arguments of these calls to `Result.module_inputs`.
     record: Collection[ModuleCall] = ()
+    #: Copy the values inside the side to `Result.inner_values`.
+    inner_values: bool = False

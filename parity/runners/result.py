@@ -14,6 +14,7 @@ from parity.report.tensors import is_gradient
 from parity.runners import tree
 from parity.runners.example import Example
 from parity.runners.request import ModuleCall
+from parity.runners.shards import Shard, furthest
 
 
 class Key(NamedTuple):
@@ -73,6 +74,10 @@ class Result:
     spreads: list[float] = field(default_factory=list)
     #: From a runner that cannot make the reruns now, and has them recorded.
     noise: NoiseEstimate | None = None
+    #: Under the side's own names. Where ranks disagree on one, each rank's.
+    inner_values: dict[str, list[Tensor]] = field(default_factory=dict)
+    #: From several processes: what each holds of each tensor.
+    shards: dict[Key, list[Shard]] = field(default_factory=dict)
 
     def __getitem__(self, key: Key) -> Tensor:
         """A tensor that is known to have come."""
@@ -82,11 +87,20 @@ class Result:
 
     @property
     def outputs(self) -> dict[str, Tensor]:
-        return {k.name: t for k, t in self.tensors.items() if k.kind == "output" and t is not None}
+        return self.of_kind("output")
+
+    def of_kind(self, kind: str) -> dict[str, Tensor]:
+        return {k.name: t for k, t in self.tensors.items() if k.kind == kind and t is not None}
 
     @property
     def gradients(self) -> dict[Key, Tensor]:
         return {k: t for k, t in self.tensors.items() if k.is_gradient and t is not None}
+
+    def show_worst_copies(self, expected: "Result") -> None:
+        """Where ranks hold copies that differ, keep the one furthest from what is `expected`."""
+        for key, shards in self.shards.items():
+            if (target := expected.tensors.get(key)) is not None:
+                self.tensors[key] = furthest(self[key], shards, target)
 
     def add_outputs(self, returned: object) -> dict[str, Tensor]:
         """Store a copy of all that a side returned. Returns the tensors, with their graph."""

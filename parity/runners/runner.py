@@ -12,16 +12,18 @@ from torch import Tensor, nn
 
 from parity.core.descriptors import Implementation
 from parity.core.errors import Crash, SideError, SpecError, Unsupported, is_crash, is_device_fault
-from parity.judge.dtypes import dtype_name
+from parity.judge.dtypes import dtype_name, float64_device
 from parity.report.progress import Progress
 from parity.report.schema import Environment
 from parity.runners.request import Request, Weights, call_once
 from parity.runners.result import Result
 from parity.runners.torch.copying import distinct
+from parity.runners.torch.optimizer import PlainSteps, Steps
 from parity.runners.torch.weights.mapping import WeightMap, weights_of
 from parity.runners.torch.weights.sharing import Borrowed
 from parity.runners.torch.weights.storage import STREAMED
 from parity.spec.contract import Contract
+from parity.spec.optimizer import OptimizerSettings
 
 if TYPE_CHECKING:
     from parity.runners.torch.instance import Instance
@@ -57,6 +59,10 @@ class Abilities:
     function: bool = False
     #: It is a torch module in this process: `Runner.instance`, `Request.module` and `record`.
     modules: bool = False
+    #: It cannot be taken apart, but shows what it computes on the way: `Request.inner_values`.
+    inner_values: bool = False
+    #: It runs no pass, and only continues prompts: it is a `ServerRunner`.
+    completions: bool = False
 
 
 @dataclass(kw_only=True, eq=False)
@@ -103,6 +109,7 @@ class Runner(ABC):
             "run in float64": request.dtype == torch.float64 and not able.float64,
             "be called from this process": request.call is not call_once and not able.function,
             "show its modules": (request.module or request.record) and not able.modules,
+            "show its inner values": request.inner_values and not able.inner_values,
         }
         for what, lacking in needs.items():
             if lacking:
@@ -113,6 +120,20 @@ class Runner(ABC):
 
     def forget(self) -> None:  # noqa: B027
         """Drop any state that earlier passes left, where that is possible."""
+
+    def notes(self) -> list[str]:
+        """What the report should say of how it was run."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """End any processes that it has started."""
+
+    def optimizer_steps(self, settings: OptimizerSettings, dtype: torch.dtype) -> Steps:
+        """This side's optimiser, on a new copy of its weights in `dtype`."""
+        device = float64_device(self.device) if dtype == torch.float64 else self.device
+        with running(self.progress, self.role, "training"):
+            steps = PlainSteps(settings, self.weights, device, dtype)
+        return running(self.progress, self.role, "training")(steps.step)
 
     def check_dtype(self, dtype: torch.dtype | None) -> None:
         if dtype and self.contract.dtypes and dtype_name(dtype) not in self.contract.dtypes:

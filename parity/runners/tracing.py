@@ -67,7 +67,8 @@ def traced(*, memory: bool = False) -> Iterator[Trace]:
         yield trace
     names = [each for thread in threads for each in _names(thread)]
     trace.events = [name for name, _ in names]
-    called = {name for name, by_torch in names if not by_torch}
+    # Autograd adds gradients up in place, but not under a dispatch mode.
+    called = {"aten::add" if name == "aten::add_" else name for name, inner in names if not inner}
     trace.operators = sorted(name for name in called if not _BOOKKEEPING.match(name))
     if memory:
         events = [event for thread in threads for event in thread]

@@ -4,13 +4,19 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from parity.core.settings import AnyCase, NonNegative, Settings
+from parity.core.settings import CODE, AnyCase, NonNegative, PythonTarget, Settings
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerSettings(Settings):
     optimizer: Annotated[Literal["adamw", "sgd"], AnyCase] = "adamw"
+    python: PythonTarget | None = Field(
+        default=None,
+        description="`file.py:function`, in the place of `optimizer`. It takes the parameters, and "
+        "those of the other settings that it names, and returns an optimiser.",
+        json_schema_extra=CODE,
+    )
     lr: NonNegative = 1e-3
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     eps: NonNegative = 1e-8

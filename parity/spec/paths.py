@@ -1,4 +1,4 @@
-"""Everything in a spec that names code or a file on the local disk.
+"""Everything in a spec that names code, a file on the local disk, or another host.
 
 We search the expanded cases, not the spec's text, so that a caller that restricts paths also sees
 those that a matrix sets.
@@ -14,8 +14,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from parity.core.errors import SpecError
-from parity.core.settings import validate
+from parity.core.settings import URL, validate
 from parity.spec.cases import Case, expand
+from parity.spec.optimizer import OptimizerSettings
 from parity.spec.schema import PythonModel, Spec
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?")
@@ -47,6 +48,17 @@ def local_paths(
     return list(dict.fromkeys(path for case in cases for path in _paths(case, folder)))
 
 
+def addresses(cases: Sequence[Case]) -> dict[str, str]:
+    """The URLs that the cases would call, each with its field."""
+    return {
+        str(getattr(side.options, name)): f"{role}.{name}"
+        for case in cases
+        for role, side in (("reference", case.reference), ("candidate", case.candidate))
+        for name, info in type(side.options).model_fields.items()
+        if info.json_schema_extra == URL
+    }
+
+
 def anchored(spec: Spec, folder: Path) -> Spec:
     """`spec` with its local paths absolute. Raises `SpecError` for one that does not exist."""
     absolute = {}
@@ -66,14 +78,14 @@ def with_paths(spec: Spec, paths: dict[tuple[str, str], str]) -> Spec:
 
     def rewrite(value: Any, key: str) -> Any:
         if isinstance(value, dict):
-            return {k: rewrite(v, k.rpartition(".")[2].lower()) for k, v in value.items()}
+            return {k: rewrite(v, k.rpartition(".")[2].strip().lower()) for k, v in value.items()}
         if isinstance(value, list):
             return [rewrite(item, key) for item in value]
         if not isinstance(value, str):
             return value
-        # In a matrix, a bare `file.py:function` may stand for a side or a model.
-        short = key in ("model", "reference", "candidate")
-        return paths.get(("python" if short else key, value.strip() if short else value), value)
+        # In a matrix, a bare `file.py:function` may stand for a side, a model or an optimiser.
+        key = "python" if key in ("model", "reference", "candidate", "optimizer") else key
+        return paths.get((key, value), paths.get((key, value.strip()), value))
 
     return validate(Spec, rewrite(spec.to_data(), ""))
 
@@ -91,6 +103,10 @@ def _paths(case: Case, folder: Path) -> Iterator[LocalPath]:
         if side.spec.python:
             yield LocalPath(f"{role}.python", side.spec.python, True)
         yield from _marked_paths(side.options, role)
+        optimizer = validate(OptimizerSettings, side.spec.optimizer)
+        yield from _marked_paths(optimizer, f"{role}.optimizer")
+    for name, settings in case.checks.items():
+        yield from _marked_paths(settings, f"checks.{name}")
     yield from _marked_paths(spec, "")
 
 

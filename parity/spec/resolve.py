@@ -97,6 +97,10 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
         raise SpecError.at("data", "The bundle has its own inputs. Remove this, or record again.")
     if role == "reference" and side.contract != Contract():
         raise SpecError.at("reference.contract", "A contract is the candidate's. Move it there.")
+    if implementation.remote:
+        _check_server(spec, side, role)
+    if side.ranks and (objection := _objection_to_ranks(side, role)):
+        raise SpecError.at(f"{role}.ranks", objection)
     check_contract_dtype(side.contract, spec.dtype, f"{role}.contract")
     if side.config:
         own = resolve_config(family, spec, side.config, f"{role}.config")
@@ -111,6 +115,32 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
     return ResolvedSide(
         spec=side, implementation=implementation, options=_options(implementation, side, role)
     )
+
+
+def _check_server(spec: Spec, side: Side, role: str) -> None:
+    objections = {
+        "reference": role == "reference" and "A server can only be the candidate. Swap the sides.",
+        "pretrained": not spec.pretrained and "Name the checkpoint that the server should match.",
+        "size": spec.size == "tiny" and "A server has the full size. Remove it.",
+        "mode": spec.mode == "train" and "A server does not train. Remove it.",
+        "probes": bool(named_probes(spec)) and "A server has its own. Write auto or none.",
+        "reference.bundle": bool(spec.reference.bundle or spec.reference.environment)
+        and "Beside a server, the reference must run in this process.",
+    }
+    for key in ("config", "environment", "weights"):
+        objections[f"{role}.{key}"] = bool(getattr(side, key)) and "A server cannot take it."
+    if problems := [Problem(field, text) for field, text in objections.items() if text]:
+        raise SpecError(*problems)
+
+
+def _objection_to_ranks(side: Side, role: str) -> str | None:
+    if role == "reference":
+        return "The reference is one process. Move it to the candidate."
+    if not side.python:
+        return "Write python: file.py:function too, to spread the model over the ranks."
+    if side.environment or side.weights:
+        return "It does not go with environment or weights. Remove one of them."
+    return None
 
 
 def check_contract_dtype(contract: Contract, dtype: str, field: str) -> None:
@@ -134,8 +164,12 @@ def _options(implementation: Implementation, side: Side, role: str) -> Any:
     return validate(schema, {"target": side.python} if side.python else side.options, role)
 
 
-def _remote_side(sides: Sequence[ResolvedSide]) -> str | None:
-    """For an error message: why one side is not in this process. None if both are."""
+def _remote_side(sides: Sequence[ResolvedSide], check: str) -> str | None:
+    """For an error message: why one side is out of this check's reach. None if neither is."""
+    if any(side.implementation.remote for side in sides):
+        return "a server"
+    if check != "training" and any(side.spec.ranks for side in sides):
+        return "several"
     if any(side.spec.bundle for side in sides):
         return "a bundle"
     return "in another environment" if any(side.spec.environment for side in sides) else None
@@ -154,7 +188,9 @@ def resolve_checks(
                 "checks",
                 f"{spec.model_name} has no {check.name} check. It has: {', '.join(supported)}.",
             )
-        if check.name not in ("forward", "backward") and (remote := _remote_side(sides)):
+        if check.name not in ("forward", "backward") and (
+            remote := _remote_side(sides, check.name)
+        ):
             raise SpecError.at(
                 "checks", f"{check.name} needs both sides in one process, and one is {remote}."
             )

@@ -14,6 +14,7 @@ from parity.core.settings import (
     Device,
     Dtype,
     NotAFlag,
+    PythonTarget,
     Settings,
     canonical,
     plain,
@@ -22,25 +23,24 @@ from parity.core.settings import (
 from parity.spec.contract import Contract
 from parity.spec.tolerance import Budget, Tolerance, read_tolerance
 
-
-def _python_target(value: object) -> object:
-    if isinstance(value, str):
-        path, _, function = value.strip().rpartition(":")
-        if not path.endswith(".py") or not function.isidentifier():
-            raise ValueError(f"Got {shown(value)}. Write it as path/to/file.py:function.")
-        return value.strip()
-    return value
+# The GPUs of the largest single machines.
+MOST_RANKS = 16
 
 
 def _free_form(value: object) -> object:
     return {} if value is None else plain(value)
 
 
+def _optimizer(value: object) -> object:
+    return (
+        {"python" if ".py:" in value else "optimizer": value} if isinstance(value, str) else value
+    )
+
+
 def _text(value: object) -> object:
     return str(value) if isinstance(value, int | float | PurePath) else value
 
 
-PythonTarget = Annotated[str, BeforeValidator(_python_target)]
 FreeForm = Annotated[dict[str, Any], BeforeValidator(_free_form)]
 Text = Annotated[
     str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*$"), BeforeValidator(_text)
@@ -112,8 +112,11 @@ class Side(Settings):
         default={}, description="For each renamed, transposed or fused parameter, its source."
     )
     contract: Contract = Field(default=Contract(), description="What the candidate promises.")
-    optimizer: FreeForm = Field(
+    optimizer: Annotated[FreeForm, BeforeValidator(_optimizer)] = Field(
         default={}, description="Overrides of the training check's optimiser for this side."
+    )
+    ranks: Annotated[int, Field(ge=1, le=MOST_RANKS), NotAFlag] | None = Field(
+        default=None, description="Run it as this many processes of torch.distributed."
     )
 
     @classmethod

@@ -1,13 +1,16 @@
-"""Keeps a submitted spec's code and files inside the allowed folders."""
+"""Keeps a submitted spec's code and files inside the allowed folders, and its calls to the
+allowed hosts."""
 
 import os
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from parity.core.errors import SpecError, shown
-from parity.spec.paths import LocalPath, anchored, local_paths, with_paths
+from parity.spec.cases import Case
+from parity.spec.paths import LocalPath, addresses, anchored, local_paths, with_paths
 from parity.spec.schema import Spec
 
+from ..hosts import host_and_port, is_listed
 from ..store.uploads import PREFIX
 
 
@@ -26,6 +29,16 @@ def check_paths(specs: Sequence[Spec], folders: Sequence[Path], *, exist: bool) 
                 f"There is nothing at {local.under(start)}. A relative path starts from {start}.",
             )
     return uploaded
+
+
+def check_hosts(cases: Sequence[Case], allowed: Sequence[str]) -> None:
+    for url, field in addresses(cases).items():
+        if not is_listed(address := host_and_port(url) or "", allowed):
+            raise SpecError.at(
+                field,
+                f"A job may not call {shown(address or url)}. Have it added to "
+                "PARITY_ALLOWED_HOSTS, or use `parity run`.",
+            )
 
 
 def localize_specs(

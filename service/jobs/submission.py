@@ -22,7 +22,7 @@ from ..store.records import Job, State, Tags
 from ..store.tables import callbacks, documents, jobs
 from ..store.uploads import PREFIX, mark_used
 from . import planning
-from .confinement import check_paths
+from .confinement import check_hosts, check_paths
 from .needs import Needs, check_memory
 from .routing import dispatch, live_workers
 
@@ -90,6 +90,7 @@ def _check(service: Service, submission: Submission) -> tuple[list[Case], list[L
     settings, one_host = service.settings, service.database.is_sqlite
     uploaded = check_paths(submission.specs, settings.allowed_folders, exist=one_host)
     cases = expand(submission.specs)
+    check_hosts(cases, settings.allowed_hosts)
     check_memory(cases, settings.max_case_memory, "PARITY_MAX_CASE_MEMORY")
     if one_host:
         _check_host(service, cases)

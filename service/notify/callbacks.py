@@ -12,14 +12,13 @@ from parity.core.errors import shown
 
 from ..context import Service
 from ..errors import ApiError
+from ..hosts import MAX_URL_LENGTH, host_and_port, is_listed
 from ..jobs.baseline import compare_with_baseline
 from ..settings import WebhookSettings, read_settings
 from ..store.records import Job
 from ..store.tables import callbacks
 from .outbox import ClaimedMessage, NewMessage, enqueue
 from .sender import Request, send_due
-
-_MAX_URL_LENGTH = 2000
 
 
 def check_callback(url: str, settings: WebhookSettings | None = None) -> None:
@@ -30,27 +29,14 @@ def check_callback(url: str, settings: WebhookSettings | None = None) -> None:
             "Callbacks are off. The operator turns them on with PARITY_CALLBACK_HOSTS and "
             "PARITY_CALLBACK_SECRET."
         )
-    try:
-        # httpx will send the request, so use its parser: both must see the same host.
-        parsed = httpx.URL(url if len(url) <= _MAX_URL_LENGTH else "")
-        host = parsed.raw_host.decode()
-    except (httpx.InvalidURL, ValueError):
-        parsed, host = httpx.URL(), ""
-    if parsed.scheme not in ("http", "https") or not host or parsed.userinfo:
+    if (address := host_and_port(url)) is None:
         raise _refusal(
-            f"A callback is an http or https URL of at most {_MAX_URL_LENGTH:,} characters, with "
+            f"A callback is an http or https URL of at most {MAX_URL_LENGTH:,} characters, with "
             "no user or password in it."
         )
-    host = f"[{host}]" if ":" in host else host
-    port = parsed.port or {"http": 80, "https": 443}[parsed.scheme]
-    if not any(
-        name.endswith(entry[1:]) if entry.startswith("*.") else name == entry
-        for entry in settings.callback_hosts
-        for name in (host, f"{host}:{port}")
-    ):
+    if not is_listed(address, settings.callback_hosts):
         raise _refusal(
-            f"Callbacks may not go to {shown(f'{host}:{port}')}. Have it added to "
-            "PARITY_CALLBACK_HOSTS."
+            f"Callbacks may not go to {shown(address)}. Have it added to PARITY_CALLBACK_HOSTS."
         )
 
 

@@ -23,7 +23,7 @@ from ..forges.specs import fetch_specs
 from ..isolation.parallel import parallel_updates
 from ..isolation.processes import WarmParent
 from ..isolation.supervisor import Limits, ProcessDied, Supervisor, Update, error_at
-from ..jobs.confinement import check_paths, localize_specs
+from ..jobs.confinement import check_hosts, check_paths, localize_specs
 from ..jobs.leases import LOG_CUT_NOTE, Lease
 from ..jobs.routing import dispatch
 from ..logs import log
@@ -123,9 +123,11 @@ class ShardAttempt:
             self._aliases[str(path)] = PREFIX + upload_id
             return path
 
+        specs, only = self._specs(), lease.remaining or None
+        check_hosts(expand(specs, only), settings.allowed_hosts)
         return Supervisor(
             parent=self.parent,
-            specs=localize_specs(self._specs(), lease.remaining or None, folders, fetch),
+            specs=localize_specs(specs, only, folders, fetch),
             folder=home,
             import_path=[] if lease.job.source is None else [home],
             limits=Limits(settings.job_timeout, self.offer.memory),

@@ -79,7 +79,7 @@ def test_a_misspelt_function_is_a_spec_error(own):
 
 
 def test_the_oracle_is_computed_once_for_all_candidates(own):
-    from parity.models.python.model import load_function
+    from parity.core.user_code import load_function
 
     calls = load_function(own()["model"], "").__globals__["CALLS"]
 

@@ -1,8 +1,10 @@
 """Opens an exported graph, or a user's file, as a function with the model's signature."""
 
+import shutil
+import weakref
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +22,14 @@ from parity.runners.torch.context import Context
 
 if TYPE_CHECKING:
     from parity.runners.onnx.session import Session
+
+
+class _Folder:
+    """A temporary folder, which is removed with this object."""
+
+    def __init__(self) -> None:
+        self.path = Path(mkdtemp())
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
 
 def make_runner(plain: BuiltRunner) -> OnnxRunner:
@@ -46,9 +56,9 @@ def _exported(module: nn.Module, context: Context) -> Callable[..., Any]:
         if signature not in exports:
             exports[signature] = graphs.export(call, context.options)
         if signature not in sessions:
-            with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                graphs.save(exports[signature], call, path := Path(folder, "model.onnx"))
-                sessions[signature] = _open(path, module, context)
+            folder = _Folder()
+            graphs.save(exports[signature], call, path := folder.path / "model.onnx")
+            sessions[signature] = _open(path, module, context, folder)
         return sessions[signature], exports[signature].outline
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -64,7 +74,7 @@ def _exported(module: nn.Module, context: Context) -> Callable[..., Any]:
 def _from_file(module: nn.Module, context: Context) -> Callable[..., Any]:
     kept, example = kept_for(context), context.example
     if "file" not in kept:
-        session = _open(Path(context.options.file), module, context)
+        session = _open(Path(context.options.file), module, context, _Folder())
         with torch.no_grad():
             returned = module(*example.args, **example.kwargs)
         kept["file"] = session, without_objects(take_tensors(returned)[0])
@@ -78,13 +88,12 @@ def _from_file(module: nn.Module, context: Context) -> Callable[..., Any]:
     return run
 
 
-def _open(path: Path, module: nn.Module, context: Context) -> "Session":
+def _open(path: Path, module: nn.Module, context: Context, folder: _Folder) -> "Session":
     from parity.candidates.onnx.graphs import fuse
     from parity.runners.onnx.session import Session
 
     if not context.options.optimize:
-        return Session(path, context.device, None)
-    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        target = Path(folder, "fused.onnx")
-        fused = fuse(path, target, module, context.options, gpu=context.device.type == "cuda")
-        return Session(target, context.device, fused)
+        return Session(path, context.device, None, folder)
+    target = folder.path / "fused.onnx"
+    fused = fuse(path, target, module, context.options, gpu=context.device.type == "cuda")
+    return Session(target, context.device, fused, folder)

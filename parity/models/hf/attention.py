@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers import utils as installed
 
 from parity.core.errors import Refusal, describe
-from parity.models.python.model import load_function
+from parity.core.user_code import load_function
 from parity.runners.torch.compiler_cache import use_persistent_cache
 from parity.runners.torch.context import Context
 from parity.runners.torch.internals import without_modes

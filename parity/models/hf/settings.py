@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from parity.core.errors import SpecError
-from parity.core.settings import CODE, AnyCase, Count, Settings, canonical
+from parity.core.settings import CODE, AnyCase, Count, PythonTarget, Settings, canonical
 from parity.models.config_json import TextInputs
-from parity.spec.schema import PythonTarget
 
 Task = Literal[
     "causal-lm",

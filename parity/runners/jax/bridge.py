@@ -50,6 +50,9 @@ class _Backward(torch.autograd.Function):
             return None, None, None, *map(to_torch, ctx.pullback(upstream))
 
 
+_attach: Callable[..., Any] = _Backward.apply
+
+
 def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, with each tensor an array on the way in and back on the way
     out. JAX has float64 switched on only if it is given some."""
@@ -79,5 +82,5 @@ def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert vjp is not None
         return vjp([to_jax(g).astype(out.dtype) for g, out in zip(upstream, floats, strict=True)])
 
-    results = _Backward.apply(pullback, floats, wide, *_pick(given, tracked))
+    results = _attach(pullback, floats, wide, *_pick(given, tracked))
     return returned[1].unflatten(_merged(leaves, is_float, results))

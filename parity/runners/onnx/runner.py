@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from parity.runners.inputs import private_inputs
+from parity.runners.onnx.inner_values import inner_values_to
 from parity.runners.request import Request, Weights
 from parity.runners.result import Result
 from parity.runners.runner import Abilities, Runner
@@ -28,7 +29,11 @@ class OnnxRunner(Runner):
     @property
     def abilities(self) -> Abilities:
         return Abilities(
-            gradients=False, float64=False, new_weights=self.takes_weights, function=True
+            gradients=False,
+            float64=False,
+            new_weights=self.takes_weights,
+            function=True,
+            inner_values=True,
         )
 
     def function(self) -> Callable[..., Any]:
@@ -47,7 +52,8 @@ class OnnxRunner(Runner):
         function, result = self._function(request.dtype, request.weights), Result()
         inputs, _ = private_inputs(request.example.to(self.device, request.dtype))
         tracing = traced() if request.trace else nullcontext(Trace())
-        with tracing as trace, self.running("forward"), torch.no_grad():
+        watching = inner_values_to(result.inner_values if request.inner_values else None)
+        with tracing as trace, watching, self.running("forward"), torch.no_grad():
             result.add_outputs(request.call(function, inputs))
         result.events = trace.events
         return result

@@ -99,7 +99,7 @@ class ProcessRunner(Runner):
 
     @property
     def abilities(self) -> Abilities:
-        return replace(self.carried, function=False, modules=False)
+        return replace(self.carried, function=False, modules=False, inner_values=False)
 
     def _run(self, request: Request) -> Result:
         example = request.example

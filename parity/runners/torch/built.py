@@ -176,11 +176,7 @@ class BuiltRunner(TorchRunner):
         If no weight had to change for that, as in a trained model, the build is returned too."""
         if not self.implementation.backward and not self.requested_map:
             return WeightMap(), None
-        marked = {
-            name: tensor.detach() + _noise(tensor, self.seed, name)
-            for name, tensor in self.weights.items()
-            if isinstance(tensor, nn.Parameter) and is_constant(tensor)
-        }
+        marked = marks(self.weights, self.seed, is_constant)
         if marked and self.is_streamed:
             # A second build is dear, and needless if the function kept each of those tensors.
             weight_map, module, kept = self._build_and_pair({})
@@ -209,6 +205,15 @@ class BuiltRunner(TorchRunner):
                 if id(tensor) in names and tensor.shape == self.weights[names[id(tensor)]].shape
             ]
         return establish(plain, module, known), module, {link.source.name for link in known}
+
+
+def marks(weights: Weights, seed: int, wanted: Callable[[Tensor], bool]) -> dict[str, Tensor]:
+    """The `wanted` parameters, with noise added by which each can be recognised."""
+    return {
+        name: tensor.detach() + _noise(tensor, seed, name)
+        for name, tensor in weights.items()
+        if isinstance(tensor, nn.Parameter) and wanted(tensor)
+    }
 
 
 def _noise(tensor: Tensor, seed: int, name: str) -> Tensor:

@@ -157,7 +157,8 @@ class Instance:
         with ExitStack() as stack:
             for mode in _PERTURBING[perturbation.kind] if perturbation else ():
                 assert perturbation is not None
-                stack.enter_context(mode(self.job_dtype, self.seed, perturbation.draw).active())
+                dtype = perturbation.dtype or self.job_dtype
+                stack.enter_context(mode(dtype, self.seed, perturbation.draw).active())
             yield
 
     def _recording(self, request: Request, result: Result) -> AbstractContextManager[None]:

@@ -52,6 +52,9 @@ class TorchRunner(Runner):
 
     def _run(self, request: Request) -> Result:
         instance = self.instance(request.dtype, request.weights, fresh=request.fresh, streamed=True)
+        return self.run_on(instance, request)
+
+    def run_on(self, instance: Instance, request: Request) -> Result:
         if not request.trace:
             return instance.run(request)
         with traced() as trace:

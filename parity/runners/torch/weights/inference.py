@@ -33,13 +33,8 @@ def is_constant(tensor: Tensor) -> bool:
 
 
 @torch.no_grad()
-def infer_links(
-    sources: Mapping[str, Tensor], targets: Mapping[str, Tensor], linked: Collection[str]
-) -> list[Link]:
-    """Links for `targets`, leaving out any that could be wrong. `linked` sources already have one,
-    but may be stored a second time."""
-    if not targets:
-        return []
+def unique_matches(sources: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> list[Link]:
+    """Each piece of a target that has the values of one source, or of a part of it."""
     varied = {n: t for n, t in sources.items() if t.numel() >= _FEWEST and not is_constant(t)}
     claims: dict[Piece, list[Link]] = defaultdict(list)
     for target, in_target in targets.items():
@@ -47,7 +42,18 @@ def infer_links(
             if link := next(_matches(source, in_source, target, in_target), None):
                 claims[link.target].append(link)
     # Layers cloned from one prototype hold equal values; then the values settle nothing.
-    links = [claim[0] for claim in claims.values() if len(claim) == 1]
+    return [claim[0] for claim in claims.values() if len(claim) == 1]
+
+
+@torch.no_grad()
+def infer_links(
+    sources: Mapping[str, Tensor], targets: Mapping[str, Tensor], linked: Collection[str]
+) -> list[Link]:
+    """Links for `targets`, leaving out any that could be wrong. `linked` sources already have one,
+    but may be stored a second time."""
+    if not targets:
+        return []
+    links = unique_matches(sources, targets)
     links = [link for link in links if _is_covered(link.source.name, links, sources)]
     done = {*linked, *(link.source.name for link in links)}
     rest = {name: tensor for name, tensor in sources.items() if name not in done}

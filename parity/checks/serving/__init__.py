@@ -1,0 +1,1 @@
+"""The check of an inference server, which `check.py` runs."""

@@ -1,0 +1,38 @@
+"""Loads a function that a spec names as `file.py:function`."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from parity.core.errors import SpecError, unknown_name
+
+
+def load_function(target: str, field: str) -> Callable[..., Any]:
+    """The function at `file.py:name`. The file runs once for each content that it has had."""
+    file, _, name = target.rpartition(":")
+    path = Path(file).absolute()
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise SpecError.at(field, f"Cannot read {path}: {error.strerror}.") from None
+    key = f"_parity_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    if key not in sys.modules:
+        # As when it is run as a script, it may import the files beside it.
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        module = sys.modules[key] = ModuleType(key)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[key]
+            raise
+    defined = {n: v for n, v in vars(sys.modules[key]).items() if callable(v)}
+    if name not in defined:
+        own = [n for n, v in defined.items() if getattr(v, "__module__", None) == key]
+        raise SpecError.at(field, unknown_name(f"function in {path.name}", name, own))
+    function: Callable[..., Any] = defined[name]
+    return function
