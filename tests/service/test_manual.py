@@ -45,7 +45,7 @@ NOT_RUN = {
     "/repro.zip": "test_repro.py runs it",
 }
 #: Specs that are only validated here, because they take minutes or another environment.
-SLOW = re.compile("pretrained:|compile|environment:")
+SLOW = re.compile("pretrained:|compile|environment:|examples/")
 #: For `spec.yaml` and `parity.yaml`. It needs no transformers, which is slow to import.
 SMALL = {"model": "sdpa", "inputs": {"seq_len": 4}, "probes": "none"}
 

@@ -148,7 +148,7 @@ class _Check:
             return ProbeResult(name=name, status="not_applicable", detail="set probes to [auto]")
         if outcome.failed:
             return ProbeResult(name=name, status="not_run")
-        self.server.progress.probe, ratios = name, {}
+        self.server.progress.probe, ratios = name, dict[str, float]()
         try:
             for asked in PROBES[name](self.prompts):
                 ratio = self._judge(asked, name)

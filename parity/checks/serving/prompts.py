@@ -12,8 +12,8 @@ from parity.runners.server.client import Rejected
 from parity.runners.server.replies import Completion
 from parity.runners.server.runner import ServerRunner
 
-# More than one page of a paged cache, which commonly holds 16 tokens.
-_NEW_TOKENS = 24
+# But for a quick check, more than one page of a paged cache, which commonly holds 16 tokens.
+_NEW = {"quick": 5, "normal": 24, "thorough": 72}
 # Past the 512 tokens that servers commonly prefill at once; thorough, past a window of 4,096.
 _LONG = {"quick": 160, "normal": 600, "thorough": 4200}
 # Over four pages, and no whole number of them.
@@ -40,13 +40,13 @@ class Prompts:
     answers: list[Completion] = field(default_factory=list)
 
     def _complete(self, prompt: list[int], *, echo: bool = False) -> Completion:
-        new = max(1, min(_NEW_TOKENS, self.positions - len(prompt)))
+        new = max(1, min(_NEW[self.effort], self.positions - len(prompt)))
         return self.server.complete(prompt, new, echo=echo)
 
     def _made_up(self, length: int, *purpose: object) -> list[int]:
         """Tokens that the model has read or written. Its start recurs at the end, so that what
         follows depends on the furthest tokens."""
-        length = max(2, min(length, self.positions - _NEW_TOKENS))
+        length = max(2, min(length, self.positions - _NEW[self.effort]))
         known = torch.tensor([token for each in self.answers for token in each.tokens[1:]])
         source = generator(self.server.seed, "prompt", length, *purpose)
         drawn: list[int] = known[torch.randint(len(known), (length,), generator=source)].tolist()
@@ -70,7 +70,7 @@ class Prompts:
         ends = [
             each.tokens[:-back]
             for each in self.answers[:2]
-            for back in (1, 9)
+            for back in (1, 3)
             if each.tokens[back:]
         ]
         found = [self.server.complete(prompt, 1) for prompt in ends]
@@ -92,7 +92,7 @@ class Prompts:
 
     def together(self) -> Iterator[Asked]:
         prompts = [self._made_up(length, "together") for length in (5, 17, 33, 50)]
-        found = self.server.complete_together(prompts, min(_NEW_TOKENS, self.positions // 2))
+        found = self.server.complete_together(prompts, min(_NEW[self.effort], self.positions // 2))
         yield Asked(f"{len(prompts)} requests at once", "only when requests come together", found)
 
     def small_embeddings(self) -> Iterator[Asked]:

@@ -94,7 +94,7 @@ def completion(reply: Reply, prompt: list[int], id_of: Callable[[str], int | Non
         # llama.cpp leaves out a token that ends inside a character, so the later ones are lost.
         whole = [step.chosen.token.isascii() and step.chosen.token != "" for step in steps]
         steps = steps[: [*whole, False].index(False)]
-    tokens, predictions = list(prompt), {}
+    tokens, predictions = list(prompt), dict[int, dict[int, float]]()
     for at, step in enumerate(steps, len(prompt) - 1 - echoed):
         top = {
             known: math.nan if each.logprob is None else each.logprob

@@ -50,12 +50,20 @@ def onnx(folder):
     return pair.candidate, pair.example
 
 
-MAKERS = [built, finished_module, other_process, recorded, onnx]
+def two_ranks(folder):
+    (folder / "spread.py").write_text("from torch.nn.parallel import DistributedDataParallel\n")
+    pair = pair_of(candidate={"python": f"{folder}/spread.py:DistributedDataParallel", "ranks": 2})
+    return pair.candidate, pair.example
+
+
+MAKERS = [built, finished_module, other_process, recorded, onnx, two_ranks]
 
 
 @pytest.fixture(scope="module", params=MAKERS)
 def side(request, tmp_path_factory):
-    return request.param(tmp_path_factory.mktemp("runner"))
+    runner, example = request.param(tmp_path_factory.mktemp("runner"))
+    yield runner, example
+    runner.close()
 
 
 @pytest.fixture(scope="module")

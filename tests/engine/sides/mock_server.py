@@ -63,7 +63,7 @@ class Mock:
         prompt = self.encode(prompt) if isinstance(prompt, str) else prompt
         prompt = [256, *prompt] if self.fault == "adds BOS to ids" else prompt
         prompt = prompt[-100:] if self.fault == "truncates" else prompt
-        if self.fault == "short context" and len(prompt) > 200:
+        if self.fault == "short context" and len(prompt) > 100:
             return 400, {"error": "too long"}
         self.busy += 1
         time.sleep(0.1 * (self.fault == "batching"))

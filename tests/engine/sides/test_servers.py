@@ -18,6 +18,7 @@ def checkpoint(tmp_path_factory):
 def run(checkpoint, url, options=None, **more):
     side = {"name": "server", "url": url} | (options or {})
     spec = {"model": "hf", "pretrained": str(checkpoint[0]), "candidate": side}
+    spec["effort"] = "quick"
     return parity.run(spec | {"inputs": {"text": ["Is it the same?", "Yes, it is."]}} | more)
 
 
@@ -49,7 +50,8 @@ def test_another_choice_of_token_derails_nothing(checkpoint):
     ],
 )
 def test_a_fault_is_found_by_its_probe(checkpoint, fault, probe):
-    case = case_of(checkpoint, fault, inputs={"text": "Is it still the same model?"})
+    effort = "normal" if fault == "long" else "quick"
+    case = case_of(checkpoint, fault, effort=effort, inputs={"text": "Is it the same model?"})
     assert (case.verdict, case.failures[0].probe) == ("fail", probe)
     assert bool(case.trigger) == bool(probe)
     assert case.diagnosis.tokens.max_kl > 0
@@ -77,14 +79,14 @@ def test_an_epsilon_that_hides_in_rounding_is_found_by_its_direction(checkpoint,
     for norm in (each for each in model.modules() if hasattr(each, "variance_epsilon")):
         norm.variance_epsilon = epsilon
     with serving(Mock(model, checkpoint[1][1]).answer) as url:
-        (case,) = run(checkpoint, url, dtype="bfloat16", effort="quick").cases
+        (case,) = run(checkpoint, url, dtype="bfloat16").cases
     assert (case.verdict, case.failures) == (verdict, [])
     assert case.diagnosis.cause_kind == {"fail": "epsilon", "pass": None}[verdict]
 
 
 def test_the_long_prompt_is_cut_to_what_the_server_takes(checkpoint):
     probe = case_of(checkpoint, "short context").probes[-1]
-    assert (probe.status, probe.detail) == ("pass", "150 tokens")
+    assert (probe.status, probe.detail) == ("pass", "80 tokens")
 
 
 @pytest.mark.parametrize(("most", "verdict"), [(1e-3, "pass"), (1e-7, "fail")])

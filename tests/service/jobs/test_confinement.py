@@ -2,13 +2,14 @@ import io
 import os
 
 import pytest
-from parity_service.jobs.confinement import check_paths, localize_specs
+from parity_service.jobs.confinement import check_hosts, check_paths, localize_specs
 from parity_service.jobs.submission import Submission, submit
 from parity_service.store.tables import upload_chunks
 from parity_service.store.uploads import CHUNK_BYTES, fetch_upload, store_upload
 
 from parity import SpecError
 from parity.core.errors import Refusal
+from parity.spec.cases import expand
 from parity.spec.loading import specs_from_data
 from tests.service.harness import TINY
 
@@ -36,6 +37,13 @@ def allowed(tmp_path):
         {"matrix": {"candidate.python": ["../allowed-not/kernel.py:f"]}},
         {"model": "../allowed-not/kernel.py:f", "candidate": "kernel.py:f"},
         {"pretrained": "door"},
+        {"model": "gpt2-lm", "config": {}, "checks": {"training": {"python": "link.py:f"}}},
+        {
+            "model": "gpt2-lm",
+            "config": {},
+            "checks": "training",
+            "candidate": {"optimizer": "link.py:f"},
+        },
         {"matrix": {"pretrained": ["../allowed-not"]}},
     ],
 )
@@ -78,3 +86,26 @@ def test_an_upload_reaches_the_worker_whole_or_not_at_all(store, tmp_path):
         submit(store, Submission(specs=specs_from_data([TINY | {"pretrained": "upload:absent"}])))
     with pytest.raises(SpecError, match="Python code"):
         check_paths(specs_from_data([TINY | {"candidate": "upload:x.py:f"}]), [], exist=False)
+
+
+def served_at(url):
+    return {"model": "hf", "pretrained": "acme/tiny", "candidate": {"name": "server", "url": url}}
+
+
+def test_by_default_no_inference_server_is_allowed(server):
+    response = server.http.post("/v1/jobs", json=served_at("http://127.0.0.1:1/v1"))
+    assert response.status_code == 422
+    assert "PARITY_ALLOWED_HOSTS" in response.text
+
+
+def test_an_inference_server_must_be_on_the_list():
+    def check(spec):
+        check_hosts(expand(specs_from_data([spec])), ["llm.test:8000", "*.gpu.test"])
+
+    listed = served_at("http://LLM.test:8000/v1")
+    check(listed)
+    check(served_at("https://one.gpu.test"))
+    swept = listed | {"matrix": {"candidate.url": ["http://other.test"]}}
+    for spec in (served_at("http://llm.test/v1"), served_at("http://notgpu.test"), swept):
+        with pytest.raises(SpecError, match="A job may not call"):
+            check(spec)
