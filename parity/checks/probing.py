@@ -216,6 +216,7 @@ class _Search:
     def _take(self, record: _Record, label: str, judged: Judged) -> None:
         outcome, found = self.outcome, judged.outcome
         record.ratios.append(judged.worst.ratio if judged.worst else 0.0)
+        outcome.not_checked |= found.not_checked
         if not found.failed:
             record.tried.append(label)
             outcome.consider(found.closest)

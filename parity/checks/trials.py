@@ -9,6 +9,7 @@ from parity.checks.outcome import Outcome
 from parity.checks.side_effects import side_effects
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison, severity
+from parity.comparison.scope import ALL_MODULES
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, Unsupported
 from parity.report.base import Verdict
@@ -101,6 +102,8 @@ def judge_trial(pair: Pair, trial: Trial, *, closely: bool) -> Judged:
     # Modules are judged on values alone, which ties and empty rows leave open.
     scope = outcome.judge(pair, comparison, closely=closely and ran.values and not ran.tied)
     outcome.findings += side_effects(comparison)
+    if why := scope.undecided.get(ALL_MODULES):
+        outcome.not_checked["modules alone, under a probe"] = why
     worst = scope.closest if pair.plan.scope == "modules" else max(rows, key=severity)
     whole = len(rows) == len(comparison.rows) and ran.gradients == trial.gradients
     whole = whole and not any(row.question in ("ties", "finite") for row in rows)

@@ -32,6 +32,8 @@ from parity.runners.torch.calls import layer_pattern
 _NUMERICAL = frozenset({"logic", "precision", "slope", "repeatable", "tolerance", "budget"})
 # A large model's probes take about as long as judging this many of its blocks.
 _PROBES_IN_BLOCKS = 25
+#: In `Scope.undecided`, if none could be judged.
+ALL_MODULES = "the modules of the model"
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def _judge_modules(
     logic: bool,
 ) -> None:
     """Inner modules come first, so that the innermost one at fault is named."""
-    with _undecided_if_it_raises(f"the modules of {prefix.rstrip('.') or 'the model'}", scope):
+    with _undecided_if_it_raises(f"the modules of {prefix[:-1]}" if prefix else ALL_MODULES, scope):
         blocks = _Blocks(pair if not outer and pair.reference.is_large else None)
         for module in module_pairs(pair, comparison, logic=logic):
             name, around = prefix + module.call.name, [(comparison, module.call), *outer]

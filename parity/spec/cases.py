@@ -116,6 +116,7 @@ def _set(holder: Any, path: list[str], value: Any, field: str) -> Any:
         if isinstance(holder, list):
             return [_set(side, path, value, field) for side in holder]
         holder = Side.prepare(holder)
+        path = path if canonical(path[0]) in Side.model_fields else ["options", *path]
     elif field == "checks" and isinstance(holder, list):
         holder = dict(check_entries(holder))
     holder = holder if isinstance(holder, dict) else {}

@@ -123,6 +123,15 @@ def test_specs_reports_and_registries_need_no_torch():
 
 
 def test_the_public_names():
-    expected = ["Report", "Spec", "SpecError", "Verdict", "assert_parity", "compare", "run"]
+    expected = [
+        "Report",
+        "Spec",
+        "SpecError",
+        "Verdict",
+        "assert_parity",
+        "compare",
+        "from_jax",
+        "run",
+    ]
     assert parity.__all__ == expected
     assert all(getattr(parity, name) for name in expected)

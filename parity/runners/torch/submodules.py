@@ -76,7 +76,9 @@ def _without_matrix_gradients(instance: Instance) -> Iterator[None]:
     """They are a third of a large model's pass. Gradients still flow back to its embeddings."""
     layers = (m for m in instance.module.modules() if instance.is_large and type(m) is nn.Linear)
     tables = {id(m.weight) for m in instance.module.modules() if isinstance(m, nn.Embedding)}
-    frozen = [m.weight for m in layers if m.weight.requires_grad and id(m.weight) not in tables]
+    # The head of a model that was cut down has no weight.
+    weights = (w for m in layers for name, w in m.named_parameters() if name == "weight")
+    frozen = [weight for weight in weights if weight.requires_grad and id(weight) not in tables]
     try:
         for weight in frozen:
             weight.requires_grad_(False)

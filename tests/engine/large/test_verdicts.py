@@ -160,3 +160,9 @@ def test_what_cannot_fit_is_refused_with_what_would(machine, changes, advice):
     assert plan_memory(eight_billion(), torch.device("cpu")) == Placement()
     with pytest.raises(parity.SpecError, match=advice):
         plan_memory(eight_billion(**changes), torch.device("cpu"))
+
+
+def test_modules_are_judged_under_the_probes_of_a_model_that_was_cut_down():
+    case = case_of(llama("kernels", dtype="bfloat16", probes=["lengths"], effort="quick"))
+    assert case.verdict == "pass", case.summary
+    assert not [what for what in case.coverage.not_checked if "modules" in what]

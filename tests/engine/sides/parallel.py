@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import parity
 from examples.ranks.parallel import SumInBackward, SumInForward, mesh_of, shard, summed
+from parity.diagnosis import steps
 
 
 class Mlp(nn.Module):
@@ -149,12 +150,13 @@ FAULTY = {
 def main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     found, reference = {}, Model()
+    steps.find_cause = lambda *_: None  # It takes most of the time, and has tests of its own.
     for name, spread in (SOUND | FAULTY).items():
         for dtype in ("float32", "bfloat16") if name in SOUND else ("float32",):
             probes = "auto" if (name, dtype) == ("by_hand", "float32") else "none"
             report = parity.compare(reference, spread, X, ranks=2, dtype=dtype, probes=probes)
             found[f"{name}, {dtype}"] = report.cases[0].model_dump(mode="json")
-        if name != "no forward sum":
+        if name in (*SOUND, "halved gradient"):
             module = spread(copy.deepcopy(reference))
             report = parity.compare(reference, module, X, probes="none")
             unchanged = module.training and all(w.grad is None for w in module.parameters())

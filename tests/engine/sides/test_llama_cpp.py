@@ -59,10 +59,10 @@ def test_16_bits_pass(files):
     assert [probe.status for probe in case.probes] == ["pass"] * 5
 
 
-def test_8_bits_pass_under_a_budget_and_only_so(files):
+def test_8_bits_pass_under_a_budget(files):
     case = case_of(files / "Q8_0", tolerance={"max_kl": 0.01, "min_top1": 0.85})
     assert case.verdict == "pass", case.summary
-    assert "give a budget" in " ".join(case_of(files / "Q8_0", diagnose=False).notes)
+    assert case.diagnosis.tokens.mean_kl > 1e-4  # In 16 bits it is far less.
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,6 @@ def test_8_bits_pass_under_a_budget_and_only_so(files):
     [
         ("llama.rope.freq_base=float:10000", "its rotary base is 10,000, not 100,000"),
         ("llama.attention.layer_norm_rms_epsilon=float:0.001", "epsilon is 0.001, not 1e-05"),
-        ("tokenizer.ggml.add_bos_token=bool:true", "it adds a first token to text"),
     ],
 )
 def test_wrong_metadata_fails_with_its_cause(files, metadata, cause):

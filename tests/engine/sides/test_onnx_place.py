@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import parity
+from parity.diagnosis import steps
 
 
 class Block(nn.Module):
@@ -34,7 +35,10 @@ def model(config, inputs):
         (lambda module: setattr(module[2], "factor", 1.01), "2"),
     ],
 )
-def test_a_files_fault_is_placed(tmp_path, plant, place):
+def test_a_files_fault_is_placed(tmp_path, monkeypatch, plant, place):
+    # These two take most of the time, and have tests of their own.
+    monkeypatch.setattr(steps, "find_cause", lambda *_: None)
+    monkeypatch.setattr(steps, "find_smallest", lambda *_: None)
     module, args = model({}, {})
     plant(module)
     torch.onnx.export(module, args, path := tmp_path / "model.onnx", dynamo=False)

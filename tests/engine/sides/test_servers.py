@@ -55,6 +55,7 @@ def test_a_fault_is_found_by_its_probe(checkpoint, fault, probe):
     assert (case.verdict, case.failures[0].probe) == ("fail", probe)
     assert bool(case.trigger) == bool(probe)
     assert case.diagnosis.tokens.max_kl > 0
+    assert "give a budget" in " ".join(case.notes)
 
 
 @pytest.mark.parametrize(

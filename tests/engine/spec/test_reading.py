@@ -260,3 +260,9 @@ def test_some_cases_of_a_job_are_what_they_are_in_the_whole(only):
         return [(case.index, case.name, case.spec) for case in cases]
 
     assert facts(expand(specs, only)) == facts(c for c in expand(specs) if c.index in only)
+
+
+def test_a_matrix_replaces_an_option_that_the_candidate_sets():
+    side = {"name": "compile", "backend": "inductor"}
+    spec = parity.Spec(model="gpt2-lm", candidate=side, matrix={"candidate.backend": ["eager"]})
+    assert expand([spec])[0].candidate.options.backend == "eager"
