@@ -72,6 +72,7 @@ class Table(nn.Module):
 def test_the_callers_matrices_are_shared_and_stay_as_they_were(compare):
     seen, ids = set(), torch.randint(2048, (2, 9))
     for options, shared in (({}, True), ({"max_norm": 1.0}, False)):
+        seen.clear()  # A freed address may be used again.
         reference = Table(**options)
         candidate, before = copy.deepcopy(reference), reference.rows.weight.detach().clone()
         candidate.register_forward_hook(lambda module, *_: seen.add(module.rows.weight.data_ptr()))
