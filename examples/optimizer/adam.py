@@ -4,7 +4,7 @@ import torch
 
 
 class MyAdamW(torch.optim.Optimizer):
-    def __init__(self, params, lr, betas, eps, weight_decay=0.01):
+    def __init__(self, params, lr, betas, eps, weight_decay):
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "decay": weight_decay})
 
     @torch.no_grad()

@@ -99,7 +99,7 @@ class WholeUpdates:
             elif key.kind == "update":
                 self._outcome.unchecked[f"the update of {key.name}"] = "it has no known counterpart"
             else:
-                what = f"the optimiser's {key.name.partition(' of ')[0]}"
+                what = f"`{key.name.partition(' of ')[0]}` in the optimiser's state"
                 self._outcome.not_checked[what] = "the candidate's keeps nothing like it"
 
     def _widened(self, gradients: Weights) -> tuple[Result | None, Result | None]:

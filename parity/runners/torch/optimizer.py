@@ -41,7 +41,9 @@ def _users_optimizer(target: str, settings: OptimizerSettings, weights: list[Ten
         wanted = {"lr", *named, *settings.model_dump(exclude_defaults=True)}
     else:
         wanted = set(named)
-    made = function(weights, **{k: v for k, v in given.items() if k in wanted and v is not None})
+    if settings.weight_decay is None:  # Torch's own default, which the other side gets.
+        given["weight_decay"] = 0.01 if settings.optimizer == "adamw" else 0.0
+    made = function(weights, **{key: value for key, value in given.items() if key in wanted})
     if not callable(getattr(made, "step", None)):
         raise Refusal(f"its optimiser's function returned {type(made).__name__}, which has no step")
     return made
