@@ -25,6 +25,8 @@ lowest = [
 pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
 shutil.rmtree(TARGET, ignore_errors=True)
 subprocess.run([*pip, "--target", TARGET, *lowest], check=True)
+# transformers 4 would import .venv's JAX, which needs a newer NumPy.
+(TARGET / "sitecustomize.py").write_text("import sys\nsys.modules.update(jax=None, flax=None)\n")
 # The newer packages behind them declare pytest plug-ins that the older ones lack.
 variables = os.environ | {
     "PYTHONPATH": str(TARGET),
