@@ -125,8 +125,7 @@ class Trajectory:
     def under_plain_names(
         self, values: Mapping[str, Tensor], *, add: bool = False
     ) -> dict[str, Tensor]:
-        found = self.instance.as_plain(values, add=add)
-        return {name: tensor for name, tensor in found.items() if tensor is not None}
+        return self.instance.map.as_plain(values, self.instance.plain, add=add)
 
     def weights(self) -> dict[str, Tensor]:
         return self.under_plain_names({name: m.detach() for name, m in self.masters.items()})

@@ -14,7 +14,7 @@ from parity.judge.dtypes import rounding_unit, smallest_step
 from parity.judge.evidence import Evidence
 from parity.judge.logic import ask_logic
 from parity.judge.outliers import without_outliers
-from parity.judge.rule import Rule
+from parity.judge.rule import NEAR, Rule
 from parity.judge.sample import ErrorAndLimit, Sample, against, closest
 from parity.judge.special import examine, has_special_values
 from parity.judge.statistics import Gap, Measured, gap, measure
@@ -38,8 +38,6 @@ _BFLOAT16_SHARE = {
 _SLOPE_UNITS = {"output": 1.0, "gradient": 3.0}
 # Standard errors that a fitted slope may stray by chance: once in two million tensors.
 _SLOPE_SIGMAS = 5.0
-# Past this share of the limit the noise is measured, so that a margin near 1 is a real one.
-_NEAR = 0.7
 
 
 def judge(sample: Sample, evidence: Evidence) -> TensorRow:
@@ -79,9 +77,9 @@ def judge(sample: Sample, evidence: Evidence) -> TensorRow:
         precision = _precision(
             sample, replace(evidence, noise=Gap()), scaled, reference_error, keep
         )
-        if precision.ratio > _NEAR:  # One draw of the reference's error can be small by luck.
+        if precision.ratio > NEAR:  # One draw of the reference's error can be small by luck.
             precision = _precision(sample, evidence, scaled, reference_error, keep)
-        if precision.ratio > (1 if evidence.slow_reruns else _NEAR) and logic_failure is None:
+        if precision.ratio > (1 if evidence.slow_reruns else NEAR) and logic_failure is None:
             evidence.require("noise")
         found.append(precision)
     if logic_failure and not any(each.ratio > 1 for each in found if each is not logic):

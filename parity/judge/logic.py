@@ -5,13 +5,10 @@ from torch import Tensor
 
 from parity.judge.dtypes import rounding_unit
 from parity.judge.evidence import Evidence
-from parity.judge.rule import Rule
+from parity.judge.rule import NEAR, Rule
 from parity.judge.sample import ErrorAndLimit, against
 from parity.judge.statistics import Gap, gap
 from parity.report.wording import Baseline
-
-# Past this share of the limit, the margin is worth two more runs.
-_NEAR = 0.7
 
 
 def ask_logic(evidence: Evidence, size: Gap, keep: Tensor | None) -> ErrorAndLimit | None:
@@ -35,7 +32,7 @@ def ask_logic(evidence: Evidence, size: Gap, keep: Tensor | None) -> ErrorAndLim
     if (found := limited(Baseline.FLOAT32_ERROR)).ratio <= 0.5:
         return found
     # A candidate that is widened only to float32 still rounds its sums, in an order of its own.
-    if found.ratio > _NEAR and (noise := evidence.require("noise32").noise32).finite:
+    if found.ratio > NEAR and (noise := evidence.require("noise32").noise32).finite:
         allowance |= noise
         found = limited(Baseline.FLOAT32_ERROR)
     stored = evidence.require("stored_rounding").stored_rounding

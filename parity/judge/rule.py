@@ -22,6 +22,8 @@ from parity.spec.tolerance import Budget, Closeness, Tolerance
 _MULTIPLES = Gap(4, 6)
 #: The smallest relative error that can fail the logic question.
 LOGIC_LIMIT = _MULTIPLES.rms * rounding_unit(torch.float32)
+#: Past this share of a limit the noise is measured, so that a margin near 1 is a real one.
+NEAR = 0.7
 
 # What may repeat of the candidate's error, as a share of the reference's whole error. In a trained
 # Llama, sound 16-bit kernels reached 0.42, and the smallest of 40 faults 1.4.

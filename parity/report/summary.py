@@ -40,6 +40,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def ranks_named(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
 def tensor_title(row: TensorRow) -> str:
     return _KINDS.get(row.kind, "{}").format(row.place)
 
@@ -52,7 +56,7 @@ def _row_clause(row: TensorRow) -> str:
     if row.no_grad:
         clause += " under no_grad"
     if row.ranks:
-        clause += f" on rank{'s' * (len(row.ranks) > 1)} {', '.join(map(str, row.ranks))}"
+        clause += f" on {ranks_named(row.ranks)}"
     if row.step:
         clause += f" at step {row.step}"
     return f"{clause} (probe {row.probe})" if row.probe else clause

@@ -91,7 +91,7 @@ class _Check:
             )
         elif completions:
             predictions = Predictions(self.pair, completions)
-            row = predictions.judge(probe, 1)
+            row = predictions.judge(probe)
             outcome.consider(row)
             if probe is None or row.verdict == Verdict.FAIL:
                 outcome.rows = [row]

@@ -115,14 +115,14 @@ class Predictions:
     @cached_property
     def _agreement(self) -> tuple[Tensor, Tensor]:
         """At each place: KL over the listed tokens and the rest as one, and if top tokens agree."""
-        sides = self._reference.gather(-1, self._tokens), self._values.double()
+        sides = self._reference.gather(-1, self._tokens), self.values
         listed = [side.exp().where(self._real, 0) for side in sides]
         p, q = (torch.cat([s, (1 - s.sum(-1, True)).clamp(min=_LEAST_REST)], -1) for s in listed)
         divergence = (torch.xlogy(p, p) - torch.xlogy(p, q)).sum(-1).clamp(min=0)
         # In 16 bits the reference has exact ties.
         return divergence, sides[0][:, 0] == self._reference.amax(-1)
 
-    def judge(self, probe: str | None, details: int) -> TensorRow:
+    def judge(self, probe: str | None) -> TensorRow:
         pair = self._pair
         if budget := pair.rule.budget:
             sample = Sample(
@@ -139,7 +139,7 @@ class Predictions:
         answered = _Answered(**pair.candidate.common_fields(), values=self._values)
         calls = {"reference": self._listed}
         trial = Trial(example=self._example, probe=probe, calls=calls, gradients=False)
-        return with_details(replace(pair, candidate=answered).compare(trial, anew=True), details)[0]
+        return with_details(replace(pair, candidate=answered).compare(trial, anew=True), 1)[0]
 
     def summary(self, spell: Callable[[int], str]) -> TokenAgreement:
         divergence, agrees = self._agreement

@@ -2,12 +2,12 @@
 
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from parity.core.errors import Refusal, describe
+from parity.report.summary import ranks_named
 
 
 class Lost(Exception):
@@ -30,10 +30,6 @@ def reply_to(served: object, received: bytes) -> Reply:
         return Reply(getattr(served, method)(*arguments))
     except Exception as error:
         return Reply(error=describe(error))
-
-
-def ranks_named(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
 def refusal(replies: dict[int, Reply]) -> Refusal | None:

@@ -51,12 +51,10 @@ def _fingerprints(tensor: Tensor, axis: int) -> list[int]:
 
 def _slices(sources: Mapping[str, Tensor]) -> _Slices:
     found: _Slices = defaultdict(list)
-    seen = set()
     for name, tensor in sources.items():
-        for axis in (0, 1) if tensor.ndim > 1 and id(tensor) not in seen else ():
+        for axis in (0, 1) if tensor.ndim > 1 else ():
             for index, fingerprint in enumerate(_fingerprints(tensor, axis)):
                 found[fingerprint].append((name, axis, index))
-        seen.add(id(tensor))
     return found
 
 

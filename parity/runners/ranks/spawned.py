@@ -19,7 +19,8 @@ import torch
 import torch.distributed as dist
 
 from parity.core.errors import Refusal
-from parity.runners.ranks.group import Group, Lost, Reply, message, ranks_named, refusal, reply_to
+from parity.report.summary import ranks_named
+from parity.runners.ranks.group import Group, Lost, Reply, message, refusal, reply_to
 from parity.runners.ranks.rank import Rank
 
 #: Ranks that wait for each other use no CPU. A loaded machine still gives a busy one far more than

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from parity.runners.result import Key, dense_and_real
 from parity.runners.shards import Shard
 from parity.runners.torch.copying import distinct, stored_tensors
-from parity.runners.torch.weights.links import pull, push
+from parity.runners.torch.weights.links import push
 from parity.runners.torch.weights.mapping import WeightMap
 
 
@@ -61,20 +61,13 @@ class Holdings:
         marks = {name: _held(tensor) for name, tensor in self.trained.items()}
         self._held = {
             name: None if part.all() else part > 0
-            for name, part in self._pulled(marks, add=False).items()
+            for name, part in weight_map.as_plain(marks, plain, add=False).items()
         }
-
-    def _pulled(self, values: Mapping[str, Tensor], *, add: bool) -> dict[str, Tensor]:
-        found = {
-            name: pull(links, self._plain[name].shape, values, add=add)
-            for name, links in self._map.by_source.items()
-            if self._plain[name].requires_grad
-        }
-        return {name: part for name, part in found.items() if part is not None}
 
     def shards(self, values: Mapping[str, Tensor], *, add: bool = False) -> dict[str, Shard]:
         """`values` has a tensor in the shape of each of some of the trained ones."""
-        pulled = self._pulled({name: plain_copy(t) for name, t in values.items()}, add=add)
+        copies = {name: plain_copy(t) for name, t in values.items()}
+        pulled = self._map.as_plain(copies, self._plain, add=add)
         return {name: Shard(dist.get_rank(), t, self._held[name]) for name, t in pulled.items()}
 
     def take_gradients(self) -> tuple[dict[Key, Shard | None], bool]:

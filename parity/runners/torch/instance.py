@@ -234,15 +234,6 @@ class Instance:
             if self.plain[name].requires_grad:
                 result.tensors[Key("param_grad", name)] = gradients.found.get(name)
 
-    def as_plain(self, values: Mapping[str, Tensor], *, add: bool) -> dict[str, Tensor | None]:
-        """`values`, one for each of this side's tensors, under the names and in the shapes of the
-        plain module's trainable parameters. Those with no counterpart here are absent."""
-        return {
-            name: pull(links, self.plain[name].shape, values, add=add)
-            for name, links in self.map.by_source.items()
-            if self.plain[name].requires_grad
-        }
-
     @contextmanager
     def _restoring_buffers(self, result: Result) -> Iterator[None]:
         """In train mode a pass updates running statistics: report them, then put them back."""

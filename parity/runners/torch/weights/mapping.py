@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from parity.core.errors import SpecError, unknown_name
 from parity.runners.torch.copying import distinct, is_plain, stored_tensors
 from parity.runners.torch.weights.inference import infer_links, is_constant, same_values
-from parity.runners.torch.weights.links import Link, Piece, joined
+from parity.runners.torch.weights.links import Link, Piece, joined, pull
 from parity.runners.torch.weights.names import link_by_name, same_names_of
 from parity.spec.schema import WeightSource
 
@@ -34,6 +34,18 @@ class WeightMap:
         for link in self.links:
             grouped[link.source.name].append(link)
         return dict(grouped)
+
+    def as_plain(
+        self, values: Mapping[str, Tensor], plain: Mapping[str, Tensor], *, add: bool
+    ) -> dict[str, Tensor]:
+        """`values`, one for each of the implementation's tensors, under the names and in the
+        shapes of the trainable ones of `plain`. Those with no counterpart are absent."""
+        found = {
+            name: pull(links, plain[name].shape, values, add=add)
+            for name, links in self.by_source.items()
+            if plain[name].requires_grad
+        }
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
