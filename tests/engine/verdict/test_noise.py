@@ -151,18 +151,18 @@ def test_float16_gradients_that_a_probe_makes_explode_are_not_held_against_the_c
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "fail")])
 def test_a_long_float32_sum_of_like_terms_is_no_fault_of_logic(compare, factor, verdict):
     """Its error is the same on any inputs, as a bias's gradient's is under an expanded upstream."""
-    terms = torch.full((4096, 8), 0.1)
 
-    def kernel(x, terms):
+    def kernel(x):
         if x.dtype == torch.float64:
             raise TypeError("no float64")
         with native_code():
-            total = torch.from_numpy((terms.float() * 1.1).numpy().cumsum(0)[-1])
+            terms = torch.full((4096, 8), 0.1, dtype=torch.float32)
+            total = torch.from_numpy(terms.numpy().cumsum(0)[-1])
         return (x * total * factor).to(x.dtype)
 
-    def reference(x, terms):
-        return x * (terms.float() * 1.1).sum(0).to(x.dtype)
+    def reference(x):
+        return (x * torch.full((4096, 8), 0.1).sum(0)).to(x.dtype)
 
     options = {"dtype": "bfloat16", "checks": "forward", "probes": "none"}
-    report = compare(reference, kernel, (torch.randn(4, 8), terms), **options)
+    report = compare(reference, kernel, torch.randn(4, 8), **options)
     assert report.verdict == verdict, report.summary
