@@ -18,7 +18,9 @@ from parity.runners.devices import resolve_device
 from parity.runners.environment import describe_environment, library_versions
 from parity.runners.isolation import isolated
 from parity.runners.memory import give_back
+from parity.runners.process import peer
 from parity.spec.cases import Case, expand
+from parity.spec.paths import candidate_code
 from parity.spec.schema import Spec
 
 
@@ -54,7 +56,8 @@ def run_specs(
                 "the device failed in an earlier case, and only a new process can use it again; "
                 "`parity run` starts one"
             )
-        pair = group.pair(case)
+        untrusted = peer.provided is not None and bool(candidate_code(case))
+        pair = group.pair(case, apart=untrusted or bool(case.candidate.spec.kernelbench))
         with closing(pair.candidate):
             checked = check_pair(
                 pair,

@@ -1,5 +1,6 @@
 """The library's functions."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -72,6 +73,7 @@ def compare(
     contract: Mapping[str, Any] | None = None,
     effort: str = "normal",
     ranks: int | None = None,
+    accepted: str | os.PathLike[str] | None = None,
     progress: _Say = False,
 ) -> Report:
     """Check that `candidate` computes what `reference` does, in outputs and in gradients.
@@ -106,6 +108,7 @@ def compare(
         ranks: Run the candidate as so many processes of torch.distributed. It is then a function
             that each calls with a copy of the reference, and that returns that rank's module.
             In a group of your own, leave this out and call `compare` on every rank.
+        accepted: A file from `parity accept`. The differences in it pass, until they grow.
         progress: During a long comparison, say every ten seconds what is running and how long is
             left: `True` for stderr, or a function that takes each line.
 
@@ -150,6 +153,7 @@ def compare(
         "seed": seed,
         "mode": mode,
         "diagnose": diagnose,
+        "accepted": accepted,
     }
     spec = validate(Spec, options | {key: v for key, v in stated.items() if v is not None})
 
@@ -212,7 +216,8 @@ def assert_parity(
         args: Positional arguments for both: a tuple, or one value.
         kwargs: Keyword arguments for both.
         **options: `dtype`, `device`, `checks`, `tolerance`, `probes`, `seed`, `mode`, `weights`,
-            `diagnose`, `scope`, `contract`, `effort`, `ranks` and `progress`, as for `compare`.
+            `diagnose`, `scope`, `contract`, `effort`, `ranks`, `accepted` and `progress`, as for
+            `compare`.
 
     Returns:
         The passing report.

@@ -1,11 +1,12 @@
 """Runs a pair's checks, and makes the case's report from what they found."""
 
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from traceback import format_exception
 from typing import Any
 
 from parity.checks import passes
+from parity.checks.accepted import check_accepted
 from parity.checks.contract import check_contract
 from parity.checks.outcome import Outcome
 from parity.checks.randomness import without_randomness
@@ -15,20 +16,24 @@ from parity.comparison.runs import Runs
 from parity.core.errors import (
     Raised,
     Refusal,
+    Relayed,
     SpecError,
     describe,
     is_device_fault,
     is_out_of_memory,
+    printable,
 )
 from parity.core.registry import CHECKS, load
 from parity.judge.dtypes import dtype_name
+from parity.report.accepted import Difference
 from parity.report.base import Verdict, worst
 from parity.report.progress import Provisional
-from parity.report.schema import CaseError, CaseReport, Coverage, SideReport
+from parity.report.schema import CaseError, CaseReport, Coverage, ProbeResult, SideReport
 from parity.report.summary import agreement, case_summary, what_passed
 from parity.runners.environment import describe_environment
 from parity.runners.tracing import notable_kernels
 
+_PASSES = "parity.checks.passes:check"
 _MEASURING = frozenset({"memory", "speed"})
 # Loaded when it is needed, since nothing else in the engine needs an HTTP client.
 _SERVING = "parity.checks.serving.check:check"
@@ -38,13 +43,14 @@ def case_error(error: BaseException) -> CaseError:
     cause = error.cause if isinstance(error, Raised) else error
     explained = isinstance(cause, Refusal | SpecError)
     message = describe(error)
+    trace = "".join(cause.__notes__ if isinstance(cause, Relayed) else format_exception(cause))
     if is_out_of_memory(cause):
         message = f"it ran out of memory; lower the batch or the length ({message[:200]})"
     return CaseError(
         side=error.side if isinstance(error, Raised) else None,
         stage=error.stage if isinstance(error, Raised) else "spec" if explained else "judging",
         message=message,
-        traceback=None if explained else "".join(traceback.format_exception(cause))[-8000:],
+        traceback=None if explained else printable(trace[-8000:]),
     )
 
 
@@ -61,6 +67,7 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
     """`identity` has the report's `name` and `model`, and may have its `index` and `parameters`."""
     outcomes, error, checks = [Outcome()], None, pair.plan.checks
     progress = pair.candidate.progress
+    shown: Pair | None = None  # The real sides, if `pair` has had accepted modules replaced.
 
     def found(outcome: Outcome) -> None:
         if progress.provisional:
@@ -94,7 +101,13 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
             real = pair
             if comparable and not checks.keys() <= _MEASURING:
                 pair = without_tf32(pair, outcomes[0])
-            for run, name in {CHECKS[name].run: name for name in checks if comparable}.items():
+            runs = {CHECKS[name].run: name for name in checks if comparable}
+            if _PASSES in runs and (known := _accepted(pair, identity["model"])):
+                rest = check_accepted(shown := pair, known)
+                outcomes.append(rest.outcome)
+                pair, runs = rest.pair, {} if rest.outcome.failed else runs
+                runs = {run: name for run, name in runs.items() if rest.passes or run != _PASSES}
+            for run, name in runs.items():
                 outcomes.append(load(run)(real if name in _MEASURING else pair, checks[name]))
                 name_own_tf32(pair, outcomes[-1])
     except SpecError:
@@ -110,8 +123,13 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
         outcomes, error = [Outcome()], case_error(deferred)
     progress.found = lambda outcome: None
     _find_changed_weights(pair, outcomes[0])
-    report = summarised(_report(pair, identity, outcomes, error))
+    report = summarised(_report(shown or pair, identity, outcomes, error))
     return Checked(pair, report, next((each for each in outcomes if each.failed), None))
+
+
+def _accepted(pair: Pair, model: str) -> list[Difference]:
+    wanted = model, dtype_name(pair.dtype)
+    return [each for each in pair.plan.accepted if (each.model, each.dtype) == wanted]
 
 
 def _find_changed_weights(pair: Pair, outcome: Outcome) -> None:
@@ -139,6 +157,11 @@ def _report(
     unchecked = {name: why for outcome in outcomes for name, why in outcome.unchecked.items()}
     ranked = [*rows, *(outcome.closest for outcome in outcomes if outcome.closest)]
     closest = max(ranked, key=lambda row: row.ratio, default=None)
+    probes: dict[str, ProbeResult] = {}
+    # With an accepted difference, a probe runs on those modules and then on the rest.
+    for probe in (probe for outcome in outcomes for probe in outcome.probes):
+        if probe.name not in probes or probe.status in ("fail", "not_run"):
+            probes[probe.name] = probe
     apart = bool(pair.reference.environment or pair.candidate.environment)
     return CaseReport(
         **identity,
@@ -151,7 +174,7 @@ def _report(
         tensors=rows,
         modules=[each for outcome in outcomes for each in outcome.module_results],
         findings=findings,
-        probes=[probe for outcome in outcomes for probe in outcome.probes],
+        probes=list(probes.values()),
         coverage=Coverage(
             compared=len(rows),
             total=len(rows) + len(unchecked),

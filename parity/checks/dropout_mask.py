@@ -61,13 +61,14 @@ def check_mask_reuse(pair: Pair, outcome: Outcome) -> None:
 
 def _redraw_error(pair: Pair) -> float:
     """Reseeding between forward and backward must not change the gradients."""
+    seed, device = pair.seed + 1, pair.candidate.device
 
     def reseeding(module: torch.nn.Module, ready: Example) -> Any:
         outputs = call_once(module, ready)
-        seed_generators(pair.seed + 1, pair.candidate.device)
+        seed_generators(seed, device)
         return outputs
 
-    calls = (call_once, reseeding if pair.candidate.abilities.function else call_once)
+    calls = (call_once, reseeding if pair.candidate.abilities.calls else call_once)
     first, second = (
         pair.candidate.run(Request(example=pair.example, grad=True, backward=True, call=call))
         for call in calls

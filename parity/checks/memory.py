@@ -2,7 +2,7 @@
 
 import torch
 
-from parity.checks.bare import bare_pass, wants_backward
+from parity.checks.bare import BarePasses, wants_backward
 from parity.checks.outcome import Outcome
 from parity.checks.settings import MemorySettings
 from parity.comparison.pair import Pair
@@ -12,12 +12,13 @@ from parity.report.base import Verdict
 from parity.report.measurements import Memory, PeakMemory
 from parity.report.summary import size
 from parity.runners.devices import synchronize
+from parity.runners.example import Example
 from parity.runners.runner import Runner
 from parity.runners.tracing import traced
 
 
-def _peak(pair: Pair, side: Runner, *, backward: bool) -> int:
-    run = bare_pass(pair, side, backward=backward)
+def _peak(side: Runner, example: Example, backward: bool) -> int:
+    run = BarePasses(side, example, backward).one_pass
     with side.running("memory"):
         if side.device.type == "cuda":
             synchronize(side.device)
@@ -35,8 +36,8 @@ def _peak(pair: Pair, side: Runner, *, backward: bool) -> int:
 
 
 def _measure(pair: Pair, side: Runner, budget: int | None) -> PeakMemory:
-    forward = _peak(pair, side, backward=False)
-    backward = _peak(pair, side, backward=True) if wants_backward(pair) else None
+    forward = side.call(_peak, pair.example, False)
+    backward = side.call(_peak, pair.example, True) if wants_backward(pair) else None
     fits = None if budget is None else max(forward, backward or 0) <= budget
     return PeakMemory(forward=forward, backward=backward, fits=fits)
 

@@ -14,6 +14,7 @@ from parity.judge.evidence import Evidence
 from parity.judge.sample import Sample
 from parity.judge.statistics import size_of
 from parity.report.tensors import TensorRow
+from parity.runners.runner import Runner
 from parity.spec.optimizer import OptimizerSettings
 
 # A real step is often less than one rounding of the weight, and then rightly moves nothing. So the
@@ -22,6 +23,7 @@ _STEP_SHARE = 0.25
 
 
 def narrow_update_row(
+    side: Runner,
     name: str,
     weight: Tensor,
     gradient: Tensor,
@@ -42,12 +44,12 @@ def narrow_update_row(
     if not (step := size_of(oracle(1))):
         return None
     factor = _STEP_SHARE * (size_of(weight) or 1.0) / step
-    sides = reference, settings[1]
-    updates = [update_from(each, weight, gradient, {}, dtype, factor) for each in sides]
+    with side.running("training"):
+        found = side.call(lambda _: update_from(settings[1], weight, gradient, {}, dtype, factor))
     sample = Sample(
         name=f"{name} in {dtype_name(dtype)}",
         kind="update",
-        reference=updates[0],
-        candidate=updates[1],
+        reference=update_from(reference, weight, gradient, {}, dtype, factor),
+        candidate=found.to(weight.device),
     )
     return judge(sample, Evidence(oracle=oracle(factor).to(weight.device), dtype=dtype))

@@ -54,10 +54,13 @@ def check(pair: Pair, settings: object) -> Outcome:
     if whole:
         outcome.unchecked |= original.unchecked
         outcome.logic = pair.rule.is_automatic and not _open_logic(pair, outcome)
-    if not outcome.failure:
+    # These speak of the code that really runs, which a candidate with substitutes is not.
+    outcome.logic &= not pair.plan.substituted
+    if not outcome.failure and not pair.plan.substituted:
         check_fallback(pair, outcome)
     if not outcome.failure and whole:
-        measure_sensitivity(pair, outcome)
+        if not pair.plan.substituted:
+            measure_sensitivity(pair, outcome)
         outcome.rows = with_details(original, DETAILS[False])
     if not outcome.failed:
         original.candidate.release_gradients()

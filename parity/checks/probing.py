@@ -1,7 +1,7 @@
 """Runs a case's probes, until one of them fails."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -20,6 +20,7 @@ from parity.report.schema import Finding, ProbeResult
 from parity.spec.contract import line_to_add
 
 Step = Trial | Change | Refused | Finding | str
+Judge = Callable[[Pair, Trial], Judged]
 # How much of a search may be lost if the job is stopped.
 _TELL_SECONDS = 2.0
 
@@ -102,8 +103,8 @@ def _packs(changes: _Pack) -> list[_Pack]:
 
 
 class _Search:
-    def __init__(self, pair: Pair, outcome: Outcome) -> None:
-        self.pair, self.outcome = pair, outcome
+    def __init__(self, pair: Pair, outcome: Outcome, judge: Judge | None) -> None:
+        self.pair, self.outcome, self._judge = pair, outcome, judge
 
     def run_group(self, records: Sequence[_Record]) -> None:
         changes: _Pack = []
@@ -155,6 +156,8 @@ class _Search:
 
     def _judged(self, records: Sequence[_Record], trial: Trial) -> Judged:
         self.pair.candidate.progress.probe = name = records[0].probe.name
+        if self._judge:
+            return self._judge(self.pair, trial.of(name))
         closely = not all(record.probe.gross for record in records)
         return judge_trial(self.pair, trial.of(name), closely=closely)
 
@@ -173,7 +176,7 @@ class _Search:
 
     def _run_pack(self, pack: _Pack) -> None:
         together = None
-        if len(pack) > 1 and not self.outcome.failed:
+        if len(pack) > 1 and not self.outcome.failed and not self._judge:
             trial, applied = Trial(example=self.pair.example), []
             for record, change in pack:
                 try:
@@ -253,8 +256,8 @@ def _needs_rebuilding(whole: Pair, group: Sequence[_Record]) -> bool:
     return candidate.abilities.rebuilds and bool(candidate.weight_map.derived and moved(whole))
 
 
-def run_probes(pair: Pair, outcome: Outcome, *, whole: Pair) -> None:
-    """`pair` may be the `whole` one cut down."""
+def run_probes(pair: Pair, outcome: Outcome, *, whole: Pair, judge: Judge | None = None) -> None:
+    """`pair` may be the `whole` one cut down. A `judge` gets each change in a trial of its own."""
     records, running = [_Record(PROBES[name]) for name in pair.plan.probes], []
     for record in records:
         if not pair.wants_probes:
@@ -276,7 +279,7 @@ def run_probes(pair: Pair, outcome: Outcome, *, whole: Pair) -> None:
     for done, group in enumerate(groups, 1):
         failed = outcome.failed
         probed = whole if pair is whole or _needs_rebuilding(whole, group) else pair
-        _Search(probed, outcome).run_group(group)
+        _Search(probed, outcome, judge).run_group(group)
         newly_failed, now = outcome.failed and not failed, time.monotonic()
         outcome.pair = probed if newly_failed and probed is not whole else outcome.pair
         progress.expect((now - start) / done * (len(groups) - done))

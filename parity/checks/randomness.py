@@ -18,6 +18,8 @@ from parity.comparison.runs import Runs
 from parity.judge.statistics import identical
 from parity.probes.behaviour import outputs_of
 from parity.report.base import Verdict
+from parity.runners.example import Example
+from parity.runners.runner import Runner
 from parity.runners.torch.internals import DispatchMode, argument_names
 
 
@@ -53,9 +55,13 @@ def _dropout(pair: Pair, runs: Runs) -> list[float] | None:
     second = outputs_of(runs.runner, pair.example, pair.seed + 1)
     if all(name in second and identical(t, second[name]) for name, t in first.outputs.items()):
         return None
+    return runs.runner.call(_rates, pair.example)
+
+
+def _rates(side: Runner, example: Example) -> list[float]:
     watcher = DropoutWatcher()
     with watcher.active():
-        outputs_of(runs.runner, pair.example)
+        outputs_of(side, example)
     return watcher.rates
 
 

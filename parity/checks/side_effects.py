@@ -1,4 +1,4 @@
-"""What a candidate does to memory besides giving its result."""
+"""What a candidate does to memory, and to its process, besides giving its result."""
 
 from collections.abc import Iterator
 
@@ -18,6 +18,9 @@ def side_effects(comparison: Comparison) -> Iterator[Finding]:
     modes = {candidate.grad, candidate.grad and not comparison.trial.no_grad}
     if names := list(dict.fromkeys(n for grad in modes for n in candidate.result(grad).overrun)):
         yield _failure(f"it writes out of bounds, next to {names[0]}")
+    if names := sorted({name for grad in modes for name in candidate.result(grad).tampered}):
+        message = f"it replaces {', '.join(names[:3])}, by which results are timed or compared"
+        yield Finding(check="tampering", verdict=Verdict.FAIL, message=message)
     changed = {
         name
         for grad in modes

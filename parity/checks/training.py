@@ -204,13 +204,12 @@ class _Run:
 
     def _narrow_rows(self) -> Iterator[TensorRow]:
         weights, side = self.reference.weights(), self.pair.candidate
-        if not self.pair.rule.is_automatic or not side.abilities.modules:
+        if not self.pair.rule.is_automatic or not side.abilities.parts:
             return
         for name, gradient in self.reference.gradients().items():
             dtype = self.pair.reference.weights[name].dtype
             try:
-                with side.running("training"):
-                    row = narrow_update_row(name, weights[name], gradient, self.optimizers, dtype)
+                row = narrow_update_row(side, name, weights[name], gradient, self.optimizers, dtype)
             except SideError as error:
                 if not self.whole:
                     raise

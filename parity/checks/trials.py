@@ -34,7 +34,7 @@ class Judged:
     whole: bool
 
 
-def _overflows(comparison: Comparison, *, gradients: bool) -> bool:
+def overflows(comparison: Comparison, *, gradients: bool) -> bool:
     """Whether the reference's own outputs, or gradients, leave the range of its dtype."""
     runs, grad = comparison.reference, comparison.candidate.grad
     most = min(torch.finfo(runs.runner.dtype).max / _HEADROOM[gradients], _EXPLODED)
@@ -53,8 +53,8 @@ def _fair(pair: Pair, trial: Trial) -> Comparison:
     open_rows = [row for row in comparison.rows if row.verdict != Verdict.PASS]
     if not open_rows or any(row.question in ("logic", "structure") for row in open_rows):
         return comparison
-    in_outputs = trial.finite and _overflows(comparison, gradients=False)
-    if not in_outputs and not (trial.finite and _overflows(comparison, gradients=True)):
+    in_outputs = trial.finite and overflows(comparison, gradients=False)
+    if not in_outputs and not (trial.finite and overflows(comparison, gradients=True)):
         return comparison
     if not in_outputs and any(r.kind == "output" and r.verdict == Verdict.FAIL for r in open_rows):
         return comparison

@@ -14,6 +14,7 @@ from parity.comparison.pair import Pair, Plan
 from parity.core.descriptors import COMPILED, Implementation
 from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.judge.rule import Rule
+from parity.report.accepted import read_accepted
 from parity.report.progress import Progress
 from parity.runners.devices import resolve_device
 from parity.runners.example import cast
@@ -179,5 +180,6 @@ def pair_of_modules(
             required_probes=named_probes(spec),
             scope=spec.scope,
             effort=spec.effort,
+            accepted=read_accepted(spec.accepted, "accepted") if spec.accepted else (),
         ),
     )

@@ -1,10 +1,9 @@
 """The modules that both sides call, each as a pair of its own that is given the same inputs."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +12,9 @@ from parity.comparison.pair import Pair, Plan
 from parity.comparison.rows import Comparison
 from parity.judge.dtypes import dtype_name
 from parity.runners.example import Example
-from parity.runners.inputs import private_inputs
-from parity.runners.request import ModuleCall, call_once
-from parity.runners.result import named_outputs
+from parity.runners.request import ModuleCall, Weights, call_once
 from parity.runners.torch.arguments import is_mask
-from parity.runners.torch.fingerprints import own_fingerprint
-from parity.runners.torch.internals import without_modes
-from parity.runners.torch.pairing import paired_modules
+from parity.runners.torch.parts import Matching, Parts, SeenCall, part_runner, selected
 from parity.runners.torch.submodules import RecordedCall, module_runner, record_calls
 from parity.spec.contract import Contract
 
@@ -37,51 +32,55 @@ class ModulePair:
     pair: Pair
 
 
-def module_pairs(pair: Pair, comparison: Comparison, *, logic: bool) -> Iterator[ModulePair]:
-    """The outermost modules that can be compared alone, on the inputs that they get in the
-    reference's pass. Without `logic`, the candidate's are never widened."""
-    sides = pair.reference, pair.candidate
-    instances = [side.instance(None, comparison.trial.weights) for side in sides]
-    modules = paired_modules(*instances)
-    names = set(modules[0]) - {""}
+def parts_of(pair: Pair, weights: Weights) -> Parts:
+    here = pair.reference if pair.candidate.abilities.modules else None
+    return pair.candidate.make(Parts, here, weights)
+
+
+def module_pairs(
+    pair: Pair, comparison: Comparison, *, logic: bool, only: Collection[str] | None = None
+) -> Iterator[ModulePair]:
+    """The outermost modules that can be compared alone, or `only` some, on the inputs that they get
+    in the reference's pass. Without `logic`, the candidate's are never widened."""
+    instance = pair.reference.instance(None, comparison.trial.weights)
+    modules, parts = dict(instance.module.named_modules()), parts_of(pair, comparison.trial.weights)
+    names = {n for n in parts.names() if n and n in modules and (only is None or n in only)}
     grad, backward = comparison.candidate.grad, comparison.candidate.backward
     # Gradients show which rows are padding: none reaches them.
     padded = any(not real.all() for real in comparison.trial.example.real.values())
     traced = backward or (padded and pair.reference.abilities.gradients and grad)
-    requests = (
-        replace(comparison.reference.request(grad), backward=traced),
-        replace(comparison.candidate.request(grad), backward=False),
-    )
+    request = replace(comparison.reference.request(grad), backward=traced)
+    own_request = replace(comparison.candidate.request(grad), backward=False, weights={})
     contract = pair.candidate.contract
     contract = Contract(dtypes=contract.dtypes if logic else [dtype_name(pair.dtype)])
     checks = {name: None for name in ("forward", "backward") if name == "forward" or backward}
     no_grad = not grad or comparison.has_no_grad_path
     while names:
-        expected, found = (
-            record_calls(instance, request, {name: side[name] for name in names})
-            for instance, request, side in zip(instances, requests, modules, strict=True)
-        )
-        counts = [Counter(call.name for call in calls) for calls in (expected, found)]
+        expected = record_calls(instance, request, {name: modules[name] for name in names})
+        found = parts.record(own_request, sorted(names))
+        counts = [Counter(name for name, _ in calls) for calls in (expected, found)]
         passed_over = {name for name in counts[0] | counts[1] if counts[0][name] != counts[1][name]}
         for call, recorded in expected.items():
             if call.name in passed_over or call.number >= _MOST_CALLS or call not in found:
                 continue
-            plain, other = (side[call.name] for side in modules)
+            plain = modules[call.name]
             aligned = _aligned(recorded, found[call], padded)
             if aligned is None or _is_most_of(plain, pair):
                 passed_over.add(call.name)
                 continue
-            candidate = module_runner(pair.candidate, instances[1], other, plain)
-            same_code = (
-                own_fingerprint(plain) == own_fingerprint(other) and not instances[1].patches
-            )
+            example, matching = aligned
+            candidate = pair.candidate.derive(part_runner, parts, call.name, plain=plain)
+            same_code = parts.has_same_code(call.name)
             yield ModulePair(
                 call,
                 Pair(
-                    reference=module_runner(pair.reference, instances[0], plain, plain),
+                    reference=module_runner(pair.reference, instance, plain, plain),
                     candidate=replace(candidate, contract=contract),
-                    example=aligned[0],
-                    calls={"reference": call_once, "candidate": aligned[1]},
+                    example=example,
+                    calls={
+                        "reference": call_once,
+                        "candidate": partial(Parts.call, parts, call, matching),
+                    },
                     rule=pair.rule,
                     plan=Plan(checks=checks, grad=grad, no_grad=no_grad, same_code=same_code),
                 ),
@@ -97,11 +96,11 @@ def _is_most_of(module: nn.Module, pair: Pair) -> bool:
 
 
 def _aligned(
-    expected: RecordedCall, found: RecordedCall, padded: bool
-) -> tuple[Example, Any] | None:
+    expected: RecordedCall, found: SeenCall, padded: bool
+) -> tuple[Example, Matching] | None:
     """The reference's example, and how to call the candidate on it. None if the two modules are
     given or return other things, or return indices, which only the module around them can judge."""
-    inputs = _matching_inputs(expected.arguments, found.arguments)
+    inputs = _matching_inputs(expected.arguments, found)
     outputs = _matching_outputs(expected, found)
     if (
         inputs is None
@@ -115,19 +114,20 @@ def _aligned(
     }
     example = replace(
         expected.arguments,
-        select=partial(_selected, {name: name for name in outputs}),
+        select=partial(selected, {name: name for name in outputs}),
         upstream=upstream,
         real=real,
     )
-    return example, partial(_call, expected.arguments, found.arguments, inputs, outputs)
+    dtypes = {name: tensor.dtype for name, tensor in expected.arguments.tensors().items()}
+    return example, Matching(inputs, outputs, dtypes)
 
 
-def _matching_inputs(expected: Example, found: Example) -> dict[str, str] | None:
+def _matching_inputs(expected: Example, found: SeenCall) -> dict[str, str] | None:
     """For each of the candidate's arguments that is one of the reference's, the name of that one.
     Masks stay each side's own: their forms differ, and a fault in one must show."""
     theirs, matches = expected.tensors(), dict[str, str]()
-    for name, tensor in found.tensors().items():
-        if tensor.dtype == torch.bool or (name not in found.data and is_mask(name, tensor)):
+    for name, tensor in found["inputs"].items():
+        if tensor.dtype == torch.bool or (name not in found["data"] and is_mask(name, tensor)):
             continue
         free = [other for other in theirs if other not in matches.values()]
         options = [name] if name in free else free
@@ -135,7 +135,7 @@ def _matching_inputs(expected: Example, found: Example) -> dict[str, str] | None
             matches[name] = match
     given = {id(theirs[name]) for name in matches.values()}
     complete = all(id(theirs[name]) in given for name in expected.data)
-    return matches if complete and matches.keys() >= set(found.data) else None
+    return matches if complete and matches.keys() >= set(found["data"]) else None
 
 
 def _is_near(first: Tensor, second: Tensor) -> bool:
@@ -150,46 +150,14 @@ def _is_near(first: Tensor, second: Tensor) -> bool:
     return bool(distance.flatten()[:4096].nanquantile(0.25) < _NEAR)
 
 
-def _matching_outputs(expected: RecordedCall, found: RecordedCall) -> dict[str, str]:
+def _matching_outputs(expected: RecordedCall, found: SeenCall) -> dict[str, str]:
     """By the reference's name, the candidate's. Outputs that nothing used are left out."""
-    matches = {name: name for name in expected.outputs if name in found.outputs}
-    if not matches and expected.outputs and found.outputs:
-        matches = {next(iter(expected.outputs)): next(iter(found.outputs))}
+    matches = {name: name for name in expected.outputs if name in found["outputs"]}
+    if not matches and expected.outputs and found["outputs"]:
+        matches = {next(iter(expected.outputs)): next(iter(found["outputs"]))}
     return {
         name: other
         for name, other in matches.items()
-        if expected.outputs[name].shape == found.outputs[other].shape
-        and found.outputs[other].is_floating_point()
+        if expected.outputs[name].shape == found["outputs"][other]
         and (name in expected.upstream or not expected.upstream)
     }
-
-
-def _selected(names: Mapping[str, str], returned: Any) -> dict[str, Any]:
-    outputs = named_outputs(returned)
-    return {name: outputs[own] for name, own in names.items()}
-
-
-def _call(
-    recorded: Example,
-    own: Example,
-    inputs: Mapping[str, str],
-    outputs: Mapping[str, str],
-    module: Any,
-    given: Example,
-) -> dict[str, Any]:
-    """Call the candidate's module with its `own` arguments, holding the `given` values."""
-    values, before = given.tensors(), recorded.tensors()
-    widened = next((t.dtype for name, t in values.items() if t.dtype != before[name].dtype), None)
-
-    def fill(name: str, tensor: Tensor) -> Tensor:
-        source = values[inputs[name]] if name in inputs else tensor
-        same = (source.dtype, source.device, source.stride()) == (
-            tensor.dtype,
-            tensor.device,
-            tensor.stride(),
-        )
-        return source if same else torch.empty_like(tensor).copy_(source)
-
-    with without_modes():
-        arguments = private_inputs(own.to(dtype=widened))[0].map(fill)
-    return _selected(outputs, module(*arguments.args, **arguments.kwargs))

@@ -16,11 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 from parity.comparison.from_modules import title
 from parity.comparison.pair import Pair
 from parity.core.errors import SideError, SpecError
-from parity.core.registry import load
 from parity.core.user_code import load_function
 from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.runners.devices import in_a_group
 from parity.runners.example import Example
+from parity.runners.process.runner import Factory
 from parity.runners.ranks.group import Group
 from parity.runners.ranks.joined import JoinedGroup
 from parity.runners.ranks.runner import RanksRunner
@@ -34,20 +34,20 @@ from parity.spec.schema import Spec
 Found = TypeVar("Found")
 
 
-def _from_spec(factory: str, spec: Any, target: str, weights: Weights) -> tuple[nn.Module, Any]:
-    plain = load(factory)(spec)[0].plain
+def _from_spec(factory: Factory, target: str, weights: Weights) -> tuple[nn.Module, Any]:
+    plain = factory()[0].plain
     load_parameters(plain, weights, "ranks", "the job's own process")
     return plain, load_function(target, "candidate.python")
 
 
 def runner_of_spec(
-    local: Runner, example: Example, ranks: int, factory: str, spec: Any, target: str
+    local: Runner, example: Example, ranks: int, factory: Factory, target: str
 ) -> RanksRunner:
-    """On each rank, the function that `factory` names builds the model from `spec`."""
+    """On each rank, `factory` builds the model."""
 
     def sendable(plain: nn.Module) -> Callable[[], tuple[nn.Module, Any]]:
         weights = {name: tensor.detach().cpu() for name, tensor in plain.named_parameters()}
-        return partial(_from_spec, factory, spec, target, weights)
+        return partial(_from_spec, factory, target, weights)
 
     group = SpawnedGroup(ranks, local.device)
     return RanksRunner(

@@ -15,6 +15,7 @@ from parity.comparison.runs import ReferenceRuns, Runs
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, SpecError
 from parity.judge.rule import Rule
+from parity.report.accepted import Difference
 from parity.runners.example import Example
 from parity.runners.request import Caller
 from parity.runners.runner import Runner
@@ -44,6 +45,10 @@ class Plan:
     required_probes: tuple[str, ...] = ()
     scope: Literal["auto", "model", "modules"] = "auto"
     effort: Literal["quick", "normal", "thorough"] = "normal"
+    #: Differences that pass. Once the candidate has the reference's modules in their place,
+    #: `substituted` says so.
+    accepted: Sequence[Difference] = ()
+    substituted: bool = False
     #: The probes' trials in a recorded reference, which can be asked about no others.
     recorded: Sequence[Trial] | None = None
     #: Whether a pass is also made with gradients enabled.
@@ -108,8 +113,7 @@ class Pair:
     def condense(self) -> int:
         """How many rows of a weight's gradient are added up. A stated tolerance is for each."""
         able = (
-            s.abilities.modules or not s.abilities.gradients
-            for s in (self.reference, self.candidate)
+            s.abilities.parts or not s.abilities.gradients for s in (self.reference, self.candidate)
         )
         wanted = self.rule.is_automatic and self.reference.is_streamed and all(able)
         if not wanted or self.plan.whole_gradients:

@@ -72,6 +72,8 @@ def with_stored_rounding(
 ) -> Result | None:
     """A widened `request` with the named tensors off by so many rounding units. Only those count
     that were rounded to the job's 16 bits."""
+    if runner.abilities.remote_modules:
+        return runner.call(with_stored_rounding, request, names, units)
     if not runner.abilities.modules:
         return None
     # Nothing is written in place below, so a streamed model may share its weights.

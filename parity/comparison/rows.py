@@ -24,6 +24,7 @@ from parity.report.tensors import TensorRow
 from parity.runners.example import real_part
 from parity.runners.result import Key, Result
 from parity.runners.shards import holders
+from parity.runners.torch.submodules import derived_constants
 from parity.runners.torch.weights.inference import is_constant
 from parity.runners.torch.weights.mapping import is_learnt
 from parity.spec.contract import is_under, line_to_add
@@ -174,7 +175,7 @@ class Comparison:
         runner, weights = self.candidate.runner, self.reference.runner.weights
         weight = weights.get(key.name)
         if (
-            not (found.has_derived_weights and runner.abilities.modules)
+            not (found.has_derived_weights and runner.abilities.parts)
             or weight is None
             or not is_constant(weight)
         ):
@@ -184,9 +185,8 @@ class Comparison:
             for n, t in weights.items()
             if n not in runner.weight_map.by_source and is_learnt(n, t)
         )
-        held = (t for n, t in runner.instance().tensors.items() if n in runner.weight_map.derived)
         return not all(map(is_constant, unpaired)) or any(
-            is_constant(t) and t.numel() % weight.numel() == 0 for t in held
+            count % weight.numel() == 0 for count in runner.call(derived_constants)
         )
 
     def _may_be_folded(self, key: Key, found: Result) -> bool:

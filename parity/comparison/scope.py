@@ -5,7 +5,7 @@ same inputs, a module's fault is as plain as in a model of one layer.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import median
@@ -27,6 +27,7 @@ from parity.runners.memory import give_back
 from parity.runners.request import ModuleCall
 from parity.runners.torch.blocks import block_names
 from parity.runners.torch.calls import layer_pattern
+from parity.spec.contract import is_under
 
 # What else can go wrong alone, such as a NaN or a missing gradient, the whole model shows as well.
 _NUMERICAL = frozenset({"logic", "precision", "slope", "repeatable", "tolerance", "budget"})
@@ -49,6 +50,8 @@ class FailedModule:
 class Scope:
     """What the modules of one trial showed. The whole model's rows stay in its comparison."""
 
+    #: Modules that are known to differ. Those around them are not judged either.
+    passed_over: Collection[str] = ()
     failed: FailedModule | None = None
     #: How many calls of modules were compared, and how many of them were not equal to the bit.
     compared: int = 0
@@ -89,10 +92,12 @@ def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
     return scope
 
 
-def judge_modules(pair: Pair, comparison: Comparison, *, logic: bool = True) -> Scope:
+def judge_modules(
+    pair: Pair, comparison: Comparison, *, logic: bool = True, passed_over: Collection[str] = ()
+) -> Scope:
     """Without `logic`, the candidate's modules are not run widened."""
-    scope = Scope()
-    if pair.reference.abilities.modules and pair.candidate.abilities.modules:
+    scope = Scope(passed_over=passed_over)
+    if pair.reference.abilities.modules and pair.candidate.abilities.parts:
         _judge_modules(pair, comparison, "", (), scope, logic)
     return scope
 
@@ -174,7 +179,8 @@ def _judge_with_parts(
     in_parts = scope.differing > before and pair.plan.same_code
     scope.differing += 1
     # Under a probe, the code around a part that differs is judged only if new.
-    if not scope.failed and not (in_parts and around[-1][0].trial.probe is not None):
+    judged = not (in_parts and around[-1][0].trial.probe is not None)
+    if judged and not (scope.failed or any(is_under(n, [name]) for n in scope.passed_over)):
         _judge_module(pair, name, around, scope)
         scope.results.append(_result(name, pair.original.rows, scope))
     if is_block and in_parts:

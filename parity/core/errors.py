@@ -11,7 +11,8 @@ _OUT_OF_MEMORY = re.compile(
 # A kernel that cannot be launched on these arguments also raises a "CUDA error", and is a refusal.
 _DEVICE_FAULT = re.compile(
     r"illegal (memory access|instruction)|misaligned address|device-side assert|launch failure"
-    r"|launch timed out|uncorrectable ECC|EXECUTION_FAILED|memory access fault|ended with status",
+    r"|launch timed out|uncorrectable ECC|EXECUTION_FAILED|memory access fault|ended with status"
+    r"|its process ended",
     re.IGNORECASE,
 )
 
@@ -56,6 +57,10 @@ class Unsupported(Refusal):
     """A request needs an ability that the side's runner does not have."""
 
 
+class Relayed(Exception):
+    """What was raised in another process, as it was described there."""
+
+
 class Raised(Exception):
     """The reference or candidate (`side`) raised `cause` while it was being built or run."""
 
@@ -88,10 +93,15 @@ def is_crash(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     """An exception as one line, with its message cut to 1,000 characters."""
-    text = " ".join(str(error).split())[:1000]
-    if isinstance(error, Refusal | SpecError | Raised):
+    text = printable(" ".join(str(error).split())[:1000])
+    if isinstance(error, Refusal | SpecError | Raised | Relayed):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """With any lone surrogate spelt out, since UTF-8 and so JSON have none."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def shown(value: object) -> str:

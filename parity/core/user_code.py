@@ -10,9 +10,8 @@ from typing import Any
 from parity.core.errors import SpecError, unknown_name
 
 
-def load_function(target: str, field: str) -> Callable[..., Any]:
-    """The function at `file.py:name`. The file runs once for each content that it has had."""
-    file, _, name = target.rpartition(":")
+def load_file(file: str, field: str) -> ModuleType:
+    """The file runs once for each content that it has had."""
     path = Path(file).absolute()
     try:
         source = path.read_bytes()
@@ -30,9 +29,16 @@ def load_function(target: str, field: str) -> Callable[..., Any]:
         except BaseException:
             del sys.modules[key]
             raise
-    defined = {n: v for n, v in vars(sys.modules[key]).items() if callable(v)}
+    return sys.modules[key]
+
+
+def load_function(target: str, field: str) -> Callable[..., Any]:
+    """The function at `file.py:name`."""
+    file, _, name = target.rpartition(":")
+    module = load_file(file, field)
+    defined = {n: v for n, v in vars(module).items() if callable(v)}
     if name not in defined:
-        own = [n for n, v in defined.items() if getattr(v, "__module__", None) == key]
-        raise SpecError.at(field, unknown_name(f"function in {path.name}", name, own))
+        own = [n for n, v in defined.items() if getattr(v, "__module__", None) == module.__name__]
+        raise SpecError.at(field, unknown_name(f"function in {Path(file).name}", name, own))
     function: Callable[..., Any] = defined[name]
     return function

@@ -6,6 +6,7 @@ from parity.checks.case import Checked, summarised
 from parity.comparison.pair import Pair
 from parity.comparison.trial import Trial
 from parity.diagnosis.clock import Clock
+from parity.diagnosis.difference import measure_difference
 from parity.diagnosis.steps import Investigation
 from parity.probes.history import DEPENDS
 from parity.report.base import Verdict
@@ -19,6 +20,8 @@ CASE_SECONDS = 60.0
 # A sweep's later failures mostly repeat its first ones. Past the first figure they get no smallest
 # case and a few seconds each, which names the module; past the second, nothing.
 _SWEEP_SECONDS, _LATE_CASE_SECONDS = (90.0, 240.0), 5.0
+# For measuring the difference under each probe, which may also take as long as the diagnosis did.
+_LEAST_MEASURING_SECONDS = 15.0
 # For each weight: both sides and their gradients in float64, and an experiment's copy.
 _BYTES = 6 * 8
 
@@ -75,13 +78,21 @@ class Diagnoser:
         elif outcome.failure or pair.plan.checks.keys() & {"forward", "backward"}:
             # With no failing tensor, a finding failed, and no smaller case is known to show it.
             shrink = self._shrink and early and outcome.failure is not None and not module
-            shrink = shrink and not (cut_down or pair.candidate.contract.shapes)
+            shrink = shrink and not (
+                cut_down or pair.candidate.contract.shapes or pair.plan.accepted
+            )
             investigation.run(outcome.failure or pair.original, shrink=shrink)
         if outcome and outcome.change and early:
             trigger = investigation.refine(outcome.change) or trigger
         if module and module.name:
             investigation.place_in(module)
-        seconds = round(time.perf_counter() - start, 3)
-        self._spent += seconds if outcome else 0
+        seconds, difference = round(time.perf_counter() - start, 3), None
+        if outcome and self._spent < _SWEEP_SECONDS[1] and _fits(pair):
+            with investigation.step("the size of the difference"):
+                cause = investigation.found.get("cause")
+                clock = Clock(max(seconds, _LEAST_MEASURING_SECONDS) if early else 0)
+                difference = measure_difference(checked.pair, outcome, report.model, cause, clock)
+        self._spent += time.perf_counter() - start if outcome else 0
         diagnosis = Diagnosis(**investigation.found, notes=investigation.notes, seconds=seconds)
-        return summarised(report.model_copy(update={"diagnosis": diagnosis, "trigger": trigger}))
+        update = {"diagnosis": diagnosis, "trigger": trigger, "difference": difference}
+        return summarised(report.model_copy(update=update))

@@ -84,8 +84,11 @@ class Investigation:
                     self.pair, failure.comparison, grad=failure.grad
                 )
         opaque = self._has_modules and failure.kind == "opaque"
-        if alone_first := opaque and self.pair.reference.is_large and not self._module:
-            # Each experiment on a large model takes seconds, and on one module a moment.
+        apart = (
+            self.pair.reference.abilities.modules and self.pair.candidate.abilities.remote_modules
+        )
+        # Each experiment on a large model takes seconds, and on one module a moment.
+        if alone_first := (apart or (opaque and self.pair.reference.is_large)) and not self._module:
             with self.step("the module"):
                 self._study_alone(comparison)
             if self.found.get("module"):
@@ -96,7 +99,7 @@ class Investigation:
         elif self.pair.reference.abilities.modules and self.pair.candidate.abilities.inner_values:
             with self.step("the module"):
                 self._locate_by_values(failure.timed(self.clock.share(0.6)))
-        else:
+        elif not apart:
             self.notes.append(
                 "A side is not a torch module in this process, so no module is named."
             )
@@ -143,7 +146,7 @@ class Investigation:
         kind = "memory" if finding.check == "inputs" else "state"
         self.found |= {"cause": re.split("[,;]", finding.message)[0], "cause_kind": kind}
         with self.step("the module"):
-            if self._has_modules:
+            if self.pair.reference.abilities.modules and self.pair.candidate.abilities.parts:
                 self.found["module"] = locate_effect(self.pair, trial, finding, self.clock)
 
     def locate_state(self) -> None:

@@ -41,6 +41,12 @@ _FLOAT32_NOISE = 1e-5
 #: widely. Each step is judged exactly; these only catch a side that drifts away unseen.
 DRIFT_MULTIPLE, DRIFT_SHARE = 16.0, 0.05
 
+# An accepted difference fails once it has doubled. Another seed moves its RMS by up to a third, and
+# its largest element by up to twice.
+_GROWTH = Gap(1.4, 2.5)
+#: How many times as large it may be under a probe for which no size was recorded.
+ACCEPTED_UNDER_PROBES = 2.0
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -94,6 +100,14 @@ class Rule:
         rounding = size * rounding_unit(dtype) * (0.4 + 3 / math.sqrt(count)) + smallest_step(dtype)
         share = _REPEATABLE_SHARE if dtype.itemsize <= 2 else _REPEATABLE_SHARE_32
         return math.hypot(share * max(reference_error, rounding), explained)
+
+    @staticmethod
+    def accepted_limit(accepted: Gap, rounding: Gap) -> Gap:
+        """On the error of a tensor with an `accepted` difference. `rounding` is the usual limit."""
+        return Gap(
+            math.hypot(_GROWTH.rms * accepted.rms, rounding.rms),
+            math.hypot(_GROWTH.largest * accepted.largest, rounding.largest),
+        )
 
     @staticmethod
     def weight_factor_limit(share: float, standard_error: float, dtype: torch.dtype) -> float:

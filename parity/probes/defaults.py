@@ -13,6 +13,7 @@ from parity.report.base import Verdict
 from parity.report.schema import Finding
 from parity.runners.devices import generator
 from parity.runners.torch.arguments import is_mask
+from parity.runners.torch.submodules import derived_constants
 from parity.runners.torch.weights.inference import is_constant
 from parity.runners.torch.weights.mapping import is_learnt
 
@@ -65,12 +66,9 @@ def _hidden_steps(pair: Pair) -> list[str]:
     """Defaults that make a whole step of the reference do nothing, and of which the candidate
     holds no trace: a norm's scale and statistics, or an adapter's matrix of zeros."""
     candidate, weights = pair.candidate, pair.reference.weights
-    if candidate.abilities.rebuilds or not candidate.abilities.modules:
+    if candidate.abilities.rebuilds or not candidate.abilities.parts:
         return []
-    derived = [
-        t for n, t in candidate.instance().tensors.items() if n in candidate.weight_map.derived
-    ]
-    constants = [tensor.numel() for tensor in derived if tensor.numel() and is_constant(tensor)]
+    constants = candidate.call(derived_constants)
     names = [
         name
         for name, tensor in weights.items()

@@ -90,13 +90,13 @@ def _like_new(pair: Pair) -> Finding:
 def history(pair: Pair) -> Iterator[Finding]:
     yield _again(pair)
     original, candidate = pair.original, pair.candidate
-    if not (candidate.abilities.function and candidate.implementation.user_code):
+    if not (candidate.abilities.calls and candidate.implementation.user_code):
         return
     if candidate.contract.overwrites or pair.plan.effort_of("history") == "quick":
         return
     if (
         pair.reference.weights
-        and candidate.abilities.modules
+        and candidate.abilities.parts
         and not (pair.costly or pair.reference.is_large)
     ):
         with suppress(SideError):

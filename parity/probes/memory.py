@@ -59,7 +59,7 @@ def strided(pair: Pair) -> Iterator[Change | str]:
         )
     first = tensors[names[0]]
     if pair.plan.effort == "thorough" and first.ndim > 1 and len(first) > 1:
-        if not _has_room(first):
+        if not (pair.candidate.abilities.function and _has_room(first)):
             yield "Offsets past 2^31 were not tried: this process may not reserve that much memory."
             return
         far = _relaid("rows more than 2^31 elements apart", names[:1], _far_apart)
@@ -87,8 +87,8 @@ def upstream(pair: Pair) -> Iterator[Change]:
 
 def bounds(pair: Pair) -> Iterator[Change]:
     candidate = pair.candidate
-    if not (candidate.implementation.user_code and candidate.abilities.modules):
-        raise NotApplicable("only your own code, in this process, is guarded")
+    if not (candidate.implementation.user_code and candidate.abilities.parts):
+        raise NotApplicable("only your own torch code, in this environment, is guarded")
     yield Change(
         label="NaN around its tensors and in new ones",
         trigger="when the memory around its inputs, and in its new tensors, holds NaN",

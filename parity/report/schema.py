@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from parity.report.accepted import Accepted, Difference
 from parity.report.base import Number, Part, Verdict
 from parity.report.diagnosis import Diagnosis
 from parity.report.measurements import Memory, Speed, Training
@@ -131,6 +132,10 @@ class CaseReport(Part):
     memory: Memory | None = None
     speed: Speed | None = None
     diagnosis: Diagnosis | None = None
+    difference: Difference | None = Field(
+        default=None, description="Of a failure that can be accepted: what `parity accept` records."
+    )
+    accepted: list[Accepted] = Field(default=[], description="The entries that apply to it.")
     error: CaseError | None = None
     notes: list[str] = []
     reused_runs: int = Field(default=0, description="Always 0, except in older reports.")

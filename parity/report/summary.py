@@ -51,6 +51,8 @@ def tensor_title(row: TensorRow) -> str:
 def _row_clause(row: TensorRow) -> str:
     if row.message:
         clause = f"{tensor_title(row)} {row.message}"
+    elif row.question == "accepted":
+        clause = f"{tensor_title(row)} is {times(row.ratio)} times as far off as is accepted"
     else:
         clause = f"{tensor_title(row)} is off by {times(row.ratio)} times its {row.question} limit"
     if row.no_grad:
@@ -80,6 +82,17 @@ def error_summary(error: CaseError) -> str:
 
 
 def agreement(case: CaseReport) -> str:
+    """Accepted differences come first, since a commit's status shows only the start."""
+    if accepted := [each.difference for each in case.accepted if each.status == "accepted"]:
+        listed = "; ".join(
+            f"{each.place}: {each.reason.rstrip('.')}" for each in accepted[:_LISTED]
+        )
+        counted = plural(len(accepted), "accepted difference")
+        return f"apart from {counted} ({listed}), {_agreement(case)}"
+    return _agreement(case)
+
+
+def _agreement(case: CaseReport) -> str:
     if case.checks == ["decode"]:
         return f"cached decoding of {case.candidate.name} matches one pass of {case.reference.name}"
     return f"{case.candidate.name} matches {case.reference.name}"
@@ -141,6 +154,9 @@ def _pass_details(case: CaseReport) -> str:
     for finding in case.findings:
         if finding.check in ("memory", "speed"):
             text += f"; {finding.message.rstrip('.')}"
+    for each in case.accepted:
+        if each.status == "not_needed":
+            text += f"; the accepted difference at {each.difference.place} is no longer needed"
     return text
 
 
@@ -164,4 +180,6 @@ def job_summary(cases: Sequence[CaseReport]) -> str:
     closest = f", at most {times(max(margins))} of the limit" if margins else ""
     partly = sum(bool(case.coverage.unchecked or case.coverage.not_checked) for case in cases)
     left = f"; {partly} left something unchecked" if partly else ""
-    return f"All {len(cases):,} cases pass{closest}{left}."
+    accepting = sum(any(each.status == "accepted" for each in case.accepted) for case in cases)
+    accepted = f", {accepting:,} with an accepted difference" if accepting else ""
+    return f"All {len(cases):,} cases pass{accepted}{closest}{left}."

@@ -78,7 +78,7 @@ class TensorRow(Part):
     worst: Element | None = None
     question: str = Field(
         description="What came closest to its limit, or failed: logic, precision, slope, "
-        "repeatable, tolerance, budget, exact, ties, finite or structure."
+        "repeatable, tolerance, budget, accepted, exact, ties, finite or structure."
     )
     error: Number = Field(description="What that question measured.")
     limit: Number

@@ -28,6 +28,7 @@ def render_text(report: Report) -> str:
             lines += ["", *_findings(report, shown)]
     else:
         lines += _pass_details(report)
+    lines += _speed_ups(report)
     # Names and messages come from users, so replace control characters such as escape codes.
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))
 
@@ -96,6 +97,15 @@ def _pass_details(report: Report) -> Iterator[str]:
         others = f" and {len(names) - 1} more" if names[1:] else ""
         whose = "" if len(names) == len(report.cases) else f"{names[0]}{others}: "
         yield from _wrapped("      note: ", whose + note)
+
+
+def _speed_ups(report: Report) -> Iterator[str]:
+    """For a job of several timed cases, each verdict with its speed-up."""
+    if report.cases[1:] and any(case.speed for case in report.cases):
+        yield f"\n  {'case':<52} {'verdict':<12} {'speed-up':>8}"
+        for case in report.cases:
+            speed_up = f"{case.speed.speedup:.2f}" if case.speed else "-"
+            yield f"  {_short(case.name, 52):<52} {case.verdict.upper():<12} {speed_up:>8}"
 
 
 def _sides(case: CaseReport) -> list[str]:

@@ -101,3 +101,12 @@ def other_shape(reference: list[int], candidate: list[int]) -> str:
     axes = [axis for axis, (a, b) in enumerate(zip(reference, candidate, strict=False)) if a != b]
     one_axis = len(reference) == len(candidate) and len(axes) == 1
     return f"{text}; only axis {axes[0]} differs" if one_axis else text
+
+
+ACCEPTED_RMS = "the accepted difference's relative RMS, with room for other inputs and for rounding"
+ACCEPTED_MAX = (
+    "the accepted difference's largest element, with room for other inputs and for rounding"
+)
+ACCEPTED_SYSTEMATIC = (
+    "the part of the accepted difference that is not rounding, with room for other inputs"
+)

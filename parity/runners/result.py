@@ -54,6 +54,8 @@ class Result:
     aliases: dict[str, str] = field(default_factory=dict)
     #: From a guarded run, the tensors next to which something was written.
     overrun: list[str] = field(default_factory=list)
+    #: The clocks and comparisons that the side has replaced, in a process of its own.
+    tampered: list[str] = field(default_factory=list)
     drew_random: bool = False
     #: Gradients also reached trainable tensors that stand for none of the reference's.
     has_unmapped_gradients: bool = False
@@ -129,7 +131,10 @@ class Result:
         place = float64_device(device)
         tensors = {Key(*k): t if t is None else t.to(place) for k, t in data["tensors"].items()}
         # Older bundles also hold `peaks`, which nothing reads now.
-        return cls(tensors, **{k: v for k, v in data.items() if k not in ("tensors", "peaks")})
+        result = cls(tensors, **{k: v for k, v in data.items() if k not in ("tensors", "peaks")})
+        shards = tree.map_tensors(lambda _, tensor: tensor.to(place), result.shards)
+        result.shards = {Key(*key): [Shard(*each) for each in own] for key, own in shards.items()}
+        return result
 
 
 def dense_and_real(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 LARGE = 2**24
 # A large model has dozens of parts to judge, so they are streamed from a size this much smaller.
 _PART = 8
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,26 @@ class Abilities:
     new_weights: bool = True
     #: It is built anew from new weights, so whatever it derives from them follows them.
     rebuilds: bool = True
-    #: It is a Python callable in this process: `Runner.function`, and `Request.call`.
+    #: It is a Python callable in this process: `Runner.function`.
     function: bool = False
     #: It is a torch module in this process: `Runner.instance`, `Request.module` and `record`.
     modules: bool = False
+    #: It is a torch module in another process of this Python, where `Runner.call` can reach it.
+    remote_modules: bool = False
     #: It cannot be taken apart, but shows what it computes on the way: `Request.inner_values`.
     inner_values: bool = False
     #: It runs no pass, and only continues prompts: it is a `ServerRunner`.
     completions: bool = False
+
+    @property
+    def calls(self) -> bool:
+        """Whether it takes a `Request.call`."""
+        return self.function or self.remote_modules
+
+    @property
+    def parts(self) -> bool:
+        """Whether its modules can be judged one by one."""
+        return self.modules or self.remote_modules
 
 
 @dataclass(kw_only=True, eq=False)
@@ -107,7 +120,7 @@ class Runner(ABC):
         needs = {
             "compute gradients": request.backward and not able.gradients,
             "run in float64": request.dtype == torch.float64 and not able.float64,
-            "be called from this process": request.call is not call_once and not able.function,
+            "be called from this process": request.call is not call_once and not able.calls,
             "show its modules": (request.module or request.record) and not able.modules,
             "show its inner values": request.inner_values and not able.inner_values,
         }
@@ -117,6 +130,21 @@ class Runner(ABC):
         self.check_dtype(request.dtype)
         self.passes += 1
         return self._run(request)
+
+    def call(self, function: Callable[..., Made], *arguments: Any) -> Made:
+        """`function(self, *arguments)`, in the process where the side is. It may return a `Result`,
+        or tensors and plain values."""
+        return function(self, *arguments)
+
+    def make(self, function: Callable[..., Made], *arguments: Any) -> Made:
+        """The same for an object that stays in that process. Only its methods may be used."""
+        return function(self, *arguments)
+
+    def derive(
+        self, function: Callable[..., "Runner"], *arguments: Any, plain: nn.Module
+    ) -> "Runner":
+        """The same for another runner, whose plain module is like `plain`."""
+        return function(self, *arguments)
 
     def forget(self) -> None:  # noqa: B027
         """Drop any state that earlier passes left, where that is possible."""

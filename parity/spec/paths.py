@@ -48,6 +48,12 @@ def local_paths(
     return list(dict.fromkeys(path for case in cases for path in _paths(case, folder)))
 
 
+def candidate_code(case: Case) -> tuple[str, ...]:
+    """The user's code that only the candidate runs."""
+    paths = _paths(case, Path(os.devnull))
+    return tuple(p.text for p in paths if p.is_code and p.field.startswith("candidate."))
+
+
 def addresses(cases: Sequence[Case]) -> dict[str, str]:
     """The URLs that the cases would call, each with its field."""
     return {

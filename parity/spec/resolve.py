@@ -12,12 +12,11 @@ from parity.core.settings import canonical, validate
 from parity.spec.agreement import check_overrides
 from parity.spec.contract import Contract
 from parity.spec.optimizer import OptimizerSettings
-from parity.spec.schema import Side, Spec, check_entries
+from parity.spec.schema import KernelBenchModel, PythonModel, Side, Spec, check_entries
 from parity.spec.tolerance import Budget
 
-# These two are chosen by the key `python`, and have no name in a registry.
-_USERS_MODEL = "parity.models.python:FAMILY"
-_USERS_IMPLEMENTATION = "parity.models.python:IMPLEMENTATION"
+# These are chosen by a key, and have no name in a registry.
+_PYTHON, _KERNELBENCH = "parity.models.python", "parity.models.kernelbench"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +30,15 @@ class ResolvedSide:
     def label(self) -> str:
         if self.spec.bundle:
             return PurePath(self.spec.bundle).name
-        return self.spec.label if self.spec.python else self.implementation.name
+        own = self.spec.python or self.spec.kernelbench
+        return self.spec.label if own else self.implementation.name
 
 
 def resolve_family(spec: Spec) -> Family:
-    named = isinstance(spec.model, str)
-    family: Family = MODELS.find(str(spec.model), "model") if named else load(_USERS_MODEL)
+    if isinstance(spec.model, str):
+        family = MODELS.find(spec.model, "model")
+    else:
+        family = load(f"{_PYTHON if isinstance(spec.model, PythonModel) else _KERNELBENCH}:FAMILY")
     if spec.pretrained and not family.pretrained:
         able = ", ".join(name for name, other in MODELS.items() if other.pretrained)
         raise SpecError.at(
@@ -74,15 +76,20 @@ def implementations(family: Family) -> dict[str, Implementation]:
 
 
 def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedSide:
-    if side.python:
-        implementation = load(_USERS_IMPLEMENTATION)
+    if side.kernelbench:
+        _check_solution(spec, side, role)
+        implementation = load(f"{_KERNELBENCH}:IMPLEMENTATION")
+    elif side.python:
+        implementation = load(f"{_PYTHON}:IMPLEMENTATION")
     else:
         known = implementations(family)
         name = side.name or (family.reference if role == "reference" else family.candidate)
         if name is None:
+            is_task = isinstance(spec.model, KernelBenchModel)
+            own = "{kernelbench: mine.py}" if is_task else "{python: file.py:function}"
             raise SpecError.at(
                 role,
-                "This model has no default candidate. Write {python: file.py:function}, "
+                f"This model has no default candidate. Write {own}, "
                 f"or name one of: {', '.join(known)}.",
             )
         if canonical(name) not in known:
@@ -115,6 +122,16 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
     return ResolvedSide(
         spec=side, implementation=implementation, options=_options(implementation, side, role)
     )
+
+
+def _check_solution(spec: Spec, side: Side, role: str) -> None:
+    if not isinstance(spec.model, KernelBenchModel):
+        raise SpecError.at(
+            f"{role}.kernelbench", "It needs its task. Write model: {kernelbench: task.py}."
+        )
+    for key in ("python", "config", "weights", "ranks"):
+        if getattr(side, key):
+            raise SpecError.at(f"{role}.{key}", "It does not go with kernelbench. Remove it.")
 
 
 def _check_server(spec: Spec, side: Side, role: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from parity.core.errors import SpecError, shown
 from parity.core.settings import (
@@ -47,9 +47,25 @@ Text = Annotated[
 ]
 
 
+def _python_file(text: str) -> str:
+    if not text.strip().endswith(".py"):
+        raise ValueError(f"Got {shown(text)}. Name a Python file, such as task.py.")
+    return text.strip()
+
+
+PythonFile = Annotated[Text, AfterValidator(_python_file)]
+
+
 class PythonModel(Settings):
     python: PythonTarget = Field(
         description="`file.py:function`; it takes (config, inputs) and returns (module, args)."
+    )
+
+
+class KernelBenchModel(Settings):
+    kernelbench: PythonFile = Field(
+        description="A task's file, with `Model`, `get_inputs` and `get_init_inputs`.",
+        json_schema_extra=CODE,
     )
 
 
@@ -93,6 +109,11 @@ class Side(Settings):
         description="`file.py:function`; it takes a copy of the reference module and returns a "
         "module or callable with the same signature. `name` is then only a label.",
     )
+    kernelbench: PythonFile | None = Field(
+        default=None,
+        description="For a KernelBench task: the file that has `ModelNew`.",
+        json_schema_extra=CODE,
+    )
     config: FreeForm = Field(default={}, description="Overrides of the config for this side.")
     options: FreeForm = Field(
         default={}, description="The implementation's options. They may also go next to `name`."
@@ -133,7 +154,7 @@ class Side(Settings):
 
     @property
     def label(self) -> str:
-        return self.name or (PurePath(self.python).name if self.python else "default")
+        return self.name or PurePath(self.python or self.kernelbench or "default").name
 
 
 def _names(value: object) -> object:
@@ -151,12 +172,17 @@ def check_entries(checks: Iterable[str | dict[str, Any]]) -> Iterator[tuple[str,
         yield from ({entry: {}} if isinstance(entry, str) else entry).items()
 
 
+def _is_kernelbench(model: object) -> bool:
+    keys = model if isinstance(model, Mapping) else ()
+    return isinstance(model, KernelBenchModel) or "kernelbench" in map(canonical, map(str, keys))
+
+
 class Spec(Settings):
     """What to compare, on what, and how strictly. Only `model` is required."""
 
     schema_version: Literal[1] = 1
     name: Text | None = Field(default=None, description="A label; history is kept under it.")
-    model: str | PythonModel
+    model: str | PythonModel | KernelBenchModel
     config: FreeForm = Field(default={}, description="The model's config, under its usual keys.")
     pretrained: Text | None = Field(
         default=None, description="A hub name or a folder. Default: random weights from `seed`."
@@ -190,17 +216,35 @@ class Spec(Settings):
     scope: Annotated[Literal["auto", "model", "modules"], AnyCase] = Field(
         default="auto", description="`auto` judges the whole model, and each module of both sides."
     )
+    accepted: Text | None = Field(
+        default=None,
+        description="A file from `parity accept`. Its differences pass, until they grow.",
+        json_schema_extra=FILE,
+    )
     diagnose: bool = Field(default=True, description="After a failure, look for where and why.")
     seed: Annotated[int, Field(ge=0, lt=2**62), NotAFlag] = 0
     matrix: dict[str, list[Any]] = Field(
         default={}, description="Dotted keys with their values: one case per combination."
     )
 
+    @classmethod
+    def prepare(cls, value: Any) -> Any:
+        """KernelBench times the forward pass of a module as it was made, which is in train mode."""
+        given = (
+            {canonical(str(k)): v for k, v in value.items()} if isinstance(value, Mapping) else {}
+        )
+        if not _is_kernelbench(given.get("model")):
+            return value
+        defaults = {"mode": "train", "checks": ["forward", "speed"]}
+        return {**value, **{key: each for key, each in defaults.items() if key not in given}}
+
     @field_validator("model", mode="before")
     @classmethod
     def _model(cls, value: object) -> object:
         if isinstance(value, str):
             return validate(PythonModel, {"python": value}) if ".py:" in value else value
+        if _is_kernelbench(value):
+            return validate(KernelBenchModel, value)
         if isinstance(value, Mapping | PythonModel):
             return validate(PythonModel, value)
         raise ValueError(f"Got {shown(value)}. Name a model, or write {{python: file.py:fn}}.")
@@ -257,7 +301,8 @@ class Spec(Settings):
     def model_name(self) -> str:
         if isinstance(self.model, str):
             return canonical(self.model)
-        return PurePath(self.model.python).name
+        is_task = isinstance(self.model, KernelBenchModel)
+        return PurePath(getattr(self.model, "kernelbench" if is_task else "python")).name
 
     @property
     def candidates(self) -> list[Side]:

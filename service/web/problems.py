@@ -11,7 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from parity.core.errors import Problem, SpecError, shown
+from parity.core.errors import Problem, SpecError, printable, shown
 
 from ..errors import ApiError
 from ..logs import log
@@ -47,9 +47,6 @@ def problem(
     errors: Sequence[Problem] = (),
     headers: Mapping[str, str] | None = None,
 ) -> Response:
-    def printable(text: str) -> str:
-        return text.encode(errors="backslashreplace").decode()
-
     body = ProblemDetails(
         type=f"urn:parity:{code}",
         title=HTTPStatus(status).phrase,

@@ -1,11 +1,10 @@
-"""Run as a script by another environment's Python: lends it our packages, then serves requests.
+"""Run as a script by any environment's Python: lends it our packages, then serves requests.
 
 Only the standard library can be imported until the import hook is in place.
 """
 
 import importlib.util
 import json
-import pickle
 import sys
 from importlib.machinery import ModuleSpec
 from multiprocessing.connection import Connection
@@ -34,7 +33,8 @@ def main() -> None:
     try:
         from parity.runners.process.host import serve
     except (ImportError, SyntaxError) as error:
-        connection.send_bytes(pickle.dumps(("error", f"{error}. {advice}"), protocol=4))
+        failure = {"kind": "Refusal", "message": f"{error}. {advice}"}
+        connection.send_bytes(json.dumps({"error": failure}).encode())
         return
     serve(connection)
 

@@ -1,44 +1,56 @@
-"""The far end of a `ProcessRunner`: builds the side there, and runs it on request."""
+"""The far end of a `Connection`: runs the functions that it is sent, and keeps what they make."""
 
+import faulthandler
 import pickle
-from dataclasses import replace
 from multiprocessing.connection import Connection
+from traceback import format_exception
 from typing import Any
 
-from parity.core.errors import describe
-from parity.core.registry import load
-from parity.runners.environment import describe_environment
-from parity.runners.request import Request, Weights
-from parity.runners.runner import Abilities, Runner
-from parity.runners.torch.weights.mapping import load_parameters
+from parity.core.errors import Raised, Refusal, SpecError, Unsupported, describe
+from parity.runners.process.replies import encode
+from parity.runners.result import Result
+
+_kept: dict[int, Any] = {}
 
 
-class _Served:
-    def open(
-        self, factory: str, arguments: dict[str, Any], role: str, weights: Weights
-    ) -> tuple[dict[str, Any], Abilities]:
-        runner, self.example = load(factory)(**arguments)
-        load_parameters(runner.plain, weights, "environment", "the job's environment")
-        self.runner: Runner = replace(runner, role=role)
-        return describe_environment().model_dump(mode="json"), self.runner.abilities
-
-    def run(self, request: Request, mode: dict[str, Any]) -> dict[str, Any]:
-        if any(getattr(self.runner, key) != value for key, value in mode.items()):
-            self.runner = replace(self.runner, **mode)
-        example = replace(request.example, select=self.example.select)
-        return self.runner.run(replace(request, example=example)).to_data()
+def kept(number: int) -> Any:
+    return _kept[number]
 
 
 def serve(connection: Connection) -> None:
-    served = _Served()
+    faulthandler.enable()
     while True:
         try:
             message = connection.recv_bytes()
-        except EOFError:
+        except (EOFError, ConnectionError):
             return
         try:
-            method, arguments = pickle.loads(message)
-            reply = "ok", getattr(served, method)(*arguments)
-        except Exception as error:
-            reply = "error", describe(error)
-        connection.send_bytes(pickle.dumps(reply, protocol=4))
+            replies = _answer(*pickle.loads(message))
+        except (Exception, SystemExit) as error:
+            replies = encode({"error": _described(error)})
+        for reply in replies:
+            connection.send_bytes(reply)
+
+
+def _answer(function: Any, arguments: Any, keep_as: int | None, released: list[int]) -> list[Any]:
+    for number in released:
+        _kept.pop(number, None)
+    value = function(*arguments)
+    if keep_as is not None:
+        _kept[keep_as], value = value, None
+    if isinstance(value, Result):
+        return encode({"is_result": True}, value.to_data())
+    return encode({}, value)
+
+
+def _described(error: BaseException) -> dict[str, Any]:
+    cause = error.cause if isinstance(error, Raised) else error
+    if isinstance(cause, SpecError):
+        return {"kind": "SpecError", "problems": [vars(each) for each in cause.problems]}
+    kinds = (kind.__name__ for kind in (Unsupported, Refusal) if isinstance(cause, kind))
+    return {
+        "kind": next(kinds, "Relayed"),
+        "stage": error.stage if isinstance(error, Raised) else None,
+        "message": describe(cause),
+        "traceback": "".join(format_exception(cause)),
+    }

@@ -28,9 +28,14 @@ def apply(patches: Mapping[tuple[Any, str], Any]) -> None:
         _set(owner, name, value)
 
 
+def current(patches: Mapping[tuple[Any, str], Any]) -> Patches:
+    """What these patches would replace."""
+    return {(owner, name): vars(owner).get(name, _ABSENT) for owner, name in patches}
+
+
 @contextmanager
 def patched(patches: Mapping[tuple[Any, str], Any]) -> Iterator[None]:
-    before = {(owner, name): vars(owner).get(name, _ABSENT) for owner, name in patches}
+    before = current(patches)
     apply(patches)
     try:
         yield

@@ -21,6 +21,7 @@ from parity.runners.torch.calls import Invocation, intercepted
 from parity.runners.torch.instance import Instance
 from parity.runners.torch.internals import is_compiled, uncompiled
 from parity.runners.torch.runner import ModuleRunner
+from parity.runners.torch.weights.inference import is_constant
 from parity.runners.torch.weights.mapping import establish, identity_map
 
 
@@ -109,6 +110,12 @@ def module_runner(side: Runner, instance: Instance, module: nn.Module, plain: nn
         module=module,
         map=identity_map(plain) if module is plain else establish(plain, module, []),
     )
+
+
+def derived_constants(side: Runner) -> list[int]:
+    """The sizes of its tensors that stand for none of the reference's, and hold a single value."""
+    derived = (t for name, t in side.instance().tensors.items() if name in side.weight_map.derived)
+    return [tensor.numel() for tensor in derived if tensor.numel() and is_constant(tensor)]
 
 
 def run_with_deviation(

@@ -1,0 +1,194 @@
+"""Holds each accepted difference to its recorded size, and takes it out of the rest of the case.
+
+The accepted modules are measured alone, on the given inputs and under every probe. The candidate
+then gets the reference's modules in their place, so that everything else is judged as strictly as
+if nothing had been accepted.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+from parity.checks.outcome import DETAILS, Outcome
+from parity.checks.probing import run_probes, trials_of
+from parity.checks.side_effects import shared_memory, side_effects
+from parity.checks.trials import Judged, overflows
+from parity.comparison.difference import (
+    Place,
+    errors_at,
+    one_of_each_kind,
+    places,
+    with_reference_modules,
+)
+from parity.comparison.pair import Pair
+from parity.comparison.pictures import with_details
+from parity.comparison.rows import severity
+from parity.comparison.scope import FailedModule, judge_modules
+from parity.comparison.trial import NotApplicable, Trial
+from parity.core.errors import SideError
+from parity.core.registry import PROBES
+from parity.judge.rule import ACCEPTED_UNDER_PROBES
+from parity.report.accepted import WHOLE_MODEL, Accepted, Difference, Size, Sizes, larger
+from parity.report.base import Verdict
+from parity.report.tensors import TensorRow
+from parity.runners.result import Key
+
+
+def label_of(trial: Trial) -> str:
+    return ": ".join(filter(None, (trial.probe, trial.label)))
+
+
+def probe_trials(pair: Pair, probes: Sequence[str]) -> Iterator[Trial]:
+    """Those that `check_accepted` makes of these probes."""
+    for probe in (PROBES[name] for name in probes if pair.wants_probes):
+        if not probe.explains and (probe.quick or pair.plan.effort_of(probe.name) != "quick"):
+            with suppress(NotApplicable, SideError):
+                yield from trials_of(pair, probe)
+
+
+def allowed(difference: Difference, name: str, trial: Trial) -> Sizes:
+    if trial.probe is None:
+        return difference.modules[name]
+    alike = (
+        s for n, s in difference.modules.items() if (n == WHOLE_MODEL) == (name == WHOLE_MODEL)
+    )
+    usual = {
+        kind: Size(**{k: v and v * ACCEPTED_UNDER_PROBES for k, v in dict(size).items()})
+        for kind, size in reduce(larger, alike).items()
+    }
+    return larger(usual, difference.probes.get(label_of(trial), {}))
+
+
+def is_measurable(place: Place) -> bool:
+    """Not where sound sides may differ in values, or either may overflow first."""
+    comparison = place.comparison
+    if comparison.trial.probe is None:
+        return True
+    too_large = (overflows(comparison, gradients=each) for each in (False, True))
+    return not comparison.trial.tied and not (comparison.trial.finite and any(too_large))
+
+
+@dataclass(frozen=True)
+class Rest:
+    """What is left to check."""
+
+    outcome: Outcome
+    #: With the reference's modules in the place of the accepted ones.
+    pair: Pair
+    #: False if the whole model's difference was accepted, so that its passes have been judged.
+    passes: bool
+
+
+def check_accepted(pair: Pair, differences: Sequence[Difference]) -> Rest:
+    outcome, statuses, passes = Outcome(), ["not_run"] * len(differences), True
+    for at, names in _inner_first(differences):
+        if outcome.failed:
+            break
+        if not _is_needed(pair, differences[at], names):
+            statuses[at] = "accepted" if statuses[at] == "accepted" else "not_needed"
+            continue
+        found = _check(pair, differences[at], names)
+        grown = found.failed and any(row.question == "accepted" for row in found.rows)
+        statuses[at] = "grown" if grown else "accepted"
+        found.probes = [*outcome.probes, *found.probes]
+        found.rows = found.rows if found.failed else [*outcome.rows, *found.rows]
+        found.not_checked |= outcome.not_checked
+        outcome = found
+        if not outcome.failed:
+            # The probes of the candidate's own behaviour have now seen the real one.
+            rest = tuple(name for name in pair.plan.probes if not PROBES[name].explains)
+            pair = replace(pair, plan=replace(pair.plan, probes=rest))
+            passes = passes and WHOLE_MODEL not in names
+            pair = (passes and with_reference_modules(pair, names)) or pair
+    entries = zip(differences, statuses, strict=True)
+    outcome.sections["accepted"] = [Accepted(difference=d, status=s) for d, s in entries]
+    outcome.notes += [
+        f"The accepted difference at {each.difference.place} is no longer needed: remove it."
+        for each in outcome.sections["accepted"]
+        if each.status == "not_needed"
+    ]
+    return Rest(outcome, pair, passes)
+
+
+def _inner_first(differences: Sequence[Difference]) -> list[tuple[int, list[str]]]:
+    """Each entry's modules, and apart from those its whole model. A module that holds another is
+    measured once that has been replaced."""
+    steps = [
+        (at, names)
+        for at, each in enumerate(differences)
+        for is_whole in (False, True)
+        if (names := [name for name in each.modules if (name == WHOLE_MODEL) == is_whole])
+    ]
+    depths = (min(-1 if n == WHOLE_MODEL else n.count(".") for n in names) for _, names in steps)
+    return [step for _, step in sorted(zip(depths, steps, strict=True), key=lambda s: -s[0])]
+
+
+def _is_needed(pair: Pair, difference: Difference, names: Collection[str]) -> bool:
+    probes = [name for name in pair.plan.probes if _names_probe(difference.only_under, name)]
+    trials = [t for t in probe_trials(pair, probes) if label_of(t) in difference.only_under]
+    for trial in (pair.original.trial, *trials):
+        with suppress(NotApplicable, SideError):
+            if any(place.fails() for place in places(pair, trial, names)):
+                return True
+    return False
+
+
+def _names_probe(labels: Collection[str], probe: str) -> bool:
+    return any(label.partition(": ")[0] == probe for label in labels)
+
+
+def _check(pair: Pair, difference: Difference, names: Sequence[str]) -> Outcome:
+    outcome = _judge(difference, names, pair, pair.original.trial).outcome
+    outcome.findings += shared_memory(pair.original)
+    judge = partial(_judge, difference, one_of_each_kind(pair, names))
+    run_probes(pair, outcome, whole=pair, judge=judge)
+    return outcome
+
+
+def _judge(difference: Difference, names: Collection[str], pair: Pair, trial: Trial) -> Judged:
+    outcome, found = Outcome(), list(places(pair, trial, names))
+    for place in filter(is_measurable, found):
+        prefix = "" if place.name == WHOLE_MODEL else f"{place.name}."
+        rows = _rows(place, allowed(difference, place.name, trial))
+        outcome.rows += rows
+        outcome.findings += side_effects(place.comparison)
+        if any(row.verdict == Verdict.FAIL for row in rows):
+            outcome.failure, outcome.rows = place.comparison, rows
+            outcome.failed_module = FailedModule(place.name, place.pair, trial) if prefix else None
+        elif trial.precision and trial.values and next(place.pair.reference.plain.children(), None):
+            # A fault in one of its own modules may be far smaller than what is accepted.
+            known = [name.removeprefix(prefix) for name in difference.modules]
+            if inner := judge_modules(place.pair, place.comparison, passed_over=known).failed:
+                name = prefix + inner.name
+                outcome.failure = inner.pair.original
+                outcome.failed_module = FailedModule(name, inner.pair, trial)
+                update = {"module": name, "probe": trial.probe}
+                rows = with_details(outcome.failure, DETAILS[True])
+                outcome.rows = [row.model_copy(update=update) for row in rows]
+        if outcome.failed:
+            break
+    return Judged(trial, outcome, max(outcome.rows, key=severity, default=None), whole=True)
+
+
+def _rows(place: Place, accepted: Sizes) -> list[TensorRow]:
+    """A tensor fails if it is past its accepted size, and would fail if nothing were accepted."""
+    comparison, rows = place.comparison, []
+    for error in errors_at(place) if comparison.trial.values else ():
+        found, systematic = error.against(accepted), error.systematic_against(accepted)
+        usual = None
+        if not found.ratio <= 1:
+            usual = next((r for r in comparison.rows if Key(r.kind, r.name) == error.key), None)
+            if usual is None:
+                continue
+            grown = systematic and not systematic.ratio <= 1 and place.fails()
+            if not error.error.finite or not (usual.verdict == Verdict.FAIL or grown):
+                rows.append(usual)
+                continue
+        rows.append(comparison.sample(error.key, error.grad).row(found))
+    if not comparison.trial.values or comparison.reference.result(comparison.candidate.grad).others:
+        rows += [row for row in comparison.rows if row.question in ("finite", "structure")]
+    module = None if place.name == WHOLE_MODEL else place.name
+    update = {"module": module, "probe": comparison.trial.probe}
+    kept = (row for row in rows if row.verdict != Verdict.INCONCLUSIVE or not update["probe"])
+    return [row.model_copy(update=update) for row in kept]

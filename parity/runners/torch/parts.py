@@ -1,0 +1,116 @@
+"""The candidate's modules under the reference's names, in the process where the candidate is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from parity.runners.example import Example
+from parity.runners.inputs import private_inputs
+from parity.runners.request import ModuleCall, Request, Weights
+from parity.runners.result import named_outputs
+from parity.runners.runner import Runner
+from parity.runners.torch.fingerprints import fingerprint, own_fingerprint
+from parity.runners.torch.internals import without_modes
+from parity.runners.torch.pairing import paired_modules
+from parity.runners.torch.runner import ModuleRunner
+from parity.runners.torch.submodules import module_runner, record_calls
+from parity.runners.torch.weights.mapping import identity_map
+from parity.spec.contract import Contract
+
+
+class SeenCall(TypedDict):
+    """One call of a module, as data that can leave the candidate's process."""
+
+    inputs: dict[str, Tensor]
+    data: tuple[str, ...]
+    #: The shape of each; None if it is not floating point.
+    outputs: dict[str, tuple[int, ...] | None]
+
+
+class Matching(NamedTuple):
+    """How the candidate's call of a module lines up with the reference's."""
+
+    #: By the candidate's name for it, the reference's.
+    inputs: Mapping[str, str]
+    #: By the reference's name for it, the candidate's.
+    outputs: Mapping[str, str]
+    #: Of the reference's arguments, before any widening.
+    dtypes: Mapping[str, torch.dtype]
+
+
+class Parts:
+    def __init__(self, side: Runner, reference: Runner | None, weights: Weights) -> None:
+        """Where the `reference` is in another process, the side's plain module gives the names."""
+        if reference is None:
+            fields = replace(side, role="reference", contract=Contract()).common_fields()
+            reference = ModuleRunner(**fields, module=side.plain, map=identity_map(side.plain))
+        self.instance = side.instance(None, weights)
+        self.plain, self.own = paired_modules(reference.instance(None, weights), self.instance)
+        self._arguments: dict[ModuleCall, Example] = {}
+
+    def names(self) -> list[str]:
+        return list(self.own)
+
+    def record(self, request: Request, names: Sequence[str]) -> dict[ModuleCall, SeenCall]:
+        """Make the pass, and return the calls of those modules that are not inside one another."""
+        calls = record_calls(self.instance, request, {name: self.own[name] for name in names})
+        self._arguments |= {call: each.arguments for call, each in calls.items()}
+        return {
+            call: SeenCall(
+                inputs=each.arguments.tensors(),
+                data=each.arguments.data,
+                outputs={
+                    name: tuple(tensor.shape) if tensor.is_floating_point() else None
+                    for name, tensor in each.outputs.items()
+                },
+            )
+            for call, each in calls.items()
+        }
+
+    def has_same_code(self, name: str) -> bool:
+        same = own_fingerprint(self.plain[name]) == own_fingerprint(self.own[name])
+        return same and not self.instance.patches
+
+    def alike(self, name: str) -> list[str]:
+        """The modules that were changed in the same way as this one, whatever their sizes."""
+
+        def kind(each: str) -> object:
+            return [_code_and_factors(modules[each]) for modules in (self.plain, self.own)]
+
+        return [each for each in self.own if kind(each) == kind(name)]
+
+    def one_of_each_kind(self, names: Sequence[str]) -> list[str]:
+        kinds = {fingerprint(self.own[name]): name for name in reversed(names) if name in self.own}
+        return [name for name in names if name in kinds.values()]
+
+    def call(self, call: ModuleCall, matching: Matching, module: Any, given: Example) -> Any:
+        """Call the candidate's module with its own recorded arguments, holding `given` values."""
+        values = given.tensors()
+        widened = next((t.dtype for n, t in values.items() if t.dtype != matching.dtypes[n]), None)
+
+        def fill(name: str, tensor: Tensor) -> Tensor:
+            source = values[matching.inputs[name]] if name in matching.inputs else tensor
+            layouts = {(t.dtype, t.device, t.stride()) for t in (source, tensor)}
+            return source if len(layouts) == 1 else torch.empty_like(tensor).copy_(source)
+
+        with without_modes():
+            arguments = private_inputs(self._arguments[call].to(dtype=widened))[0].map(fill)
+        return selected(matching.outputs, module(*arguments.args, **arguments.kwargs))
+
+
+def part_runner(side: Runner, parts: Parts, name: str) -> Runner:
+    return module_runner(side, parts.instance, parts.own[name], parts.plain[name])
+
+
+def selected(names: Mapping[str, str], returned: Any) -> dict[str, Any]:
+    outputs = named_outputs(returned)
+    return {name: outputs[own] for name, own in names.items()}
+
+
+def _code_and_factors(module: nn.Module) -> object:
+    forward = getattr(module.forward, "func", module.forward)
+    factors = {name: value for name, value in vars(module).items() if isinstance(value, float)}
+    return type(module), getattr(forward, "__code__", None), factors
