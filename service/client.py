@@ -1,5 +1,6 @@
 """The command line's side of the HTTP API."""
 
+import json
 import time
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -21,6 +22,14 @@ class _Unavailable(Exception):
     def __init__(self, reason: str, retry_after: str = "") -> None:
         super().__init__(reason)
         self.seconds = int(retry_after) if retry_after.isdecimal() else None
+
+
+class Rejected(SetupError):
+    """The server has turned the request down."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        super().__init__(_detail(response))
+        self.status = response.status_code
 
 
 class Client:
@@ -46,10 +55,21 @@ class Client:
             base_url=url, headers=headers, timeout=httpx.Timeout(150, connect=5)
         )
 
-    def submit(self, specs: object, query: Mapping[str, Any], key: str) -> dict[str, Any]:
+    def submit(
+        self,
+        specs: object,
+        query: Mapping[str, Any],
+        key: str,
+        files: Mapping[str, Path] | None = None,
+    ) -> dict[str, Any]:
+        """`files` are attached under their names."""
         headers = {b"Idempotency-Key": key.encode()}
+        body: dict[str, Any] = {"json": specs}
+        if files:
+            parts = [("file", (name, path.read_bytes())) for name, path in files.items()]
+            body = {"files": [("spec", ("spec.json", json.dumps(specs).encode())), *parts]}
         return self._request(
-            lambda: self._http.post("/v1/jobs", json=specs, params=query, headers=headers)
+            lambda: self._http.post("/v1/jobs", params=query, headers=headers, **body)
         )
 
     def job(self, job_id: str, wait: float) -> dict[str, Any]:
@@ -93,7 +113,7 @@ class Client:
         if response.status_code in _RETRIED_STATUSES:
             raise _Unavailable(_detail(response), response.headers.get("Retry-After", ""))
         if response.is_client_error:
-            raise SetupError(_detail(response))
+            raise Rejected(response)
         try:
             body = response.json()
         except ValueError:

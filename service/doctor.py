@@ -5,14 +5,16 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from sqlalchemy import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
 from parity.core.errors import unknown_name
+from parity.report.schema import CaseReport
 from parity.report.summary import plural, size
 from parity.spec.loading import specs_from_data
 
@@ -20,12 +22,15 @@ from .access.tokens import tokens_in_use
 from .context import Service
 from .errors import SetupError
 from .isolation.processes import WarmParent, job_environment
+from .isolation.supervisor import Supervisor
 from .jobs.routing import live_workers
 from .settings import Settings, WebhookSettings, is_loopback, read_settings
 from .store.database import Database, reason
 from .store.tables import jobs
+from .store.vault import NO_KEY, WRONG_KEY, Vault, is_encrypted, stored_secrets
 from .worker.local import run_locally
 from .worker.machine import job_memory, job_threads
+from .worker.sandboxes import base_sandbox, sandbox_problem, sandboxes_for
 
 # Read by the command line and by the engine.
 _OTHER_VARIABLES = ("PARITY_SERVER", "PARITY_TOKEN", "PARITY_CACHE_DIR", "PARITY_INFERENCE_KEY")
@@ -68,6 +73,7 @@ def examine(data_dir: Path | None) -> Iterator[Observation]:
     yield from _database(settings)
     yield from _disks(settings)
     yield from _optional_parts()
+    yield from _sandbox(settings)
     yield from _engine(settings)
 
 
@@ -96,6 +102,7 @@ def _database(settings: Settings) -> Iterator[Observation]:
                     has_tokens = tokens_in_use(connection)
                     workers = live_workers(Service(settings, database), connection)
                     yield Observation("ok", "database", f"{database.name} answers.")
+                    yield from _secrets(connection)
                     count = f"{plural(len(workers), 'worker')} taking jobs."
                     yield Observation("ok" if workers else "note", "workers", count)
         except (SetupError, SQLAlchemyError) as error:
@@ -106,6 +113,35 @@ def _database(settings: Settings) -> Iterator[Observation]:
     else:
         advice = f"Serving on {settings.host} needs a token: `parity token create NAME`."
         yield Observation("problem", "access", advice)
+
+
+def _secrets(connection: Connection) -> Iterator[Observation]:
+    stored, vault = stored_secrets(connection), Vault.of(connection)
+    if any(is_encrypted(vault.decrypt(text)) for text in stored):
+        yield Observation("problem", "secrets", WRONG_KEY)
+    elif stored and not vault.ciphers:
+        yield Observation("note", "secrets", NO_KEY)
+
+
+def _sandbox(settings: Settings) -> Iterator[Observation]:
+    if problem := sandbox_problem(settings):
+        status: Literal["problem", "note"] = "problem" if settings.run_uploads else "note"
+        yield Observation(
+            status, "sandbox", f"{problem} Uploaded code needs it, and webhooks use it."
+        )
+        return
+    spec, sandbox = specs_from_data([_TEST_SPEC | {"candidate": "fused"}]), base_sandbox(settings)
+    with closing(WarmParent(sandbox.environment)) as parent:
+        (home := parent.scratch / "work").mkdir()
+        boxes = sandboxes_for(replace(sandbox, home=home), spec, None, uploaded=False)
+        updates = Supervisor(parent=parent, specs=spec, folder=home, sandboxes=boxes).updates([0])
+        *_, case = (update for update in updates if isinstance(update, CaseReport))
+    if case.verdict == "pass":
+        yield Observation(
+            "ok", "sandbox", "A job runs in it, with no network and a read-only system."
+        )
+    else:
+        yield Observation("problem", "sandbox", f"A test job went wrong in it. {case.summary}")
 
 
 def _disks(settings: Settings) -> Iterator[Observation]:

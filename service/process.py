@@ -1,5 +1,6 @@
 """A running service process: an API, a worker, or both."""
 
+import gc
 import os
 import signal
 import socket
@@ -8,8 +9,10 @@ import time
 from collections.abc import Callable
 
 from .context import Service
+from .errors import SetupError
 from .isolation.processes import WarmParent
 from .logs import log
+from .store.vault import NO_KEY, WRONG_KEY, Vault, is_encrypted, stored_secrets
 
 _EXIT_SECONDS = 3
 
@@ -24,6 +27,12 @@ class Process:
         self.stopping = False
         self.failure: BaseException | None = None
         self.server = self.worker = None
+        with service.database.read() as connection:
+            stored, vault = stored_secrets(connection), Vault.of(connection)
+        if any(is_encrypted(vault.decrypt(text)) for text in stored):
+            raise SetupError(WRONG_KEY)
+        if not all(map(is_encrypted, stored)):
+            log.warning(NO_KEY)
         if listener:
             from .app import Server
 
@@ -36,6 +45,8 @@ class Process:
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
+        # Or each collection during a large request would walk all that was imported.
+        gc.freeze()
         serving = None
         if (server := self.server) and (listener := self.listener):
             serving = self._spawn(lambda: server.run([listener]))

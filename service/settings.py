@@ -31,11 +31,18 @@ def _split_on(separators: str) -> BeforeValidator:
     return BeforeValidator(split)
 
 
+def _long_enough(key: SecretStr) -> SecretStr:
+    if len(key.get_secret_value()) < 32:
+        raise ValueError("make one with: openssl rand -hex 32")
+    return key
+
+
 Names = Annotated[list[str], NoDecode, _split_on(",")]
 #: Each is `host`, `host:port` or `*.domain`.
 Hosts = Annotated[Names, AfterValidator(read_hosts)]
 Folders = Annotated[list[Path], NoDecode, _split_on(f",{os.pathsep}")]
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
+Key = Annotated[SecretStr, AfterValidator(_long_enough)]
 Size = Annotated[ByteSize, Field(gt=0)]
 
 
@@ -52,6 +59,14 @@ class Settings(Variables):
     public_url: str | None = Field(default=None, pattern=r"^https?://[^/\s]+(/\S*)?$")
     data_dir: Path = Path(".parity")
     database_url: SecretStr | None = None
+    #: How long Postgres may take to answer. Its queries here take milliseconds.
+    database_timeout: Seconds = 5
+    #: The first encrypts the forges' tokens and secrets. The others are earlier ones.
+    secret_key: Annotated[list[Key], NoDecode, _split_on(",")] = []
+    #: Whether files attached to a spec are run, which is always in a sandbox.
+    run_uploads: bool = False
+    #: `auto`: commits from webhooks run in a sandbox where there is one.
+    sandbox: Literal["auto", "off"] = "auto"
     #: Where a submitted spec may name code and files. Relative paths start at the first.
     allowed_folders: Folders = []
     #: The inference servers that a spec may name.
@@ -65,6 +80,9 @@ class Settings(Variables):
     labels: Names = []
     job_timeout: Seconds = 1800
     job_memory: Size | None = None
+    #: In a sandbox. Threads count too, and torch and its compiler start a few for each core.
+    job_processes: int = Field(default=1024, ge=16)
+    job_disk: Size = ByteSize(4 * 2**30)
     #: It has no effect, and is accepted because earlier releases had a cache of results.
     cache_size: ByteSize = ByteSize(2 * 2**30)
     #: Extra environment variables to pass to job processes, such as HF_TOKEN.

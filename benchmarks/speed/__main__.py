@@ -16,6 +16,7 @@ _GROUPS = (
     engine.growth,
     service.command_line,
     service.busy_reads,
+    service.submissions,
     large.pretrained,
     large.depth,
     large.many_comparisons,

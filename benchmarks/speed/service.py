@@ -1,14 +1,17 @@
 """Rows that start processes: the service, the command line and the cold script."""
 
 import os
+import re
 import statistics
 import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 from benchmarks.speed.work import BERT, FIXED, SCRIPT, SWEEP, TRAINING, faster, measured, medians
+from tests.service.api.large_specs import LARGE_SPECS
 from tests.service.harness import PARITY, Server
 
 
@@ -78,3 +81,26 @@ def busy_reads(repeats):
         assert server.http.get("/v1/jobs?state=running").json()["jobs"], "the workers were idle"
     p99 = statistics.quantiles(taken, n=100)[-1]
     yield "Reading a job while the worker is busy", f"p99 {p99 * 1e3:.0f} ms"
+
+
+def submissions(_):
+    """Each on a new API process that has taken one small job, so that its peak is its own."""
+
+    def peak(server):
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
+
+    costs = {}
+    for name, (status, text) in LARGE_SPECS.items():
+        with tempfile.TemporaryDirectory() as folder, Server(folder, "--no-worker") as server:
+            server.submit(BERT)
+            before, start = peak(server), time.perf_counter()
+            answer = server.http.post("/v1/jobs", content=text)
+            costs[name] = time.perf_counter() - start, peak(server) - before
+            assert answer.status_code == status, (name, answer.text[:300])
+    slowest, largest = (max(costs, key=lambda name: costs[name][at]) for at in (0, 1))
+    yield (
+        f"The slowest of {len(costs)} large specs to take or refuse: {slowest}",
+        f"{costs[slowest][0]:.2f} s",
+    )
+    yield f"The one that takes most memory: {largest}", f"{costs[largest][1] / 1e6:.0f} MB"

@@ -141,6 +141,8 @@ def _names_probe(labels: Collection[str], probe: str) -> bool:
 def _check(pair: Pair, difference: Difference, names: Sequence[str]) -> Outcome:
     outcome = _judge(difference, names, pair, pair.original.trial).outcome
     outcome.findings += shared_memory(pair.original)
+    if not outcome.rows:
+        outcome.find("accepted", Verdict.PASS, f"as given, {difference.place} is equal to the bit")
     judge = partial(_judge, difference, one_of_each_kind(pair, names))
     run_probes(pair, outcome, whole=pair, judge=judge)
     return outcome

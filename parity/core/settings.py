@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -10,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from parity.core.errors import Problem, SpecError, shown, unknown_name
 
+_MOST_PROBLEMS = 20
 DTYPES = {
     "float32": ("fp32", "f32", "float", "single"),
     "float16": ("fp16", "f16", "half"),
@@ -96,7 +98,7 @@ class Settings(BaseModel):
         value = cls.prepare({} if value is None else value)
         if not isinstance(value, Mapping):
             return value
-        known = {canonical(name): name for name in cls.model_fields}
+        known = _spellings(cls)
         matched: dict[str, Any] = {}
         problems = []
         for key, item in value.items():
@@ -109,9 +111,16 @@ class Settings(BaseModel):
                 problems.append(Problem(name, f"Given twice, once as {shown(key)}. Keep one."))
             else:
                 matched[name] = item
+            if len(problems) == _MOST_PROBLEMS:
+                break
         if problems:
             raise SpecError(*problems)
         return matched
+
+
+@cache
+def _spellings(block: type[BaseModel]) -> dict[str, str]:
+    return {canonical(name): name for name in block.model_fields}
 
 
 class NoSettings(Settings):
@@ -126,8 +135,9 @@ def validate(block: type[Block], value: object, field: str = "") -> Block:
     try:
         return block.model_validate(value)
     except ValidationError as error:
-        problems = [problem for detail in error.errors() for problem in _problems(detail)]
-        raise SpecError(*problems[:20]).within(field) from None
+        details = error.errors(include_url=False)[:_MOST_PROBLEMS]
+        problems = [problem for detail in details for problem in _problems(detail)]
+        raise SpecError(*problems[:_MOST_PROBLEMS]).within(field) from None
 
 
 def _problems(detail: ErrorDetails) -> tuple[Problem, ...]:
@@ -167,10 +177,12 @@ def require_divisible(width_key: str, width: int, count_key: str, count: int) ->
 
 def plain(value: Any) -> Any:
     """`value` as strict JSON data, with NaN and the infinities spelt as words."""
+    if value is None or isinstance(value, str | int):
+        return value
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    return value if value is None or isinstance(value, str | int | float) else str(value)
+    return value if isinstance(value, float) else str(value)

@@ -29,7 +29,8 @@ from parity.judge.rule import LOGIC_LIMIT
 from parity.report.base import Verdict
 from parity.report.diagnosis import Smallest
 from parity.runners.torch.internals import uncompiled
-from parity.spec.cases import Case, changed, expand
+from parity.spec.cases import Case, expand
+from parity.spec.matrix import changed
 from parity.spec.schema import Spec
 
 #: "other": it is refused, raises, or fails somewhere else.

@@ -1,6 +1,7 @@
 """Settings for the families built on transformers, which take a pasted config.json."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -43,8 +44,7 @@ class TransformersConfig(Settings):
 
     @classmethod
     def without_effect(cls, keys: Iterable[str]) -> list[str]:
-        inert = {*_BOOKKEEPING.split(), *cls.INERT.split()} - set(cls.model_fields)
-        return [key for key in keys if _key(key) in inert]
+        return [key for key in keys if _key(key) in _inert(cls)]
 
     @classmethod
     def reads(cls, key: str) -> bool:
@@ -54,7 +54,7 @@ class TransformersConfig(Settings):
     def prepare(cls, value: Any) -> Any:
         if not isinstance(value, Mapping):
             return value
-        dropped = cls.without_effect(value)
+        dropped = set(cls.without_effect(value))
         kept: dict[str, Any] = {}
         for key, item in value.items():
             if _key(key) in cls.FIXED:
@@ -71,6 +71,11 @@ class TransformersConfig(Settings):
 
     def check(self) -> None:
         """Raise `SpecError` if the keys contradict each other."""
+
+
+@cache
+def _inert(config: type[TransformersConfig]) -> set[str]:
+    return {*_BOOKKEEPING.split(), *config.INERT.split()} - set(config.model_fields)
 
 
 def _lines(value: object) -> object:

@@ -2,8 +2,9 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -178,6 +179,24 @@ class Checkpoint:
 
     def _error(self, rest: str) -> SpecError:
         return SpecError.at("pretrained", f"{self.name!r} {rest}")
+
+
+def fetch_checkpoints(cases: Sequence[Case]) -> None:
+    """Bring what the cases will read from the hub into its cache, for a job with no network."""
+    wanted = {
+        (spec.pretrained, spec.revision, "tiny" in (spec.size, getattr(case.config, "size", None)))
+        for case in cases
+        if (spec := case.spec).pretrained
+    }
+    for name, revision, tiny in wanted:
+        checkpoint = Checkpoint(str(name), revision)
+        try:
+            if checkpoint.config and not tiny:
+                checkpoint._weight_files()
+        except SpecError as error:  # The case will report that it is missing.
+            print(error, file=sys.stderr)
+        with suppress(SpecError):
+            checkpoint.tokenizer  # noqa: B018
 
 
 def _count_weights(path: Path) -> int:

@@ -1,9 +1,9 @@
 """What a failing report adds to a file of accepted differences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from parity.core.errors import SpecError
-from parity.report.accepted import Difference
+from parity.report.accepted import Difference, Sizes
 from parity.report.base import Verdict
 from parity.report.schema import CaseReport
 
@@ -31,3 +31,18 @@ def why_not(case: CaseReport) -> str:
         "only a finite difference in outputs or gradients can, as this release measures it. "
         f"{case.summary}"
     )
+
+
+def described(difference: Difference) -> str:
+    """Where it is and how large, with the trials on which it is largest."""
+
+    def worst(sizes: Iterable[Sizes]) -> float:
+        return max((size.rms for each in sizes for size in each.values()), default=0.0)
+
+    given = worst(difference.modules.values())
+    text = f"{difference.place} in {difference.dtype}, off by up to {given:.2g} of a tensor's RMS"
+    trials = sorted(((worst([s]), label) for label, s in difference.probes.items()), reverse=True)
+    larger = [f"{size:.2g} under {label}" for size, label in trials if size > given]
+    more = f"; and {len(larger) - 3} more trials" if larger[3:] else ""
+    cause = f" ({difference.cause})" if difference.cause else ""
+    return f"{text}{cause}{''.join(f'; {each}' for each in larger[:3])}{more}."

@@ -4,14 +4,13 @@ from typing import Any
 
 from parity.core.descriptors import Family
 from parity.core.errors import SpecError
-from parity.core.settings import canonical
 from parity.spec.schema import Spec
 
 
 def _known(spec: Spec, config: Any, key: str) -> Any:
     """None if a checkpoint or a library will decide it."""
-    stated = {canonical(name) for name in spec.config}
-    return None if spec.pretrained and canonical(key) not in stated else getattr(config, key, None)
+    stated = key in config.model_fields_set
+    return None if spec.pretrained and not stated else getattr(config, key, None)
 
 
 def check_inputs(family: Family, spec: Spec, config: Any, inputs: Any) -> None:

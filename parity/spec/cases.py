@@ -1,17 +1,18 @@
 """Expands specs into cases, and checks every name and setting in them."""
 
-import copy
 import itertools
+import json
 import math
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from parity.core.descriptors import Family
-from parity.core.errors import SpecError, unknown_name
-from parity.core.settings import canonical, validate
+from parity.core.errors import SpecError
+from parity.core.settings import validate
 from parity.spec.agreement import check_inputs
+from parity.spec.matrix import changed, combinations
 from parity.spec.resolve import (
     ResolvedSide,
     resolve_checks,
@@ -20,10 +21,14 @@ from parity.spec.resolve import (
     resolve_probes,
     resolve_side,
 )
-from parity.spec.schema import Side, Spec, check_entries
+from parity.spec.schema import MAX_CASES, Side, Spec
+from parity.spec.workload import Workload
 
-# The largest sweep that we know of in use has 144 cases; a report of this many is about 100 MB.
-MAX_CASES = 5000
+Made = TypeVar("Made")
+# The keys that may be large, or commonly differ from case to case.
+_APART = {"config", "inputs", "candidate", "name", "seed"}
+# No machine has this much. Larger figures cannot be written as floats.
+_MOST_BYTES = 2**62
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,128 +65,110 @@ class Case:
         default = self.spec.device
         return self.reference.spec.device or default, self.candidate.spec.device or default
 
-    @property
+    @cached_property
     def estimated_bytes(self) -> int:
         """Roughly the most memory that its tensors take; 0 if the family cannot tell."""
         # Values and gradients, for two sides in float32 and for one at a time in float64.
-        return self.family.elements(self.config, self.inputs) * 2 * (4 + 4 + 8 + 8)
+        return min(
+            self.family.elements(self.config, self.inputs) * 2 * (4 + 4 + 8 + 8), _MOST_BYTES
+        )
+
+
+def count_cases(spec: Spec) -> int:
+    return len(spec.candidates) * math.prod(map(len, spec.matrix.values()))
+
+
+def check_count(count: int) -> None:
+    if count > MAX_CASES:
+        stated = f"{count:,}" if count < 10**12 else "over a trillion"
+        message = f"The job has {stated} cases; the limit is {MAX_CASES:,}. Split it."
+        raise SpecError.at("matrix", message)
 
 
 def expand(specs: Sequence[Spec], only: Collection[int] | None = None) -> list[Case]:
     """A job's cases, in order: all of them, or those whose index is in `only`. Raises `SpecError`
     if one is invalid."""
-    count = sum(len(s.candidates) * math.prod(map(len, s.matrix.values())) for s in specs)
-    if count > MAX_CASES:
-        raise SpecError.at(
-            "matrix", f"The job has {count:,} cases; the limit is {MAX_CASES:,}. Split it."
-        )
+    check_count(sum(map(count_cases, specs)))
     cases: list[Case] = []
-    groups: dict[str, int] = {}
+    resolver = _Resolver()
     indices = itertools.count()
     wanted = None if only is None else frozenset(only)
     for number, spec in enumerate(specs):
         try:
-            for index, single, parameters in _combinations(spec, indices, wanted):
+            for index, single, parameters in combinations(spec, indices, wanted, resolver.workload):
                 if len(specs) > 1 and not spec.name:
                     parameters = {"spec": number + 1, **parameters}
-                cases.append(_resolve(single, index, groups, parameters))
-                if len(cases) > MAX_CASES:  # A matrix may itself hold lists of candidates.
-                    raise SpecError.at("matrix", f"The job is over the limit of {MAX_CASES} cases.")
+                cases.append(resolver.case(single, index, parameters))
+                check_count(len(cases))  # A matrix may itself hold lists of candidates.
         except SpecError as error:
             raise (error.within(f"[{number}]") if len(specs) > 1 else error) from None
     return cases
 
 
-def changed(spec: Spec, changes: Mapping[str, Any]) -> Spec:
-    """`spec` without its matrix, and with values set at dotted keys."""
-    data = spec.model_dump(mode="json", exclude_unset=True, exclude={"matrix"})
-    # Set shorter paths first, so that `candidate` does not overwrite `candidate.block`.
-    for key in sorted(changes, key=lambda key: key.count(".")):
-        head, *rest = key.split(".")
-        field = canonical(head).replace("-", "_")
-        if field not in Spec.model_fields or field == "matrix":
-            known = set(Spec.model_fields) - {"matrix"}
-            raise SpecError.at(
-                f"matrix.{key}",
-                f"{unknown_name('key', head, known)} Nested keys take a dot: inputs.seq_len.",
+class _Resolver:
+    """Checks each part of a spec once, however many cases share it."""
+
+    def __init__(self) -> None:
+        self.workload = Workload()
+        self._groups: dict[object, int] = {}
+        # By the ids of what each was made from, which is kept so that its id stays in use.
+        self._made: dict[object, tuple[Any, object]] = {}
+
+    def _once(self, make: Callable[[], Made], label: object, *sources: object) -> Made:
+        if (key := (label, *map(id, sources))) not in self._made:
+            self._made[key] = make(), sources
+        made: Made = self._made[key][0]
+        return made
+
+    def config(self, family: Family, spec: Spec, overrides: Mapping[str, Any], field: str) -> Any:
+        def make() -> Any:
+            if overrides:
+                self.workload.add(spec.config)
+            return resolve_config(family, spec, overrides, field)
+
+        label = family.name, bool(spec.pretrained)
+        return self._once(make, label, spec.config or None, overrides or None)
+
+    def case(self, spec: Spec, index: int, parameters: Mapping[str, Any]) -> Case:
+        side, config, inputs = spec.candidates[0], spec.config or None, spec.inputs or None
+        shared = spec.model_dump_json(exclude=_APART, exclude_unset=True)
+        self.workload.add([parameters, shared, self._text(side)])
+        family = resolve_family(spec)
+
+        def resolved(side: Side, role: str) -> ResolvedSide:
+            make = partial(resolve_side, family, spec, side, role, self.config)
+            return self._once(make, (role, shared), side, config if side.config else None)
+
+        settings = self.config(family, spec, {}, "config")
+        sides = resolved(spec.reference, "reference"), resolved(side, "candidate")
+        if working_dtype := sides[1].implementation.working_dtype:
+            spec = changed(spec, {"dtype": working_dtype(sides[1].options)})
+        read_inputs = partial(validate, family.inputs, spec.inputs, "inputs")
+        given = self._once(read_inputs, ("inputs", family.name), inputs)
+        check_inputs(family, spec, settings, given)
+        whole = self._once(lambda: spec.model_dump_json(exclude=_APART), (shared, spec.dtype))
+        group = whole, spec.seed, self._text(config), self._text(inputs)
+        checks = partial(resolve_checks, spec, family.checks, sides)
+        return Case(
+            index=index,
+            group=self._groups.setdefault(group, len(self._groups)),
+            spec=spec,
+            parameters=parameters,
+            family=family,
+            config=settings,
+            inputs=given,
+            reference=sides[0],
+            candidate=sides[1],
+            checks=self._once(checks, "checks", *sides),
+            probes=self._once(partial(resolve_probes, spec), ("probes", shared)),
+        )
+
+    def _text(self, part: Side | Mapping[str, Any] | None) -> str:
+        def make() -> str:
+            return (
+                part.model_dump_json(exclude_unset=True)
+                if isinstance(part, Side)
+                else json.dumps(part)
             )
-        data[field] = _set(data.get(field), rest, copy.deepcopy(changes[key]), field)
-    return validate(Spec, data)
 
-
-def _set(holder: Any, path: list[str], value: Any, field: str) -> Any:
-    if not path:
-        return value
-    if field in ("reference", "candidate"):
-        if isinstance(holder, list):
-            return [_set(side, path, value, field) for side in holder]
-        holder = Side.prepare(holder)
-        path = path if canonical(path[0]) in Side.model_fields else ["options", *path]
-    elif field == "checks" and isinstance(holder, list):
-        holder = dict(check_entries(holder))
-    holder = holder if isinstance(holder, dict) else {}
-    return {**holder, path[0]: _set(holder.get(path[0]), path[1:], value, "")}
-
-
-def _combinations(
-    spec: Spec, indices: Iterator[int], wanted: frozenset[int] | None
-) -> Iterator[tuple[int, Spec, dict[str, Any]]]:
-    """Yield each wanted case's index, spec and parameters. Other cases are counted but not built,
-    so that a worker with a few cases of a large sweep does not pay for all of them."""
-    varies = any(canonical(key) == "candidate" for key in spec.matrix)
-    for values in itertools.product(*spec.matrix.values()):
-        parameters = dict(zip(spec.matrix, values, strict=True))
-        combined = changed(spec, parameters) if varies else spec
-        numbers = [next(indices) for _ in combined.candidates]
-        if wanted is not None and wanted.isdisjoint(numbers):
-            continue
-        combined = changed(spec, parameters) if parameters and not varies else combined
-        labels = _labels(combined.candidates)
-        for label, index, side in zip(labels, numbers, combined.candidates, strict=True):
-            if wanted is not None and index not in wanted:
-                continue
-            single = combined.model_copy(update={"candidate": side})
-            if len(labels) == 1 and "candidate" not in parameters:
-                yield index, single, parameters
-            else:
-                yield index, single, {**parameters, "candidate": label}
-
-
-def _settings(side: Side) -> dict[str, Any]:
-    data = side.model_dump(mode="json", exclude_unset=True, exclude={"name"})
-    return {**data.pop("config", {}), **data.pop("options", {}), **data}
-
-
-def _labels(sides: Sequence[Side]) -> list[str]:
-    """Variants of one implementation go by the settings in which they differ."""
-    labels, settings = [], [_settings(side) for side in sides] if sides[1:] else [{}]
-    for side, own in zip(sides, settings, strict=True):
-        alike = [each for s, each in zip(sides, settings, strict=True) if s.label == side.label]
-        differing = [f"{k}={v}" for k, v in own.items() if any(each.get(k) != v for each in alike)]
-        labels.append(f"{side.label} ({' '.join(differing)})" if differing else side.label)
-    repeated = {label for label, count in Counter(labels).items() if count > 1}
-    return [f"{label} #{at}" if label in repeated else label for at, label in enumerate(labels, 1)]
-
-
-def _resolve(spec: Spec, index: int, groups: dict[str, int], parameters: Mapping[str, Any]) -> Case:
-    family = resolve_family(spec)
-    config = resolve_config(family, spec, {}, "config")
-    reference = resolve_side(family, spec, spec.reference, "reference")
-    candidate = resolve_side(family, spec, spec.candidates[0], "candidate")
-    if working_dtype := candidate.implementation.working_dtype:
-        spec = changed(spec, {"dtype": working_dtype(candidate.options)})
-    check_inputs(family, spec, config, inputs := validate(family.inputs, spec.inputs, "inputs"))
-    shared = spec.model_dump_json(exclude={"candidate", "name"})
-    return Case(
-        index=index,
-        group=groups.setdefault(shared, len(groups)),
-        spec=spec,
-        parameters=parameters,
-        family=family,
-        config=config,
-        inputs=inputs,
-        reference=reference,
-        candidate=candidate,
-        checks=resolve_checks(spec, family.checks, (reference, candidate)),
-        probes=resolve_probes(spec),
-    )
+        return self._once(make, "text", part)

@@ -3,17 +3,22 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from parity.core.errors import SpecError, shown
 from parity.core.registry import MODELS
 from parity.core.settings import validate
-from parity.spec.cases import expand
+from parity.spec.cases import Case, check_count, count_cases, expand
 from parity.spec.paths import anchored
 from parity.spec.reader import MAX_BYTES, check_size, read_documents
 from parity.spec.schema import Spec
 
 Source = Spec | Mapping[str, Any] | Sequence[Spec | Mapping[str, Any]] | str | os.PathLike[str]
+
+
+class Checked(NamedTuple):
+    specs: list[Spec]
+    cases: list[Case]
 
 
 def parse_specs(content: bytes | str) -> list[Spec]:
@@ -23,15 +28,19 @@ def parse_specs(content: bytes | str) -> list[Spec]:
 
 def specs_from_data(documents: Sequence[object]) -> list[Spec]:
     """Specs from data that is already parsed, with every case checked. Touches no file."""
+    return checked_specs(documents).specs
+
+
+def checked_specs(documents: Sequence[object]) -> Checked:
     if not documents:
         raise SpecError.at("", "The list of specs is empty.")
     check_size(documents)
-    specs = [
-        _spec(document, f"[{number}]" if len(documents) > 1 else "")
-        for number, document in enumerate(documents)
-    ]
-    expand(specs)
-    return specs
+    check_count(count := len(documents))
+    specs = []
+    for number, document in enumerate(documents):
+        specs.append(_spec(document, f"[{number}]" if len(documents) > 1 else ""))
+        check_count(count := count - 1 + count_cases(specs[-1]))
+    return Checked(specs, expand(specs))
 
 
 def load_specs(source: Source) -> list[Spec]:

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from parity.spec.cases import Case, expand
 from parity.spec.optimizer import OptimizerSettings
 from parity.spec.schema import PythonModel, Spec
 
+_PLAIN = {type(None), str, int, bool, float, dict, list}
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?")
 
 
@@ -44,13 +46,17 @@ def local_paths(
 ) -> list[LocalPath]:
     """The paths that the specs would read or run. `pretrained` counts as a path, unless it looks
     like a hub name and nothing in `folder` has that name."""
-    cases = expand(specs, only)
-    return list(dict.fromkeys(path for case in cases for path in _paths(case, folder)))
+    return paths_of(expand(specs, only), folder)
+
+
+def paths_of(cases: Sequence[Case], folder: Path) -> list[LocalPath]:
+    seen: set[object] = set()
+    return list(dict.fromkeys(path for case in cases for path in _paths(case, folder, seen)))
 
 
 def candidate_code(case: Case) -> tuple[str, ...]:
     """The user's code that only the candidate runs."""
-    paths = _paths(case, Path(os.devnull))
+    paths = _paths(case, Path(os.devnull), set())
     return tuple(p.text for p in paths if p.is_code and p.field.startswith("candidate."))
 
 
@@ -60,8 +66,7 @@ def addresses(cases: Sequence[Case]) -> dict[str, str]:
         str(getattr(side.options, name)): f"{role}.{name}"
         for case in cases
         for role, side in (("reference", case.reference), ("candidate", case.candidate))
-        for name, info in type(side.options).model_fields.items()
-        if info.json_schema_extra == URL
+        for name in _urls(type(side.options))
     }
 
 
@@ -96,7 +101,8 @@ def with_paths(spec: Spec, paths: dict[tuple[str, str], str]) -> Spec:
     return validate(Spec, rewrite(spec.to_data(), ""))
 
 
-def _paths(case: Case, folder: Path) -> Iterator[LocalPath]:
+def _paths(case: Case, folder: Path, seen: set[object]) -> Iterator[LocalPath]:
+    """`seen` has the blocks of earlier cases, which are not searched again."""
     spec = case.spec
     if isinstance(spec.model, PythonModel):
         yield LocalPath("model.python", spec.model.python, True)
@@ -104,24 +110,41 @@ def _paths(case: Case, folder: Path) -> Iterator[LocalPath]:
         not _HUB_NAME.fullmatch(spec.pretrained) or os.path.lexists(folder / spec.pretrained)
     ):
         yield LocalPath("pretrained", spec.pretrained, False)
-    yield from _marked_paths(case.inputs, "inputs")
+    yield from _marked_paths(case.inputs, "inputs", seen)
     for role, side in (("reference", case.reference), ("candidate", case.candidate)):
         if side.spec.python:
             yield LocalPath(f"{role}.python", side.spec.python, True)
-        yield from _marked_paths(side.options, role)
-        optimizer = validate(OptimizerSettings, side.spec.optimizer)
-        yield from _marked_paths(optimizer, f"{role}.optimizer")
+        yield from _marked_paths(side.options, role, seen)
+        if side.spec.optimizer:
+            optimizer = validate(OptimizerSettings, side.spec.optimizer)
+            yield from _marked_paths(optimizer, f"{role}.optimizer", set())
     for name, settings in case.checks.items():
-        yield from _marked_paths(settings, f"checks.{name}")
-    yield from _marked_paths(spec, "")
+        yield from _marked_paths(settings, f"checks.{name}", seen)
+    yield from _marked_paths(spec, "", seen)
 
 
-def _marked_paths(block: BaseModel, prefix: str) -> Iterator[LocalPath]:
+def _marked_paths(block: BaseModel, prefix: str, seen: set[object]) -> Iterator[LocalPath]:
     """The paths in the fields marked `FILE` or `CODE`, at any depth."""
-    for name, info in type(block).model_fields.items():
-        value, extra = getattr(block, name), info.json_schema_extra
+    if (key := (prefix, id(block))) in seen:
+        return
+    seen.add(key)
+    marks = _marks(type(block))
+    for name, value in vars(block).items():
+        if type(value) in _PLAIN and (value is None or name not in marks):
+            continue
         field = f"{prefix}.{name}" if prefix else name
         if isinstance(value, BaseModel):
-            yield from _marked_paths(value, field)
-        elif value is not None and isinstance(extra, dict) and "local" in extra:
-            yield LocalPath(field, str(value), extra["local"] == "code")
+            yield from _marked_paths(value, field, seen)
+        elif name in marks:
+            yield LocalPath(field, str(value), marks[name] == "code")
+
+
+@cache
+def _urls(block: type[BaseModel]) -> list[str]:
+    return [name for name, info in block.model_fields.items() if info.json_schema_extra == URL]
+
+
+@cache
+def _marks(block: type[BaseModel]) -> dict[str, object]:
+    extras = ((name, info.json_schema_extra) for name, info in block.model_fields.items())
+    return {name: e["local"] for name, e in extras if isinstance(e, dict) and "local" in e}

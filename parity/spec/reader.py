@@ -13,6 +13,8 @@ from parity.core.errors import SpecError, shown
 MAX_BYTES = 2 * 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+_MAX_EXPANDED = 2 * MAX_BYTES
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 _TAG = "tag:yaml.org,2002:"
 
@@ -84,7 +86,7 @@ def _clean_pasted(text: str) -> str:
     indentation or after a line's key. Line numbers stay as they were."""
     if text.lstrip().startswith("```"):
         text = re.sub(r"(?m)^[ \t]*```\w*[ \t]*(?=\r?$)", "", text)
-    lead = r'(?m)^[ \xa0-]*+(?:"?[\w.-]++"?:[ \xa0]*+)?'
+    lead = r'(?m)^(?=.*\xa0)[ \xa0-]*+(?:"?[\w.-]++"?:[ \xa0]*+)?'
     return re.sub(lead, lambda match: match[0].replace("\xa0", " "), text)
 
 
@@ -112,6 +114,8 @@ def _parse(text: str) -> list[Any]:
 
 def _without_comments(text: str) -> str:
     """Remove the `//` and `/* */` comments that editors allow in JSON. Keeps line numbers."""
+    if "//" not in text and "/*" not in text:
+        return text
     token = r'"(?:[^"\\\n]|\\.)*+"?|(?<![^\s,{}\[\]])(//[^\n]*|/\*.*?(?:\*/|\Z))'
     return re.sub(token, lambda m: "\n" * m[1].count("\n") if m[1] else m[0], text, flags=re.S)
 
@@ -137,20 +141,28 @@ def _check_expanded_size(text: str) -> None:
 
 def check_size(document: object) -> None:
     """Refuse data that is too deep or too large, refers to itself, or cannot be stored."""
-    pending: list[tuple[object, int]] = [(document, 0)]
-    for _ in range(2 * MAX_VALUES):
-        if not pending:
+    level: list[Any] = [document]
+    values = characters = 0
+    for _ in range(MAX_DEPTH + 1):
+        values += len(level)
+        texts = [each for each in level if isinstance(each, str)]
+        characters += sum(map(len, texts))
+        below: list[Any] = []
+        for each in (each for each in level if not isinstance(each, str)):
+            if isinstance(each, int | bytes):
+                characters += each.bit_length() // 3 if isinstance(each, int) else len(each)
+            elif isinstance(each, list | tuple | set | Mapping):
+                below += [*each, *each.values()] if isinstance(each, Mapping) else each
+                if values + len(below) > 2 * MAX_VALUES:
+                    raise _too_many()
+        if characters > _MAX_EXPANDED:
+            limit = f"the limit of {_MAX_EXPANDED:,} characters"
+            raise SpecError.at("", f"With its aliases expanded, the spec is over {limit}.")
+        for text in filter(_NOT_TEXT.search, texts):
+            raise SpecError.at("", f"{shown(text)} holds a character that is not text. Remove it.")
+        if not (level := below):
             return
-        value, depth = pending.pop()
-        if depth > MAX_DEPTH:
-            raise _too_deep()
-        if isinstance(value, Mapping):
-            value = [*value, *value.values()]
-        if isinstance(value, list | tuple):
-            pending += [(item, depth + 1) for item in value]
-        elif isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
-            raise SpecError.at("", f"{shown(value)} holds a character that is not text. Remove it.")
-    raise _too_many()
+    raise _too_deep()
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

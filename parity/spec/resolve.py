@@ -1,6 +1,6 @@
 """Looks a spec's names up in the registries, and checks its settings against what they name."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -75,7 +75,10 @@ def implementations(family: Family) -> dict[str, Implementation]:
     return found
 
 
-def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedSide:
+def resolve_side(
+    family: Family, spec: Spec, side: Side, role: str, config_of: Callable[..., Any]
+) -> ResolvedSide:
+    """`config_of` is `resolve_config`, or remembers its results."""
     if side.kernelbench:
         _check_solution(spec, side, role)
         implementation = load(f"{_KERNELBENCH}:IMPLEMENTATION")
@@ -102,7 +105,7 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
             raise SpecError.at(f"{role}.{key}", "The bundle already fixes this. Remove it.")
     if side.bundle and (spec.data.inputs or spec.data.upstream):
         raise SpecError.at("data", "The bundle has its own inputs. Remove this, or record again.")
-    if role == "reference" and side.contract != Contract():
+    if role == "reference" and side.contract.model_fields_set and side.contract != Contract():
         raise SpecError.at("reference.contract", "A contract is the candidate's. Move it there.")
     if implementation.remote:
         _check_server(spec, side, role)
@@ -110,9 +113,10 @@ def resolve_side(family: Family, spec: Spec, side: Side, role: str) -> ResolvedS
         raise SpecError.at(f"{role}.ranks", objection)
     check_contract_dtype(side.contract, spec.dtype, f"{role}.contract")
     if side.config:
-        own = resolve_config(family, spec, side.config, f"{role}.config")
-        check_overrides(family, spec, resolve_config(family, spec, {}, "config"), own, role)
-    validate(OptimizerSettings, side.optimizer, f"{role}.optimizer")
+        own = config_of(family, spec, side.config, f"{role}.config")
+        check_overrides(family, spec, config_of(family, spec, {}, "config"), own, role)
+    if side.optimizer:
+        validate(OptimizerSettings, side.optimizer, f"{role}.optimizer")
     if implementation.lossy and not isinstance(spec.tolerance, Budget):
         raise SpecError.at(
             "tolerance",

@@ -1,6 +1,6 @@
 """The shape of a spec. What its names and settings mean is checked in `resolve`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
@@ -25,6 +25,17 @@ from parity.spec.tolerance import Budget, Tolerance, read_tolerance
 
 # The GPUs of the largest single machines.
 MOST_RANKS = 16
+# The largest sweep that we know of in use has 144 cases; a report of this many is about 100 MB.
+MAX_CASES = 5000
+# Of checks, probes and a matrix's keys: ten times as many as there are.
+_MOST_NAMES = 300
+# A model of 80 layers has about a thousand weights.
+_MOST_WEIGHTS = 20_000
+
+
+def _check_length(items: Sized, most: int) -> None:
+    if len(items) > most:
+        raise ValueError(f"It has {len(items):,} entries; the limit is {most:,}. Shorten it.")
 
 
 def _free_form(value: object) -> object:
@@ -132,7 +143,9 @@ class Side(Settings):
     weights: dict[str, WeightSource] = Field(
         default={}, description="For each renamed, transposed or fused parameter, its source."
     )
-    contract: Contract = Field(default=Contract(), description="What the candidate promises.")
+    contract: Contract = Field(
+        default_factory=lambda: _NO_CONTRACT, description="What the candidate promises."
+    )
     optimizer: Annotated[FreeForm, BeforeValidator(_optimizer)] = Field(
         default={}, description="Overrides of the training check's optimiser for this side."
     )
@@ -147,6 +160,8 @@ class Side(Settings):
         if not isinstance(value, Mapping):
             return value
         fields = {k: v for k, v in value.items() if canonical(str(k)) in cls.model_fields}
+        if isinstance(weights := fields.get("weights"), Mapping):
+            _check_length(weights, _MOST_WEIGHTS)
         inline = {k: v for k, v in value.items() if k not in fields}
         if inline and isinstance(options := fields.get("options") or {}, Mapping):
             fields["options"] = {**inline, **options}
@@ -155,6 +170,11 @@ class Side(Settings):
     @property
     def label(self) -> str:
         return self.name or PurePath(self.python or self.kernelbench or "default").name
+
+
+# Shared. Pydantic would copy a plain default for each spec, which is most of reading a small one.
+_NO_CONTRACT, _NO_DATA = Contract(), Data()
+_DEFAULT_SIDE = Side()
 
 
 def _names(value: object) -> object:
@@ -195,9 +215,13 @@ class Spec(Settings):
         description="`tiny` shrinks an architecture but still uses all its features.",
     )
     inputs: FreeForm = {}
-    data: Data = Field(default=Data(), description="Your own tensors, instead of random ones.")
-    reference: Side = Field(default=Side(), description="Default: the plain implementation.")
-    candidate: Side | list[Side] = Side()
+    data: Data = Field(
+        default_factory=lambda: _NO_DATA, description="Your own tensors, instead of random ones."
+    )
+    reference: Side = Field(
+        default_factory=lambda: _DEFAULT_SIDE, description="Default: the plain implementation."
+    )
+    candidate: Side | list[Side] = Field(default_factory=lambda: _DEFAULT_SIDE)
     dtype: Dtype = "float32"
     device: Device = "auto"
     mode: Annotated[Literal["eval", "train"], AnyCase] = "eval"
@@ -256,6 +280,7 @@ class Spec(Settings):
             return validate(Side, value)
         if not value:
             raise ValueError("The list is empty. Name a candidate, or leave the key out.")
+        _check_length(value, MAX_CASES)
         return [validate(Side, item, str(index)) for index, item in enumerate(value)]
 
     @field_validator("checks", mode="before")
@@ -265,6 +290,7 @@ class Spec(Settings):
         if isinstance(value, list | tuple):
             if not value:
                 raise ValueError("The list is empty. Name a check, or leave the key out.")
+            _check_length(value, _MOST_NAMES)
             if odd := [item for item in value if not isinstance(item, str | Mapping)]:
                 raise ValueError(f"Got {shown(odd[0])}, but a check's name is needed.")
         return value
@@ -277,6 +303,7 @@ class Spec(Settings):
         names = _names(value)
         if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
             raise ValueError(f"Got {shown(value)}. Write auto, none or a list of names.")
+        _check_length(names, _MOST_NAMES)
         names = [canonical(name) for name in names]
         # `[auto]` is not `auto`: as a list it also runs under a stated tolerance.
         if names == ["none"] or (names == ["auto"] and isinstance(value, str)):
@@ -288,6 +315,7 @@ class Spec(Settings):
     def _matrix(cls, value: object) -> object:
         if not isinstance(value, Mapping):
             return {} if value is None else value
+        _check_length(value, _MOST_NAMES)
         return {str(k): plain(v if isinstance(v, list | tuple) else [v]) for k, v in value.items()}
 
     @model_validator(mode="after")

@@ -8,6 +8,8 @@ class Scope(StrEnum):
 
     READ = "read"
     SUBMIT = "submit"
+    #: Also attach code to a spec.
+    CODE = "code"
     ADMIN = "admin"
 
     def allows(self, wanted: "Scope") -> bool:

@@ -13,12 +13,14 @@ from parity.spec.reader import MAX_BYTES
 
 from ..context import Service
 from ..errors import ApiError
-from ..jobs import lifecycle, queries
+from ..jobs import attachments, lifecycle, queries
 from ..jobs.needs import Label, Needs, VersionRange
+from ..jobs.progress import get_progress
 from ..jobs.submission import Submission, submit
 from ..notify.callbacks import check_callback
 from ..store.records import CaseRow, Job, Progress, State, Tags
-from ..web.guard import CurrentService, Reader, Submitter
+from ..web.guard import CurrentService, Reader, Submitter, check_may_attach
+from ..web.multipart import read_multipart, spec_of
 from ..web.problems import documented
 from ..web.requests import Cursor, Page, StrictQuery, read_body, specs_in
 
@@ -56,6 +58,14 @@ _BODY = {
     "schema": {"anyOf": [_SPEC, {"type": "array", "items": _SPEC}]},
     "example": {"model": "bert-attention", "config": {"hidden_size": 64, "num_attention_heads": 4}},
 }
+_FILE = {"type": "string", "format": "binary"}
+_FORM = {
+    "schema": {
+        "type": "object",
+        "required": ["spec"],
+        "properties": {"spec": {"type": "string"}, "file": {"type": "array", "items": _FILE}},
+    }
+}
 
 
 @router.post(
@@ -68,7 +78,11 @@ _BODY = {
     openapi_extra={
         "requestBody": {
             "required": True,
-            "content": {"application/json": _BODY, "application/yaml": _BODY},
+            "content": {
+                "application/json": _BODY,
+                "application/yaml": _BODY,
+                "multipart/form-data": _FORM,
+            },
         }
     },
 )
@@ -79,15 +93,29 @@ async def submit_job(
     query: Annotated[SubmitQuery, Query()],
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
 ) -> Response:
-    """Takes a spec, or a list of them, as JSON or YAML under any content type."""
-    body = await read_body(request, MAX_BYTES, "a spec")
+    """Takes a spec, or a list of them, as JSON or YAML under any content type. In a multipart
+    form it is the field `spec`, and any other files are attached to it."""
+    content_type, attached = request.headers.get("content-type", ""), []
+    if content_type.startswith("multipart/"):
+        form = await read_multipart(request)
+        body, content_type, attached = (
+            spec_of(form),
+            "",
+            [f for f in form.files if f.field != "spec"],
+        )
+    else:
+        body = await read_body(request, MAX_BYTES, "a spec")
 
     def accept() -> Job:
-        specs = specs_in(body, request.headers.get("content-type", ""))
+        if attached:
+            check_may_attach(service, caller)
+        specs, cases = specs_in(body, content_type)
         if query.callback is not None:
             check_callback(query.callback)
         submission = Submission(
             specs=specs,
+            cases=cases,
+            files=attachments.store_files(service, ((f.name, f.content) for f in attached)),
             tags=Tags.model_validate(query.model_dump()),
             needs=Needs(labels=sorted(query.label), versions=sorted(query.requires)),
             idempotency_key=idempotency_key,
@@ -96,7 +124,7 @@ async def submit_job(
         )
         return submit(service, submission)
 
-    job = await request.app.state.waiters.wait(await run_in_threadpool(accept), query.wait)
+    job = await request.app.state.waiters.wait(request, await run_in_threadpool(accept), query.wait)
     response = await run_in_threadpool(_detail, service, job)
     response.status_code = 200 if job.state.final and query.wait else 202
     response.headers["Location"] = f"/v1/jobs/{job.id}"
@@ -122,7 +150,7 @@ async def get_job(
 ) -> Response:
     """The job, with its progress or its report."""
     job = await run_in_threadpool(queries.read_job, service, id)
-    job = await request.app.state.waiters.wait(job, query.wait)
+    job = await request.app.state.waiters.wait(request, job, query.wait)
     return await run_in_threadpool(_detail, service, job)
 
 
@@ -162,7 +190,7 @@ def _detail(service: Service, job: Job) -> Response:
     progress = report = None
     try:
         with service.database.read() as connection:
-            progress = queries.get_progress(service, connection, job)
+            progress = get_progress(service, connection, job)
             if job.state == State.DONE:
                 report = queries.report_json(connection, job.id)
     except SQLAlchemyError:

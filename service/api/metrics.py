@@ -15,11 +15,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from parity.report.base import Verdict
 
 from ..context import Service
+from ..jobs.progress import Standing, stalled_jobs
 from ..jobs.queries import count_jobs
-from ..jobs.routing import list_workers, read_needs
 from ..store.columns import now
 from ..store.records import State
-from ..store.tables import jobs, shards
+from ..store.tables import jobs
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
@@ -31,39 +31,35 @@ class _Cluster(Collector):
     def collect(self) -> Iterator[Metric]:
         try:
             with self._service.database.read() as connection:
-                found = [*self._jobs(connection), *self._workers(connection)]
+                found = [
+                    *self._jobs(connection),
+                    *self._workers(Standing(self._service, connection)),
+                ]
         except SQLAlchemyError:
             found = []
         yield from found
         yield GaugeMetricFamily("parity_database_up", "Whether it answered.", int(bool(found)))
 
     def _jobs(self, connection: sa.Connection) -> Iterator[Metric]:
-        counts = count_jobs(connection)
-        statuses = [*(state for state in State if state != State.DONE), *Verdict]
+        counts = count_jobs(connection, stalled=stalled_jobs(self._service, connection))
+        statuses = [*(state for state in State if state != State.DONE), "stalled", *Verdict]
         yield _labelled("parity_jobs", "Stored jobs.", "status", {s: counts[s] for s in statuses})
         first = sa.select(jobs.c.created_at).where(jobs.c.state == State.QUEUED)
         oldest = connection.scalar(first.order_by(jobs.c.number).limit(1))
         age = (now() - oldest).total_seconds() if oldest else 0
         yield GaugeMetricFamily("parity_queue_age_seconds", "Of the oldest queued job.", age)
 
-    def _workers(self, connection: sa.Connection) -> Iterator[Metric]:
-        workers = list_workers(self._service, connection)
+    def _workers(self, standing: Standing) -> Iterator[Metric]:
+        workers = standing.workers
         states = Counter(dict.fromkeys(("live", "draining", "silent"), 0))
         states.update(
             "silent" if not w.live else "draining" if w.draining else "live" for w in workers
         )
         yield _labelled("parity_workers", "Known workers.", "state", states)
-        offers = [worker.offer for worker in workers if worker.live and not worker.draining]
-        slots = sum(offer.slots for offer in offers)
+        slots = sum(each.offer.slots for each in workers if each.live and not each.draining)
         yield GaugeMetricFamily("parity_slots", "Of the workers that take jobs.", slots)
-        busy = sum(len(worker.jobs) for worker in workers)
+        busy, blocked = len(standing.running), len(standing.blocked)
         yield GaugeMetricFamily("parity_slots_busy", "Shards that are running.", busy)
-        kinds = sa.select(shards.c.needs, shards.c.job_id).where(shards.c.state == "waiting")
-        waiting = connection.execute(kinds.distinct()).all()
-        unmet = {
-            kind for kind in {row.needs for row in waiting} if read_needs(kind).why_blocked(offers)
-        }
-        blocked = len({row.job_id for row in waiting if row.needs in unmet})
         yield GaugeMetricFamily("parity_jobs_blocked", "Jobs that no worker can take.", blocked)
 
 

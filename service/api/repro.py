@@ -52,7 +52,7 @@ async def get_reproduction(
     This needs the submit scope, because it runs a job and returns the candidate's source code.
     """
     repro_job = await run_in_threadpool(request_reproduction, service, id, index)
-    repro_job = await request.app.state.waiters.wait(repro_job, query.wait)
+    repro_job = await request.app.state.waiters.wait(request, repro_job, query.wait)
     if not repro_job.state.final:
         # `Refresh` makes a browser that followed a plain link try again by itself.
         headers = {"Retry-After": _RETRY_SECONDS, "Refresh": _RETRY_SECONDS}

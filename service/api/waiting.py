@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -30,7 +31,7 @@ class Waiters:
         self._closing = True
         self._wake(None)
 
-    async def wait(self, job: Job, seconds: float) -> Job:
+    async def wait(self, request: Request, job: Job, seconds: float) -> Job:
         loop, ended, started = asyncio.get_running_loop(), asyncio.Event(), time.monotonic()
 
         def wake() -> None:
@@ -48,6 +49,8 @@ class Waiters:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(ended.wait(), pause)
                 ended.clear()
+                if await request.is_disconnected():
+                    break
                 with suppress(SQLAlchemyError):  # The job is accepted; an outage only delays it.
                     job = await run_in_threadpool(read_job, self._service, job.id)
         finally:

@@ -14,7 +14,7 @@ import parity
 from parity.core.errors import Refusal, SpecError
 
 from ..errors import ApiError, SetupError
-from . import models, record, repositories, repro, run, serve, submit, tokens, upkeep
+from . import accept, models, record, repositories, repro, run, serve, submit, tokens, upkeep
 from .status import ExitStatus
 
 
@@ -47,7 +47,7 @@ def build_app() -> typer.Typer:
     )
     everyday = (run.run, submit.submit, models.models, serve.serve, serve.worker)
     maintenance = (upkeep.doctor, upkeep.backup, upkeep.restore, upkeep.prune)
-    for command in (*everyday, record.record, repro.repro, *maintenance):
+    for command in (*everyday, accept.accept, record.record, repro.repro, *maintenance):
         app.command()(command)
     app.add_typer(repositories.repositories, name="repo")
     app.add_typer(tokens.tokens, name="token")

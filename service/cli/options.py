@@ -1,5 +1,7 @@
 """Options that several commands take."""
 
+import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +15,17 @@ if TYPE_CHECKING:
 SpecFile = Annotated[
     Path,
     typer.Argument(metavar="SPEC", help="A JSON or YAML file, or - for standard input."),
+]
+JobFile = Annotated[
+    Path,
+    typer.Argument(
+        metavar="SPEC",
+        help="A JSON or YAML file, or - for standard input. Or KernelBench's tasks: a file, or a "
+        "folder that may hold the solutions too.",
+    ),
+]
+Solutions = Annotated[
+    Path | None, typer.Argument(metavar="[SOLUTIONS]", help="For KernelBench: a file or a folder.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON, and nothing else, to stdout.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
@@ -37,9 +50,27 @@ def service_at(data_dir: Path | None, *, create: bool = True) -> "Service":
     from ..startup import open_service
 
     settings = read_settings(Settings, data_dir=data_dir)
-    if not create and settings.database_url is None and not settings.database_file.exists():
-        raise SetupError(
-            f"There is no database in {settings.data_dir}. Name the service's with --data-dir or "
-            "PARITY_DATABASE_URL."
+    if settings.database_url is None and not settings.database_file.exists():
+        folder, named = settings.database_file.parent, "data_dir" in settings.model_fields_set
+        if not create or (not named and _is_serving_elsewhere()):
+            raise SetupError(
+                f"There is no database in {folder}. Name the service's with --data-dir or "
+                "PARITY_DATABASE_URL." + " To start a new one, name its folder." * create
+            )
+        print(
+            f"warning: Creating a new database in {folder}. A service that is already running "
+            "does not use it: name that one's with --data-dir or PARITY_DATABASE_URL.",
+            file=sys.stderr,
         )
     return open_service(settings)
+
+
+def _is_serving_elsewhere() -> bool:
+    """A token that is made in another database would leave that service open."""
+    import psutil
+
+    def serves(words: list[str]) -> bool:
+        return any(Path(a).name.startswith("parity") and b == "serve" for a, b in pairwise(words))
+
+    running = (each.info for each in psutil.process_iter(["cmdline", "cwd"]))
+    return any(serves(each["cmdline"] or []) and each["cwd"] != str(Path.cwd()) for each in running)

@@ -54,14 +54,19 @@ def add(
     callback: Annotated[
         str | None, typer.Option(metavar="URL", help="Notified whenever one of its jobs ends.")
     ] = None,
+    network: Annotated[
+        bool | None,
+        typer.Option(help="Let its jobs use the network.  [default: no, or as it was registered]"),
+    ] = None,
     data_dir: DataDir = None,
 ) -> None:
     """Register a repository, or replace its registration."""
     from pydantic import SecretStr, ValidationError
 
     from ..forges.app_tokens import app_login
-    from ..forges.repositories import Repository, default_api_url, register
+    from ..forges.repositories import Repository, default_api_url, find_repository, register
     from ..notify.callbacks import check_callback
+    from ..store.vault import NO_KEY
 
     if callback is not None:
         with _as_usage():
@@ -88,7 +93,11 @@ def add(
         app_login(repository)
     service = service_at(data_dir)
     with service.database.write() as connection:
-        register(connection, repository)
+        earlier = find_repository(connection, name)
+        network = bool(earlier and earlier.network) if network is None else network
+        register(connection, repository.model_copy(update={"network": network}))
+    if not service.settings.secret_key:
+        print(f"warning: {NO_KEY}", file=sys.stderr)
     secret = "its own secret" if secret_file else "the service's PARITY_WEBHOOK_SECRET"
     print(
         f"Registered {name} in {service.database.name}.\n"
@@ -103,7 +112,8 @@ def list_(data_dir: DataDir = None) -> None:
 
     with service_at(data_dir, create=False).database.read() as connection:
         for each in list_repositories(connection):
-            print(f"{each.name:<32} {each.forge:<7} {each.spec:<12} {each.clone_url}")
+            network = "  with the network" * each.network
+            print(f"{each.name:<32} {each.forge:<7} {each.spec:<12} {each.clone_url}{network}")
 
 
 @repositories.command()

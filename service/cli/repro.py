@@ -1,16 +1,16 @@
 """`parity repro`."""
 
-import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from parity.core.errors import Refusal, SpecError
 
 from .options import check_output
+from .reports import read_report
 from .run import read_specs, run_here
 
 if TYPE_CHECKING:
@@ -51,19 +51,13 @@ def repro(
 
 
 def _read(source: Path) -> tuple[list["Spec"], Path, "Report | None"]:
-    from pydantic import ValidationError
 
     from parity.core.registry import MODELS
     from parity.core.settings import canonical
-    from parity.report.schema import Report
     from parity.spec.loading import specs_from_data
 
-    if (document := _report_in(source)) is None:
+    if (report := read_report(source)) is None:
         return *read_specs(source), None
-    try:
-        report = Report.model_validate(document)
-    except ValidationError:
-        raise SpecError.at("", f"{source} is not a whole report. Give the spec instead.") from None
     documents = report.spec if isinstance(report.spec, list) else [report.spec]
     for model in (each.get("model") for each in documents):
         if isinstance(model, str) and canonical(model) not in MODELS:
@@ -73,16 +67,6 @@ def _read(source: Path) -> tuple[list["Spec"], Path, "Report | None"]:
                 "`parity.compare`, it does not hold its modules: write the case as a spec.",
             )
     return specs_from_data(documents), source.absolute().parent, report
-
-
-def _report_in(source: Path) -> Any:
-    """The report in a JSON file of a report or a job, or None. No size limit applies here."""
-    try:
-        document = json.loads(source.read_bytes()) if source.is_file() else None
-    except (OSError, ValueError, RecursionError):
-        return None
-    document = document.get("report", document) if isinstance(document, dict) else None
-    return document if isinstance(document, dict) and "verdict" in document else None
 
 
 def _choose(specs: list["Spec"], index: int | None, report: "Report | None") -> "Spec":

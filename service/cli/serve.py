@@ -20,6 +20,9 @@ Folders = Annotated[
     list[Path] | None,
     typer.Option("--allow", metavar="DIR", help="A folder whose code and files specs may name."),
 ]
+RunUploads = Annotated[
+    bool, typer.Option("--run-uploads", help="Run the code that is sent with specs, in a sandbox.")
+]
 
 
 def serve(
@@ -29,13 +32,20 @@ def serve(
     allow: Folders = None,
     slots: Slots = None,
     label: Labels = None,
+    run_uploads: RunUploads = False,
     with_worker: Annotated[
         bool, typer.Option("--worker/--no-worker", help="Also run jobs in this process.")
     ] = True,
 ) -> None:
     """Serve the API and the dashboard, with a worker."""
     settings = _settings(
-        host=host, port=port, data_dir=data_dir, allowed_folders=allow, slots=slots, labels=label
+        host=host,
+        port=port,
+        data_dir=data_dir,
+        allowed_folders=allow,
+        slots=slots,
+        labels=label,
+        run_uploads=run_uploads or None,
     )
     listener = _bind(settings)
     settings = settings.model_copy(update={"port": listener.getsockname()[1]})
@@ -43,10 +53,20 @@ def serve(
 
 
 def worker(
-    data_dir: DataDir = None, allow: Folders = None, slots: Slots = None, label: Labels = None
+    data_dir: DataDir = None,
+    allow: Folders = None,
+    slots: Slots = None,
+    label: Labels = None,
+    run_uploads: RunUploads = False,
 ) -> None:
     """Run jobs from the database that PARITY_DATABASE_URL names."""
-    settings = _settings(data_dir=data_dir, allowed_folders=allow, slots=slots, labels=label)
+    settings = _settings(
+        data_dir=data_dir,
+        allowed_folders=allow,
+        slots=slots,
+        labels=label,
+        run_uploads=run_uploads or None,
+    )
     _run(settings, None, with_worker=True)
 
 

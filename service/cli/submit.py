@@ -11,13 +11,11 @@ import typer
 from parity.core.errors import Refusal
 
 from ..errors import SetupError
-from .options import AsJson, Quiet, RequiredLabels, SpecFile
+from .options import AsJson, JobFile, Quiet, RequiredLabels, Solutions
 from .outputs import Html, Junit, Markdown, Outputs
 from .run import read_specs
 
 if TYPE_CHECKING:
-    from parity.spec.schema import Spec
-
     from ..client import Client
     from .progress import ProgressLine
 
@@ -25,7 +23,8 @@ Tag = Annotated[str | None, typer.Option(help="A tag for the job. In CI it is de
 
 
 def submit(
-    spec: SpecFile,
+    spec: JobFile,
+    solutions: Solutions = None,
     server: Annotated[
         str, typer.Option(metavar="URL", envvar="PARITY_SERVER", help="PARITY_TOKEN is sent to it.")
     ] = "http://127.0.0.1:8000",
@@ -52,10 +51,14 @@ def submit(
     patience: Annotated[
         float, typer.Option(metavar="SECONDS", min=0, help="How long an outage may last.")
     ] = 60,
+    attach: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A file that the code reads, such as a .cu source."),
+    ] = None,
     quiet: Quiet = False,
 ) -> None:
-    """Run a spec on a server."""
-    specs, folder = read_specs(spec)
+    """Run a spec on a server, with its own Python files."""
+    specs, folder = read_specs(spec, solutions)
     outputs = Outputs(as_json=as_json, html=html, junit=junit, markdown=markdown)
     if outputs.files and not wait:
         raise SetupError("There is no report to write with --no-wait. Leave that out.")
@@ -66,14 +69,16 @@ def submit(
     from ..client import Client
     from .ci import ci_tags
     from .progress import ProgressLine
+    from .sending import send_specs
 
     progress = ProgressLine(quiet)
     client = Client(server, os.environ.get("PARITY_TOKEN"), patience, progress.say)
     options = {"repository": repository, "commit": commit, "branch": branch, "callback": callback}
     query = ci_tags().model_dump(exclude_none=True) | {k: v for k, v in options.items() if v}
     query |= {"label": label or [], "requires": requires or []}
-    data = [_for_server(each, folder, client).to_data() for each in specs]
-    job = client.submit(data, query, idempotency_key or os.urandom(16).hex())
+    job = send_specs(
+        client, specs, folder, attach or [], query, idempotency_key or os.urandom(16).hex()
+    )
     url = f"{client.url}/jobs/{job['id']}"
     progress.say(f"Submitted {url}")
     if not wait:
@@ -84,24 +89,6 @@ def submit(
     if job["state"] != "done":
         raise Refusal(f"The job has no report. {job['summary']}")
     outputs.deliver(Report.model_validate(job["report"]), url)
-
-
-def _for_server(spec: "Spec", folder: Path, client: "Client") -> "Spec":
-    """Rewrite the spec's paths for the server.
-
-    Local data files are uploaded. Local code and folders get absolute paths, which works if the
-    server shares them. A path that does not exist here is left for the server to find.
-    """
-    from parity.spec.paths import local_paths, with_paths
-
-    paths = {}
-    for local in local_paths([spec], folder):
-        path, key = local.under(folder), (local.field.rpartition(".")[2], local.text)
-        if os.path.isfile(path) and not local.is_code:  # noqa: PTH113 (never raises)
-            paths[key] = client.upload(path)
-        elif os.path.exists(path):  # noqa: PTH110
-            paths[key] = str(path) + local.text.removeprefix(local.written_path)
-    return with_paths(spec, paths) if paths else spec
 
 
 def _follow(client: "Client", job: dict[str, Any], progress: "ProgressLine") -> dict[str, Any]:

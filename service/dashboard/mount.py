@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..context import Service
 from ..web.problems import as_problem
 from .pages import (
+    accepted,
     api_reference,
     case,
     compare,
@@ -69,7 +70,7 @@ def mount_dashboard(app: FastAPI, service: Service) -> None:
     """Called once, after the API's routes are in place."""
     app.state.templates = environment(urlsplit(service.settings.base_url).path)
     app.state.templates.globals["static_digest"] = _static_digest()
-    pages = (jobs, job, case, reproduction, new_job, history, compare, operations)
+    pages = (jobs, job, case, accepted, reproduction, new_job, history, compare, operations)
     for part in (*pages, session, api_reference):
         app.include_router(part.router)
     app.mount("/static", StaticFiles(directory=STATIC))

@@ -1,6 +1,6 @@
 """Database queries that only the dashboard needs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -37,10 +37,13 @@ class Novelty:
     baseline: int
 
 
-def with_status(status: str | None) -> Conditions:
+def with_status(status: str | None, stalled: Collection[str] = ()) -> Conditions:
     if status is None:
         return []
-    return [jobs.c["verdict" if status in tuple(Verdict) else "state"] == status]
+    if status == "stalled":
+        return [jobs.c.id.in_(stalled)]
+    has_it = jobs.c["verdict" if status in tuple(Verdict) else "state"] == status
+    return [has_it, jobs.c.id.not_in(stalled)] if stalled else [has_it]
 
 
 def matching(connection: sa.Connection, text: str | None) -> Conditions:

@@ -22,11 +22,12 @@ from ..access.scopes import Scope
 from ..access.tokens import Caller
 from ..errors import ApiError
 from ..jobs.planning import digest
+from ..web.multipart import MAX_FIELDS, read_multipart
 from ..web.problems import ProblemDetails, as_problem
 from ..web.requests import StrictQuery, read_body
 
-# The largest model's form has about 60 fields.
-_MAX_FIELDS = 500
+#: The form field that takes files.
+FILES = "file"
 
 
 def root(request: Request) -> str:
@@ -118,12 +119,18 @@ class PageQuery(StrictQuery):
 
 
 async def _read_form(request: Request) -> MultiDict:
+    """Its values are text, but for a `File` under `FILES`."""
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        form = await read_multipart(request)
+        return MultiDict(
+            [*form.fields.multi_items(), *((f.field, f) for f in form.files if f.field == FILES)]
+        )
     # Percent-encoding makes a spec up to three times as long.
     body = await read_body(request, 3 * MAX_BYTES, "a form")
     try:
-        return MultiDict(parse_qsl(body.decode(), max_num_fields=_MAX_FIELDS))
+        return MultiDict(parse_qsl(body.decode(), max_num_fields=MAX_FIELDS))
     except ValueError:
-        detail = f"A form is URL-encoded UTF-8 with at most {_MAX_FIELDS} fields; this is not."
+        detail = f"A form is URL-encoded UTF-8 with at most {MAX_FIELDS} fields; this is not."
         raise ApiError(400, "invalid-form", detail) from None
 
 

@@ -12,6 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from parity import __version__
 from parity.report import summary
+from parity.report.accepting import described
 
 from . import wording
 from .charts import curves, difference, ratios, values
@@ -60,6 +61,7 @@ def environment(root: str = "") -> Environment:
         SYMBOLS=wording.SYMBOLS,
         VERDICTS=cases.VERDICTS,
         curves=curves,
+        described=described,
         difference=difference,
         ratios=ratios,
         three_pictures=values.three_pictures,

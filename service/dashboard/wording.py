@@ -18,6 +18,7 @@ SYMBOLS = {
     "inconclusive": "?",
     "queued": "○",
     "running": "▸",
+    "stalled": "‖",
     "cancelled": "⊘",
 }
 KINDS = {

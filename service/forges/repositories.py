@@ -2,6 +2,7 @@
 
 import re
 from pathlib import PurePosixPath
+from typing import Any
 
 import httpx
 import sqlalchemy as sa
@@ -13,6 +14,7 @@ from ..errors import ApiError, SetupError
 from ..jobs.needs import Label
 from ..store.records import Record
 from ..store.tables import deliveries, repositories
+from ..store.vault import Vault, is_encrypted
 from .protocols import FORGES
 from .protocols.base import Forge
 
@@ -35,6 +37,8 @@ class Repository(Record):
     context: str = Field(default="parity", pattern=r"^[ -~]{1,100}$")
     labels: list[Label] = []
     callback: str | None = None
+    #: Whether its jobs have the network in the sandbox.
+    network: bool = False
 
     @property
     def key(self) -> str:
@@ -59,10 +63,11 @@ def default_api_url(forge: str, name: str, clone_url: str) -> str:
 def register(connection: sa.Connection, repository: Repository) -> None:
     """Add the repository, or replace its registration."""
     _check(repository)
+    vault = Vault.of(connection)
     columns = repository.model_dump() | {
         "api_url": repository.api_url.rstrip("/"),
-        "token": repository.token.get_secret_value(),
-        "secret": repository.secret and repository.secret.get_secret_value(),
+        "token": vault.encrypt(repository.token.get_secret_value()),
+        "secret": repository.secret and vault.encrypt(repository.secret.get_secret_value()),
     }
     earlier = find_repository(connection, repository.name, lock=True)
     if earlier is None:
@@ -86,14 +91,21 @@ def unregister(connection: sa.Connection, name: str) -> None:
 
 def list_repositories(connection: sa.Connection) -> list[Repository]:
     rows = connection.execute(repositories.select().order_by(repositories.c.key))
-    return [Repository.model_validate(row) for row in rows]
+    return [_decrypted(connection, row) for row in rows]
 
 
 def find_repository(connection: sa.Connection, name: str, lock: bool = False) -> Repository | None:
     """With `lock`, its deliveries and approvals wait for this transaction."""
     query = repositories.select().where(repositories.c.key == name.lower())
     row = connection.execute(query.with_for_update() if lock else query).first()
-    return None if row is None else Repository.model_validate(row)
+    return None if row is None else _decrypted(connection, row)
+
+
+def _decrypted(connection: sa.Connection, row: sa.Row[Any]) -> Repository:
+    """Without their key, its token and secret stay encrypted. It can still be listed or removed."""
+    decrypt = Vault.of(connection).decrypt
+    secrets = {"token": decrypt(row.token), "secret": row.secret and decrypt(row.secret)}
+    return Repository.model_validate({**row._mapping, **secrets})
 
 
 def get_repository(connection: sa.Connection, name: str, lock: bool = False) -> Repository:
@@ -108,7 +120,8 @@ def get_repository(connection: sa.Connection, name: str, lock: bool = False) -> 
 
 def own_secrets(connection: sa.Connection, forge: str) -> set[str]:
     query = sa.select(repositories.c.secret).where(repositories.c.forge == forge)
-    return set(filter(None, connection.scalars(query)))
+    secrets = map(Vault.of(connection).decrypt, filter(None, connection.scalars(query)))
+    return {secret for secret in secrets if not is_encrypted(secret)}
 
 
 def _check(repository: Repository) -> None:

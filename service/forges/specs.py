@@ -3,36 +3,57 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from parity.core.errors import Refusal, SpecError, describe, shown
+from parity.spec.cases import expand
 from parity.spec.loading import parse_specs
 from parity.spec.paths import LocalPath, local_paths, with_paths
 from parity.spec.reader import MAX_BYTES
 from parity.spec.schema import Spec
 
 from ..context import Service
-from ..jobs.confinement import is_interpreter
+from ..hosts import is_listed
+from ..jobs.confinement import access_needed, is_interpreter
+from ..jobs.needs import Access, offers_path
+from ..jobs.routing import live_workers
 from ..settings import WebhookSettings, read_settings
-from ..store.records import Job
+from ..store.records import Job, Offer
 from ..store.uploads import PREFIX
 from .checkout import check_out
 from .repositories import find_repository
 from .source import Source
 
 
-def fetch_specs(service: Service, job: Job, folder: Path) -> list[Spec]:
+class Fetched(NamedTuple):
+    specs: list[Spec]
+    needs: Access
+    #: Whether the repository's jobs may use the network.
+    network: bool
+
+
+def fetch_specs(service: Service, job: Job, folder: Path) -> Fetched:
     """Put the files of `job.source` in the empty `folder`, and return its specs."""
     source = Source.model_validate(job.source)
     with service.database.read() as connection:
         repository = find_repository(connection, source.repository)
+        offers = [worker.offer for worker in live_workers(service, connection)]
     if repository is None:
         raise Refusal(f"{source.repository} is no longer registered.")
     check_out(repository, source, folder, read_settings(WebhookSettings).fetch_timeout)
-    return read_checkout_specs(folder, repository.spec, service.settings.allowed_folders)
+    specs = read_checkout_specs(folder, repository.spec, service.settings.allowed_folders, offers)
+    needs = access_needed(expand(specs), None, offers)
+    # To wait for what no worker allows would hide the mistake, so that is left to be refused.
+    hosts = [h for h in needs.hosts if any(is_listed(h, offer.hosts) for offer in offers)]
+    paths = [p for p in needs.paths if any(offers_path(offer, p) for offer in offers)]
+    return Fetched(specs, Access(paths=paths, hosts=hosts), repository.network)
 
 
-def read_checkout_specs(checkout: Path, name: str, folders: Sequence[Path]) -> list[Spec]:
-    """The specs in the file `name`, with paths relative to the top of the checkout.
+def read_checkout_specs(
+    checkout: Path, name: str, folders: Sequence[Path], offers: Sequence[Offer] = ()
+) -> list[Spec]:
+    """The specs in the file `name`, with paths relative to the top of the checkout. A path in a
+    folder that only another worker's offer has is left for that worker to check.
 
     Symbolic links that lead outside are then deleted, because code and model folders can open files
     that no spec names. Raises `Refusal` with the cause.
@@ -50,7 +71,9 @@ def read_checkout_specs(checkout: Path, name: str, folders: Sequence[Path]) -> l
         paths = {}
         for local in local_paths(specs, file.parent):
             path = local.under(file.parent)
-            _check(local, path, checkout, allowed, escaping)
+            elsewhere = any(offers_path(offer, local.written_path) for offer in offers)
+            if _within(path, allowed) or not elsewhere:
+                _check(local, path, checkout, allowed, escaping)
             if file.parent != checkout and path.is_relative_to(checkout):
                 moved = f"./{path.relative_to(checkout)}{local.text[len(local.written_path) :]}"
                 paths[local.field.rpartition(".")[2], local.text] = moved

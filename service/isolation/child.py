@@ -1,6 +1,7 @@
 """The process that runs a job. It reads one request, and writes a line for each event: the kind, a
 space, and JSON. Pickle would be unsafe, because users' code runs in this process."""
 
+import base64
 import ctypes
 import faulthandler
 import json
@@ -8,7 +9,9 @@ import os
 import select
 import signal
 import socket
+import subprocess
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +24,7 @@ from parity.core.registry import load
 from parity.core.settings import validate
 from parity.report.progress import Event, Provisional, Stage
 from parity.report.schema import Environment
+from parity.spec.cases import expand
 from parity.spec.schema import Spec
 
 from . import WARM_UP
@@ -29,7 +33,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _WARM_UP_SPEC = {"model": "bert-attention", "device": "cpu"}
 
 
-def main(descriptor: int) -> NoReturn:
+def main(descriptor: int, request: bytes = b"") -> NoReturn:
     _set_up_process()
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
@@ -37,9 +41,11 @@ def main(descriptor: int) -> NoReturn:
     def send(kind: str, text: str) -> None:
         channel.sendall(f"{kind} {text}\n".encode())
 
-    if request := _await_request(channel):
+    if request := request or _await_request(channel):
         try:
-            _run(json.loads(request), send)
+            if (asked := json.loads(request)).get("sandbox"):
+                _enter_sandbox(asked, channel)
+            _run(asked, send)
             last = "end", "null"
         except SpecError as error:
             last = "refused", json.dumps([asdict(problem) for problem in error.problems])
@@ -60,6 +66,23 @@ def _await_request(channel: socket.socket) -> bytes:
         channel.recv(1)
         _warm_up(channel)
     return channel.makefile("rb").readline()
+
+
+def _enter_sandbox(request: dict[str, Any], channel: socket.socket) -> NoReturn:
+    """Become the sandbox in which the request is run, and start the candidate's beside it."""
+    sandbox = request.pop("sandbox")
+    os.write(stored := os.memfd_create("request"), json.dumps(request).encode())
+    os.lseek(stored, 0, os.SEEK_SET)
+    passed = [channel.fileno(), stored]
+    if sandbox["candidate"]:
+        near, far = socket.socketpair()
+        command = [*sandbox["candidate"], str(far.fileno())]
+        subprocess.Popen(command, env=sandbox["variables"], pass_fds=[far.fileno()])
+        passed.append(near.fileno())
+    for descriptor in passed:
+        os.set_inheritable(descriptor, True)
+    command = [*sandbox["judge"], *map(str, passed)]
+    os.execvpe(command[0], command, sandbox["variables"])
 
 
 class _RequestArrived(BaseException):
@@ -121,8 +144,13 @@ def _run(request: dict[str, Any], send: Callable[[str, str], None]) -> None:
     os.chdir(request["folder"])
     sys.path[:0] = request["import_path"]
     specs = [validate(Spec, data) for data in request["specs"]]
-    if request["bundle"]:
-        load("parity.repro:write_bundle")(specs[0], Path(request["bundle"]))
+    if request["task"] == "fetch":
+        load("parity.models.pretrained:fetch_checkpoints")(expand(specs, request["only"]))
+    elif request["task"] == "bundle":
+        with tempfile.NamedTemporaryFile() as file:
+            load("parity.repro:write_bundle")(specs[0], Path(file.name))
+            while part := file.read(2**20):
+                send("file", base64.b64encode(part).decode())
     else:
         run_specs(
             specs,

@@ -47,7 +47,16 @@ def job_environment(threads: int, extra: Collection[str]) -> dict[str, str]:
         for name, value in os.environ.items()
         if name in extra or (_PASSED.fullmatch(name) and not _SECRET.search(name))
     }
-    return passed | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+    return _DEFAULTS | passed | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+
+
+def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
+    """A proxy's address may hold a password too."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if not (_SECRET.search(name) or name.upper().endswith("_PROXY"))
+    }
 
 
 class Child:
@@ -57,7 +66,7 @@ class Child:
         self.status, self.events, self.output = status, events, output
         self.process: psutil.Process | None = None
         self.exit_code: int | None = None
-        self.gone = self.warmed_up = False
+        self.gone = self.warmed_up = self.in_sandbox = False
         self._descendants: list[psutil.Process] = []
         self._listed_at = time.monotonic()
 
@@ -74,7 +83,9 @@ class Child:
                 except psutil.NoSuchProcess:
                     self.gone = True
             else:
-                self.exit_code, self.gone = number, True
+                # As a shell does, bubblewrap adds 128 to the signal that ended its program.
+                by_signal = self.in_sandbox and number > 128
+                self.exit_code, self.gone = 128 - number if by_signal else number, True
 
     def memory(self) -> int:
         """Resident bytes. A limit on address space would not do: CUDA reserves terabytes."""

@@ -1,11 +1,13 @@
 """Watches a job's process, and turns each way that it can die into an `error` case."""
 
+import base64
 import json
 import os
 import selectors
 import signal
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -13,18 +15,25 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from parity.core.errors import Problem, SpecError
 from parity.report.assembly import error_case
 from parity.report.progress import Event, Provisional, Stage
 from parity.report.schema import CaseError, CaseReport, Environment
 from parity.report.summary import size
 from parity.spec.cases import Case, expand
+from parity.spec.paths import candidate_code
 from parity.spec.schema import Spec
 
 from .processes import Child, WarmParent
+from .sandbox import Sandbox
 
 # A process fills fresh memory at a few GB a second, so it overshoots its limit by under 0.5 GB.
 _TICK_SECONDS = 0.1
+# A case of an 8B model with all its tensors is a few MB.
+_LONGEST_LINE = 2**27
+_STAGE = TypeAdapter(Stage)
 #: An engine event, bytes that the process printed, or None as a regular tick.
 Update = Event | bytes | None
 
@@ -34,6 +43,19 @@ class Limits:
     #: Applies to each case, not the whole job: a long sweep is not a hang.
     seconds: float | None = None
     memory: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sandboxes:
+    #: For the reference and the judge; and for the candidate too, unless that has its own.
+    judge: Sandbox
+    candidate: Sandbox | None
+    #: The specs' checkpoints must first be fetched, outside.
+    fetches_models: bool
+
+
+class _FilePart(bytes):
+    """Of the file that the process has made."""
 
 
 class ProcessDied(Exception):
@@ -53,19 +75,33 @@ class Supervisor:
     threads: int | None = None
     #: Which of the worker's slots it runs in.
     slot: int | None = None
+    sandboxes: Sandboxes | None = None
 
     def updates(self, only: Sequence[int]) -> Generator[Update, None, None]:
         """Gives exactly one final `CaseReport` for each of `only`, unless the engine raises
         `SpecError`. Closing the iterator kills the process."""
-        remaining = dict.fromkeys(only)
-        while remaining:
-            yield from self._one_process(remaining)
+        yield from self._fetch_models(only)
+        # No candidate shares its process with another's code.
+        groups: dict[tuple[str, ...], dict[int, None]] = {(): dict.fromkeys(only)}
+        if self.sandboxes and self.sandboxes.candidate:
+            groups = defaultdict(dict)
+            for case in expand(self.specs, only):
+                groups[candidate_code(case)][case.index] = None
+        for code, remaining in groups.items():
+            while remaining:
+                yield from self._one_process(remaining, apart=bool(code))
 
-    def _one_process(self, remaining: dict[int, None]) -> Iterator[Update]:
+    def _fetch_models(self, only: Sequence[int] | None) -> Iterator[Update]:
+        if self.sandboxes and self.sandboxes.fetches_models:
+            request = self._request("fetch", only)
+            request.update(sandbox=None, import_path=[])
+            yield from _watch(self.parent.fork(), request, self.limits)
+
+    def _one_process(self, remaining: dict[int, None], *, apart: bool) -> Iterator[Update]:
         """Takes at least one case out of `remaining`."""
         stage, provisional, cause = None, None, "The process ended without a result."
         try:
-            request = self._request(given := list(remaining))
+            request = self._request("run", given := list(remaining), apart=apart)
             with closing(_watch(self.parent.fork(), request, self.limits)) as updates:
                 for update in updates:
                     if isinstance(update, Provisional):
@@ -91,13 +127,29 @@ class Supervisor:
         yield f"{report.name}: {cause}\n".encode(errors="replace")
         yield report
 
-    def write_bundle(self, destination: Path) -> Generator[Update, None, None]:
+    def write_bundle(self, destination: Path, most: int) -> Generator[Update, None, None]:
         """Write the reproduction of the only case, or raise `ProcessDied` or `SpecError`."""
-        return _watch(self.parent.fork(), self._request([], str(destination)), self.limits)
+        yield from self._fetch_models(None)
+        updates = _watch(self.parent.fork(), self._request("bundle", None), self.limits)
+        with closing(updates), destination.open("wb") as file:
+            for update in updates:
+                if not isinstance(update, _FilePart):
+                    yield update
+                elif file.write(update) and file.tell() > most:
+                    raise ProcessDied(f"It is over {size(most)} (PARITY_MAX_UPLOAD_SIZE).")
 
-    def _request(self, only: list[int], bundle: str | None = None) -> dict[str, Any]:
+    def _request(
+        self, task: str, only: Sequence[int] | None, apart: bool = False
+    ) -> dict[str, Any]:
+        boxes = self.sandboxes
         return {
-            "bundle": bundle,
+            "task": task,
+            "sandbox": boxes
+            and {
+                "judge": boxes.judge.command("judge"),
+                "candidate": apart and boxes.candidate and boxes.candidate.command("candidate"),
+                "variables": boxes.judge.variables,
+            },
             "specs": [spec.to_data() for spec in self.specs],
             "only": only,
             "memory": self.limits.memory,
@@ -130,6 +182,7 @@ def _watch(child: Child, request: dict[str, Any], limits: Limits) -> Generator[U
             child.read_status()
             if child.gone:
                 raise ProcessDied("The engine could not be started. Run `parity doctor`.")
+            child.in_sandbox = bool(request.get("sandbox"))
             child.events.sendall(json.dumps(request).encode() + b"\n")
             selector.register(child.output, selectors.EVENT_READ)
             selector.register(child.events, selectors.EVENT_READ)
@@ -155,6 +208,8 @@ def _follow(child: Child, selector: selectors.BaseSelector, limits: Limits) -> I
             yield _receive(child.output, selector)
         if child.events in ready:
             pending += (received := _receive(child.events, selector))
+            if len(pending) > _LONGEST_LINE:
+                raise ProcessDied("The process sent a result that is too large.")
             if b"\n" in received:
                 *lines, pending = pending.split(b"\n")
                 for line in lines:
@@ -201,19 +256,21 @@ def _drain(output: FileIO) -> Iterator[bytes]:
         yield os.read(output.fileno(), 2**20)
 
 
-def _decode(line: bytearray) -> Event | None:
+def _decode(line: bytearray) -> Event | _FilePart | None:
     """None for the line that says all is done."""
     kind, _, text = line.partition(b" ")
     try:
         match bytes(kind):
             case b"stage":
-                return Stage(**json.loads(text))
+                return _STAGE.validate_json(text)
             case b"case":
                 return CaseReport.model_validate_json(text)
             case b"provisional":
                 return Provisional.model_validate_json(text)
             case b"environment":
                 return Environment.model_validate_json(text)
+            case b"file":
+                return _FilePart(base64.b64decode(text))
             case b"end":
                 return None
         detail = json.loads(text)

@@ -20,7 +20,8 @@ from ..logs import job_context, log
 from ..store.columns import now
 from ..store.records import Job, State
 from ..store.tables import cases, documents, jobs, shards
-from .queries import FOUND, get_case, list_cases, no_such_job, select_job
+from .progress import FOUND
+from .queries import get_case, get_outlines, list_cases, no_such_job, select_job
 from .routing import dispatch
 
 _ROWS = TypeAdapter(list[TensorRow])
@@ -70,10 +71,9 @@ def _assembled(
 ) -> Report:
     """From the `whole` cases, or else from the stored ones without their tensors."""
     document = connection.execute(documents.select().where(documents.c.job_id == job.id)).one()
-    outlines = sa.select(cases.c.outline).where(cases.c.job_id == job.id)
     return assemble(
         document.resolved or {},
-        whole or [CaseReport.model_validate_json(each) for each in connection.scalars(outlines)],
+        whole or get_outlines(connection, job.id),
         Environment.model_validate_json(document.environment or "{}"),
         ((job.finished_at or now()) - (job.started_at or job.finished_at or now())).total_seconds(),
     )

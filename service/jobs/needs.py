@@ -1,6 +1,7 @@
 """What a job asks of a worker, and whether a worker's offer meets it."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -12,6 +13,7 @@ from parity.core.errors import SpecError, shown
 from parity.report.summary import size
 from parity.spec.cases import Case
 
+from ..hosts import is_listed
 from ..store.records import Offer, Record
 
 # Estimates are rough anyway. Rounding keeps the distinct needs few, and routing scans each one.
@@ -30,7 +32,41 @@ Label = Annotated[str, Field(min_length=1, max_length=100)]
 VersionRange = Annotated[str, Field(max_length=100), AfterValidator(_requirement)]
 
 
-class Needs(Record):
+class Access(Record):
+    """What a worker must allow the job."""
+
+    #: Absolute paths, each of which must lie in one of its folders.
+    paths: list[str] = []
+    #: Its first folder, from which relative paths start. Empty if any will do.
+    start: str | None = None
+    hosts: list[str] = []
+    uploads: bool = False
+
+    def forbidden(self, offer: Offer) -> list[str]:
+        other_start = self.start is not None and not any(
+            self.start in ("", f) for f in offer.folders[:1]
+        )
+        return [
+            *(
+                f"an allowed folder with {path}"
+                for path in self.paths
+                if not offers_path(offer, path)
+            ),
+            *([f"{self.start or 'a folder'} as its first allowed folder"] * other_start),
+            *(
+                f"the allowed host {host}"
+                for host in self.hosts
+                if not is_listed(host, offer.hosts)
+            ),
+            *(["--run-uploads"] * (self.uploads and not offer.uploads)),
+        ]
+
+
+def offers_path(offer: Offer, path: str | Path) -> bool:
+    return any(Path(path).is_relative_to(folder) for folder in offer.folders)
+
+
+class Needs(Access):
     labels: list[Label] = []
     versions: list[VersionRange] = []
     devices: list[str] = []
@@ -55,6 +91,7 @@ class Needs(Record):
             *(f"the device {device}" for device in self.absent_devices(offer)),
             *(f"the label {label}" for label in self.labels if label not in offer.labels),
             *(wanted for wanted in self.versions if not _installed(wanted, offer)),
+            *self.forbidden(offer),
             *([] if self.fits(offer) else [f"{size(self.memory)} of memory for a job"]),
         ]
 

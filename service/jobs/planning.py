@@ -46,7 +46,7 @@ def add_shards(
     connection: sa.Connection, job_id: str, needs: Needs, parts: Sequence[Sequence[Case] | None]
 ) -> None:
     """A part that is None makes a shard that first fetches the job's specs."""
-    common = {"job_id": job_id, "state": "waiting", "turn": time.time(), "starts": 0}
+    common = {"job_id": job_id, "turn": time.time()}
     if parts:
         connection.execute(shards.insert(), [common | shard_columns(needs, p) for p in parts])
 
@@ -78,11 +78,13 @@ def history_key(specs: Sequence[Spec], repository: str | None) -> str:
 
 def _contents(part: Spec | Side) -> dict[str, Any]:
     """A key that spec format 1 first lacked counts only where it is used, so that an upgrade
-    does not start every history anew."""
-    contents = part.model_dump(mode="json")
+    does not start every history anew. Nor does accepting a difference."""
+    contents = part.model_dump(mode="json", exclude={"reference", "candidate"})
     for key, field in type(part).model_fields.items():
         value = getattr(part, key)
-        if key not in _FIRST_KEYS and value == field.default:
+        if key == "accepted" or (
+            key not in _FIRST_KEYS and value == field.get_default(call_default_factory=True)
+        ):
             del contents[key]
         elif isinstance(value, Side):
             contents[key] = _contents(value)

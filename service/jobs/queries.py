@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,10 +14,10 @@ from parity.report.schema import CaseReport
 
 from ..context import Service
 from ..errors import ApiError
-from ..store.records import Activity, CaseRow, Job, Progress, State, Tags
-from ..store.tables import cases, documents, jobs, logs, shards
+from ..store.records import CaseRow, Job, State, Tags
+from ..store.tables import cases, documents, jobs, logs
 from .needs import Needs
-from .routing import live_workers, read_needs
+from .routing import read_needs
 
 Condition = sa.ColumnElement[bool]
 #: Leaves out the jobs that only make another job's reproduction.
@@ -115,11 +115,18 @@ def list_jobs(
     return [Job.model_validate(row) for row in connection.execute(query)]
 
 
-def count_jobs(connection: sa.Connection, where: Sequence[Condition] = ()) -> Counter[str]:
-    """By verdict for jobs that are done, and by state for the rest."""
+def count_jobs(
+    connection: sa.Connection, where: Sequence[Condition] = (), stalled: Collection[str] = ()
+) -> Counter[str]:
+    """By verdict for jobs that are done, and by state for the rest; the `stalled` ones apart."""
     keys = (jobs.c.state, jobs.c.verdict)
     query = sa.select(*keys, sa.func.count()).where(_LISTED, *where).group_by(*keys)
-    return Counter({verdict or state: n for state, verdict, n in connection.execute(query)})
+    counts = Counter({verdict or state: n for state, verdict, n in connection.execute(query)})
+    if stalled:
+        among = sa.select(sa.func.count()).where(_LISTED, jobs.c.id.in_(stalled), *where)
+        counts["stalled"] = connection.execute(among).scalar_one()
+        counts[State.RUNNING] -= counts["stalled"]
+    return counts
 
 
 def get_specs(connection: sa.Connection, job_id: str) -> list[dict[str, Any]] | None:
@@ -146,6 +153,12 @@ def get_case(connection: sa.Connection, job_id: str, index: int) -> CaseReport |
     return CaseReport.model_validate_json(found[0]) if found else None
 
 
+def get_outlines(connection: sa.Connection, job_id: str) -> list[CaseReport]:
+    """The results so far, without their tensors."""
+    outlines = sa.select(cases.c.outline).where(cases.c.job_id == job_id).order_by(cases.c.index)
+    return [CaseReport.model_validate_json(each) for each in connection.scalars(outlines)]
+
+
 def report_json(connection: sa.Connection, job_id: str) -> bytes | None:
     """The whole report, joined from its stored pieces without parsing them."""
     head = connection.scalar(sa.select(documents.c.head).where(documents.c.job_id == job_id))
@@ -162,37 +175,6 @@ def with_member(document: bytes, key: str, value: bytes) -> bytes:
 def get_log(connection: sa.Connection, job_id: str) -> str:
     chunks = sa.select(logs.c.text).where(logs.c.job_id == job_id).order_by(logs.c.id)
     return "".join(connection.scalars(chunks))
-
-
-#: In a shard's stored stage, the key of what its case has found so far.
-FOUND = "found"
-
-
-def without_found(stage: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in stage.items() if key != FOUND}
-
-
-def get_progress(service: Service, connection: sa.Connection, job: Job) -> Progress | None:
-    """None once the job has ended."""
-    if job.state.final:
-        return None
-    columns = (shards.c.state, shards.c.needs, shards.c.worker_id, shards.c.stage)
-    rows = connection.execute(sa.select(*columns).where(shards.c.job_id == job.id)).all()
-    blocked = position = None
-    if kinds := {row.needs for row in rows if row.state != "running"}:
-        offers = [worker.offer for worker in live_workers(service, connection)]
-        blocked = next(filter(None, (read_needs(kind).why_blocked(offers) for kind in kinds)), None)
-    if service.worker_ready and not service.worker_ready.is_set():
-        blocked = None
-    if job.state == State.QUEUED:
-        ahead = (jobs.c.state == State.QUEUED, jobs.c.created_at < job.created_at)
-        position = connection.scalar(sa.select(sa.func.count()).where(*ahead))
-    running = [
-        Activity(worker=r.worker_id, **without_found(r.stage or {}))
-        for r in rows
-        if r.state == "running"
-    ]
-    return Progress(position=position, blocked=blocked, running=running)
 
 
 def _case_texts(connection: sa.Connection, job_id: str, *conditions: Condition) -> list[bytes]:

@@ -14,6 +14,7 @@ from ..errors import ApiError
 from ..store.columns import now
 from ..store.records import Job
 from ..store.tables import documents, jobs, uploads
+from .attachments import get_files
 from .queries import get_case, get_job, get_needs, get_specs, select_job
 from .submission import Submission, submit
 
@@ -37,11 +38,12 @@ def request_reproduction(service: Service, job_id: str, index: int) -> Job:
             if not stale or reproduction_upload(connection, earlier):
                 return earlier
             connection.execute(jobs.delete().where(jobs.c.id == earlier.id))
-        needs = get_needs(connection, job.id)
+        needs, files = get_needs(connection, job.id), get_files(connection, job.id)
     submission = Submission(
         specs=specs_from_data([expand(specs_from_data(specs), [index])[0].spec.to_data()]),
         source=job.source,
         name=f"Reproduction of {job.name}",
+        files=files,
         needs=needs,
         reproduces=(job.id, index),
     )

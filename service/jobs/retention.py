@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from ..context import Service
 from ..logs import log
 from ..store.columns import now
+from ..store.deadline import without_deadline
 from ..store.tables import jobs, sessions, shards, uploads
 
 # Rows per transaction: few, so that the first run on a large database blocks nobody for long.
@@ -29,6 +30,7 @@ def expire(service: Service) -> None:
     _delete_old_workflows(service)
 
 
+@without_deadline()
 def prune(service: Service, days: float) -> tuple[int, int]:
     """Delete jobs that ended, and uploads last used, more than `days` ago. Returns both counts."""
     cutoff = now() - timedelta(days=days)

@@ -18,12 +18,13 @@ from ..context import Service
 from ..errors import ApiError
 from ..logs import job_context, log
 from ..store.columns import now
-from ..store.records import Job, State, Tags
+from ..store.records import Job, Offer, State, Tags
 from ..store.tables import callbacks, documents, jobs
 from ..store.uploads import PREFIX, mark_used
 from . import planning
-from .confinement import check_hosts, check_paths
-from .needs import Needs, check_memory
+from .attachments import Files
+from .confinement import access_needed, check_hosts, check_paths
+from .needs import Access, Needs, check_memory
 from .routing import dispatch, live_workers
 
 # A worker needs this long at worst to import torch and find its devices.
@@ -36,6 +37,9 @@ class Submission:
 
     specs: Sequence[Spec] = ()
     source: Mapping[str, Any] | None = None
+    files: Files = field(default_factory=dict)
+    #: The specs' cases, if the caller has them already.
+    cases: Sequence[Case] | None = None
     name: str = ""
     tags: Tags = field(default_factory=Tags)
     needs: Needs = field(default_factory=Needs)
@@ -49,8 +53,9 @@ class Submission:
     @property
     def fingerprint(self) -> str:
         specs = [spec.to_data() for spec in self.specs]
-        routing = [self.tags.model_dump(), self.needs.model_dump(), self.callback]
-        return planning.digest([specs, self.source, *routing])
+        needs = self.needs.model_dump(exclude=set(Access.model_fields))
+        routing = [self.tags.model_dump(), needs, self.callback]
+        return planning.digest([specs, self.source, *routing, *filter(None, [dict(self.files)])])
 
 
 def submit(service: Service, submission: Submission) -> Job:
@@ -76,20 +81,34 @@ def submit_within(service: Service, connection: sa.Connection, submission: Submi
     return _store(service, connection, submission, *_check(service, submission))
 
 
-def check_specs(service: Service, specs: Sequence[Spec]) -> str | None:
+def check_specs(service: Service, submission: Submission) -> str | None:
     """Raises what `submit` would. Returns why the job would have to wait for a worker, if so."""
-    cases, _ = _check(service, Submission(specs=specs))
+    cases, _ = _check(service, submission)
     with service.database.read() as connection:
         offers = [worker.offer for worker in live_workers(service, connection)]
-    return Needs().with_cases(cases).why_blocked(offers) if offers else None
+    needs = _needs(service, submission, cases, offers)
+    return needs.with_cases(cases).why_blocked(offers) if offers else None
+
+
+def _needs(
+    service: Service, submission: Submission, cases: Sequence[Case], offers: Sequence[Offer]
+) -> Needs:
+    if submission.source is not None:
+        return submission.needs
+    folders = [] if submission.files else service.settings.allowed_folders
+    start = folders[0].expanduser().absolute() if folders else None
+    access = access_needed(cases, start, offers, uploads=bool(submission.files))
+    return submission.needs.model_copy(update=dict(access))
 
 
 def _check(service: Service, submission: Submission) -> tuple[list[Case], list[LocalPath]]:
+    cases = list(submission.cases or expand(submission.specs))
     if submission.source is not None:
-        return expand(submission.specs), []
+        return cases, []
     settings, one_host = service.settings, service.database.is_sqlite
-    uploaded = check_paths(submission.specs, settings.allowed_folders, exist=one_host)
-    cases = expand(submission.specs)
+    uploaded = check_paths(
+        cases, settings.allowed_folders, exist=one_host, attached=submission.files
+    )
     check_hosts(cases, settings.allowed_hosts)
     check_memory(cases, settings.max_case_memory, "PARITY_MAX_CASE_MEMORY")
     if one_host:
@@ -136,12 +155,21 @@ def _store(
                 f"There is no {shown(local.text)}. Send the file to POST /v1/uploads, and write "
                 "the `path` that it answers with.",
             )
+    for name, upload_id in submission.files.items():
+        if not mark_used(connection, upload_id):
+            raise SpecError.at("files", f"{shown(name)} has expired. Attach it again.")
+    offers = [each.offer for each in live_workers(service, connection)] if cases else []
+    needs = _needs(service, submission, cases, offers)
     insert = jobs.insert().returning(jobs)
     job = Job.model_validate(connection.execute(insert, _columns(submission, cases)).one())
-    document = {"job_id": job.id, "needs": submission.needs.model_dump_json()}
+    document = {
+        "job_id": job.id,
+        "needs": needs.model_dump_json(),
+        "files": submission.files or None,
+    }
     connection.execute(documents.insert(), document | spec_columns(submission.specs))
     parts = planning.split(cases)
-    planning.add_shards(connection, job.id, submission.needs, parts if parts else [None])
+    planning.add_shards(connection, job.id, needs, parts if parts else [None])
     if submission.callback is not None:
         site = submission.source["site"] if submission.source else service.settings.base_url
         row = {"job_id": job.id, "url": submission.callback, "site": site}

@@ -12,12 +12,14 @@ import sqlalchemy as sa
 from ..errors import SetupError
 from ..settings import Settings
 from .database import Database, reason
-from .tables import WAITING, jobs, metadata, shards, workers
+from .deadline import without_deadline
+from .tables import jobs, metadata, shards, workers
 
 # An upload's rows are a megabyte each.
 _ROWS_AT_ONCE = 64
 
 
+@without_deadline()
 def back_up(database: Database, path: Path) -> int:
     """Write a snapshot while the service keeps running. Returns the number of jobs in it."""
     if path.exists():
@@ -28,11 +30,12 @@ def back_up(database: Database, path: Path) -> int:
         partial = Path(folder) / "parity.db"
         with _file(partial) as copy, _snapshot(database) as source, copy.write() as target:
             count = _copy(source, target)
-        partial.chmod(0o600)  # It has the repositories' secrets.
+        partial.chmod(0o600)  # Without a key, it has the repositories' secrets as they are.
         partial.rename(path)
     return count
 
 
+@without_deadline()
 def restore(database: Database, path: Path) -> int:
     """Fill an empty database, wholly or not at all. Unfinished jobs are queued again."""
     if not os.path.isfile(path):  # noqa: PTH113 (never raises)
@@ -51,6 +54,7 @@ def restore(database: Database, path: Path) -> int:
             count = _copy(source, target)
             if not database.is_sqlite:
                 _advance_sequences(target)
+    database.encrypt_secrets()
     return count
 
 
@@ -66,7 +70,7 @@ def _copy(source: sa.Connection, target: sa.Connection) -> int:
         query = query.execution_options(yield_per=_ROWS_AT_ONCE)
         for rows in source.execute(query).mappings().partitions():
             target.execute(table.insert(), [dict(row) for row in rows])
-    target.execute(shards.update().values(**WAITING))
+    target.execute(shards.update().values(workflow_id=None))
     return target.execute(sa.select(sa.func.count()).select_from(jobs)).scalar_one()
 
 

@@ -13,6 +13,8 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from ..errors import SetupError
 from ..settings import Settings
+from .deadline import without_deadline
+from .vault import Vault, encrypt_stored
 
 if TYPE_CHECKING:
     from dbos import DBOSClient
@@ -25,10 +27,16 @@ class Database:
     def __init__(self, settings: Settings) -> None:
         self.url = _url(settings)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self._settings = settings
+        self.engine = _sqlite(self.url) if self.is_sqlite else self.postgres_engine()
+        self.engine.update_execution_options(vault=Vault(settings.secret_key))
+
+    def postgres_engine(self) -> sa.Engine:
         try:
-            self.engine = _sqlite(self.url) if self.is_sqlite else _postgres(self.url, settings)
+            from .postgres import postgres_engine
         except ImportError:
             raise SetupError('Postgres needs its driver: pip install ".[postgres]".') from None
+        return postgres_engine(self.url, self._settings)
 
     @property
     def name(self) -> str:
@@ -65,6 +73,7 @@ class Database:
 
         return DBOSClient(
             system_database_url=self.secret_url,
+            system_database_engine=None if self.is_sqlite else self.engine,
             serializer=DBOSPortableJSONSerializer(),
             # By default it would block for as long as the database is down.
             retry_connection_errors=False,
@@ -79,9 +88,13 @@ class Database:
         folder = Path(__file__).with_name("migrations")
         config.set_main_option("script_location", str(folder).replace("%", "%%"))
         try:
-            with self.write(MIGRATION_LOCK) as connection:
+            with self.write() as connection, without_deadline():
+                if not self.is_sqlite:
+                    connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
+                    connection.execute(sa.select(sa.func.pg_advisory_xact_lock(MIGRATION_LOCK)))
                 config.attributes["connection"] = connection
                 command.upgrade(config, "heads")
+            self.encrypt_secrets()
         except CommandError as error:
             raise SetupError(
                 f"{self.name} was written by a later release ({error}). Upgrade parity."
@@ -91,6 +104,17 @@ class Database:
                 f"Cannot use the database {self.name}: {reason(error)}. "
                 "Check PARITY_DATABASE_URL or the data folder."
             ) from None
+
+    def encrypt_secrets(self) -> None:
+        """Those from before there was a key, or from before the present one."""
+        with self.write() as connection:
+            if not encrypt_stored(connection):
+                return
+        # The old text stays in the file until it is written anew.
+        sqlite = ["VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)"]
+        with self.read().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            for statement in sqlite if self.is_sqlite else ["VACUUM FULL repositories"]:
+                connection.exec_driver_sql(statement)
 
 
 def is_outage(error: BaseException) -> bool:
@@ -156,23 +180,3 @@ def _sqlite(url: sa.URL) -> sa.Engine:
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
     """In this mode, readers never wait for a writer."""
     connection.execute("PRAGMA journal_mode=WAL")
-
-
-def _postgres(url: sa.URL, settings: Settings) -> sa.Engine:
-    engine = sa.create_engine(
-        url,
-        connect_args={"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000},
-        pool_pre_ping=True,
-        pool_size=5,
-        max_overflow=10 + settings.slots,
-        hide_parameters=True,
-    )
-
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection: Any, _: Any) -> None:
-        # A frozen process must not keep a job's row locked against the worker that takes over.
-        timeout_ms = int(max(settings.worker_timeout, 10) * 1000)
-        connection.execute(f"SET idle_in_transaction_session_timeout = {timeout_ms}")
-        connection.commit()
-
-    return engine

@@ -103,6 +103,7 @@ class Activity(Record):
 class Progress(Record):
     position: int | None = Field(description="While queued: how many jobs are ahead of it.")
     blocked: str | None = Field(description="Set if no live worker can take it, with the reason.")
+    stalled: bool = Field(default=False, description="It has started, and no worker is running it.")
     running: list[Activity]
 
 
@@ -115,6 +116,10 @@ class Offer(Record):
     slots: int
     threads: int
     memory: int = Field(description="Bytes for each job.")
+    folders: list[str] = Field(default=[], description="Where specs may name code and files.")
+    hosts: list[str] = Field(default=[], description="The servers that specs may name.")
+    sandbox: bool = Field(default=False, description="Whether it has one, for webhooks' commits.")
+    uploads: bool = Field(default=False, description="Whether it runs uploaded code.")
 
 
 class WorkerRow(Record):

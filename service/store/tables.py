@@ -81,6 +81,8 @@ documents = sa.Table(
     Column("head", SafeText),
     # The upload that holds the reproduction which this job made.
     Column("bundle", SafeText),
+    # The uploads that were attached to the specs, by each file's path.
+    Column("files", sa.JSON(none_as_null=True)),
 )
 
 cases = sa.Table(
@@ -109,23 +111,15 @@ shards = sa.Table(
     # Case indices. Null if this shard must first fetch the job's specs.
     Column("cases", sa.JSON(none_as_null=True)),
     Column("needs", SafeText, nullable=False),
-    # waiting (for a free slot), queued (with DBOS) or running.
-    Column("state", SafeText, nullable=False),
     Column("turn", sa.Double, nullable=False),
-    Column("pool", SafeText),
+    # Null until it has a pool. From then on, DBOS has its state: see `workflows.py`.
     Column("workflow_id", SafeText),
-    Column("worker_id", SafeText),
-    # A random token for each start. Every write checks it, which shuts out a replaced worker.
-    Column("lease", SafeText),
-    Column("starts", sa.Integer, nullable=False),
     Column("stage", sa.JSON(none_as_null=True)),
     sa.Index("shards_by_job", "job_id"),
-    sa.Index("shards_by_turn", "state", "needs", "turn"),
+    sa.Index("shards_by_turn", "turn"),
+    sa.Index("shards_by_workflow", "workflow_id"),
     sqlite_autoincrement=True,
 )
-
-#: The values that put a shard back in the waiting state, with no worker and no DBOS workflow.
-WAITING = {"state": "waiting", "pool": None, "workflow_id": None, "worker_id": None, "lease": None}
 
 logs = sa.Table(
     "logs",
@@ -198,6 +192,7 @@ repositories = sa.Table(
     Column("forge", SafeText, nullable=False),
     Column("clone_url", SafeText, nullable=False),
     Column("api_url", SafeText, nullable=False),
+    # Both are encrypted, if there is a key: see `vault.py`.
     Column("token", SafeText, nullable=False),
     Column("secret", SafeText),
     Column("spec", SafeText, nullable=False),
@@ -205,6 +200,7 @@ repositories = sa.Table(
     Column("labels", sa.JSON, nullable=False),
     Column("callback", SafeText),
     Column("app_id", SafeText),
+    Column("network", sa.Boolean, nullable=False, server_default=sa.true()),
 )
 
 # The newest commit that each pull request is known to have.

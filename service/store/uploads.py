@@ -2,14 +2,15 @@
 
 import hashlib
 import itertools
+import os
 import re
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
+from sqlalchemy.dialects import postgresql, sqlite
 
 from parity.core.errors import Refusal
 
@@ -31,23 +32,31 @@ class Upload(BaseModel):
 
 
 def store_upload(database: Database, file: IO[bytes], name: str | None) -> Upload:
+    """The same bytes get the same id, and are stored once. Loaders go by the name's suffix, so
+    that is part of the id."""
     name = _file_name(name, file.read(9))
     file.seek(0)
-    upload_id, digest, size = secrets.token_hex(16), hashlib.sha256(), 0
+    sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+    size = file.seek(0, os.SEEK_END)
+    upload_id = hashlib.sha256(f"{sha256}{Path(name).suffix.lower()}".encode()).hexdigest()[:32]
+    upload = Upload(id=upload_id, name=name, size=size, sha256=sha256, path=PREFIX + upload_id)
+    # Two requests may be storing it at once.
+    insert = sqlite.insert if database.is_sqlite else postgresql.insert
     with database.write() as connection:
-        connection.execute(uploads.insert().values(id=upload_id, name=name, size=0, used_at=now()))
+        if mark_used(connection, upload_id):
+            return upload
+        row = insert(uploads).values(id=upload_id, name=name, size=size, used_at=now())
+        connection.execute(
+            row.on_conflict_do_update(index_elements=["id"], set_={"used_at": now()})
+        )
+    file.seek(0)
     for number, content in enumerate(iter(lambda: file.read(CHUNK_BYTES), b"")):
-        digest.update(content)
-        size += len(content)
         with database.write() as connection:
-            row = {"upload_id": upload_id, "number": number, "content": content}
-            connection.execute(upload_chunks.insert(), row)
+            chunk = {"upload_id": upload_id, "number": number, "content": content}
+            connection.execute(insert(upload_chunks).on_conflict_do_nothing(), chunk)
     with database.write() as connection:
-        complete = uploads.update().values(size=size, sha256=digest.hexdigest())
-        connection.execute(complete.where(uploads.c.id == upload_id))
-    return Upload(
-        id=upload_id, name=name, size=size, sha256=digest.hexdigest(), path=PREFIX + upload_id
-    )
+        connection.execute(uploads.update().where(uploads.c.id == upload_id).values(sha256=sha256))
+    return upload
 
 
 def _file_name(requested: str | None, start: bytes) -> str:
@@ -76,13 +85,15 @@ def read_upload(database: Database, upload_id: str) -> Iterator[bytes]:
         yield content
 
 
-def fetch_upload(database: Database, upload_id: str, folder: Path) -> Path:
-    """Write the upload to a new file below `folder`."""
+def fetch_upload(
+    database: Database, upload_id: str, folder: Path, path: Path | None = None
+) -> Path:
+    """Write the upload to `path`, or else to a file of its own name below `folder`."""
     with database.read() as connection:
         upload = connection.execute(uploads.select().where(uploads.c.id == upload_id)).first()
     if upload is None:
         raise Refusal(f"The upload {upload_id} has expired. Upload the file again.")
-    path: Path = folder / upload.id / upload.name
+    path = path or folder / upload.id / upload.name
     path.parent.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
     with path.open("wb") as file:

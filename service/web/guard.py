@@ -52,14 +52,18 @@ def identify(request: Request, service: CurrentService, credentials: Credentials
     )
 
 
+def _check_scope(caller: Caller, scope: Scope, what: str) -> None:
+    if not caller.scope.allows(scope):
+        raise ApiError(
+            403,
+            "scope-too-narrow",
+            f"The token {caller.name!r} has the scope {caller.scope}, and {what} needs {scope}.",
+        )
+
+
 def _require_scope(scope: Scope) -> Callable[[Caller], object]:
     async def check(caller: Annotated[Caller, Depends(identify)]) -> Caller:
-        if not caller.scope.allows(scope):
-            raise ApiError(
-                403,
-                "scope-too-narrow",
-                f"The token {caller.name!r} has the scope {caller.scope}, and this needs {scope}.",
-            )
+        _check_scope(caller, scope, "this")
         return caller
 
     return check
@@ -68,6 +72,17 @@ def _require_scope(scope: Scope) -> Callable[[Caller], object]:
 Reader = Annotated[Caller, Depends(_require_scope(Scope.READ))]
 Submitter = Annotated[Caller, Depends(_require_scope(Scope.SUBMIT))]
 Admin = Annotated[Caller, Depends(_require_scope(Scope.ADMIN))]
+
+
+def check_may_attach(service: Service, caller: Caller) -> None:
+    if not service.settings.run_uploads:
+        raise ApiError(
+            403,
+            "uploads-off",
+            "This service runs no uploaded code. Have it started with --run-uploads, or use "
+            "`parity run`.",
+        )
+    _check_scope(caller, Scope.CODE, "sending code")
 
 
 def _check_host(request: Request) -> None:

@@ -9,8 +9,8 @@ from fastapi import Request
 from pydantic import BaseModel, Field, model_validator
 
 from parity.core.errors import SpecError, unknown_name
-from parity.spec.loading import parse_specs
-from parity.spec.schema import Spec
+from parity.spec.loading import Checked, checked_specs
+from parity.spec.reader import read_documents
 
 from ..errors import ApiError
 
@@ -54,19 +54,17 @@ async def read_body(request: Request, limit: int, what: str) -> bytes:
     return b"".join([chunk async for chunk in body_chunks(request, limit, what)])
 
 
-def specs_in(body: bytes, content_type: str) -> list[Spec]:
+def specs_in(body: bytes, content_type: str) -> Checked:
     """Parse the body whatever its content type: by default, curl labels every body a form."""
     advice = "Send a file with `curl --data-binary @FILE`"
-    if content_type.startswith("multipart/"):
-        raise SpecError.at("", f"The spec must be the whole body, not a form's field. {advice}.")
     if "form-urlencoded" not in content_type or b"\n" in body or _is_json(body):
-        return parse_specs(body)
+        return checked_specs(read_documents(body))
     advice += ": `-d @FILE` drops its line breaks."
     # On one line, a comment would silently swallow the rest of the spec.
     if re.search(rb"(^|\s)#", body):
         raise SpecError.at("", f"The body is one line with a # in it. {advice}")
     try:
-        return parse_specs(body)
+        return checked_specs(read_documents(body))
     except SpecError as error:
         if body and not error.problems[0].field:
             raise SpecError.at("", f"{error} {advice}") from None

@@ -1,39 +1,36 @@
-"""One attempt to run a shard, from taking its lease to storing its last result."""
+"""One attempt to run a shard, from fetching its files to storing its last result."""
 
-import codecs
 import threading
-import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tenacity
-from sqlalchemy.exc import SQLAlchemyError
 
 from parity.core.errors import Refusal, SpecError, describe
 from parity.core.settings import validate
-from parity.report.progress import Provisional, Stage
-from parity.report.schema import CaseReport, Environment
+from parity.report.progress import Stage
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
 
 from ..forges.specs import fetch_specs
 from ..isolation.parallel import parallel_updates
 from ..isolation.processes import WarmParent
-from ..isolation.supervisor import Limits, ProcessDied, Supervisor, Update, error_at
-from ..jobs.confinement import check_hosts, check_paths, localize_specs
-from ..jobs.leases import LOG_CUT_NOTE, Lease
+from ..isolation.sandbox import Sandbox
+from ..isolation.supervisor import Limits, ProcessDied, Sandboxes, Supervisor, Update, error_at
+from ..jobs.confinement import check_hosts, localize_specs
 from ..jobs.routing import dispatch
+from ..jobs.started_shard import ShardLost, StartedShard
 from ..logs import log
 from ..store.database import is_outage, reason
 from ..store.records import Offer
 from ..store.uploads import PREFIX, fetch_upload, store_upload
+from .progress_saver import ProgressSaver
+from .sandboxes import sandboxes_for
 
 MAX_STARTS = 3
-# How often progress is saved. A cancelled job is noticed within this time.
-_SAVE_SECONDS = 0.25
 Result = TypeVar("Result")
 
 
@@ -58,177 +55,145 @@ def retry_outages(call: Callable[[], Result], interrupt: threading.Event) -> Res
 
 @dataclass
 class ShardAttempt:
-    lease: Lease
+    shard: StartedShard
     parent: WarmParent
     offer: Offer
+    #: None if this machine has none.
+    sandbox: Sandbox | None
     #: A temporary folder for this attempt alone.
     folder: Path
     interrupt: threading.Event
     slot: int
     # Maps each temporary path to what the spec called it.
     _aliases: dict[str, str] = field(default_factory=dict)
-    # Not stored yet.
-    _reports: list[CaseReport] = field(default_factory=list)
-    _output: str = ""
-    _stage: Stage | None = None
-    _environment: Environment | None = None
-    #: Stored with the stage, for a cancel to keep.
-    _provisional: Provisional | None = None
 
     def run(self) -> None:
-        """Raises `LeaseLost` or `Interrupted` if it had to stop; the process is then killed."""
-        lease = self.lease
-        if lease.starts > MAX_STARTS:
+        """Raises `ShardLost` or `Interrupted` if it had to stop; the process is then killed."""
+        with closing(ProgressSaver(self.shard, self._aliases)) as self._saver:
+            try:
+                self._run()
+            except (SpecError, Refusal, ProcessDied) as error:
+                self._give_up(Stage(0, None, "spec"), " ".join(str(error).split()))
+            except (ShardLost, Interrupted):
+                raise
+            except Exception as error:
+                log.exception("The worker failed")
+                self._give_up(Stage(0, None, "prepare"), f"The worker failed: {describe(error)}")
+
+    def _run(self) -> None:
+        shard, offer = self.shard, self.offer
+        if shard.assignment.starts > MAX_STARTS:
             self._give_up(
-                lease.last_stage,
+                shard.last_stage,
                 f"Its worker died on each of {MAX_STARTS} starts, so it was not tried again. "
                 "Look at the workers' logs, and at whether the job exhausts their machine.",
             )
-            return
-        try:
-            if (supervisor := self._prepare()) is None:
-                return
-            if lease.job.parent_id is None:
-                only, offer = list(lease.remaining or ()), self.offer
+        elif supervisor := self._prepare():
+            if shard.job.parent_id is None:
+                only = list(shard.remaining or ())
                 self._follow(parallel_updates(supervisor, only, offer.devices, offer.threads))
             else:
                 self._reproduce(supervisor)
-            self._retry(lambda: self._save(last=True))
-        except (SpecError, Refusal, ProcessDied) as error:
-            self._give_up(Stage(0, None, "spec"), " ".join(str(error).split()))
-        except OSError as error:
-            self._give_up(Stage(0, None, "prepare"), f"The worker failed: {describe(error)}")
+            self._retry(self._saver.finish)
 
     def _prepare(self) -> Supervisor | None:
         """Fetch the job's files. Returns None if its specs turn out to need another worker."""
-        lease, service = self.lease, self.lease.service
-        settings = service.settings
+        shard, service = self.shard, self.shard.service
+        settings, network = service.settings, False
         folders, home = settings.allowed_folders, self.folder / "work"
         home.mkdir(parents=True)
-        if lease.job.source is not None:
-            found = self._retry(lambda: fetch_specs(service, lease.job, home))
-            folders = [home, *folders]
-            self._aliases[f"{home}/"] = ""
-            if lease.specs is None:
-                check_paths(found, folders, exist=True)
-                needs = self._retry(lambda: lease.plan(found))
+        if shard.job.source is not None:
+            fetched = self._retry(lambda: fetch_specs(service, shard.job, home))
+            network = fetched.network
+            if shard.specs is None:
+                needs = self._retry(lambda: shard.plan(fetched.specs, fetched.needs))
                 if needs.unmet(self.offer):
-                    self._retry(lease.release)
+                    self._retry(shard.release)
                     return None
                 dispatch(service)
+        for name, upload_id in shard.files.items():
+            self._fetch(upload_id, home / name)
+        if is_foreign := bool(shard.job.source or shard.files):
+            folders = [home, *folders]
+            self._aliases[f"{home}/"] = ""
 
         def fetch(upload_id: str) -> Path:
-            into = self.folder / "uploads"
-            path = self._retry(lambda: fetch_upload(service.database, upload_id, into))
+            path = self._fetch(upload_id, None)
             self._aliases[str(path)] = PREFIX + upload_id
             return path
 
-        specs, only = self._specs(), lease.remaining or None
-        check_hosts(expand(specs, only), settings.allowed_hosts)
+        only = shard.remaining or None
+        check_hosts(expand(self._specs(), only), settings.allowed_hosts)
+        specs = localize_specs(self._specs(), only, folders, fetch)
         return Supervisor(
             parent=self.parent,
-            specs=localize_specs(specs, only, folders, fetch),
+            specs=specs,
             folder=home,
-            import_path=[] if lease.job.source is None else [home],
+            import_path=[] if shard.job.source is None else [home],
             limits=Limits(settings.job_timeout, self.offer.memory),
             slot=self.slot,
+            sandboxes=self._sandboxes(specs, home, network) if is_foreign else None,
         )
+
+    def _fetch(self, upload_id: str, path: Path | None) -> Path:
+        database = self.shard.service.database
+        return self._retry(lambda: fetch_upload(database, upload_id, self.folder / "uploads", path))
+
+    def _sandboxes(self, specs: list[Spec], home: Path, network: bool) -> Sandboxes | None:
+        uploaded, settings = bool(self.shard.files), self.shard.service.settings
+        if uploaded and not (self.sandbox and settings.run_uploads):
+            raise Refusal("This worker runs no uploaded code. Start it with --run-uploads.")
+        if self.sandbox is None:
+            return None
+        base = replace(
+            self.sandbox,
+            home=home,
+            network=network,
+            readable=[] if uploaded else [each.expanduser() for each in settings.allowed_folders],
+            hidden=[*self.sandbox.hidden, self.parent.scratch],
+        )
+        return sandboxes_for(base, specs, self.shard.remaining or None, uploaded=uploaded)
 
     def _retry(self, call: Callable[[], Result]) -> Result:
         return retry_outages(call, self.interrupt)
 
     def _specs(self) -> list[Spec]:
-        return [validate(Spec, data) for data in self.lease.specs or ()]
+        return [validate(Spec, data) for data in self.shard.specs or ()]
 
     def _reproduce(self, supervisor: Supervisor) -> None:
-        self._follow(supervisor.write_bundle(path := self.folder / "repro.zip"))
+        path, most = self.folder / "repro.zip", self.shard.service.settings.max_upload_size
+        self._follow(supervisor.write_bundle(path, most))
 
         def store() -> None:
             with path.open("rb") as file:
-                upload = store_upload(self.lease.service.database, file, path.name)
-            self.lease.save_reproduction(upload.id)
+                upload = store_upload(self.shard.service.database, file, path.name)
+            self.shard.save_reproduction(upload.id)
 
         self._retry(store)
 
     def _follow(self, updates: Generator[Update, None, None]) -> None:
-        decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
-        saved = time.monotonic()
         with closing(updates):
             for update in updates:
-                self._collect(decode(update) if isinstance(update, bytes) else update)
+                self._saver.add(update)
                 if self.interrupt.is_set():
-                    self._save_progress()
-                    raise Interrupted
-                if time.monotonic() - saved >= _SAVE_SECONDS:
-                    self._save_progress()
-                    saved = time.monotonic()
-
-    def _collect(self, update: Update | str) -> None:
-        if isinstance(update, Stage):
-            self._stage = update
-        elif isinstance(update, Environment):
-            self._environment = update
-        elif isinstance(update, Provisional):
-            self._provisional = Provisional(**dict(_as_written(update, self._aliases)))
-        elif isinstance(update, CaseReport):
-            self._reports.append(_as_written(update, self._aliases))
-            if self.lease.remaining:
-                self.lease.remaining.remove(update.index)
-        elif isinstance(update, str):
-            self._output = _tail(self._output + update, self.lease.service.settings.max_log_size)
-
-    def _save_progress(self) -> None:
-        """Does not retry during an outage, because the job's process must still be watched."""
-        try:
-            if self._reports or self._output or self._stage:
-                self._save(last=False)
+                    break
+                self._saver.save_if_due()
             else:
-                self.lease.check()
-        except SQLAlchemyError as error:
-            if not is_outage(error):
-                raise
-            log.debug("Progress was not stored: %s", reason(error))
-
-    def _save(self, last: bool) -> None:
-        self.lease.save(
-            environment=self._environment,
-            reports=self._reports,
-            stage=self._stage,
-            provisional=self._provisional,
-            log=self._output,
-            last=last,
-        )
-        self._reports, self._output, self._stage = [], "", None
+                return
+        self._saver.try_to_save()
+        raise Interrupted
 
     def _give_up(self, stage: Stage | None, message: str) -> None:
         """Put the error on every case that has no result."""
         log.warning("Cannot run: %s", message)
-        remaining: Sequence[int] = self.lease.remaining or ()
         try:
             cases = expand(self._specs())
         except SpecError:  # This worker lacks a plug-in that the API has.
             cases = []
-        if not cases or self.lease.job.parent_id is not None:
-            self._save_progress()
-            self._retry(lambda: self.lease.fail_job(message))
+        if not cases or self.shard.job.parent_id is not None:
+            self._saver.try_to_save()
+            self._retry(lambda: self.shard.fail_job(message))
             return
-        stage = stage or Stage(0, None, "start")
-        self._reports += [error_at(cases[index], stage, message) for index in remaining]
-        self._retry(lambda: self._save(last=True))
-
-
-def _as_written(case: CaseReport, aliases: dict[str, str]) -> CaseReport:
-    """Undo temporary paths, so that case names match across commits and shrunk specs can rerun."""
-    if not aliases:
-        return case
-    text = case.model_dump_json()
-    for path, written in aliases.items():
-        text = text.replace(path, written)
-    return CaseReport.model_validate_json(text)
-
-
-def _tail(text: str, limit: int) -> str:
-    if len(text) * 4 <= limit or len(encoded := text.encode()) <= limit:
-        return text
-    note = LOG_CUT_NOTE.format(limit=limit)
-    return note + encoded[-max(limit - len(note), 1) :].decode(errors="ignore")
+        for index in list(self.shard.remaining or ()):
+            self._saver.add(error_at(cases[index], stage or Stage(0, None, "start"), message))
+        self._retry(self._saver.finish)

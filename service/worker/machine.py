@@ -28,7 +28,8 @@ def job_memory(settings: Settings) -> int:
     return int(settings.job_memory or total_memory() * _MEMORY_SHARE / settings.slots)
 
 
-def make_offer(settings: Settings, environment: Environment) -> Offer:
+def make_offer(settings: Settings, environment: Environment, *, sandbox: bool = False) -> Offer:
+    folders = [folder.expanduser().absolute() for folder in settings.allowed_folders]
     return Offer(
         devices=environment.devices,
         labels=sorted(settings.labels),
@@ -36,6 +37,10 @@ def make_offer(settings: Settings, environment: Environment) -> Offer:
         slots=settings.slots,
         threads=job_threads(settings),
         memory=job_memory(settings),
+        folders=list(dict.fromkeys(map(str, [*folders, *map(Path.resolve, folders)]))),
+        hosts=settings.allowed_hosts,
+        sandbox=sandbox,
+        uploads=sandbox and settings.run_uploads,
     )
 
 

@@ -73,6 +73,8 @@ class Process:
         self.folder = Path(folder)
         self.arguments = [str(argument) for argument in arguments]
         self.settings = {"data_dir": self.folder / "data", "drain_timeout": 0, **settings}
+        # A job in a sandbox imports torch anew, which takes seconds.
+        self.settings.setdefault("sandbox", "auto" if "--run-uploads" in arguments else "off")
         self._log = self.folder / f"{self.arguments[0]}-{os.urandom(3).hex()}.log"
         self.process = None
 

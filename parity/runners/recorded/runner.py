@@ -15,7 +15,8 @@ from parity.runners.request import Request
 from parity.runners.result import Key, NoiseEstimate, Result
 from parity.runners.runner import Abilities, Runner
 from parity.runners.torch.weights.mapping import load_parameters
-from parity.spec.cases import Case, changed, expand
+from parity.spec.cases import Case, expand
+from parity.spec.matrix import changed
 from parity.spec.paths import local_paths
 
 #: The keys that a spec takes from its bundle.

@@ -15,12 +15,13 @@ from parity.spec.loading import specs_from_data
 from ...context import Service
 from ...errors import ApiError
 from ...forges import approval
-from ...jobs import lifecycle
+from ...jobs import attachments, lifecycle
 from ...jobs import queries as stored
 from ...jobs.baseline import compare_with_baseline
+from ...jobs.progress import get_progress
 from ...jobs.submission import Submission, submit
 from ...store.records import Job, State, Tags
-from ...web.guard import CurrentService, Reader, Submitter
+from ...web.guard import CurrentService, Reader, Submitter, check_may_attach
 from .. import queries
 from ..export import standalone_page
 from ..links import ServedLinks
@@ -68,6 +69,7 @@ def job_page(
             comparison=compare_with_baseline(connection, job) if job.verdict else None,
             measured=queries.measurements(connection, job.id, [row.index for row in listed]),
             submitted=stored.get_specs(connection, job.id),
+            attached=attachments.get_files(connection, job.id),
         )
     return page(
         request,
@@ -99,7 +101,7 @@ def _progress_values(
 ) -> dict[str, Any]:
     return {
         "job": job,
-        "progress": stored.get_progress(service, connection, job),
+        "progress": get_progress(service, connection, job),
         "rows": stored.list_cases(connection, job.id),
         "log": last_lines(stored.get_log(connection, job.id), _LOG_TAIL),
         "links": ServedLinks(f"{root(request)}/jobs/{job.id}"),
@@ -126,6 +128,9 @@ def run_again(
     with service.database.read() as connection:
         job = stored.get_job(connection, id)
         specs, needs = stored.get_specs(connection, id), stored.get_needs(connection, id)
+        files = attachments.get_files(connection, id)
+    if files:
+        check_may_attach(service, caller)
     if job.source is not None:
         again = approval.rerun(service, job, submitter=caller.name)
     else:
@@ -133,6 +138,7 @@ def run_again(
             specs=specs_from_data(specs or []),
             tags=Tags.model_validate(job.model_dump()),
             needs=needs,
+            files=files,
             idempotency_key=form_key(posted, id),
             submitter=caller.name,
         )

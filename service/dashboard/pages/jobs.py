@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from fastapi import Query, Request, Response
 from pydantic import Field
 
+from ...jobs.progress import stalled_jobs
 from ...jobs.queries import JobFilter, count_jobs, list_jobs
 from ...store.records import Tags
 from ...store.tables import jobs
@@ -17,7 +18,9 @@ from ..views.form import curl
 
 router = page_router()
 PAGE = 50
-Status = Literal["fail", "error", "inconclusive", "pass", "running", "queued", "cancelled"]
+Status = Literal[
+    "fail", "error", "inconclusive", "pass", "running", "stalled", "queued", "cancelled"
+]
 Search = Annotated[str | None, Field(max_length=200)]
 
 
@@ -45,8 +48,8 @@ def jobs_page(
         where = JobFilter.model_validate(query.exact).conditions()
         if words := queries.matching(connection, query.q):
             where = queries.narrow_to_numbers(connection, where + words)
-        counts = count_jobs(connection, where)
-        where += queries.with_status(query.status)
+        counts = count_jobs(connection, where, stalled := stalled_jobs(service, connection))
+        where += queries.with_status(query.status, stalled)
         if query.after is not None:
             where.append(jobs.c.number > query.after)
         forwards = query.after is None
@@ -59,6 +62,7 @@ def jobs_page(
         "jobs.html",
         query=query,
         counts=counts,
+        stalled=stalled,
         examples=EXAMPLES,
         jobs=shown,
         novelties=queries.novelties(service.database, shown),

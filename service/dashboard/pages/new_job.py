@@ -1,7 +1,7 @@
 """Submitting a job: from a form that is built from the model's schema, or as pasted YAML."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -10,18 +10,30 @@ from pydantic import Field
 from starlette.datastructures import MultiDict
 
 from parity.core.errors import Problem, SpecError, unknown_name
-from parity.spec.loading import parse_specs, specs_from_data
-from parity.spec.schema import Spec
+from parity.spec.loading import checked_specs
+from parity.spec.reader import read_documents
 
+from ...access.scopes import Scope
 from ...access.tokens import Caller
 from ...catalog import ModelEntry, describe_models
 from ...context import Service
 from ...errors import ApiError
 from ...jobs import queries as stored
+from ...jobs.attachments import Files, checked_names, get_files, store_files
 from ...jobs.submission import Submission, check_specs, submit
-from ...web.guard import CurrentService, Reader, Submitter
+from ...web.guard import CurrentService, Reader, Submitter, check_may_attach
+from ...web.multipart import File
 from ..examples import EXAMPLES
-from ..responses import PageQuery, PostedForm, form_key, page, page_router, public_address, redirect
+from ..responses import (
+    FILES,
+    PageQuery,
+    PostedForm,
+    form_key,
+    page,
+    page_router,
+    public_address,
+    redirect,
+)
 from ..templating import as_yaml
 from ..views import form
 
@@ -45,14 +57,17 @@ class Draft:
     model: ModelEntry | None
     sections: list[form.Section]
     body: str | Mapping[str, Any]
-    specs: list[Spec]
+    #: None if there are problems.
+    submission: Submission | None
     problems: list[Problem]
     #: Why no live worker could take it.
     waits: str | None
+    #: Attached to pasted YAML.
+    files: Files
 
 
 class Checked(NamedTuple):
-    specs: list[Spec]
+    submission: Submission | None
     problems: list[Problem]
     waits: str | None
 
@@ -62,25 +77,48 @@ def _models() -> dict[str, ModelEntry]:
     return {model.name: model for model in describe_models()}
 
 
-def _problems(service: Service, body: str | Mapping[str, Any]) -> Checked:
+def _problems(
+    service: Service, body: str | Mapping[str, Any], files: Files | None = None
+) -> Checked:
     try:
-        specs = parse_specs(body) if isinstance(body, str) else specs_from_data([body])
-        return Checked(specs, [], check_specs(service, specs))
+        specs, cases = checked_specs(read_documents(body) if isinstance(body, str) else [body])
+        submission = Submission(specs=specs, cases=cases, files=files or {})
+        return Checked(submission, [], check_specs(service, submission))
     except SpecError as error:
-        return Checked([], list(error.problems), None)
+        return Checked(None, list(error.problems), None)
 
 
-def _draft(service: Service, posted: MultiDict) -> Draft:
+def _attached(service: Service, caller: Caller, posted: MultiDict) -> Files:
+    """New files are stored at once, and the form then carries their ids: a browser forgets the
+    chosen files when the form comes back with an error."""
+    kept = dict(each.rpartition(" ")[::2] for each in posted.getlist("attached"))
+    new = [(each.name, each.content) for each in posted.getlist(FILES) if isinstance(each, File)]
+    if kept or new:
+        check_may_attach(service, caller)
+    files = {**kept, **store_files(service, new)}
+    return dict(zip(checked_names(files), files.values(), strict=True))
+
+
+def _yaml_draft(service: Service, caller: Caller, posted: MultiDict) -> Draft:
+    text = posted.get("spec", "").replace("\r\n", "\n")
+    try:
+        files = _attached(service, caller, posted)
+    except (ApiError, SpecError) as error:
+        problem = Problem("", getattr(error, "detail", str(error)))
+        return Draft(posted, None, [], text, None, [problem], None, {})
+    return Draft(posted, None, [], text, *_problems(service, text, files), files)
+
+
+def _draft(service: Service, caller: Caller, posted: MultiDict) -> Draft:
     if (name := posted.get("model")) is None:
-        text = posted.get("spec", "").replace("\r\n", "\n")
-        return Draft(posted, None, [], text, *_problems(service, text))
+        return _yaml_draft(service, caller, posted)
     if (model := _models().get(name)) is None:
         raise ApiError(404, "no-such-model", unknown_name("model", name, _models()))
     sections = form.sections(model, posted.get("reference.name"), posted.get("candidate.name"))
     fields = [each for section in sections for each in section.fields]
     names, values = [each.name for each in fields], {key: posted.getlist(key) for key in posted}
     body, problems = form.read_spec(model, fields, values)
-    specs, _, waits = checked = _problems(service, body)
+    submission, _, waits = checked = _problems(service, body)
     # A check stops at its first problems. Without the fields that have them, it finds the next.
     while wrong := form.place_problems(checked.problems, names).keys() & values.keys():
         problems += checked.problems
@@ -88,7 +126,9 @@ def _draft(service: Service, posted: MultiDict) -> Draft:
         checked = _problems(service, form.read_spec(model, fields, values)[0])
     if values.keys() == posted.keys():
         problems += checked.problems
-    return Draft(posted, model, sections, body, specs, list(dict.fromkeys(problems)), waits)
+    return Draft(
+        posted, model, sections, body, submission, list(dict.fromkeys(problems)), waits, {}
+    )
 
 
 def _show(
@@ -106,7 +146,11 @@ def _show(
         errors=form.place_problems(problems, names),
         refused=status != 200,
         posted=request.method == "POST",
-        command=form.curl(public_address(request), draft.body, token=bool(caller.name)),
+        may_attach=request.app.state.service.settings.run_uploads
+        and caller.scope.allows(Scope.CODE),
+        command=form.curl(
+            public_address(request), draft.body, draft.files, token=bool(caller.name)
+        ),
     )
 
 
@@ -114,13 +158,19 @@ def _show(
 def new_job_page(
     request: Request, service: CurrentService, caller: Reader, query: Annotated[NewQuery, Query()]
 ) -> Response:
+    files: Files = {}
     if query.job is not None:
         start = {"spec": as_yaml(_earlier_spec(service, query.job, query.smallest))}
+        with service.database.read() as connection:
+            files = get_files(connection, stored.find_job(connection, query.job).id)
     elif query.example:
         start = {"spec": next(each.text for each in EXAMPLES if each.verdict == query.example)}
     else:
         start = {} if query.yaml else {"model": query.model or next(iter(_models()))}
-    return _show(request, caller, _draft(service, MultiDict(start)), [])
+    posted = MultiDict(
+        [*start.items(), *(("attached", f"{name} {id}") for name, id in files.items())]
+    )
+    return _show(request, caller, _draft(service, caller, posted), [])
 
 
 def _earlier_spec(service: Service, key: str, smallest: int | None) -> object:
@@ -157,9 +207,9 @@ def check(
     request: Request, service: CurrentService, caller: Reader, posted: PostedForm
 ) -> Response:
     """The form again, with its errors and its command; on request, as YAML. Nothing runs."""
-    draft = _draft(service, posted)
+    draft = _draft(service, caller, posted)
     if "as-yaml" in posted and draft.model:
-        draft = _draft(service, MultiDict(spec=as_yaml(draft.body) + _unread(draft)))
+        draft = _draft(service, caller, MultiDict(spec=as_yaml(draft.body) + _unread(draft)))
     return _show(request, caller, draft, draft.problems)
 
 
@@ -167,13 +217,12 @@ def check(
 def run(
     request: Request, service: CurrentService, caller: Submitter, posted: PostedForm
 ) -> Response:
-    draft = _draft(service, posted)
-    if draft.problems:
+    draft = _draft(service, caller, posted)
+    if draft.problems or draft.submission is None:
         return _show(request, caller, draft, draft.problems, 422)
     try:
-        key = form_key(posted, [spec.to_data() for spec in draft.specs])
-        submission = Submission(specs=draft.specs, submitter=caller.name, idempotency_key=key)
-        job = submit(service, submission)
+        key = form_key(posted, draft.submission.fingerprint)
+        job = submit(service, replace(draft.submission, submitter=caller.name, idempotency_key=key))
     except SpecError as error:
         return _show(request, caller, draft, list(error.problems), 422)
     except ApiError as error:  # Shown in the form, so that what was typed is not lost.

@@ -6,7 +6,8 @@ from fastapi import Path, Request, Response
 
 from ...errors import ApiError
 from ...forges import approval, deliveries
-from ...jobs.queries import count_jobs, get_progress, list_jobs
+from ...jobs.progress import get_progress, stalled_jobs
+from ...jobs.queries import count_jobs, list_jobs
 from ...jobs.routing import list_workers
 from ...notify import outbox
 from ...store.records import State
@@ -33,7 +34,9 @@ def operations_page(request: Request, service: CurrentService, caller: Reader) -
             request,
             caller,
             "operations.html",
-            counts=count_jobs(connection, [jobs.c.state.in_(states)]),
+            counts=count_jobs(
+                connection, [jobs.c.state.in_(states)], stalled_jobs(service, connection)
+            ),
             queue=[(job, get_progress(service, connection, job)) for job in active],
             workers=list_workers(service, connection),
             queue_limit=service.settings.max_queued_jobs,

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from fastapi import Path, Request, Response
 
 from ...jobs import queries as stored
+from ...jobs.progress import get_progress
 from ...jobs.reproductions import reproduction_upload, request_reproduction
 from ...web.guard import CurrentService, Submitter
 from ..responses import is_htmx, page, page_router
@@ -24,7 +25,7 @@ def reproduction(
         job = stored.find_job(connection, id)
     making = request_reproduction(service, job.id, index)
     with service.database.read() as connection:
-        progress = stored.get_progress(service, connection, making)
+        progress = get_progress(service, connection, making)
         ready = reproduction_upload(connection, making) is not None
     values: dict[str, Any] = {
         "job": job,

@@ -83,7 +83,7 @@ function startDownload() {
 
 // What is typed into the form is kept for this tab, to outlast another candidate, Back and signing in.
 const editor = () => document.querySelector("[data-draft]");
-const controls = (within) => [...within.querySelectorAll("[name]:not([type=hidden], button)")];
+const controls = (within) => [...within.querySelectorAll("[name]:not([type=hidden], [type=file], [name=attached], button)")];
 const keyOf = (control) => control.name + (control.type === "checkbox" ? ` ${control.value}` : "");
 const stateOf = (control) => (control.type === "checkbox" ? "checked" : "value");
 
@@ -129,6 +129,10 @@ addEventListener("pageshow", () => {
 });
 
 document.addEventListener("htmx:oobAfterSwap", ({ detail }) => {
+  // The chosen files are stored by now, and listed.
+  const chooser = detail.target.id === "attached" && document.getElementById("field-file");
+  const listed = chooser && [...document.querySelectorAll("#attached label")].map((each) => each.textContent.trim());
+  if (chooser && [...chooser.files].every((file) => listed.includes(file.name))) chooser.value = "";
   if (detail.target.id === "options") restore(document.getElementById("options"));
 });
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from parity.core.errors import Problem, SpecError, shown
-from parity.core.settings import DTYPES
+from parity.core.settings import DTYPES, plain
 from parity.spec.reader import read_documents
 
 from ...catalog import ModelEntry
@@ -114,7 +114,7 @@ def read_spec(
         if not (texts := [text for text in posted.get(each.name, ()) if text.strip()]):
             continue
         try:
-            value = _read(each, texts)
+            value = plain(_read(each, texts))
         except SpecError as error:
             problems += [Problem(each.name, problem.message) for problem in error.problems]
             continue
@@ -158,12 +158,21 @@ def place_problems(problems: Iterable[Problem], names: Sequence[str]) -> dict[st
     return placed
 
 
-def curl(address: str, body: str | Mapping[str, Any], *, token: bool) -> str:
+def curl(
+    address: str, body: str | Mapping[str, Any], files: Iterable[str] = (), *, token: bool
+) -> str:
     """The command that submits the same job."""
     text = body if isinstance(body, str) else json.dumps(body, indent=2, ensure_ascii=False)
     lines = [f"curl {shlex.quote(f'{address}/v1/jobs?wait=60')}"]
     if token:
         lines.append('-H "Authorization: Bearer $PARITY_TOKEN"')
-    # Unlike the other --data options, this one never takes a leading @ for a file's name.
-    lines.append("--data-raw " + shlex.quote(f"\n{text.rstrip()}\n" if "\n" in text else text))
+    text = f"\n{text.rstrip()}\n" if "\n" in text else text
+    names = [json.dumps(name, ensure_ascii=False) for name in files]
+    lines += [f"-F {shlex.quote(f'file=@{name};filename={name}')}" for name in names]
+    # Unlike their other options, these never take a leading @ for a file's name.
+    lines.append(
+        f"--form-string {shlex.quote(f'spec={text}')}"
+        if names
+        else f"--data-raw {shlex.quote(text)}"
+    )
     return " \\\n  ".join(lines)

@@ -1,6 +1,5 @@
-"""A lease is one worker's exclusive right to run a shard. All its writes go through the lease."""
+"""A shard that DBOS has started on this worker. Each write first checks that it still is ours."""
 
-import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -16,11 +15,14 @@ from parity.spec.schema import Spec
 from ..context import Service
 from ..store.columns import now
 from ..store.records import Job, State
-from ..store.tables import WAITING, cases, documents, jobs, logs, shards
+from ..store.tables import cases, documents, jobs, logs, shards
+from ..store.workflows import Assignment, assignments
 from . import planning
+from .attachments import Files, get_files
 from .lifecycle import finish, lock_job, publish_end, store_cases
-from .needs import Needs, check_memory
-from .queries import FOUND, without_found
+from .needs import Access, Needs, check_memory
+from .progress import FOUND, without_found
+from .queries import get_specs
 from .routing import read_needs
 from .submission import spec_columns
 
@@ -28,20 +30,19 @@ from .submission import spec_columns
 LOG_CUT_NOTE = "[Earlier output is left out: the limit is {limit:,} bytes.]\n"
 
 
-class LeaseLost(Exception):
+class ShardLost(Exception):
     """The shard is no longer this worker's: it was cancelled, or given to another worker."""
 
 
 @dataclass
-class Lease:
+class StartedShard:
     service: Service
     job: Job
-    shard_id: int
-    token: str
-    #: How often the shard has been started, this time included.
-    starts: int
-    #: Both are None until the job's specs are fetched. `remaining` has the cases with no result.
+    #: As it was at this start, which is counted in it.
+    assignment: Assignment
+    #: `specs` and `remaining`, the cases with no result, are None until the specs are fetched.
     specs: list[dict[str, Any]] | None
+    files: Files
     remaining: list[int] | None
     #: The stage that the previous start had reached.
     last_stage: Stage | None
@@ -72,10 +73,10 @@ class Lease:
             if stage and not last:
                 found = provisional and provisional.model_dump_json(exclude={"tensors"})
                 stored = asdict(stage) | {FOUND: found}
-                connection.execute(shards.update().where(self._leased).values(stage=stored))
+                connection.execute(shards.update().where(self._row).values(stage=stored))
             if not last:
                 return
-            connection.execute(shards.delete().where(self._leased))
+            connection.execute(shards.delete().where(self._row))
             if connection.scalar(sa.select(shards.c.id).where(shards.c.job_id == job.id).limit(1)):
                 return
             ended = finish(self.service, connection, job)
@@ -93,12 +94,12 @@ class Lease:
             connection.execute(documents.update().where(document).values(bundle=upload_id))
 
     def release(self) -> None:
-        """Give the shard back. This start does not count towards its limit of starts."""
-        back = shards.update().where(self._leased).values(**WAITING, starts=shards.c.starts - 1)
+        """Give the shard back. It gets a new workflow, whose starts are counted afresh."""
+        back = shards.update().where(self._row).values(workflow_id=None)
         with self._transaction() as (connection, _):
             connection.execute(back)
 
-    def plan(self, specs: Sequence[Spec]) -> Needs:
+    def plan(self, specs: Sequence[Spec], access: Access) -> Needs:
         """Store the fetched specs and split the job into shards. This shard becomes the first;
         returns what it needs from a worker."""
         expanded = expand(specs)
@@ -110,31 +111,35 @@ class Lease:
         with self._transaction() as (connection, job):
             document = documents.c.job_id == job.id
             stored = connection.execute(documents.select().where(document)).one()
-            needs = read_needs(stored.needs)
+            needs = read_needs(stored.needs).model_copy(update=dict(access))
             columns = planning.shard_columns(needs, first)
             if stored.specs is None:
-                connection.execute(documents.update().where(document).values(spec_columns(specs)))
+                connection.execute(
+                    documents.update()
+                    .where(document)
+                    .values(**spec_columns(specs), needs=needs.model_dump_json())
+                )
                 connection.execute(jobs.update().where(jobs.c.id == job.id).values(described))
-                connection.execute(shards.update().where(self._leased).values(columns))
+                connection.execute(shards.update().where(self._row).values(columns))
                 planning.add_shards(connection, job.id, needs, rest)
         self.specs = [spec.to_data() for spec in specs]
         self.remaining = [case.index for case in first]
         return read_needs(columns["needs"])
 
     @property
-    def _leased(self) -> sa.ColumnElement[bool]:
-        return (shards.c.id == self.shard_id) & (shards.c.lease == self.token)
+    def _row(self) -> sa.ColumnElement[bool]:
+        return shards.c.id == self.assignment.shard_id
 
     def _check(self, connection: sa.Connection) -> None:
-        if connection.scalar(sa.select(shards.c.id).where(self._leased)) is None:
-            raise LeaseLost
+        if assignments(connection, self._row) != [self.assignment]:
+            raise ShardLost
 
     @contextmanager
     def _transaction(self) -> Iterator[tuple[sa.Connection, Job]]:
-        """Locks the job, and raises `LeaseLost` unless the shard is still this worker's."""
+        """Locks the job, and raises `ShardLost` unless the shard is still this worker's."""
         with self.service.database.write() as connection:
             if (job := lock_job(connection, self.job.id)) is None:
-                raise LeaseLost
+                raise ShardLost
             self._check(connection)
             yield connection, job
 
@@ -181,26 +186,23 @@ def _set_environment(case: CaseReport, environment: Environment) -> CaseReport:
     return case.model_copy(update=update)
 
 
-def take_lease(service: Service, job_id: str, workflow_id: str, worker_id: str) -> Lease | None:
-    """None if the workflow's shard has since been finished, cancelled or routed elsewhere."""
+def start_shard(
+    service: Service, job_id: str, workflow_id: str, worker_id: str
+) -> StartedShard | None:
+    """None if the workflow's shard has since been finished, cancelled or moved."""
     with service.database.write() as connection:
-        if (job := lock_job(connection, job_id)) is None:
-            return None
-        token = secrets.token_hex(8)
-        take = (
-            shards.update()
-            .where(shards.c.job_id == job_id, shards.c.workflow_id == workflow_id)
-            .values(state="running", worker_id=worker_id, lease=token, starts=shards.c.starts + 1)
-        )
-        if (shard := connection.execute(take.returning(shards)).first()) is None:
+        job = lock_job(connection, job_id)
+        found = assignments(connection, shards.c.workflow_id == workflow_id)
+        if job is None or not found or found[0].worker_id != worker_id:
             return None
         if job.state == State.QUEUED:
             started = jobs.update().values(state=State.RUNNING, started_at=now())
             connection.execute(started.where(jobs.c.id == job_id))
-        specs = connection.scalar(sa.select(documents.c.specs).where(documents.c.job_id == job_id))
+        shard = connection.execute(shards.select().where(shards.c.id == found[0].shard_id)).one()
+        specs, files = get_specs(connection, job_id), get_files(connection, job_id)
         remaining = shard.cases
         if remaining and job.cases_done:
             done = set(connection.scalars(sa.select(cases.c.index).where(cases.c.job_id == job_id)))
             remaining = [index for index in remaining if index not in done]
     stage = Stage(**without_found(shard.stage)) if shard.stage else None
-    return Lease(service, job, shard.id, token, shard.starts, specs, remaining, stage)
+    return StartedShard(service, job, found[0], specs, files, remaining, stage)

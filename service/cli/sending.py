@@ -1,0 +1,76 @@
+"""Sends specs to a server, with the local files that they name."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from parity.spec.imports import imported
+from parity.spec.paths import LocalPath, local_paths, with_paths
+from parity.spec.schema import Spec
+
+from ..client import Client, Rejected
+from ..errors import SetupError
+
+
+def send_specs(
+    client: Client,
+    specs: Sequence[Spec],
+    folder: Path,
+    extra: Sequence[Path],
+    query: Mapping[str, Any],
+    key: str,
+) -> dict[str, Any]:
+    """Returns the job. Data files are uploaded, and Python files attached with what they import.
+
+    If the server will not take code, local code is named by its absolute path, as folders always
+    are. That works if the server shares it. A path that does not exist here is left as it is.
+    """
+    found = {
+        local: path
+        for local in local_paths(specs, folder)
+        if os.path.exists(path := local.under(folder))  # noqa: PTH110 (never raises)
+    }
+    paths = {
+        local: client.upload(path) if path.is_file() and not local.is_code else _at(local, path)
+        for local, path in found.items()
+    }
+    scripts = {
+        local: path for local, path in found.items() if local.is_code and path.suffix == ".py"
+    }
+    if not scripts:
+        return client.submit(_with(specs, paths), query, key)
+    top, files = _attachments(list(scripts.values()), extra, folder)
+    attached = {local: _at(local, path.relative_to(top)) for local, path in scripts.items()}
+    try:
+        return client.submit(_with(specs, paths | attached), query, key, files)
+    except Rejected as refusal:
+        if refusal.status != 403:
+            raise
+        try:
+            return client.submit(_with(specs, paths), query, key)
+        except Rejected as second:
+            raise SetupError(f"{refusal}\n{second}") from None
+
+
+def _attachments(
+    scripts: Sequence[Path], extra: Sequence[Path], folder: Path
+) -> tuple[Path, dict[str, Path]]:
+    """The folder that holds them all and the spec, and each by its path from there."""
+    for path in extra:
+        if not os.path.isfile(path):  # noqa: PTH113 (never raises)
+            raise SetupError(f"--attach: There is no file {path}.")
+    roots = [*(script.parent for script in scripts), folder]
+    modules = (path for path, _ in imported(scripts, roots))
+    every = [Path(os.path.abspath(path)) for path in (*scripts, *modules, *extra)]  # noqa: PTH100
+    top = Path(os.path.commonpath([os.path.abspath(folder), *(path.parent for path in every)]))  # noqa: PTH100
+    return top, {path.relative_to(top).as_posix(): path for path in every}
+
+
+def _at(local: LocalPath, path: Path) -> str:
+    return path.as_posix() + local.text.removeprefix(local.written_path)
+
+
+def _with(specs: Sequence[Spec], paths: Mapping[LocalPath, str]) -> list[dict[str, Any]]:
+    replaced = {(local.field.rpartition(".")[2], local.text): text for local, text in paths.items()}
+    return [(with_paths(spec, replaced) if replaced else spec).to_data() for spec in specs]
