@@ -1,4 +1,4 @@
-"""Many jobs through a cluster whose processes are killed at random.
+"""Many jobs through a cluster whose processes are killed, and whose database fails, at random.
 
     python -m benchmarks.soak [--jobs 2000] [--clients 20] [--workers 3]
 
@@ -39,6 +39,8 @@ CREATE TRIGGER note_end AFTER UPDATE OF finished_at ON jobs
 FLAT = 1.10
 # A job that has not ended by then is counted as lost.
 PATIENCE_SECONDS = 900
+# From under the time limit on a query to over the one on a heartbeat.
+FROZEN_SECONDS = 2, 15
 KILLED = ("SIGKILL", "died on each of 3 starts")
 
 
@@ -78,20 +80,29 @@ def forks(worker):
     ]
 
 
-def kill_at_random(api, workers, mean_seconds, seed, stop):
-    chance, kills = random.Random(seed), Counter()
+def break_at_random(api, workers, postgres, mean_seconds, seed, stop):
+    chance, faults = random.Random(seed), Counter()
     while not stop.wait(chance.expovariate(1 / mean_seconds)):
-        kind = chance.choice(["worker", "worker", "api", "job"])
-        if kind == "job":
+        kind = chance.choice(
+            ["worker", "worker", "api", "job", "frozen database", "cut connections"]
+        )
+        if kind == "frozen database":
+            with postgres.frozen():
+                stop.wait(chance.uniform(*FROZEN_SECONDS))
+            faults[kind] += 1
+        elif kind == "cut connections":
+            postgres.cut_connections()
+            faults[kind] += 1
+        elif kind == "job":
             with suppress(psutil.Error, ValueError):
                 min(forks(chance.choice(workers)), key=psutil.Process.create_time).kill()
-                kills[kind] += 1
+                faults[kind] += 1
         else:
             victim = api if kind == "api" else chance.choice(workers[1:])
             victim.kill()
-            kills[kind] += 1
+            faults[kind] += 1
             victim.launch()
-    return kills
+    return faults
 
 
 def follow_memory(processes, done, stop):
@@ -112,7 +123,8 @@ def memory_figures(samples, jobs):
     return {name: [median(name, 1), median(name, 3)] for name in samples[0][1]}
 
 
-def soak(options, folder, url, stack):
+def soak(options, folder, postgres, stack):
+    url = postgres.new_database()
     settings = {"database_url": url, "worker_timeout": options.worker_timeout}
     apis = [stack.enter_context(Server(folder, "--no-worker", **settings)) for _ in range(2)]
     workers = [
@@ -132,8 +144,8 @@ def soak(options, folder, url, stack):
 
     started = time.monotonic()
     with ThreadPoolExecutor(options.clients + 2) as threads:
-        kills = threads.submit(
-            kill_at_random, apis[1], workers, options.kill_every, options.seed, stop
+        faults = threads.submit(
+            break_at_random, apis[1], workers, postgres, options.kill_every, options.seed, stop
         )
         memory = threads.submit(follow_memory, watched, done, stop)
         try:
@@ -151,7 +163,7 @@ def soak(options, folder, url, stack):
         "never ended": ends.count((0,)),
         "ended twice": sum(count > 1 for (count,) in ends),
         "outcomes": Counter(done),
-        "kills": kills.result(),
+        "faults": faults.result(),
         "shards started again": sum(
             w.log.count(f"(start {n})") for w in workers for n in (2, 3, 4)
         ),
@@ -185,8 +197,7 @@ def main():
         parser.error("postgres is not on PATH; .ci/run shows how to install it")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        url = stack.enter_context(Postgres(program)).new_database()
-        figures = soak(options, folder, url, stack)
+        figures = soak(options, folder, stack.enter_context(Postgres(program)), stack)
     print(json.dumps(figures | {"holds": holds(figures)}, indent=2))
     return int(not holds(figures))
 

@@ -44,13 +44,13 @@ def check_output(output: Path) -> None:
         raise SetupError(f"--output: Cannot write {output}. Name a file in a folder that exists.")
 
 
-def service_at(data_dir: Path | None, *, create: bool = True) -> "Service":
-    """For commands that work on the store directly."""
+def service_at(data_dir: Path | None, *, create: bool = True, anew: bool = False) -> "Service":
+    """For commands that work on the store directly. `anew`: a new one is what is wanted."""
     from ..settings import Settings, read_settings
     from ..startup import open_service
 
     settings = read_settings(Settings, data_dir=data_dir)
-    if settings.database_url is None and not settings.database_file.exists():
+    if not anew and settings.database_url is None and not settings.database_file.exists():
         folder, named = settings.database_file.parent, "data_dir" in settings.model_fields_set
         if not create or (not named and _is_serving_elsewhere()):
             raise SetupError(

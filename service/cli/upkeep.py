@@ -45,7 +45,7 @@ def restore(file: File, data_dir: DataDir = None) -> None:
 
     from ..store import backup
 
-    database = service_at(data_dir).database
+    database = service_at(data_dir, anew=True).database
     print(f"Restored {plural(backup.restore(database, file), 'job')} to {database.name}.")
 
 

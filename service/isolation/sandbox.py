@@ -117,7 +117,9 @@ class Sandbox:
 
 
 def _read_only(paths: Iterable[Path]) -> Iterator[str]:
-    return (word for path in map(str, paths) for word in ("--ro-bind-try", path, path))
+    for path in paths:
+        # Left to itself, bwrap makes the folders above it for their owner alone.
+        yield from ("--dir", str(path.parent), "--ro-bind-try", str(path), str(path))
 
 
 def _outermost(paths: Iterable[Path]) -> list[Path]:

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import subprocess
 import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -46,9 +47,32 @@ class Postgres:
 
     def forbid_writes(self):
         """As a full disk does, until the next start."""
-        pid = int((self._data / "postmaster.pid").read_text().split()[0])
-        for process in (psutil.Process(pid), *psutil.Process(pid).children()):
+        for process in self._processes():
             self._run(shutil.which("prlimit"), f"--pid={process.pid}", "--fsize=1", check=False)
+
+    @contextmanager
+    def frozen(self):
+        """Its connections stay open, and nothing answers on them."""
+        stopped = []
+        try:
+            for process in self._processes():
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
+                    stopped.append(process)
+            yield
+        finally:
+            for process in stopped:
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
+
+    def cut_connections(self):
+        others = "backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        query = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}"
+        self._run("psql", "-h127.0.0.1", f"-p{self.port}", "-Uparity", "-c", query, "postgres")
+
+    def _processes(self):
+        yield (main := psutil.Process(int((self._data / "postmaster.pid").read_text().split()[0])))
+        yield from main.children()
 
     def new_database(self):
         """The URL of an empty database."""

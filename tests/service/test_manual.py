@@ -79,7 +79,7 @@ def shell(command, folder, server):
     done = subprocess.run(
         ["sh", "-c", command],
         cwd=folder,
-        env=environment({"server": server.url, "PATH": PATH}),
+        env=environment({"server": server.url, "data_dir": folder / "data", "PATH": PATH}),
         input="a-forge-token\n",
         capture_output=True,
         text=True,
@@ -99,6 +99,7 @@ def test_the_guide_runs_as_written(tmp_path):
     assert install.startswith("make install")
     port, log = free_port(), tmp_path / "output.log"
     settings = {"port": port, "server": f"http://127.0.0.1:{port}", "PATH": PATH}
+    settings["data_dir"] = tmp_path / "data"  # Other tests' services are running too.
     stop_the_service = "kill $!; wait"
     with log.open("w") as output:
         script = subprocess.Popen(

@@ -37,6 +37,10 @@ def breaks_the_device(module):
     return _in_forward(module, fault)
 
 
+def raises_a_surrogate(module):
+    raise RuntimeError("no kernel for \udcff")
+
+
 def show_slot(module):
     from parity.runners import devices
 
@@ -57,6 +61,10 @@ def eat_memory(module):
         time.sleep(3600)
 
     return _in_forward(module, eat)
+
+
+def eats_memory_past_the_gate(module):
+    return eat_memory(gated(module))
 
 
 def chatter(module):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from parity import Report
+from tests.programs import require
 from tests.service.harness import (
     CANDIDATES,
     FAILING,
@@ -81,6 +82,9 @@ def test_a_candidate_can_neither_spoil_the_json_nor_choose_the_exit_status(tmp_p
         (["serve", "--allow", "absent"], {}, "absent is not a folder"),
         (["worker"], {"job_memory": "lots"}, "PARITY_JOB_MEMORY"),
         (["token", "create", "a"], {"database_url": "mysql://u:hunter2@h/d"}, "postgresql://"),
+        (["serve", "--port", "0", "--run-uploads"], {"PATH": "/absent"}, "apt install bubblewrap"),
+        (["accept", "spec.json", "--reason", "x"], {}, "is not a report"),
+        (["run", "task.py"], {}, "Name its solution too"),
         (["backup", "out.db"], {}, "There is no database"),
         (["restore", "spec.json"], {}, "not from `parity backup`"),
     ],
@@ -154,6 +158,31 @@ def test_submit_uploads_the_specs_data_and_the_job_runs_on_it(server, tmp_path):
     report = Report.model_validate_json(done.stdout)
     assert report.cases[0].parameters["data.inputs"].startswith("upload:")
     assert report.cases[0].tensors[0].shape == [3, 5, 16]
+    again = ["submit", spec, "--json", "--no-wait", "--idempotency-key", tmp_path.name]
+    first, second = (json.loads(parity(*again, server=server.url).stdout) for _ in range(2))
+    history = server.http.get("/v1/jobs", params={"history_key": first["history_key"]}).json()
+    assert first["id"] == second["id"] and len(history["jobs"]) == 2
+
+
+def test_a_token_is_not_made_in_a_new_database_beside_a_running_service(server, tmp_path):
+    done = parity("token", "create", "ci", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "--data-dir" in done.stderr and list(tmp_path.iterdir()) == []
+    named = parity("token", "create", "ci", "--data-dir", "new", cwd=tmp_path)
+    assert named.returncode == 0 and "Creating a new database" in named.stderr
+
+
+def test_an_accepted_difference_passes_and_says_so(server, tmp_path):
+    failed = server.run(FAILING)
+    (tmp_path / "report.json").write_text(json.dumps(failed["report"]))
+    done = parity("accept", "report.json", "--reason", "agreed in review", cwd=tmp_path)
+    assert "Accepted: output.LayerNorm" in done.stdout
+    offered = server.http.get(f"/jobs/{failed['id']}/known.json?reason=agreed in review")
+    assert offered.text == (tmp_path / "known.json").read_text()
+    done = parity(
+        "submit", write(tmp_path, FAILING | {"accepted": "known.json"}), server=server.url
+    )
+    assert done.returncode == 0 and "accepted" in done.stdout.splitlines()[0]
 
 
 def test_submit_shows_the_servers_refusal(server, tmp_path):
@@ -187,11 +216,13 @@ def test_submit_gives_up_on_a_server_that_stays_away(tmp_path):
 
 
 def test_doctor_tries_the_engine_and_names_what_is_wrong(tmp_path):
+    require("bwrap")
     url = f"postgresql://parity:hunter2@127.0.0.1:{free_port()}/parity"
     done = parity("doctor", "--json", cwd=tmp_path, database_url=url, slot=2)
     found = {each["subject"]: each for each in json.loads(done.stdout)}
     assert done.returncode == 3
     assert (found["engine"]["status"], found["database"]["status"]) == ("ok", "problem")
+    assert found["sandbox"]["status"] == "ok", found["sandbox"]
     assert "pip install" not in done.stdout, "make install has every extra"
     assert "Did you mean 'PARITY_SLOTS'?" in found["settings"]["message"]
     assert "hunter2" not in done.stdout + done.stderr

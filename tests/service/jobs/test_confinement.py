@@ -2,6 +2,7 @@ import io
 import os
 
 import pytest
+from parity_service.jobs.attachments import checked_names
 from parity_service.jobs.confinement import check_hosts, check_paths, localize_specs
 from parity_service.jobs.submission import Submission, submit
 from parity_service.store.tables import upload_chunks
@@ -49,12 +50,12 @@ def allowed(tmp_path):
 )
 def test_a_path_that_leaves_the_allowed_folder_is_refused(allowed, change):
     with pytest.raises(SpecError, match="--allow` or PARITY_ALLOWED_FOLDERS"):
-        check_paths(specs_from_data([TINY | change]), [allowed], exist=False)
+        check_paths(expand(specs_from_data([TINY | change])), [allowed], exist=False)
 
 
 def test_by_default_no_folder_is_allowed(server, tmp_path):
     with pytest.raises(SpecError, match="none are listed"):
-        check_paths(specs_from_data([TINY | {"candidate": "kernel.py:f"}]), [], exist=False)
+        check_paths(expand(specs_from_data([TINY | {"candidate": "kernel.py:f"}])), [], exist=False)
     response = server.http.post("/v1/jobs", json=TINY | {"pretrained": str(tmp_path)})
     assert response.json()["errors"][0]["field"] == "pretrained"
 
@@ -85,7 +86,26 @@ def test_an_upload_reaches_the_worker_whole_or_not_at_all(store, tmp_path):
     with pytest.raises(SpecError, match="POST /v1/uploads"):
         submit(store, Submission(specs=specs_from_data([TINY | {"pretrained": "upload:absent"}])))
     with pytest.raises(SpecError, match="Python code"):
-        check_paths(specs_from_data([TINY | {"candidate": "upload:x.py:f"}]), [], exist=False)
+        check_paths(
+            expand(specs_from_data([TINY | {"candidate": "upload:x.py:f"}])), [], exist=False
+        )
+
+
+def test_an_upload_goes_by_its_content(store):
+    contents = b"PK one", b"PK one", b"PK two"
+    first, again, other = (store_upload(store.database, io.BytesIO(c), "a.npz") for c in contents)
+    assert first.id == again.id != other.id
+    with store.database.read() as connection:
+        assert len(connection.execute(upload_chunks.select()).all()) == 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["../a.py"], ["/a.py"], ["a/../../b"], ["a", "a/b"], ["a", "./a"], ["a\0"], ["a" * 300]],
+)
+def test_an_attached_file_stays_inside_the_jobs_folder(names):
+    with pytest.raises(SpecError, match="files: "):
+        checked_names(names)
 
 
 def served_at(url):

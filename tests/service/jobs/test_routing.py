@@ -5,14 +5,15 @@ from datetime import timedelta
 import pytest
 from dbos import run_dbos_database_migrations
 from parity_service.jobs import lifecycle, queries, retention
-from parity_service.jobs.leases import LeaseLost, take_lease
 from parity_service.jobs.needs import Needs
 from parity_service.jobs.planning import split
+from parity_service.jobs.progress import get_progress
 from parity_service.jobs.routing import dispatch
+from parity_service.jobs.started_shard import ShardLost, start_shard
 from parity_service.jobs.submission import Submission, submit
 from parity_service.store.records import Offer
-from parity_service.store.tables import shards
-from parity_service.worker.membership import Membership
+from parity_service.store.workflows import _table, assignments
+from parity_service.worker.heartbeat import Heartbeat
 
 from parity.report.assembly import error_case
 from parity.report.schema import CaseError, Environment, Report
@@ -39,7 +40,7 @@ def service(store):
 
 
 def announce(service, name, offer):
-    Membership(service, name, name, offer).heartbeat()
+    Heartbeat(service, name, name, offer).beat()
 
 
 def post(service, **change):
@@ -47,17 +48,21 @@ def post(service, **change):
 
 
 def take(service, pool):
+    """Do as DBOS does when a worker of the pool starts the workflow, or starts it again."""
     dispatch(service)
-    with service.database.read() as connection:
-        mine = shards.select().where(shards.c.state == "queued", shards.c.pool == pool)
-        [shard] = connection.execute(mine).all()
-    return take_lease(service, shard.job_id, shard.workflow_id, pool)
+    with service.database.write() as connection:
+        [mine] = [each for each in assignments(connection) if each.pool == pool]
+        workflows = _table(connection)
+        started = {"status": "PENDING", "executor_id": pool, "recovery_attempts": mine.starts + 1}
+        update = workflows.update().where(workflows.c.workflow_uuid == mine.workflow_id)
+        connection.execute(update.values(started))
+    return start_shard(service, mine.job_id, mine.workflow_id, pool)
 
 
-def complete(lease, environment=None):
-    cases = expand(specs_from_data(lease.specs))
-    reports = [error_case(cases[i], CaseError(stage="x", message="y")) for i in lease.remaining]
-    lease.save(environment=environment, reports=reports, last=True)
+def complete(shard, environment=None):
+    cases = expand(specs_from_data(shard.specs))
+    reports = [error_case(cases[i], CaseError(stage="x", message="y")) for i in shard.remaining]
+    shard.save(environment=environment, reports=reports, last=True)
 
 
 def test_a_sweep_takes_turns_with_a_small_job(service):
@@ -66,8 +71,8 @@ def test_a_sweep_takes_turns_with_a_small_job(service):
     small = post(service)
     order = []
     for _ in range(6):
-        complete(lease := take(service, "cpu"))
-        order.append(lease.job.id)
+        complete(shard := take(service, "cpu"))
+        order.append(shard.job.id)
     assert order == [sweep, sweep, small, sweep, sweep, sweep]
 
 
@@ -86,22 +91,20 @@ def test_a_job_goes_to_the_device_it_names_and_its_report_says_where_each_case_r
     assert report.cases[1].candidate.environment.device == "cuda:0"
 
 
-def test_a_job_ends_once_and_a_lost_lease_writes_nothing(service):
+def test_a_job_ends_once_and_an_earlier_start_writes_nothing(service):
     ended = []
     service.finish_hooks.append(lambda _, job: ended.append((job.id, job.state)))
     announce(service, "cpu", CPU)
     finished, cancelled = post(service), post(service)
     first = take(service, "cpu")
-    with service.database.read() as connection:
-        workflow_id = connection.execute(shards.select().order_by(shards.c.id)).first().workflow_id
-    second = take_lease(service, finished, workflow_id, "cpu")
-    with pytest.raises(LeaseLost):
+    second = take(service, "cpu")
+    with pytest.raises(ShardLost):
         complete(first)
     complete(second)
     lifecycle.cancel(service, finished)
     late = take(service, "cpu")
     lifecycle.cancel(service, cancelled)
-    with pytest.raises(LeaseLost):
+    with pytest.raises(ShardLost):
         complete(late)
     assert ended == [(finished, "done"), (cancelled, "cancelled")]
 
@@ -115,6 +118,20 @@ def test_old_workflows_are_forgotten_unless_a_shard_needs_them(service, monkeypa
     retention.expire(service)
     [kept] = service.database.queue.list_workflows()
     assert kept.workflow_id.startswith(needed)
+
+
+@pytest.mark.parametrize("path", ["kernel.py", "{folder}/kernel.py"])
+def test_a_job_goes_to_a_worker_that_is_allowed_its_folder(service, tmp_path, path):
+    (tmp_path / "kernel.py").touch()
+    service.settings = service.settings.model_copy(update={"allowed_folders": [tmp_path]})
+    announce(service, "other", CPU.model_copy(update={"slots": 4}))
+    job_id = post(service, candidate=f"{path.format(folder=tmp_path)}:optimize")
+    with service.database.read() as connection:
+        assert assignments(connection) == []
+        blocked = get_progress(service, connection, queries.get_job(connection, job_id)).blocked
+    assert "allowed folder" in blocked
+    announce(service, "allowed", CPU.model_copy(update={"folders": [str(tmp_path)]}))
+    assert take(service, "allowed").job.id == job_id
 
 
 def test_a_job_with_a_case_missing_is_an_error(service):
@@ -134,6 +151,8 @@ def test_a_job_with_a_case_missing_is_an_error(service):
         (Needs(versions=["Torch==2.13.0"]), True, True),
         (Needs(versions=["torch>=2.14"]), False, False),
         (Needs(versions=["triton"]), False, False),
+        (Needs(hosts=["llm.test:80"]), False, False),
+        (Needs(uploads=True), False, False),
         (Needs(memory=2**33), False, True),
         (Needs(memory=2**33, devices=["cpu"]), False, False),
     ],

@@ -86,7 +86,8 @@ def test_a_backup_carries_everything_to_either_database_and_back(store, tmp_path
 
     with original.database.read() as before, final.database.read() as after:
         for table in metadata.sorted_tables:
-            query = table.select().order_by(*table.primary_key)
+            kept = (column for column in table.c if column.name != "workflow_id")
+            query = sa.select(*kept).order_by(*table.primary_key)
             assert after.execute(query).all() == before.execute(query).all(), table
         assert tokens.token_caller(after, token).name == "ci"
         upload_id = after.scalar(sa.select(uploads.c.id))

@@ -48,6 +48,7 @@ class Cluster:
         self.folder, self.postgres = folder, postgres
         self.gate = Gate(folder / "gate")
         self.settings = {**self.gate.settings, "worker_timeout": WORKER_TIMEOUT}
+        self.settings |= {"job_memory": "1200MiB", "database_timeout": 3}
         if postgres:
             self.settings["database_url"] = postgres.new_database()
         self.api = Server(folder, "--no-worker", **self.settings)

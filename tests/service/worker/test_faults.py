@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.service.harness import TINY, eventually
+from tests.service.harness import TINY, eventually, misbehaving
 from tests.service.worker.cluster import GATED, WORKER_TIMEOUT, Cluster, is_running
 
 
@@ -152,6 +152,36 @@ def test_a_database_restart_in_mid_job_does_not_run_it_again(cluster):
     cluster.assert_passed_once(cluster.api.submit(TINY))
 
 
+def test_a_frozen_database_stops_neither_the_limits_nor_the_answers(cluster):
+    if not cluster.postgres:
+        pytest.skip("SQLite has no server")
+    cluster.keep(2)
+    job_id = cluster.api.submit(misbehaving("eats_memory_past_the_gate"))
+    pid, _ = cluster.gate.next_arrival()
+    with cluster.postgres.frozen(), ThreadPoolExecutor(3) as threads:
+        answers = threads.map(cluster.api.http.get, ["/readyz", "/v1/jobs", "/metrics"])
+        time.sleep(1)  # For the worker to be waiting on a query.
+        cluster.gate.open()
+        eventually(lambda: not is_running(pid), 60)
+        assert [answer.status_code for answer in answers] == [503] * 3
+    eventually(cluster.api.is_ready)
+    assert "PARITY_JOB_MEMORY" in cluster.api.finished(job_id)["summary"]
+    assert cluster.events(job_id)["Started"] == 1
+
+
+def test_cut_connections_cost_no_job(cluster):
+    if not cluster.postgres:
+        pytest.skip("SQLite has no server")
+    cluster.keep(2)
+    job_ids = [cluster.api.submit(GATED) for _ in range(3)]
+    cluster.gate.next_arrival()
+    cluster.postgres.cut_connections()
+    cluster.gate.open()
+    cluster.postgres.cut_connections()
+    for job_id in job_ids:
+        cluster.assert_passed_once(job_id)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's file size")
 def test_a_full_disk_refuses_new_jobs_and_keeps_the_accepted(cluster):
     cluster.keep(2)
@@ -192,13 +222,19 @@ def test_a_killed_workers_job_moves_and_its_processes_die(cluster):
     assert cluster.events(job_id)["Started"] == 2
 
 
-def test_a_job_that_keeps_killing_its_worker_ends_after_three_starts(cluster):
+def test_a_job_that_keeps_killing_its_worker_stalls_and_ends_after_three_starts(cluster):
     on_postgres_only(cluster)
     cluster.keep(3)
     # The last worker is of another kind, so the job also has to leave a pool that has died out.
     job_id = cluster.api.submit(GATED)
     for _ in range(3):
         cluster.owner(cluster.gate.next_arrival()[0]).kill()
+    eventually(lambda: cluster.api.job(job_id)["progress"]["stalled"])
+    for page in ("/", "/ops", f"/jobs/{job_id}", f"/jobs/{job_id}/progress"):
+        text = cluster.api.http.get(page).text
+        assert "badge stalled" in text and "badge running" not in text
+    metrics = cluster.api.http.get("/metrics").text
+    assert '{status="stalled"} 1.0' in metrics and '{status="running"} 0.0' in metrics
     cluster.add_worker("--label", "spare")
     job = cluster.api.finished(job_id)
     assert job["verdict"] == "error"

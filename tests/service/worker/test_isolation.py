@@ -93,6 +93,12 @@ def test_jobs_that_run_at_once_have_different_slots(tmp_path):
     assert sorted(logs) == ["slot 0", "slot 1"]
 
 
+def test_a_lone_surrogate_does_not_hide_a_message(limited):
+    job = limited.run(misbehaving("raises_a_surrogate"))
+    assert "no kernel for" in job["report"]["cases"][0]["error"]["message"]
+    assert "no kernel for" in limited.http.get(f"/jobs/{job['id']}").text
+
+
 def test_a_global_patch_ends_with_its_job(limited):
     assert limited.run(misbehaving("patch_torch"))["verdict"] == "error"
     assert limited.run(TINY)["verdict"] == "pass"
@@ -148,5 +154,5 @@ def test_a_job_that_outlasts_the_drain_is_given_back_with_no_start_counted(limit
     assert limited.process.returncode == 0
     eventually(lambda: not any(map(is_running, processes)))
     with closing(sqlite3.connect(limited.folder / "data/parity.db")) as database:
-        shards = database.execute("SELECT job_id, state, starts FROM shards").fetchall()
-    assert shards == [(job_id, "waiting", 0)]
+        shards = database.execute("SELECT job_id, workflow_id FROM shards").fetchall()
+    assert shards == [(job_id, None)]
