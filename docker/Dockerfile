@@ -4,10 +4,10 @@
 # torch's CUDA wheels carry the CUDA libraries, so the two differ only in their torch and ONNX Runtime.
 
 FROM python:3.11.9-slim-bookworm AS base
-# git fetches the commits that webhooks name, torch.compile needs a compiler, and tini reaps the
-# processes that a killed job leaves.
+# bubblewrap is the sandbox, git fetches the commits that webhooks name, torch.compile needs a
+# compiler, and tini reaps the processes that a killed job leaves.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ git tini \
+    && apt-get install --yes --no-install-recommends bubblewrap g++ git tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 10001 parity \
     && install --directory --owner parity /data /home/parity/.cache

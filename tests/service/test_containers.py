@@ -17,8 +17,16 @@ ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
 
 
-def compose_config(**variables):
-    command = [require("docker-compose"), "--env-file", os.devnull, "--profile", "gpu", "config"]
+def compose_config(*options, **variables):
+    command = [
+        require("docker-compose"),
+        "--env-file",
+        os.devnull,
+        "--profile",
+        "gpu",
+        *options,
+        "config",
+    ]
     return subprocess.run(
         [*command, "--format", "json"],
         cwd=ROOT,
@@ -50,6 +58,14 @@ def test_workers_can_scale_and_only_the_api_is_published():
     assert found["gpu-worker"]["profiles"] == ["gpu"]
     for name in ("api", "worker", "gpu-worker"):
         assert f" AS {found[name]['build']['target']}\n" in DOCKERFILE
+
+
+def test_the_sandboxs_options_go_to_the_workers_alone():
+    files = "-f", "compose.yaml", "-f", "docker/compose.sandbox.yaml"
+    found = json.loads(compose_config(*files, POSTGRES_PASSWORD="x").stdout)["services"]
+    for name in ("api", "worker", "gpu-worker"):
+        assert {"PARITY_RUN_UPLOADS", "PGPASSWORD"} <= set(found[name]["environment"])
+        assert ("seccomp=unconfined" in found[name]["security_opt"]) == (name != "api")
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])

@@ -41,6 +41,7 @@ NOT_RUN = {
     "--label h100": "needs such a worker",
     "repo approve": "needs a commit from a fork",
     "postgresql://": "needs Postgres",
+    "kernelbench/": "test_kernelbench.py runs it",
     "parity repro": "test_repro.py runs it",
     "/repro.zip": "test_repro.py runs it",
 }
