@@ -3,14 +3,19 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test install lint examples gpu-check oldest bench-detection bench-field bench-speed bench-soak
+.PHONY: run test test-long install lint examples gpu-check oldest bench-detection bench-field bench-speed bench-soak
 
 run: install
 	$(BIN)/parity serve $(ARGS)
 
 # One thread for each process. With three on two cores, one works while another waits for a server.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile
+
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not long" $(ARGS)
+
+test-long: install
+	$(PYTEST) -m long $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

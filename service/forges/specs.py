@@ -42,7 +42,7 @@ def fetch_specs(service: Service, job: Job, folder: Path) -> Fetched:
         raise Refusal(f"{source.repository} is no longer registered.")
     check_out(repository, source, folder, read_settings(WebhookSettings).fetch_timeout)
     specs = read_checkout_specs(folder, repository.spec, service.settings.allowed_folders, offers)
-    needs = access_needed(expand(specs), None, offers)
+    needs = access_needed(expand(specs), None, offers, service.settings.allowed_folders)
     # To wait for what no worker allows would hide the mistake, so that is left to be refused.
     hosts = [h for h in needs.hosts if any(is_listed(h, offer.hosts) for offer in offers)]
     paths = [p for p in needs.paths if any(offers_path(offer, p) for offer in offers)]

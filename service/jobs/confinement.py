@@ -42,7 +42,12 @@ def check_paths(
 
 
 def access_needed(
-    cases: Sequence[Case], start: Path | None, offers: Sequence[Offer], *, uploads: bool = False
+    cases: Sequence[Case],
+    start: Path | None,
+    offers: Sequence[Offer],
+    folders: Sequence[Path],
+    *,
+    uploads: bool = False,
 ) -> Access:
     """For cases that have been checked. Relative paths start at the allowed folder `start`, or
     else among the job's own files."""
@@ -52,11 +57,24 @@ def access_needed(
         # Workers may have the same files under another path.
         first = str(start) if any(offer.folders[:1] == [str(start)] for offer in offers) else ""
     return Access(
-        paths=sorted({str(each.under(Path())) for each in paths if not _is_relative(each)}),
+        paths=sorted({str(_as_allowed(each, folders)) for each in paths if not _is_relative(each)}),
         start=first,
         hosts=sorted({host_and_port(url) or "" for url in addresses(cases)}),
         uploads=uploads,
     )
+
+
+def _as_allowed(local: LocalPath, folders: Sequence[Path]) -> Path:
+    """Where it leads, if it is only through a link that it lies in one of the folders."""
+    path = local.under(Path())
+    if any(path.is_relative_to(folder.expanduser().absolute()) for folder in folders):
+        return path
+    return _real(local, path) if _inside(local, Path(), folders) else path
+
+
+def _real(local: LocalPath, path: Path) -> Path:
+    # A virtual environment's Python is a link that leads out of it, so its folder counts.
+    return Path(os.path.realpath(path.parent if is_interpreter(local, path) else path))
 
 
 def _is_upload(local: LocalPath) -> bool:
@@ -105,9 +123,7 @@ def is_interpreter(local: LocalPath, path: Path) -> bool:
 
 def _inside(local: LocalPath, start: Path, folders: Sequence[Path]) -> bool:
     try:
-        path = local.under(start)
-        # A virtual environment's Python is a link that leads out of it, so check its folder.
-        real = Path(os.path.realpath(path.parent if is_interpreter(local, path) else path))
+        real = _real(local, local.under(start))
     except (OSError, ValueError):
         return False
     return any(real.is_relative_to(folder.expanduser().resolve()) for folder in folders)

@@ -95,9 +95,9 @@ def _needs(
 ) -> Needs:
     if submission.source is not None:
         return submission.needs
-    folders = [] if submission.files else service.settings.allowed_folders
-    start = folders[0].expanduser().absolute() if folders else None
-    access = access_needed(cases, start, offers, uploads=bool(submission.files))
+    folders = service.settings.allowed_folders
+    start = folders[0].expanduser().absolute() if folders and not submission.files else None
+    access = access_needed(cases, start, offers, folders, uploads=bool(submission.files))
     return submission.needs.model_copy(update=dict(access))
 
 

@@ -30,8 +30,9 @@ from .heartbeat import Heartbeat
 from .machine import make_offer
 from .sandboxes import usable_sandbox
 
-# Work from another process waits half of this on average. Polling takes 3% of a core when idle.
-_POLL_SECONDS = 0.1
+# Work from another process waits half of this on average. Polling takes 3% of a core when idle. On
+# SQLite, work mostly comes from this process, which wakes the queue.
+_POLL_SECONDS, _SQLITE_POLL_SECONDS = 0.1, 0.5
 _EXPIRY_SECONDS = 3600
 
 
@@ -111,7 +112,7 @@ class Worker:
         self.service.database.queue.register_queue(
             heartbeat.pool,
             worker_concurrency=heartbeat.offer.slots,
-            polling_interval_sec=_POLL_SECONDS,
+            polling_interval_sec=_SQLITE_POLL_SECONDS if database.is_sqlite else _POLL_SECONDS,
         )
         DBOS.listen_queues([heartbeat.pool])
         DBOS.launch()

@@ -12,6 +12,8 @@ from benchmarks.detection.catalogue import CATALOGUE, FAMILIES
 from benchmarks.detection.entries import Cause, Kind
 from benchmarks.detection.results import Result, Task
 
+pytestmark = pytest.mark.long
+
 SEED = 7
 # A subtle fault of each kind, then sound rewrites, over every dtype and condition.
 SLICE = [

@@ -23,7 +23,7 @@ HALVES = [torch.float16, torch.bfloat16]
 SMALL_GPT2 = {"vocab_size": VOCABULARY, "n_layer": 1, "initializer_range": 0.2}
 
 # Torch explains each layout that its flash kernel declines, and each mix of mask dtypes.
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import parity
+
+pytestmark = pytest.mark.long
 
 PLUGIN = """
 from parity.plugins import Family, Implementation, Probe, Settings

@@ -13,6 +13,8 @@ import pytest
 from tests.programs import require
 from tests.service.harness import TINY, Process, Server, environment, parity
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
 

@@ -26,6 +26,8 @@ from parity.spec.loading import load_specs, parse_specs
 from tests.service.forges.stores import CALLBACK_SECRET
 from tests.service.harness import environment, free_port, parity
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 GUIDE = ROOT / "docs/guide.md"

@@ -2,7 +2,11 @@ import io
 import json
 import zipfile
 
+import pytest
+
 from tests.service.harness import parity
+
+pytestmark = pytest.mark.long
 
 # `sdpa` needs no transformers, which each of these tests' processes would import.
 SIZES = {"batch": 2, "heads": 2, "seq_len": 6, "head_dim": 4}

@@ -10,6 +10,8 @@ from tests.engine.candidates.specs import subject
 from tests.engine.candidates.subjects import permuted_keys
 from tests.engine.hf.specs import case_of
 
+pytestmark = pytest.mark.long
+
 
 def compiled(backend, **options):
     return {"name": "compile", "backend": backend, **options}

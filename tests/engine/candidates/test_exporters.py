@@ -6,6 +6,8 @@ from parity.core.errors import SpecError
 from tests.engine.candidates.specs import statuses, subject
 from tests.engine.hf.specs import case_of, model_of, tiny
 
+pytestmark = pytest.mark.long
+
 ONE_LAYER = {"num_hidden_layers": 1}
 
 

@@ -1,7 +1,5 @@
 """The decode, memory and speed checks."""
 
-import time
-
 import pytest
 import torch
 
@@ -74,7 +72,7 @@ def test_a_measurement_alone_never_passes_a_wrong_candidate(compare):
 
 def test_speed_is_timed_on_both_sides_and_held_to_the_least_asked_for(compare, monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr("parity.checks.speed.perf_counter", lambda: clock[0])
 
     def taking(seconds):
         def call(x):

@@ -9,6 +9,8 @@ from parity import repro
 from parity.core.errors import Refusal
 from parity.spec.loading import load_specs
 
+pytestmark = pytest.mark.long
+
 MODEL = """
 import torch
 from torch import nn

@@ -3,6 +3,8 @@ import torch
 
 from tests.engine.hf.specs import SUBJECTS, attention, case_of, model_of, tiny
 
+pytestmark = pytest.mark.long
+
 
 def test_llama_passes_every_probe():
     case = case_of(tiny("llama"))

@@ -6,6 +6,8 @@ import parity
 from parity.spec.kernelbench import pair_files
 from tests.engine.kernelbench.cheats import CHEATS, solution
 
+pytestmark = pytest.mark.long
+
 EXAMPLES = Path(__file__).parents[3] / "examples/kernelbench"
 TASK = EXAMPLES / "softmax/task.py"
 

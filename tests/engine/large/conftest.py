@@ -1,6 +1,6 @@
 import pytest
 
-from parity.comparison import from_modules, from_spec, memory_plan, pair
+from parity.comparison import from_modules, memory_plan, pair, sides
 from parity.models import pretrained
 from parity.runners import runner
 from parity.runners.torch.weights import storage
@@ -10,7 +10,7 @@ from parity.runners.torch.weights import storage
 def small_counts_as_large(monkeypatch, tmp_path):
     """A model of 65,000 weights is treated as one of billions, and the cut-down one is not."""
     monkeypatch.setenv("PARITY_CACHE_DIR", str(tmp_path / "cache"))
-    for module in (runner, storage, from_modules, from_spec, pretrained):
+    for module in (runner, storage, from_modules, sides, pretrained):
         monkeypatch.setattr(module, "STREAMED", 2**16)
     for module in (runner, memory_plan):
         monkeypatch.setattr(module, "LARGE", 2**16)

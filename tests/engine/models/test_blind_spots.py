@@ -5,6 +5,8 @@ import pytest
 import parity
 from tests.engine.models.running import mutant, run
 
+pytestmark = pytest.mark.long
+
 ERF = {"activation_function": "gelu"}
 DECODER = {"config": {"self_attention": True}, "checks": ["decode"]}
 STATIC = {"config": {"encoder_decoder_attention": True}, "checks": ["decode"]}

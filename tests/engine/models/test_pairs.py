@@ -9,6 +9,8 @@ from parity.spec.cases import expand
 from parity.spec.loading import load_specs
 from tests.engine.models.running import run
 
+pytestmark = pytest.mark.long
+
 DTYPES = ["float32", "float16", "bfloat16"]
 UPSTREAM = Path(__file__).parents[3] / "examples" / "upstream"
 IN_PIECES = {"head_pieces": 3, "embedding_pieces": 5, "recompute": True, "loss_slice": 7}

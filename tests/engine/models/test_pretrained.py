@@ -18,6 +18,8 @@ from parity.spec.cases import expand
 from parity.spec.schema import Spec
 from tests.engine.models.running import run
 
+pytestmark = pytest.mark.long
+
 GPT2 = "distilbert/distilgpt2"
 BERT = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["The two sides agree.", "A much longer sentence makes the first one need padding."]

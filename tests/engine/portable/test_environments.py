@@ -9,6 +9,8 @@ import pytest
 
 import parity
 
+pytestmark = pytest.mark.long
+
 BY_LAYER = {"model": "gpt2-lm", "config": {"scale_attn_by_inverse_layer_idx": True}}
 
 

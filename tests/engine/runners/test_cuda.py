@@ -32,7 +32,7 @@ def test_memory_and_speed_are_measured():
 @pytest.mark.parametrize(("eps", "verdict"), [(1e-5, "pass"), (1e-2, "fail")])
 def test_a_model_whose_weights_and_oracle_stay_on_the_host(monkeypatch, eps, verdict):
     placement = Placement(weights_on_host=True, oracle_on_host=True)
-    monkeypatch.setattr("parity.comparison.from_spec.plan_memory", lambda *_: placement)
+    monkeypatch.setattr("parity.comparison.sides.plan_memory", lambda *_: placement)
     monkeypatch.setattr("parity.runners.runner.STREAMED", 2**16)
     config = {"n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 512}
     spec = {"model": "gpt2-lm", "config": config, "device": DEVICE, "probes": "none"}

@@ -11,6 +11,8 @@ from torch import nn
 
 import parity
 
+pytestmark = pytest.mark.long
+
 EXAMPLE = Path(__file__).parents[3] / "examples/jax"
 
 

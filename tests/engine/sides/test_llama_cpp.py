@@ -12,6 +12,8 @@ import parity
 from examples.server.write_gguf import write
 from tests.programs import require
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):

@@ -18,6 +18,8 @@ from parity.runners.torch.weights.links import pull
 
 from . import parallel
 
+pytestmark = pytest.mark.long
+
 OPTIMIZERS = Path(__file__).with_name("optimizers.py")
 
 

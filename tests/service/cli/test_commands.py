@@ -24,6 +24,8 @@ from tests.service.harness import (
     parity,
 )
 
+pytestmark = pytest.mark.long
+
 
 def write(folder, spec):
     (path := folder / "spec.json").write_text(json.dumps(spec))

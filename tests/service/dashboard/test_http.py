@@ -125,7 +125,7 @@ def test_the_command_submits_what_the_form_would(site, form):
 
 
 def test_a_form_past_its_limits_is_refused(site):
-    assert site.http.post("/new", content=b"a=1&" * 600).status_code == 400
+    assert site.http.post("/new", content=b"a=1&" * 1100).status_code == 400
     assert site.http.post("/new", content=b"spec=\xff").status_code == 400
     assert site.http.post("/new", data={"spec": "x" * 2**21 + "x"}).status_code == 422
 

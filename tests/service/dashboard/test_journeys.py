@@ -6,10 +6,13 @@ import zipfile
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
 from parity_service.dashboard.examples import EXAMPLES
 from playwright.sync_api import expect
 
 from tests.service.harness import FAILING, misbehaving, parity
+
+pytestmark = pytest.mark.long
 
 
 def download(page, name):

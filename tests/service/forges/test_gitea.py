@@ -8,6 +8,8 @@ from tests.service.forges.gitea import running_gitea
 from tests.service.forges.projects import BROKEN, SECRET, SUITE, commit_files, git
 from tests.service.harness import eventually, parity
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def gitea():

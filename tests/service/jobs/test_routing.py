@@ -120,12 +120,13 @@ def test_old_workflows_are_forgotten_unless_a_shard_needs_them(service, monkeypa
     assert kept.workflow_id.startswith(needed)
 
 
-@pytest.mark.parametrize("path", ["kernel.py", "{folder}/kernel.py"])
+@pytest.mark.parametrize("path", ["kernel.py", "{folder}/kernel.py", "{link}/kernel.py"])
 def test_a_job_goes_to_a_worker_that_is_allowed_its_folder(service, tmp_path, path):
     (tmp_path / "kernel.py").touch()
+    (link := tmp_path.with_suffix(".link")).symlink_to(tmp_path)
     service.settings = service.settings.model_copy(update={"allowed_folders": [tmp_path]})
     announce(service, "other", CPU.model_copy(update={"slots": 4}))
-    job_id = post(service, candidate=f"{path.format(folder=tmp_path)}:optimize")
+    job_id = post(service, candidate=f"{path.format(folder=tmp_path, link=link)}:optimize")
     with service.database.read() as connection:
         assert assignments(connection) == []
         blocked = get_progress(service, connection, queries.get_job(connection, job_id)).blocked

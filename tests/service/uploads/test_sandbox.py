@@ -15,6 +15,8 @@ from tests.service.forges.stores import store_of
 from tests.service.forges.test_gate import settled
 from tests.service.harness import CANDIDATES, TINY, Server, parity
 
+pytestmark = pytest.mark.long
+
 PRYING = (CANDIDATES / "prying.py").read_text()
 LOOSE = "def optimize(module):\n    module.output.LayerNorm.eps = 0.1\n    return module\n"
 

@@ -13,6 +13,8 @@ import pytest
 from tests.service.harness import TINY, eventually, misbehaving
 from tests.service.worker.cluster import GATED, WORKER_TIMEOUT, Cluster, is_running
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
 def running(request, tmp_path_factory):

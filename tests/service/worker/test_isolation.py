@@ -10,6 +10,8 @@ import pytest
 from tests.service.harness import CANDIDATES, TINY, Server, eventually, misbehaving
 from tests.service.worker.cluster import GATED, Gate, is_running
 
+pytestmark = pytest.mark.long
+
 SECRETS = {"webhook_secret": "s3cret-1", "HF_TOKEN": "s3cret-2", "MY_FORGE": "s3cret-3"}
 
 
