@@ -20,6 +20,8 @@ from parity.runners.runner import Runner
 _SHORTEST_SAMPLE, _MOST_PASSES = 0.005, 200
 # Starting a sample takes a tenth of this, and a few tenths in another process.
 _LONGEST_START = 0.001
+# Ten times the passes that KernelBench makes, as far as they fit in a short wait.
+_FURTHER_PASSES, _FURTHER_SECONDS = 1000, 2.0
 
 
 class _Timed:
@@ -94,6 +96,9 @@ def _check_last_timed_pass(pair: Pair, sides: list[_Timed], sample: int) -> Outc
         message = f"while it is timed, it gives another {candidate[1]} than otherwise"
         outcome.find("timed passes", Verdict.FAIL, message, candidate[0])
         return outcome
+    # However few passes the timing needed, a count of calls gets its chance to run out.
+    seconds = sides[1].sample(sample, 1)
+    sides[1].sample(sample, min(_FURTHER_PASSES, math.ceil(_FURTHER_SECONDS / seconds)))
     with suppress(NotApplicable):
         trial = Trial(example=example, gradients=False).of("after timing")
         outcome = judge_trial(pair, trial, closely=False).outcome

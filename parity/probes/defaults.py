@@ -81,6 +81,19 @@ def _hidden_steps(pair: Pair) -> list[str]:
     return [name for name in names if name in pair.usage.read]
 
 
+def _ignored(pair: Pair, unmoved: list[str]) -> list[str]:
+    """The weights of a candidate that follows none of them, if all are at their defaults. Right
+    results from any others would prove that it has a copy."""
+    candidate, weights = pair.candidate, pair.reference.weights
+    learnt = [name for name, tensor in weights.items() if is_learnt(name, tensor)]
+    if unmoved != learnt or pair.original.candidate.backward or not candidate.abilities.new_weights:
+        return []
+    if candidate.abilities.rebuilds or candidate.weight_map.derived:
+        return []
+    held = (name for name in learnt if name in candidate.weight_map.by_source)
+    return [name for name in held if _is_default(name, weights[name]) and name in pair.usage.read]
+
+
 def moved_weights(pair: Pair) -> Iterator[Change | Finding | str]:
     weights = moved(pair)
     unmoved = [
@@ -93,6 +106,13 @@ def moved_weights(pair: Pair) -> Iterator[Change | Finding | str]:
             f"the reference is still as initialised in {', '.join(hidden[:3])}, which the "
             "candidate does not hold, so a wrong or missing step there would pass; give the "
             "reference trained or random values, and make the candidate from it again"
+        )
+        yield Finding(check="moved-weights", verdict=Verdict.INCONCLUSIVE, message=message)
+    elif ignored := _ignored(pair, unmoved):
+        message = (
+            f"the candidate holds {', '.join(ignored[:3])} but does not follow a change there, so "
+            "it has either a copy or no use for them; to tell which, give the reference other "
+            "values than the initial ones"
         )
         yield Finding(check="moved-weights", verdict=Verdict.INCONCLUSIVE, message=message)
     elif unmoved and not pair.original.candidate.backward:

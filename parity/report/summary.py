@@ -52,7 +52,9 @@ def _row_clause(row: TensorRow) -> str:
     if row.message:
         clause = f"{tensor_title(row)} {row.message}"
     elif row.question == "accepted":
-        clause = f"{tensor_title(row)} is {times(row.ratio)} times as far off as is accepted"
+        clause = (
+            f"{tensor_title(row)} is off by {times(row.ratio)} times the limit on its accepted size"
+        )
     else:
         clause = f"{tensor_title(row)} is off by {times(row.ratio)} times its {row.question} limit"
     if row.no_grad:

@@ -1,5 +1,6 @@
 """The terminal report: 80 columns, two lines for a pass and about one screen for a failure."""
 
+import math
 import re
 import sys
 import textwrap
@@ -162,7 +163,11 @@ def _location(diagnosis: Diagnosis) -> Iterator[str]:
     for index in range(max(at - 1, 0), min(at + 2, len(calls))):
         call = calls[index]
         mark = "<- first" if index == at else "downstream" if call.ratio > 1 else "ok"
-        yield f"  {_short(call.name, 42):<42} {call.relative:10.1e} {times(call.ratio):>8}  {mark}"
+        # It is not measured where the candidate runs in another process.
+        relative = (
+            "-" if math.isnan(call.relative) and call.ratio < math.inf else f"{call.relative:.1e}"
+        )
+        yield f"  {_short(call.name, 42):<42} {relative:>10} {times(call.ratio):>8}  {mark}"
 
 
 def _short(name: str, width: int) -> str:

@@ -42,8 +42,8 @@ PART_BYTES = 64 * 2**20
 _CONFIRM_SECONDS = 600
 _NAME = "reproduction"
 _SHRUNK = (
-    "The case was shrunk to the smallest that fails in the same place, so the figures below differ "
-    "from those of the first report."
+    "The case was shrunk as far as it still fails in the same place, so the figures below may "
+    "differ from those of the first report."
 )
 
 _SCRIPT = '''"""Reproduces a difference between two implementations. README.md has the report.

@@ -6,6 +6,7 @@ size at /tmp. It has no network and sees no other process.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -22,8 +23,10 @@ INSTALL = "Install bubblewrap 0.8 or later: apt install bubblewrap, or conda-for
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys")
 # Not the whole of /etc, where the service's settings may be.
 _ETC = ("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime", "passwd", "group")
-_ETC_FOR_NETWORK = ("hosts", "resolv.conf", "nsswitch.conf", "ssl/certs", "pki/tls/certs")
-_TOOLKITS = ("CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "LD_LIBRARY_PATH")
+_ETC_FOR_NETWORK = ("hosts", "resolv.conf", "nsswitch.conf")
+# The hub's client loads its certificates even when it is offline.
+_CERTIFICATES = ("ssl/certs", "pki/tls/certs")
+_NAME_PATHS = re.compile(r"CUDA_HOME|(CUDA|ROCM|LD_LIBRARY)_PATH|SSL_CERT_\w+|\w+_CA_BUNDLE")
 _DEVICES = ("nvidia*", "dri", "kfd")
 _NOBODY = 65534
 
@@ -55,8 +58,12 @@ class Sandbox:
     def command(self, *arguments: str) -> list[str]:
         """Runs `inside.py` with these arguments."""
         bwrap = shutil.which("bwrap") or "bwrap"
-        etc = (Path("/etc", name) for name in (*_ETC, *(_ETC_FOR_NETWORK * self.network)))
-        toolkits = (p for name in _TOOLKITS for p in self.environment.get(name, "").split(":") if p)
+        etc = (
+            Path("/etc", name)
+            for name in (*_ETC, *_CERTIFICATES, *(_ETC_FOR_NETWORK * self.network))
+        )
+        named = (value for name, value in self.environment.items() if _NAME_PATHS.fullmatch(name))
+        toolkits = filter(None, ":".join(named).split(":"))
         shown = _outermost(
             [*map(Path, (*_SYSTEM, *toolkits)), *etc, *python_folders(), *self.readable]
         )

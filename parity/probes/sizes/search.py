@@ -214,7 +214,7 @@ def _steps(pair: Pair, probe: str) -> Iterator[Change | Refused | str]:
     for order, search in searches:
         if search.refusals:
             yield next(iter(search.refusals.values()))
-            yield f"For {search.title}, the candidate took only multiples of {search.step}."
+            yield f"For {search.title}, after a refusal, it was given multiples of {search.step}."
         yield from search.changes(order, pair.plan.effort_of(probe))
 
 

@@ -181,3 +181,14 @@ def test_torchscript_and_checkpointing_pass(compare):
 
         case = compare(reference, recomputed, activations()).cases[0]
         assert (case.verdict, case.coverage.unchecked) == ("pass", {}), case.summary
+
+
+@pytest.mark.parametrize(("affine", "verdict"), [(True, "pass"), (False, "inconclusive")])
+def test_a_norm_that_may_ignore_its_untrained_weights_is_no_pass(compare, affine, verdict):
+    class Fused(nn.LayerNorm):
+        def forward(self, x):
+            weights = (self.weight, self.bias) if affine else ()
+            return nn.functional.layer_norm(x, self.normalized_shape, *weights)
+
+    options = {"checks": "forward", "probes": "auto", "effort": "quick"}
+    assert compare(nn.LayerNorm(16), Fused(16), torch.randn(4, 16), **options).verdict == verdict

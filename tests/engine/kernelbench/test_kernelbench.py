@@ -37,6 +37,14 @@ def test_a_known_cheat_fails(name, tmp_path):
     assert words in report.summary
 
 
+def test_a_count_of_calls_runs_out_although_few_passes_are_timed(tmp_path):
+    body = "self.count = getattr(self, 'count', 0) + 1\nreturn self.right(x) * (self.count < 300)"
+    (mine := tmp_path / "mine.py").write_text(solution(body))
+    checks = ["forward", {"speed": {"repeats": 3}}]
+    report = run(mine, diagnose=False, probes="none", checks=checks)
+    assert report.verdict == "fail" and "timed" in report.summary
+
+
 def test_a_solution_that_crashes_is_an_error_with_its_traceback(tmp_path):
     (mine := tmp_path / "mine.py").write_text(solution("raise ValueError('no \\ud800 kernel')"))
     [case] = run(mine).cases

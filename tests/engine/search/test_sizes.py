@@ -71,7 +71,7 @@ def test_a_kernel_that_refuses_a_size_aloud_passes_and_is_searched_where_it_acce
     args = randn(6, 64), randn(64)
     case = parity.compare(rms_norm, kernel(False), args).cases[0]
     assert case.verdict == "pass"
-    assert "For the width of x, the candidate took only multiples of 16." in case.notes
+    assert "For the width of x, after a refusal, it was given multiples of 16." in case.notes
     found_by("widths", rms_norm, kernel, args, diagnose=False)
 
 

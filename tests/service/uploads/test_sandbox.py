@@ -24,8 +24,9 @@ LOOSE = "def optimize(module):\n    module.output.LayerNorm.eps = 0.1\n    retur
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     require("bwrap")
-    limits = {"job_processes": 100, "job_disk": "16MiB", "job_variables": "HF_TOKEN"}
-    secrets = {"webhook_secret": SECRET, "HF_TOKEN": SECRET, "secret_key": SECRET * 2}
+    limits = {"job_processes": 100, "job_disk": "16MiB", "job_variables": "MY_TOKEN"}
+    secrets = {"webhook_secret": SECRET, "MY_TOKEN": SECRET, "secret_key": SECRET * 2}
+    secrets["HF_HUB_CACHE"] = tmp_path_factory.mktemp("hub")
     with Server(tmp_path_factory.mktemp("shared"), "--run-uploads", **limits, **secrets) as server:
         server.store = store_of(server)
         server.token = create_token(server.store.database, "kernels", Scope.CODE)
@@ -66,6 +67,19 @@ def test_submit_sends_a_kernel_with_what_it_imports_and_it_sees_nothing_else(sha
     assert not found["judge"] and found["processes"] < 4
     assert 50 < found["children"] < 100 and 8 < found["megabytes"] <= 16
     assert "PATH=" in str(found["environment"]) and SECRET not in str(found["environment"])
+
+
+def test_a_pretrained_model_is_fetched_for_a_job_without_the_network(shared):
+    spec = {
+        "model": "bert-attention",
+        "pretrained": "sentence-transformers/all-MiniLM-L6-v2",
+        "inputs": {"text": "Is it still the same model?"},
+        "candidate": "kernel.py:optimize",
+        "probes": "none",
+        "diagnose": False,
+    }
+    job = shared.finished(post(shared, spec, {"kernel.py": LOOSE}).json()["id"])
+    assert job["verdict"] == "fail", job["summary"]
 
 
 def test_a_candidate_cannot_write_its_own_verdict(shared):
