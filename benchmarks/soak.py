@@ -102,6 +102,10 @@ def break_at_random(api, workers, postgres, mean_seconds, seed, stop):
             victim.kill()
             faults[kind] += 1
             victim.launch()
+        # One that starts while the database is away gives up, and its supervisor starts it again.
+        for process in (api, *workers[1:]):
+            if process.process.poll() is not None:
+                process.launch()
     return faults
 
 

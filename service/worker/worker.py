@@ -99,6 +99,8 @@ class Worker:
                 "executor_id": self.id,
                 "serializer": DBOSPortableJSONSerializer(),
                 "log_level": "WARNING",
+                # No workflow here waits for a message, and listening would outlast the deadline.
+                "use_listen_notify": False,
                 "sys_db_pool_size": 4 + heartbeat.offer.slots,
             }
         )

@@ -80,6 +80,8 @@ def full_case(text="word", number=2.0, **fields):
     tokens = {"positions": 2, "top_token_differs": 1, "mean_kl": number, "max_kl": number}
     top = [(text, number)]
     prediction = {"token": text, "kl": number, "reference": top, "candidate": top}
+    sizes = {text: {"output": {"rms": 0.1}}}
+    difference = dict.fromkeys(("reason", "cause", "model", "dtype"), text) | {"modules": sizes}
     parts = {
         "trigger": text,
         "modules": [{"name": f"{text}.0.{text}", "forward": number, "note": text}],
@@ -116,6 +118,8 @@ def full_case(text="word", number=2.0, **fields):
         },
         "error": {"stage": text, "message": text, "traceback": text},
         "notes": [text],
+        "difference": difference,
+        "accepted": [{"difference": difference, "status": each} for each in ("accepted", "grown")],
     }
     return case(text, 2.0, **parts | fields)
 

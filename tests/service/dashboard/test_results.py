@@ -10,6 +10,7 @@ from parity_service.notify import outbox
 from playwright.sync_api import expect
 
 import parity
+from tests.engine.sides.mock_server import Mock, save_checkpoint, serving
 from tests.service.dashboard.reports import case, report, store
 
 
@@ -135,3 +136,15 @@ def test_under_a_stated_tolerance_the_element_that_fails_leads():
     found = parity.compare(torch.clone, lambda x: x * 1.001 + 0.05, x, tolerance=tolerance)
     detail = found.cases[0].tensors[0].detail
     assert detail.worst_elements[0].index == [2, 3] and math.isnan(detail.heat_map.limit)
+
+
+def test_a_servers_page_shows_its_tokens(site, page, tmp_path):
+    spec = {"model": "hf", "pretrained": str(tmp_path), "effort": "quick", "probes": "none"}
+    with serving(Mock(*save_checkpoint(tmp_path), "temperature").answer) as url:
+        sides = {"candidate": {"name": "server", "url": url}, "inputs": {"text": "Is it the same?"}}
+        found = parity.run(spec | sides)
+    page.goto(f"{site.url}/jobs/{store(site.service, found)}")
+    expect(page.locator(".verdict.fail")).to_be_visible()
+    expect(page.locator(".tokens")).to_contain_text("the same")
+    page.locator(".tokens a").last.click()
+    expect(page.locator(".predictions .opened:visible")).to_contain_text("After")

@@ -43,6 +43,8 @@ def test_a_job_waits_for_the_first_worker_and_says_so(cluster):
     assert "No worker is live" in cluster.api.job(job_id)["progress"]["blocked"]
     cluster.keep(2)
     cluster.assert_passed_once(job_id)
+    time.sleep(WORKER_TIMEOUT if cluster.postgres else 0)
+    assert not any("listener" in worker.log for worker in cluster.workers)
 
 
 def test_a_sweep_is_spread_over_the_workers_and_merged(cluster):
