@@ -66,7 +66,7 @@ def addresses(cases: Sequence[Case]) -> dict[str, str]:
         str(getattr(side.options, name)): f"{role}.{name}"
         for case in cases
         for role, side in (("reference", case.reference), ("candidate", case.candidate))
-        for name in _urls(type(side.options))
+        for name in _urls(side.implementation.options)
     }
 
 

@@ -173,7 +173,8 @@ class Side(Settings):
 
 
 # Shared. Pydantic would copy a plain default for each spec, which is most of reading a small one.
-_NO_CONTRACT, _NO_DATA = Contract(), Data()
+_NO_CONTRACT: Contract = Contract()
+_NO_DATA = Data()
 _DEFAULT_SIDE = Side()
 
 

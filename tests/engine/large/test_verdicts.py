@@ -14,6 +14,8 @@ from parity.runners.runner import Placement
 from tests.engine.large.candidates import llama
 from tests.engine.verdict.models import native_code
 
+pytestmark = pytest.mark.long
+
 HALF = {"dtype": "bfloat16", "diagnose": False}
 GB = 10**9
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 EXPECTED = {
     "libraries/triton-matmul-float16": "pass",
     "libraries/liger-cross-entropy-float32": "pass",

@@ -10,6 +10,8 @@ from tests.service.forges.projects import BROKEN, SECRET, SUITE, Project
 from tests.service.forges.stores import CALLBACK_SECRET
 from tests.service.harness import TINY, eventually
 
+pytestmark = pytest.mark.long
+
 PEEK = """
 import os
 from pathlib import Path
