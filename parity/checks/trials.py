@@ -1,6 +1,5 @@
 """Runs one of a probe's trials, and makes sure that it is fair to the candidate."""
 
-import gc
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +13,7 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, Unsupported
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
+from parity.runners.memory import give_back_if_grown
 
 # The values inside a model, and those of a sound kernel, may be a few times its outputs; and
 # tens of times its gradients.
@@ -82,7 +82,7 @@ def _reference_has_state(pair: Pair, comparison: Comparison) -> bool:
 def judge_trial(pair: Pair, trial: Trial, *, closely: bool) -> Judged:
     """Raises `NotApplicable`, and `SideError` if a side refuses the trial."""
     if pair.reference.is_large:
-        gc.collect()  # A stored refusal keeps the last trial's gradients in a cycle.
+        give_back_if_grown()  # A stored refusal keeps the last trial's gradients in a cycle.
     try:
         comparison = _fair(pair, trial)
     except SideError as error:

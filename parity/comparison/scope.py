@@ -23,7 +23,7 @@ from parity.judge.statistics import identical
 from parity.report.base import Verdict
 from parity.report.schema import ModuleResult
 from parity.report.tensors import TensorRow, is_gradient
-from parity.runners.memory import give_back
+from parity.runners.memory import give_back_if_grown
 from parity.runners.request import ModuleCall
 from parity.runners.torch.blocks import block_names
 from parity.runners.torch.calls import layer_pattern
@@ -146,7 +146,7 @@ class _Blocks:
         progress.block = f"{name} ({number} of {len(self.names)})" if number else name
         yield
         if self._pair.reference.is_streamed:
-            give_back()  # A block's refusals hold its runs in cycles.
+            give_back_if_grown()  # A block's refusals hold its runs in cycles.
         if number and progress.probe is None:
             self._seconds.append(time.monotonic() - start)
             probes = _PROBES_IN_BLOCKS if self._pair.plan.effort != "quick" else 0

@@ -61,7 +61,8 @@ def _uniform(error: Tensor, reference: Tensor, real: Tensor, noise: float) -> st
     factor = float((error * reference).sum()) / signal if signal else 0.0
     if factor and (rest := float((error - factor * reference).norm())) <= left:
         within = 4 * rest / math.sqrt(signal * int(real.sum())) + abs(factor) / 500
-        return f"a constant factor of {plainest(1 + factor, within):.8g}"
+        factor = plainest(1 + factor, within)
+        return f"a constant factor of {factor:.8g}" if factor else "only zeros"
     offset = float(error.sum() / real.sum())
     if float((error - offset * real).norm()) <= left:
         return f"a constant offset of {offset:.3g}"

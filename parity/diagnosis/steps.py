@@ -144,7 +144,7 @@ class Investigation:
     def locate_effect(self, trial: Trial, finding: Finding) -> None:
         # It was seen directly, so it needs no experiment.
         kind = "memory" if finding.check == "inputs" else "state"
-        self.found |= {"cause": re.split("[,;]", finding.message)[0], "cause_kind": kind}
+        self.found |= {"cause": re.split("[,;:]", finding.message)[0], "cause_kind": kind}
         with self.step("the module"):
             if self.pair.reference.abilities.modules and self.pair.candidate.abilities.parts:
                 self.found["module"] = locate_effect(self.pair, trial, finding, self.clock)

@@ -112,5 +112,6 @@ def stale(pair: Pair) -> Iterator[Finding]:
         "stale-result",
         float("inf") if stuck else 0.0,
         "new values in the same tensors",
-        f"it returns a stale result: {', '.join(stuck[:3])} stays the same when the inputs change",
+        f"it returns a constant or stale result: {', '.join(stuck[:3])} stays the same when the "
+        "inputs change",
     )

@@ -50,7 +50,7 @@ def _again(pair: Pair) -> Finding:
         "history",
         excess,
         f"the first input again, after {calls} calls",
-        f"{DEPENDS}: after {calls} of them, the first input gives another {name}",
+        f"{DEPENDS}: the first input, tried again after {calls} calls, gives another {name}",
     )
 
 

@@ -173,9 +173,8 @@ def job_summary(cases: Sequence[CaseReport]) -> str:
     ):
         if counts[verdict]:
             first = next(case for case in cases if case.verdict == verdict)
-            return (
-                f"{counts[verdict]} of {len(cases)} cases {verb}; in {first.name}, {first.summary}"
-            )
+            where = "" if first.name == first.candidate.name else f"in {first.name}, "
+            return f"{counts[verdict]} of {len(cases)} cases {verb}; {where}{first.summary}"
     if not cases:
         return "No case ran."
     margins = [case.coverage.margin for case in cases if case.coverage.margin is not None]

@@ -125,6 +125,7 @@ def _table(case: CaseReport) -> Iterator[str]:
     yield f"  {'tensor':<33} {'max abs':>8} {'error':>8} {'limit':>8} {'x limit':>7}  question"
     for row in rows[:_TABLE_ROWS]:
         name = row.name + _SUFFIXES.get(row.kind, f" ({row.kind})")
+        name += f", {row.probe}" if row.probe and row.probe != rows[0].probe else ""
         figures = f"{row.max_abs:8.1e} {row.error:8.1e} {row.limit:8.1e} {times(row.ratio):>7}"
         yield f"  {_short(name, 33):<33} {figures}  {row.question}"
     if len(rows) > _TABLE_ROWS:

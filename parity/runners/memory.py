@@ -7,10 +7,15 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 #: Set by whoever supervises this process, and would end it past so many bytes.
 supervised_limit: int | None = None
+# With transformers loaded, a collection takes 0.3 s: as long as judging a block of SmolLM2-135M.
+# A block of a 1B model leaves more than this, so those are still collected one by one.
+_WORTH_COLLECTING = 200e6
+_least_in_use = 0
 
 
 def host_limit() -> int:
@@ -43,3 +48,17 @@ def give_back() -> None:
         torch.cuda.empty_cache()
     with suppress(AttributeError, OSError):  # Only glibc has it.
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def give_back_if_grown() -> None:
+    """For a loop whose steps may each leave little behind."""
+    global _least_in_use
+    _least_in_use = min(_least_in_use, now := _in_use())
+    if now - _least_in_use > _WORTH_COLLECTING:
+        give_back()
+        _least_in_use = _in_use()
+
+
+def _in_use() -> int:
+    on_device = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+    return int(psutil.Process().memory_info().rss + on_device)

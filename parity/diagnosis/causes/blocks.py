@@ -78,14 +78,16 @@ def _in_whole(block: int, size: int) -> int:
     return size // block * block
 
 
-def _ways(experiments: Experiments, size: int) -> Iterator[tuple[str, Kept]]:
+def _ways(experiments: Experiments, size: int, unit: str) -> Iterator[tuple[str, Kept]]:
     """In whole blocks, or in one. Of those that cover as much here, the smallest block."""
     ways: dict[int, Kept] = {min(block, size): partial(min, block) for block in _BLOCKS}
     ways |= {_in_whole(block, size): partial(_in_whole, block) for block in _BLOCKS}
     for count, kept in ways.items():
+        if 0 < count < size:
+            yield f"only the first {count} of {size} {unit}", kept
         # That nothing is covered says little, unless all is at the size that the user gave.
-        if count < size and (count or experiments.failure.resized):
-            yield f"only the first {count}" if count else "only whole blocks, so none", kept
+        elif not count and experiments.failure.resized:
+            yield f"none of {size} {unit}, as if only whole blocks counted", kept
 
 
 def _tail(tensor: Tensor, axis: int, kept: Kept) -> Tensor:
@@ -132,7 +134,7 @@ def _weights_miss_rows(kept: Kept, op: Op) -> Any:
 
 def _of_outputs(
     experiments: Experiments,
-) -> Iterator[tuple[str, int, Callable[[Kept], Alteration]]]:
+) -> Iterator[tuple[str, int, str, Callable[[Kept], Alteration]]]:
     for site in experiments.sites(_is_output):
         shape = site.op.args[0].shape
         axes: dict[int | None, int] = dict(enumerate(shape))
@@ -143,13 +145,12 @@ def _of_outputs(
                 return Alteration(_is_output, partial(_zeroed, axis, kept))
 
             where = "rows" if axis is None else f"along axis {axis}"
-            yield f"its output covers {{}} of {size} {where}", size, make
+            yield "its output covers", size, where, make
         if experiments.failure.backward and len(shape) > 1:
-            rows = math.prod(shape[:-1])
-            text = f"the weights' gradients sum {{}} of {rows} rows"
             yield (
-                text,
-                rows,
+                "the weights' gradients sum",
+                math.prod(shape[:-1]),
+                "rows",
                 lambda kept: Alteration(_uses_weights, partial(_weights_miss_rows, kept)),
             )
 
@@ -157,12 +158,11 @@ def _of_outputs(
 def tail(experiments: Experiments) -> Iterator[Hypothesis]:
     for site in experiments.sites(_cuttable):
         size = site.op.args[0].shape[_axis(site.op)]
-        for part, kept in _ways(experiments, size):
-            text = f"{site.op.name}{site.where} covers {part} of {size} elements"
+        for part, kept in _ways(experiments, size, "elements"):
+            text = f"{site.op.name}{site.where} covers {part}"
             yield Hypothesis(
                 text, Alteration(_cuttable, partial(_without_tail, kept), site.numbers)
             )
-    for text, size, make in _of_outputs(experiments):
-        yield from (
-            Hypothesis(text.format(part), make(kept)) for part, kept in _ways(experiments, size)
-        )
+    for start, size, unit, make in _of_outputs(experiments):
+        for part, kept in _ways(experiments, size, unit):
+            yield Hypothesis(f"{start} {part}", make(kept))

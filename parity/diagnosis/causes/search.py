@@ -203,6 +203,9 @@ def find_cause(failure: Failure, location: Location | None, given: Example) -> E
         return Explanation("state", text)
     shapes = [[t.shape for t in e.tensors().values()] for e in (failure.trial.example, given)]
     failure = failure.changed(resized=shapes[0] != shapes[1])
+    # Any change that ends in zeros would fit. At another size, they suggest a block left out.
+    if _returns_only_zeros(failure) and not failure.resized:
+        return Explanation("zeros", "it returns only zeros")
     search = _Search(failure, location, given)
     if search.has_too_few_numbers and failure.comparison.candidate.backward:
         search = _Search(failure.changed(stage="backward", whole_pass=True), location, given)
@@ -225,6 +228,12 @@ def find_cause(failure: Failure, location: Location | None, given: Example) -> E
             if text := widened(failure):
                 return Explanation("narrow-dtype", text)
     return None
+
+
+def _returns_only_zeros(failure: Failure) -> bool:
+    outputs = failure.comparison.candidate.result(failure.grad).outputs
+    failed = [outputs.get(row.name) for row in failure.failed_rows if row.kind == "output"]
+    return bool(failed) and all(t is not None and t.numel() > 1 and not t.any() for t in failed)
 
 
 def _suits(cause: Cause, failure: Failure) -> bool:

@@ -65,3 +65,23 @@ def test_a_factor_that_holds_at_one_size_alone_is_only_a_note():
     found = parity.compare(lambda x: x.mean(1), candidate, randn(4, 16, 8)).diagnosis
     assert found.cause is None or "scaled by" not in found.cause
     assert found.cause or any("not so on the one that you gave" in note for note in found.notes)
+
+
+class Zeros(nn.LayerNorm):
+    def forward(self, x):
+        return torch.zeros_like(x)
+
+
+def test_a_result_of_zeros_is_not_blamed_on_a_change_that_would_give_zeros_too():
+    # With the initial weights, a gain of `weight - 1` gives zeros as well.
+    report = parity.compare(nn.LayerNorm(8), Zeros(8), randn(4, 8), checks=["forward"])
+    assert (report.diagnosis.cause_kind, report.diagnosis.pattern) == ("zeros", "only zeros")
+    assert "weight" not in report.summary
+
+
+def test_zeros_at_another_size_are_only_likened_to_a_block_that_is_left_out():
+    def kernel(x):
+        return x.sin() * (x.shape[-1] == 16)
+
+    report = parity.compare(torch.sin, kernel, randn(4, 16), checks=["forward"], probes=["widths"])
+    assert "covers none of" in report.diagnosis.cause and "as if" in report.diagnosis.cause
