@@ -8,9 +8,10 @@ import torch
 
 import parity
 from parity.comparison.from_modules import pair_of_modules
-from parity.comparison.from_spec import pair_of_case
+from parity.comparison.from_spec import CaseGroup, pair_of_case
 from parity.core.errors import SideError, Unsupported
 from parity.recording import record
+from parity.report.progress import Progress
 from parity.runners.request import ModuleCall, Request
 from parity.runners.result import Key, Result
 from parity.spec.cases import expand
@@ -39,6 +40,12 @@ def other_process(folder):
     return pair.candidate, pair.example
 
 
+def untrusted_process(folder):
+    case = expand([parity.Spec(**SPEC, candidate="fused")])[0]
+    pair = CaseGroup(case, Progress(), shared=False).pair(case, apart=True)
+    return pair.candidate, pair.example
+
+
 def recorded(folder):
     record(parity.Spec(**SPEC, probes="none"), folder / "reference.parity")
     pair = pair_of(reference={"bundle": str(folder / "reference.parity")})
@@ -56,7 +63,7 @@ def two_ranks(folder):
     return pair.candidate, pair.example
 
 
-MAKERS = [built, finished_module, other_process, recorded, onnx, two_ranks]
+MAKERS = [built, finished_module, other_process, untrusted_process, recorded, onnx, two_ranks]
 
 
 @pytest.fixture(scope="module", params=MAKERS)
