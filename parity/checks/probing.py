@@ -17,6 +17,7 @@ from parity.core.registry import PROBES, load
 from parity.probes.defaults import moved
 from parity.report.base import Verdict
 from parity.report.schema import Finding, ProbeResult
+from parity.report.summary import plural
 from parity.spec.contract import line_to_add
 
 Step = Trial | Change | Refused | Finding | str
@@ -238,7 +239,9 @@ def _account_for(pair: Pair, outcome: Outcome, record: _Record) -> None:
     name, result = record.probe.name, record.result()
     outcome.probes.append(result)
     if result.status == "refused":
-        outcome.not_checked[f"the probe {name}, on which it raised"] = result.detail
+        first, *more = record.refused
+        others = f"; it also refused {plural(len(more), 'other trial')}" if more else ""
+        outcome.not_checked[f"the probe {name}, on which it raised"] = first.rstrip(".") + others
     incomplete = result.status != "fail" and (record.narrowed or not record.ratios)
     if incomplete and not record.cut_short and name in pair.plan.required_probes:
         detail = "; ".join(record.refused) or result.detail

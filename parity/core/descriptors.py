@@ -75,6 +75,9 @@ class Family:
     weight_sizes: tuple[str, ...] = ()
     #: The config keys that may say how many tokens it takes.
     positions: tuple[str, ...] = ()
+    #: `module:function`, from (spec, config, a checkpoint's config.json) to the values of those
+    #: keys, as far as they are known without torch. By default, that config.json has them.
+    own_sizes: str | None = None
     #: The user's code builds it, so it is not known which shapes and masks it accepts.
     user_code: bool = False
     #: False if it stands for many architectures, some of which may need small attention scores.

@@ -27,7 +27,7 @@ from parity.diagnosis.location import Location
 from parity.diagnosis.module_errors import ModuleErrors
 from parity.judge.rule import LOGIC_LIMIT
 from parity.report.base import Verdict
-from parity.report.diagnosis import Smallest
+from parity.report.diagnosis import NOTHING_SMALLER, Smallest
 from parity.runners.torch.internals import uncompiled
 from parity.spec.cases import Case, expand
 from parity.spec.matrix import changed
@@ -237,7 +237,7 @@ class _Shrinker:
             *most, last = self.irrelevant
             subject = f"{', '.join(most)} and {last} make" if most else f"{last} makes"
             parts.append(f"{subject.replace('s makes', 's make')} no difference")
-        return "; ".join(parts) or "no smaller case fails"
+        return "; ".join(parts) or NOTHING_SMALLER
 
 
 def _with_inputs(pair: Pair, case: Case) -> Pair:

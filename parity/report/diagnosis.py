@@ -6,6 +6,9 @@ from pydantic import Field
 
 from parity.report.base import Number, Part
 
+#: The trigger of a `Smallest` that is the case itself.
+NOTHING_SMALLER = "no smaller case fails"
+
 
 class ModuleError(Part):
     """One call of one module, for the chart of error in execution order."""

@@ -145,7 +145,7 @@ class _Resolver:
             spec = changed(spec, {"dtype": working_dtype(sides[1].options)})
         read_inputs = partial(validate, family.inputs, spec.inputs, "inputs")
         given = self._once(read_inputs, ("inputs", family.name), inputs)
-        check_inputs(family, spec, settings, given)
+        check_inputs(family, spec, settings, given, {})
         whole = self._once(lambda: spec.model_dump_json(exclude=_APART), (shared, spec.dtype))
         group = whole, spec.seed, self._text(config), self._text(inputs)
         checks = partial(resolve_checks, spec, family.checks, sides)

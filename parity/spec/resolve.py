@@ -114,7 +114,7 @@ def resolve_side(
     check_contract_dtype(side.contract, spec.dtype, f"{role}.contract")
     if side.config:
         own = config_of(family, spec, side.config, f"{role}.config")
-        check_overrides(family, spec, config_of(family, spec, {}, "config"), own, role)
+        check_overrides(family, spec, config_of(family, spec, {}, "config"), own, role, {})
     if side.optimizer:
         validate(OptimizerSettings, side.optimizer, f"{role}.optimizer")
     if implementation.lossy and not isinstance(spec.tolerance, Budget):

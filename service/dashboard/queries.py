@@ -6,12 +6,13 @@ from functools import lru_cache
 
 import sqlalchemy as sa
 
+from parity.core.settings import DTYPES
 from parity.report.base import Part, Verdict
 from parity.report.measurements import Memory, Speed
 from parity.report.schema import Environment
 
 from ..jobs.baseline import compare_with_baseline
-from ..jobs.history import standing
+from ..jobs.history import CANCELLED_AFTER_FAILING, standing
 from ..jobs.queries import SEARCHED, job_number, list_jobs, select_job
 from ..store.database import Database
 from ..store.records import Job
@@ -20,7 +21,7 @@ from ..store.tables import cases, documents, jobs
 Conditions = list[sa.ColumnElement[bool]]
 # Below every database's limit on the values in one statement.
 _FEW_MATCHES = 900
-_NOT_PASSED = [verdict for verdict in Verdict if verdict != Verdict.PASS]
+_TROUBLED = jobs.c.verdict.in_(sorted(set(Verdict) - {Verdict.PASS})), CANCELLED_AFTER_FAILING
 
 
 class Measurements(Part, extra="ignore"):
@@ -55,8 +56,12 @@ def matching(connection: sa.Connection, text: str | None) -> Conditions:
             continue
         # SQLite's LIKE already ignores case, and is several times as fast without lower().
         plain = connection.dialect.name == "sqlite"
-        tests = (jobs.c[key].contains if plain else jobs.c[key].icontains for key in SEARCHED)
-        found.append(sa.or_(*(test(word, autoescape=True) for test in tests)))
+        dtype = next((n for n, aliases in DTYPES.items() if word.lower() in (n, *aliases)), None)
+        columns = (jobs.c[key] for key in SEARCHED if not (dtype and key == "traits"))
+        tests = [(c.contains if plain else c.icontains)(word, autoescape=True) for c in columns]
+        # As a whole word, or float16 would find bfloat16.
+        tests += [(" " + jobs.c.traits).contains(f" {dtype}")] if dtype else []
+        found.append(sa.or_(*tests))
     return found
 
 
@@ -94,13 +99,15 @@ def standings(
     newest = sa.func.max(jobs.c.number)
     query = sa.select(newest).where(jobs.c.number > 0, *where).group_by(jobs.c.history_key)
     if failing:
-        troubled = jobs.alias("troubled")
-        keys = sa.select(troubled.c.history_key).where(troubled.c.verdict.in_(_NOT_PASSED))
+        keys = sa.union(
+            *(sa.select(jobs.c.history_key).where(each).correlate(None) for each in _TROUBLED)
+        )
         query = query.where(jobs.c.history_key.in_(keys))
     query = query if before is None else query.having(newest < before)
     for number in connection.scalars(query.order_by(newest.desc())).all():
         for job in list_jobs(connection, [jobs.c.number == number]):
-            if (result := standing(connection, job)).verdict in _NOT_PASSED or not failing:
+            result = standing(connection, job)
+            if not failing or list_jobs(connection, [jobs.c.id == result.id, sa.or_(*_TROUBLED)]):
                 yield number, result
 
 

@@ -13,6 +13,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from parity import __version__
 from parity.report import summary
 from parity.report.accepting import described
+from parity.report.diagnosis import NOTHING_SMALLER
 
 from . import wording
 from .charts import curves, difference, ratios, values
@@ -58,6 +59,7 @@ def environment(root: str = "") -> Environment:
         version=__version__,
         ABSENT=wording.ABSENT,
         KINDS=wording.KINDS,
+        NOTHING_SMALLER=NOTHING_SMALLER,
         SYMBOLS=wording.SYMBOLS,
         VERDICTS=cases.VERDICTS,
         curves=curves,

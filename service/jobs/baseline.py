@@ -35,7 +35,7 @@ def compare_with_baseline(connection: sa.Connection, job: Job) -> BaselineCompar
     for change in case_changes(connection, baseline, job):
         if (after := change.after) and after.verdict != Verdict.PASS:
             (known if change.kind in ("known failure", "unchanged") else new).append(after.index)
-        elif after and change.before and change.before.verdict != Verdict.PASS:
+        elif after and change.kind in ("fixed", "changed"):
             fixed.append(after.name)
     return BaselineComparison(baseline=baseline, new=new, known=known, fixed=fixed)
 

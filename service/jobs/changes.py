@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from parity.report.base import Verdict
 
 from ..store.records import CaseRow, Job, State, by_name
-from ..store.tables import cases
+from ..store.tables import cases, documents
 from .queries import list_cases
 
 #: How a case can change from one job to another, the most pressing first.
@@ -20,6 +20,8 @@ CHANGES = (
     "worse",
     "changed",
     "known failure",
+    "no longer checked",
+    "accepted",
     "fixed",
     "added",
     "removed",
@@ -78,8 +80,53 @@ def case_changes(connection: sa.Connection, earlier: Job, later: Job) -> list[Ca
             changes.append(CaseChange("removed", before, None))
             before = None
         changes.append(CaseChange(_kind(before, after, earlier), before, after))
+    changes = _only_really_fixed(connection, earlier, later, changes)
     gone = "removed" if later.state == State.DONE else "not run"
     return changes + [CaseChange(gone, row, None) for row in left.values()]
+
+
+def _only_really_fixed(
+    connection: sa.Connection, earlier: Job, later: Job, changes: list[CaseChange]
+) -> list[CaseChange]:
+    """A case also passes once its difference is accepted, or is no longer looked for."""
+    fixed = {
+        at: (each.before.index, each.after.index)
+        for at, each in enumerate(changes)
+        if each.kind == "fixed" and each.before and each.after
+    }
+    was = _outlines(connection, earlier, {before for before, _ in fixed.values()})
+    now = _outlines(connection, later, {after for _, after in fixed.values()})
+    new_limit = bool(fixed) and _tolerances(connection, later) - _tolerances(connection, earlier)
+    for at, (before, after) in fixed.items():
+        if _accepted(now[after]) - _accepted(was[before]):
+            changes[at] = replace(changes[at], kind="accepted")
+        elif new_limit or _looked_for(was[before]) - _looked_for(now[after], ran=True):
+            changes[at] = replace(changes[at], kind="no longer checked")
+    return changes
+
+
+def _looked_for(outline: Any, *, ran: bool = False) -> set[str]:
+    """Its dtype, its checks, and the probes that failed or, with `ran`, those that passed."""
+    status = "pass" if ran else "fail"
+    probes = (probe["name"] for probe in outline["probes"] if probe["status"] == status)
+    return {outline["reference"]["dtype"], *outline["checks"], *probes}
+
+
+def _accepted(outline: Any) -> set[str]:
+    entries = outline.get("accepted", ())
+    return {json.dumps(each["difference"]) for each in entries if each["status"] == "accepted"}
+
+
+def _tolerances(connection: sa.Connection, job: Job) -> set[str]:
+    """Those that its specs state."""
+    specs = connection.scalar(sa.select(documents.c.specs).where(documents.c.job_id == job.id))
+    stated = (spec.get("tolerance", "auto") for spec in specs or ())
+    return {json.dumps(each, sort_keys=True) for each in stated if each != "auto"}
+
+
+def has_grown(before: float | None, after: float | None) -> bool:
+    # A failure that is not about a tensor's values has a margin below 1.
+    return (after or 0) > _GROWN * max(1.0, before or math.inf)
 
 
 def _kind(before: CaseRow | None, after: CaseRow, earlier: Job) -> str:
@@ -90,9 +137,7 @@ def _kind(before: CaseRow | None, after: CaseRow, earlier: Job) -> str:
     if after.verdict == Verdict.FAIL:
         if (before.verdict, before.module) != (after.verdict, after.module):
             return "new failure"
-        # A failure that is not about a tensor's values has a margin below 1.
-        grown = (after.margin or 0) > _GROWN * max(1.0, before.margin or math.inf)
-        return "worse" if grown else "known failure"
+        return "worse" if has_grown(before.margin, after.margin) else "known failure"
     if before.verdict == Verdict.FAIL and after.verdict == Verdict.PASS:
         return "fixed"
     return "unchanged" if before.verdict == after.verdict else "changed"

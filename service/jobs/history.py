@@ -6,16 +6,16 @@ A commit's place is where it was first seen on its branch, so running it again d
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
 from parity.report.base import Verdict
 
-from ..store.records import Job
-from ..store.tables import jobs
-from .changes import case_changes
-from .queries import Condition, get_job, select_job
+from ..store.records import Job, State
+from ..store.tables import cases, jobs
+from .changes import CaseChange, case_changes, has_grown
+from .queries import Condition, get_job, list_jobs, select_job
 
 _MAIN_NAMES = ("main", "master")
 # Enough runs to see a spec's usual branch; and to reach past a bisection's reruns of old commits.
@@ -33,6 +33,10 @@ _first_seen = sa.select(sa.func.min(_other.c.number)).where(
     ),
 )
 _PLACE = sa.func.coalesce(_first_seen.scalar_subquery(), jobs.c.number)
+CANCELLED_AFTER_FAILING = sa.and_(
+    jobs.c.state == State.CANCELLED,
+    sa.exists().where(cases.c.job_id == jobs.c.id, cases.c.verdict == Verdict.FAIL),
+)
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,11 @@ class FailureStreak:
 
     last_pass: Job | None
     first_fail: Job
-    fixed_by: Job | None
-    #: That run passes only because it leaves out the cases that failed.
-    only_dropped: bool
+    #: The first run with the fault that it ends with: at the same module, and about as large.
+    last_fault: Job
+    ended_by: Job | None
+    #: How that run came to pass.
+    ending: Literal["fixed", "accepted", "no longer checked"] | None
 
 
 def on_branch(key: str, branch: str | None) -> list[Condition]:
@@ -63,7 +69,8 @@ def main_branch(connection: sa.Connection, key: str) -> str | None:
 
 def in_order(connection: sa.Connection, where: Sequence[Condition], limit: int) -> list[Any]:
     """The latest runs, by their commit's `place` and then their number."""
-    columns = (jobs.c[name] for name in ("number", "id", "state", "verdict", "model", "candidate"))
+    names = "number", "id", "state", "verdict", "model", "candidate", "module", "margin"
+    columns = (jobs.c[name] for name in names)
     query = sa.select(_PLACE.label("place"), *columns).where(*where)
     return sorted(connection.execute(query.order_by(jobs.c.number.desc()).limit(limit)), key=tuple)
 
@@ -74,9 +81,26 @@ def latest_result(
     """The last finished run of the newest commit; with `up_to`, of none newer than its own."""
     runs = in_order(connection, [*where, jobs.c.verdict.is_not(None)], _RECENT)
     if up_to is not None:
-        last = connection.scalar(sa.select(_PLACE).where(jobs.c.id == up_to.id))
+        last = _place(connection, up_to)
         runs = [run for run in runs if run.place <= last]
     return select_job(connection, jobs.c.id == runs[-1].id) if runs else None
+
+
+def latest_evidence(connection: sa.Connection, where: Sequence[Condition]) -> Job | None:
+    """`latest_result`, unless that passes and a later run found failures and was cancelled."""
+    result = latest_result(connection, where)
+    if result and result.verdict != Verdict.PASS:
+        return result
+    later = jobs.c.number > (result.number if result else 0)
+    for job in list_jobs(connection, [*where, later, CANCELLED_AFTER_FAILING], 1):
+        if not result or _place(connection, job) >= _place(connection, result):
+            return job
+    return result
+
+
+def _place(connection: sa.Connection, job: Job) -> int:
+    place: int = connection.execute(sa.select(_PLACE).where(jobs.c.id == job.id)).scalar_one()
+    return place
 
 
 def standing(connection: sa.Connection, newest: Job) -> Job:
@@ -84,7 +108,7 @@ def standing(connection: sa.Connection, newest: Job) -> Job:
     its `newest` run does not."""
     key = newest.history_key
     branches = dict.fromkeys((main_branch(connection, key), newest.branch))
-    results = [job for b in branches if (job := latest_result(connection, on_branch(key, b)))]
+    results = [job for b in branches if (job := latest_evidence(connection, on_branch(key, b)))]
     return min(results, key=lambda job: job.verdict == Verdict.PASS, default=newest)
 
 
@@ -110,6 +134,9 @@ def latest_streak(connection: sa.Connection, where: Sequence[Condition]) -> Fail
     first = last = failing[-1]
     while first and commits[first - 1].verdict == Verdict.FAIL:
         first -= 1
+    same = last
+    while same > first and _is_same_fault(commits[same - 1], commits[same]):
+        same -= 1
 
     def job(at: int) -> Job:
         return get_job(connection, commits[at].id)
@@ -119,6 +146,19 @@ def latest_streak(connection: sa.Connection, where: Sequence[Condition]) -> Fail
     return FailureStreak(
         last_pass=job(first - 1) if first else None,
         first_fail=job(first),
-        fixed_by=ended_by,
-        only_dropped=bool(changes) and not any(change.kind == "fixed" for change in changes),
+        last_fault=job(same),
+        ended_by=ended_by,
+        ending=_ending(changes) if ended_by else None,
     )
+
+
+def _is_same_fault(earlier: Any, later: Any) -> bool:
+    return earlier.module == later.module and not has_grown(earlier.margin, later.margin)
+
+
+def _ending(changes: Sequence[CaseChange]) -> Literal["fixed", "accepted", "no longer checked"]:
+    """By the least that can be said of any case that had failed."""
+    kinds = {each.kind for each in changes if each.before and each.before.verdict == Verdict.FAIL}
+    if kinds - {"fixed", "accepted"}:
+        return "no longer checked"
+    return "accepted" if "accepted" in kinds else "fixed"

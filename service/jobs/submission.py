@@ -3,7 +3,8 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
@@ -24,6 +25,7 @@ from ..store.uploads import PREFIX, mark_used
 from . import planning
 from .attachments import Files
 from .confinement import access_needed, check_hosts, check_paths
+from .model_sizes import check_sizes
 from .needs import Access, Needs, check_memory
 from .routing import dispatch, live_workers
 
@@ -58,6 +60,12 @@ class Submission:
         return planning.digest([specs, self.source, *routing, *filter(None, [dict(self.files)])])
 
 
+class _Checked(NamedTuple):
+    cases: list[Case]
+    uploaded: list[LocalPath]
+    sizes_known: bool
+
+
 def submit(service: Service, submission: Submission) -> Job:
     """The new job, or the one that its idempotency key already made.
 
@@ -66,7 +74,7 @@ def submit(service: Service, submission: Submission) -> Job:
     checked = _check(service, submission)
     try:
         with service.database.write() as connection:
-            job = _store(service, connection, submission, *checked)
+            job = _store(service, connection, submission, checked)
     except IntegrityError:  # The same key, from two requests at once.
         with service.database.read() as connection:
             if (earlier := _job_with_same_key(connection, submission)) is None:
@@ -78,16 +86,23 @@ def submit(service: Service, submission: Submission) -> Job:
 
 def submit_within(service: Service, connection: sa.Connection, submission: Submission) -> Job:
     """`submit` inside the caller's transaction. Call `dispatch` after it, or the job waits 1 s."""
-    return _store(service, connection, submission, *_check(service, submission))
+    return _store(service, connection, submission, _check(service, submission))
 
 
-def check_specs(service: Service, submission: Submission) -> str | None:
-    """Raises what `submit` would. Returns why the job would have to wait for a worker, if so."""
-    cases, _ = _check(service, submission)
+class Outlook(NamedTuple):
+    #: Why the job would have to wait for a worker, if so.
+    waits: str | None = None
+    #: False if the model's own sizes are left for the worker to check the spec against.
+    sizes_known: bool = True
+
+
+def check_specs(service: Service, submission: Submission) -> Outlook:
+    """Raises what `submit` would."""
+    cases, _, sizes_known = _check(service, submission)
     with service.database.read() as connection:
         offers = [worker.offer for worker in live_workers(service, connection)]
     needs = _needs(service, submission, cases, offers)
-    return needs.with_cases(cases).why_blocked(offers) if offers else None
+    return Outlook(needs.with_cases(cases).why_blocked(offers) if offers else None, sizes_known)
 
 
 def _needs(
@@ -95,25 +110,33 @@ def _needs(
 ) -> Needs:
     if submission.source is not None:
         return submission.needs
-    folders = service.settings.allowed_folders
-    start = folders[0].expanduser().absolute() if folders and not submission.files else None
+    folders, start = service.settings.allowed_folders, _start(service, submission)
     access = access_needed(cases, start, offers, folders, uploads=bool(submission.files))
     return submission.needs.model_copy(update=dict(access))
 
 
-def _check(service: Service, submission: Submission) -> tuple[list[Case], list[LocalPath]]:
+def _check(service: Service, submission: Submission) -> _Checked:
     cases = list(submission.cases or expand(submission.specs))
     if submission.source is not None:
-        return cases, []
+        return _Checked(cases, [], sizes_known=False)
     settings, one_host = service.settings, service.database.is_sqlite
     uploaded = check_paths(
         cases, settings.allowed_folders, exist=one_host, attached=submission.files
     )
     check_hosts(cases, settings.allowed_hosts)
     check_memory(cases, settings.max_case_memory, "PARITY_MAX_CASE_MEMORY")
+    sizes_known = bool(submission.reproduces) or check_sizes(
+        cases, _start(service, submission), submission.files
+    )
     if one_host:
         _check_host(service, cases)
-    return cases, uploaded
+    return _Checked(cases, uploaded, sizes_known)
+
+
+def _start(service: Service, submission: Submission) -> Path | None:
+    """Where its relative paths start, unless that is among its own files."""
+    folders = service.settings.allowed_folders
+    return folders[0].expanduser().absolute() if folders and not submission.files else None
 
 
 def _check_host(service: Service, cases: Sequence[Case]) -> None:
@@ -139,12 +162,9 @@ def _check_host(service: Service, cases: Sequence[Case]) -> None:
 
 
 def _store(
-    service: Service,
-    connection: sa.Connection,
-    submission: Submission,
-    cases: Sequence[Case],
-    uploaded: Sequence[LocalPath],
+    service: Service, connection: sa.Connection, submission: Submission, checked: _Checked
 ) -> Job:
+    cases, uploaded, _ = checked
     if earlier := _job_with_same_key(connection, submission):
         return earlier
     _check_queue_length(service, connection)

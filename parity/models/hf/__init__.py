@@ -58,6 +58,7 @@ ENTRIES = (
             "num_key_value_heads",
         ),
         positions=("max_position_embeddings", "n_positions"),
+        own_sizes=f"{__name__}.own_sizes:own_sizes",
         reference="eager",
         candidate="sdpa",
         checks=("forward", "backward", "training", "decode", "memory", "speed"),

@@ -94,12 +94,16 @@ def step_errors(training: Training) -> Plot:
     )
 
 
-def trend(runs: Sequence[Job], flagged: Mapping[str, str], link: Callable[[Job], str]) -> Plot:
-    """`runs` are finished, oldest first. A run that measured nothing is drawn at the bottom."""
+def trend(
+    runs: Sequence[Job], flagged: Mapping[str, str], link: Callable[[Job], str], branch: str | None
+) -> Plot:
+    """`runs` are finished, oldest first; the line joins those on `branch`. A run that measured
+    nothing is drawn at the bottom."""
     axis = RatioAxis((run.margin for run in runs), _HEIGHT)
     marks = []
     for at, run in enumerate(runs):
         commit = f" at {run.commit[:8]}" if run.commit else ""
+        commit += f" on {run.branch}" if run.branch else ""
         measured = "nothing measured" if run.margin is None else times(run.margin)
         title = f"#{run.number}{commit}: {run.verdict}, {measured}"
         kind = run.verdict or run.state
@@ -111,7 +115,11 @@ def trend(runs: Sequence[Job], flagged: Mapping[str, str], link: Callable[[Job],
         y_ticks=axis.ticks,
         x_ticks=few_ticks([f"#{run.number}" for run in runs], 5),
         marks=marks,
-        lines={"trace": [mark for run, mark in placed if run.margin is not None]},
+        lines={
+            "trace": [
+                mark for run, mark in placed if run.margin is not None and run.branch == branch
+            ]
+        },
         flags=[Tick(mark.x, flagged[run.id]) for run, mark in placed if run.id in flagged],
         limit=axis.y(1),
     )

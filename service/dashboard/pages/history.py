@@ -88,6 +88,7 @@ def one_spec(
         # A failure on one branch does not break another, and a pass does not mend it.
         branch = query.branch or history.main_branch(connection, key)
         streak = history.latest_streak(connection, history.on_branch(key, branch))
+        evidence = history.latest_evidence(connection, history.on_branch(key, branch))
 
     def link(job: Job) -> str:
         return f"{root(request)}/jobs/{job.id}"
@@ -104,8 +105,9 @@ def one_spec(
         runs=runs,
         more=len(found) > _RUNS,
         streak=streak,
+        cancelled=evidence if evidence and evidence.verdict is None else None,
         branch=branch,
         other_branches=any(job.branch != branch for job in runs),
         novelties=queries.novelties(service.database, runs),
-        plot=trend(finished, flagged, link) if finished else None,
+        plot=trend(finished, flagged, link, branch) if finished else None,
     )

@@ -164,7 +164,8 @@ def download(
     if suffix != "json":
         report = Report.model_validate_json(content)
         url = f"{public_address(request)}/jobs/{job.id}"
-        text = standalone_page(report, job) if suffix == "html" else render_junit(report, url=url)
+        tags = job.model_dump(include=set(Tags.model_fields), exclude_none=True)
+        text = standalone_page(report, job) if suffix == "html" else render_junit(report, url, tags)
         content = text.encode()
     headers = {"Content-Disposition": f'attachment; filename="parity-{job.number}.{suffix}"'}
     return Response(content, headers=headers, media_type=_MEDIA_TYPES[suffix])

@@ -20,7 +20,7 @@ from ...context import Service
 from ...errors import ApiError
 from ...jobs import queries as stored
 from ...jobs.attachments import Files, checked_names, get_files, store_files
-from ...jobs.submission import Submission, check_specs, submit
+from ...jobs.submission import Outlook, Submission, check_specs, submit
 from ...web.guard import CurrentService, Reader, Submitter, check_may_attach
 from ...web.multipart import File
 from ..examples import EXAMPLES
@@ -60,8 +60,7 @@ class Draft:
     #: None if there are problems.
     submission: Submission | None
     problems: list[Problem]
-    #: Why no live worker could take it.
-    waits: str | None
+    outlook: Outlook
     #: Attached to pasted YAML.
     files: Files
 
@@ -69,7 +68,7 @@ class Draft:
 class Checked(NamedTuple):
     submission: Submission | None
     problems: list[Problem]
-    waits: str | None
+    outlook: Outlook
 
 
 @cache
@@ -85,7 +84,7 @@ def _problems(
         submission = Submission(specs=specs, cases=cases, files=files or {})
         return Checked(submission, [], check_specs(service, submission))
     except SpecError as error:
-        return Checked(None, list(error.problems), None)
+        return Checked(None, list(error.problems), Outlook())
 
 
 def _attached(service: Service, caller: Caller, posted: MultiDict) -> Files:
@@ -105,7 +104,7 @@ def _yaml_draft(service: Service, caller: Caller, posted: MultiDict) -> Draft:
         files = _attached(service, caller, posted)
     except (ApiError, SpecError) as error:
         problem = Problem("", getattr(error, "detail", str(error)))
-        return Draft(posted, None, [], text, None, [problem], None, {})
+        return Draft(posted, None, [], text, None, [problem], Outlook(), {})
     return Draft(posted, None, [], text, *_problems(service, text, files), files)
 
 
@@ -118,16 +117,22 @@ def _draft(service: Service, caller: Caller, posted: MultiDict) -> Draft:
     fields = [each for section in sections for each in section.fields]
     names, values = [each.name for each in fields], {key: posted.getlist(key) for key in posted}
     body, problems = form.read_spec(model, fields, values)
-    submission, _, waits = checked = _problems(service, body)
+    submission, _, outlook = checked = _problems(service, body)
+    problems += checked.problems
     # A check stops at its first problems. Without the fields that have them, it finds the next.
-    while wrong := form.place_problems(checked.problems, names).keys() & values.keys():
-        problems += checked.problems
+    while checked.problems:
+        wrong = set(form.place_problems(checked.problems, names))
+        if wrong & values.keys():
+            problems += checked.problems
+        else:  # A default in the place of a wrong value clashes with the fields beside it.
+            blocks = tuple(name.partition(".")[0] + "." for name in wrong)
+            wrong = {name for name in names if name.startswith(blocks)}
+        if not wrong & values.keys():
+            break
         values = {key: texts for key, texts in values.items() if key not in wrong}
         checked = _problems(service, form.read_spec(model, fields, values)[0])
-    if values.keys() == posted.keys():
-        problems += checked.problems
     return Draft(
-        posted, model, sections, body, submission, list(dict.fromkeys(problems)), waits, {}
+        posted, model, sections, body, submission, list(dict.fromkeys(problems)), outlook, {}
     )
 
 

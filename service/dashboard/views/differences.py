@@ -19,7 +19,9 @@ class Differences:
 def flattened(data: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
     """Every value in `data`, by its dotted key."""
     if isinstance(data, list) and data and all(isinstance(item, Mapping) for item in data):
-        data = dict(enumerate(data))
+        # Only later ones are numbered, so that a list of one is the same as its item.
+        yield from flattened(data[0], prefix)
+        data = dict(enumerate(data[1:], 1))
     if isinstance(data, Mapping):
         for key, value in data.items():
             yield from flattened(value, f"{prefix}.{key}" if prefix else str(key))

@@ -121,3 +121,19 @@ def test_yaml_survives_a_reload_and_the_form_a_visit_to_it(site, page):
     expect(page.get_by_label("Spec")).to_have_value("model: sdpa\nseed: 7")
     page.get_by_role("link", name="gpt2-lm").click()
     expect(page.get_by_label("seq_len")).to_have_value("9")
+
+
+def test_a_width_that_suits_no_default_hides_no_other_problem(site, page):
+    page.goto(f"{site.url}/new?model=bert-attention")
+    typed = {"hidden_size": "30", "num_attention_heads": "4", "text": "hi"}
+    for name, text in typed.items():
+        page.get_by_label(name, exact=True).fill(text)
+    expect(page.locator("#standing")).to_contain_text("2 problems")
+
+
+def test_a_spec_is_not_called_valid_while_its_models_sizes_are_unknown(site, page):
+    page.goto(f"{site.url}/new?yaml=1")
+    page.get_by_label("Spec").fill("{model: hf, config: {model_type: whisper}}")
+    expect(page.locator("#standing")).to_contain_text("checked when the job starts")
+    page.get_by_label("Spec").fill("{model: hf, size: tiny, config: {model_type: gpt2}}")
+    expect(page.locator("#standing")).to_contain_text("The spec is valid")

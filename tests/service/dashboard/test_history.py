@@ -1,8 +1,9 @@
 """History and comparison in a browser: which commit is blamed, and what is called new."""
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.service.dashboard.reports import case, report, store, tensor
+from tests.service.dashboard.reports import case, full_case, report, store, tensor
 
 UNFINISHED = {"verdict": None, "summary": None, "margin": None}
 
@@ -136,3 +137,83 @@ def test_another_models_pass_ends_no_failure_and_a_rerun_does_not_move_its_start
     expect(verdict).to_contain_text(f"Failing since #{site.job(first)['number']}")
     other_model("bbbb")
     expect(open_history(page, site, "dropped")).to_contain_text("What failed is no longer run")
+
+
+def test_a_fault_that_has_moved_is_blamed_on_the_commit_that_moved_it(site, page):
+    def run(commit, module):
+        finished = report(case(ratio=9, module=module))
+        return site.job(store(site.service, finished, "moved", commit=commit, branch="main"))
+
+    first, moved, _ = run("aaaa", "one"), run("bbbb", "other"), run("cccc", "other")
+    expect(open_history(page, site, "moved")).to_contain_text(
+        f"since #{first['number']}, and as it does now since #{moved['number']}, at other."
+    )
+
+
+def probed(status):
+    return {"probes": [{"name": "lengths", "status": status}], "checks": ["forward", "backward"]}
+
+
+ACCEPTED = {"accepted": [dict(full_case().accepted[0])]}
+NOT_RUN = "What failed is no longer run"
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "spec", "expected"),
+    [
+        ("mended", {}, {}, "Passing again"),
+        ("check off", {"checks": ["forward"]}, {}, NOT_RUN),
+        ("probe off", {"probes": []}, {}, NOT_RUN),
+        ("probe refused", probed("refused"), {}, NOT_RUN),
+        ("other dtype", {"reference": {"name": "eager", "dtype": "bfloat16"}}, {}, NOT_RUN),
+        ("loosened", {}, {"tolerance": {"rtol": 1}}, NOT_RUN),
+        ("lived with", ACCEPTED, {}, "which accepts the difference"),
+    ],
+)
+def test_a_failure_is_fixed_only_by_a_run_that_looks_for_it(
+    site, page, name, fields, spec, expected
+):
+    store(site.service, report(case(ratio=9, **probed("fail"))), name)
+    later = store(site.service, report(case(**probed("pass") | fields), **spec), name)
+    expect(open_history(page, site, name)).to_contain_text(expected)
+    assert label(page, site, later) == ("fixed" if name == "mended" else "")
+
+
+def test_failures_that_a_cancelled_run_found_are_not_forgotten(site, page):
+    run, cancelled = runner(site, "cut short"), {"state": "cancelled", "verdict": None}
+
+    def is_listed():
+        page.goto(f"{site.url}/history?failing=1&q=cut+short")
+        return page.locator("#specs tbody tr").count() == 1
+
+    run("aaaa", 0.1), run("bbbb", 0.1, **cancelled)
+    assert not is_listed()
+    run("cccc", 9, **cancelled)
+    assert is_listed()
+    open_history(page, site, "cut short")
+    expect(page.locator("main .notice")).to_contain_text("had found failures")
+    run("dddd", 0.1), run("aaaa", 9, **cancelled)
+    assert not is_listed()
+
+
+def test_the_margins_line_follows_one_branch(site, page):
+    run = runner(site, "lined")
+    run("aaaa", 9), run("eeee", 0.1, "side"), run("bbbb", 9)
+    open_history(page, site, "lined")
+    assert len(page.locator("polyline.trace").get_attribute("points").split()) == 2
+
+
+def test_many_specs_leave_the_commit_readable_on_a_phone(site, page):
+    for number in range(12):
+        runner(site, f"crowded {number}")("3333abcd", 0.1)
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.goto(f"{site.url}/history?q=crowded")
+    assert page.locator("#commits tbody tr").bounding_box()["height"] < 80
+
+
+def test_a_dtype_is_searched_by_any_of_its_names_and_whole(site, page):
+    for dtype in ("float16", "bfloat16"):
+        runner(site, f"typed {len(dtype)}", traits=f"{dtype}, forward")("4444", 0.1)
+    for word, name in (("float16", "typed 7"), ("BF16", "typed 8")):
+        page.goto(f"{site.url}/history?q=typed+{word}")
+        expect(page.locator("#specs .named a")).to_have_text([name])

@@ -19,10 +19,13 @@ def test_search_counts_and_history(store):
         where = queries.narrow_to_numbers(connection, queries.matching(connection, "kERNEL 0%"))
         assert count_jobs(connection, where) == {"pass": 3, "fail": 2}
         streak = history.latest_streak(connection, where)
-        found = [job.id for job in (streak.last_pass, streak.first_fail, streak.fixed_by)]
+        found = [job.id for job in (streak.last_pass, streak.first_fail, streak.ended_by)]
         assert found == [ids[1], ids[2], ids[4]]
         latest = [job for _, job in queries.standings(connection, [], None, failing=False)]
         assert [job.id for job in latest] == [other, ids[-1]]
+        failing = queries.standings(connection, [], None, failing=True)
+        assert [job.id for _, job in failing] == [other]
+        assert not list_jobs(connection, queries.matching(connection, "fp16"), 1)
         strip = history.in_order(connection, history.on_branch(latest[1].history_key, None), 3)
         assert [each.verdict for each in strip] == ["fail", "fail", "pass"]
         assert find_job(connection, f"#{latest[0].number}").id == other

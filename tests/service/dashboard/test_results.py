@@ -148,3 +148,29 @@ def test_a_servers_page_shows_its_tokens(site, page, tmp_path):
     expect(page.locator(".tokens")).to_contain_text("the same")
     page.locator(".tokens a").last.click()
     expect(page.locator(".predictions .opened:visible")).to_contain_text("After")
+
+
+def test_module_charts_say_that_a_stated_tolerance_is_not_their_limit(site, page):
+    spec = {"model": "bert-attention", "config": {"hidden_size": 16, "num_attention_heads": 2}}
+    spec["candidate"] = {"name": "fused", "config": {"layer_norm_eps": 1e-3}}
+    for tolerance, count in (({"rtol": 1e-3, "atol": 1e-4}, 3), ("auto", 0)):
+        job = store(site.service, parity.run(spec | {"tolerance": tolerance, "probes": "none"}))
+        page.goto(f"{site.url}/jobs/{job}/cases/0")
+        expect(page.get_by_text("The verdict uses the stated tolerance")).to_have_count(count)
+
+
+def test_a_refusal_is_one_sentence_said_once(site, page):
+    def picky(x):
+        if x.shape[1] != 16:
+            raise ValueError("not a whole tile")
+        return x.tanh()
+
+    found = parity.compare(torch.tanh, picky, torch.randn(2, 16, 8), checks="forward")
+    page.goto(f"{site.url}/jobs/{store(site.service, found)}")
+    facts = page.locator(".facts").inner_text()
+    assert facts.count("not a whole tile") == 1 and "it also refused" in facts
+
+
+def test_the_junit_file_names_the_commit(site):
+    job = store(site.service, report(case()), commit="abc123")
+    assert 'name="commit" value="abc123"' in site.http.get(f"/jobs/{job}/report.xml").text
