@@ -7,7 +7,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 
 #: Set by whoever supervises this process, and would end it past so many bytes.
@@ -35,10 +34,7 @@ def available(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(torch.cuda.mem_get_info(device)[0] + cached)
-    resident = from_files = 0
-    with suppress(OSError):
-        resident, from_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
-    return host_limit() - (resident - from_files) * os.sysconf("SC_PAGE_SIZE")
+    return host_limit() - _held_on_host()
 
 
 def give_back() -> None:
@@ -54,11 +50,19 @@ def give_back_if_grown() -> None:
     """For a loop whose steps may each leave little behind."""
     global _least_in_use
     _least_in_use = min(_least_in_use, now := _in_use())
-    if now - _least_in_use > _WORTH_COLLECTING:
+    if not now or now - _least_in_use > _WORTH_COLLECTING:
         give_back()
         _least_in_use = _in_use()
 
 
 def _in_use() -> int:
     on_device = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
-    return int(psutil.Process().memory_info().rss + on_device)
+    return _held_on_host() + on_device
+
+
+def _held_on_host() -> int:
+    """Mapped files aside; 0 except on Linux. A side's own environment may have no psutil."""
+    resident = from_files = 0
+    with suppress(OSError):
+        resident, from_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+    return (resident - from_files) * os.sysconf("SC_PAGE_SIZE")
