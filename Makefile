@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test test-long install lint examples gpu-check oldest bench-detection bench-field bench-speed bench-soak
+.PHONY: run test test-long install lint examples gpu-check oldest resolve bench-detection bench-field bench-speed bench-soak
 
 run: install
 	$(BIN)/parity serve $(ARGS)
@@ -35,6 +35,10 @@ gpu-check:
 # A smoke test on the lowest versions that pyproject.toml allows, torch aside.
 oldest: install
 	$(BIN)/python .ci/oldest.py
+
+# Whether the pins suit PyPI's own torch, on each platform and Python.
+resolve: install
+	$(BIN)/python .ci/resolve.py
 
 bench-detection: install
 	$(BIN)/python -m benchmarks.detection $(ARGS)

@@ -1,6 +1,7 @@
 """The package as users install it, run away from the checkout."""
 
 import json
+import re
 import subprocess
 import sys
 import sysconfig
@@ -58,3 +59,13 @@ def test_an_installed_copy_runs_the_main_job(tmp_path, source):
         json.loads(run(*command, input="model: bert-attention", cwd=tmp_path))["verdict"] == "pass"
     )
     assert "<svg" in page.read_text()
+
+
+def test_a_pin_that_conflicts_with_pypis_torch_does_not_resolve(tmp_path):
+    pins = tmp_path / "constraints.txt"
+    pins.write_text(re.sub(r"triton==.*", "triton==3.9.0", (ROOT / "constraints.txt").read_text()))
+    command = [sys.executable, ".ci/resolve.py", pins]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "triton" in done.stdout
+    assert "darwin, Python 3.11, [dev,onnx,int8,jax,postgres]: resolves" in done.stdout
