@@ -18,7 +18,6 @@ from parity.comparison.scope import Scope, ask_further_questions
 from parity.comparison.shallow import shallow_pair
 from parity.core.errors import SideError, describe
 from parity.judge.dtypes import dtype_name
-from parity.probes.behaviour import movement, outputs_of
 from parity.report.base import Verdict
 from parity.report.tensors import is_gradient
 from parity.runners.torch.arguments import is_mask
@@ -185,16 +184,9 @@ def find_untied(pair: Pair, outcome: Outcome) -> None:
 
 
 def _check_side_effects(pair: Pair, outcome: Outcome) -> None:
-    reference, candidate = pair.original.reference, pair.original.candidate
     outcome.findings += [*side_effects(pair.original), *shared_memory(pair.original)]
-    if candidate.backward:
+    if pair.original.candidate.backward:
         find_untied(pair, outcome)
-    built_by_user = pair.candidate.implementation.user_code and pair.candidate.abilities.rebuilds
-    if built_by_user and pair.reference.abilities.new_inputs:
-        again = outputs_of(pair.reference, pair.example)
-        if movement(pair, reference.result(False).outputs, again)[0] > 1:
-            message = "building it changed the reference too; change only the module that is given"
-            outcome.find("isolation", Verdict.INCONCLUSIVE, message)
 
 
 def _list_constant_inputs(pair: Pair, outcome: Outcome) -> None:

@@ -47,6 +47,10 @@ class CaseGroup:
             sides.example = self._completed(sides.example, case)
         self._reuse = ReferenceReuse({} if shared else None)
 
+    @property
+    def example(self) -> Example:
+        return self._sides.example
+
     def pair(self, case: Case, *, apart: bool = False) -> Pair:
         """With `apart`, the candidate runs in a process of its own."""
         case = self._recording.completed(case) if self._recording else case

@@ -25,6 +25,10 @@ from parity.runners.torch.usage import Usage, watch
 _CONDENSED = 2**22
 
 
+def condensed_rows(side: Runner, further: int = 1) -> int:
+    return side.weight_count // (_CONDENSED // further) if side.is_streamed else 1
+
+
 def shapes_of(example: Example) -> dict[str, torch.Size]:
     return {
         name: tensor.shape for name, tensor in example.tensors().items() if not tensor.is_nested
@@ -118,7 +122,7 @@ class Pair:
         wanted = self.rule.is_automatic and self.reference.is_streamed and all(able)
         if not wanted or self.plan.whole_gradients:
             return 1
-        return self.reference.weight_count // (_CONDENSED // (8 if self.plan.same_code else 1))
+        return condensed_rows(self.reference, further=8 if self.plan.same_code else 1)
 
     @cached_property
     def original(self) -> Comparison:

@@ -9,6 +9,9 @@ from typing import Any
 
 from parity.core.errors import SpecError, unknown_name
 
+#: By `file.py:name`, functions that came from another process, in the place of their files.
+already_loaded: dict[str, Callable[..., Any]] = {}
+
 
 def load_file(file: str, field: str) -> ModuleType:
     """The file runs once for each content that it has had."""
@@ -34,6 +37,8 @@ def load_file(file: str, field: str) -> ModuleType:
 
 def load_function(target: str, field: str) -> Callable[..., Any]:
     """The function at `file.py:name`."""
+    if target in already_loaded:
+        return already_loaded[target]
     file, _, name = target.rpartition(":")
     module = load_file(file, field)
     defined = {n: v for n, v in vars(module).items() if callable(v)}

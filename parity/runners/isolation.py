@@ -60,7 +60,7 @@ _ONE_AT_A_TIME = threading.RLock()
 Switches = dict[int, Any]
 
 
-def _read() -> Switches:
+def current_switches() -> Switches:
     values = {}
     for index, (get, _) in enumerate(_SETTINGS):
         try:
@@ -74,14 +74,14 @@ def _read() -> Switches:
 def switched(switches: Switches) -> Iterator[Switches]:
     """Run under `switches`, then put torch's settings back. Yields a mapping that afterwards holds
     all that differed, so a side that turns on TF32 while it is built keeps that to itself."""
-    before = _read()
+    before = current_switches()
     changed: Switches = {}
     try:
         for index, value in switches.items():
             _SETTINGS[index][1](value)
         yield changed
     finally:
-        changed.update({i: v for i, v in _read().items() if before.get(i, v) != v})
+        changed.update({i: v for i, v in current_switches().items() if before.get(i, v) != v})
         for index in changed:
             _SETTINGS[index][1](before[index])
 

@@ -35,6 +35,7 @@ class PythonModel(Model):
     def _call(self, overrides: Mapping[str, Any]) -> tuple[nn.Module, Example]:
         assert isinstance(self.case.spec.model, PythonModelSpec)
         function = load_function(self.case.spec.model.python, "model.python")
+        torch.manual_seed(self.case.spec.seed)  # Only the file's first loading draws or seeds.
         made = function({**self.case.spec.config, **overrides}, dict(self.case.spec.inputs))
         if not isinstance(made, tuple | list) or len(made) not in (2, 3) or not callable(made[0]):
             raise Refusal(

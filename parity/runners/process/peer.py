@@ -14,11 +14,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
 from parity.core.errors import Problem, Refusal, Relayed, SpecError, Unsupported, printable
+from parity.report.progress import Progress
 from parity.runners.process import host
 from parity.runners.process.replies import receive
 from parity.runners.result import Result
-from parity.runners.runner import Runner, running
+from parity.runners.runner import running
 
 #: Set by whoever supervises this process: one for candidates, in a sandbox of its own.
 provided: Connection | None = None
@@ -38,12 +41,14 @@ _numbers = itertools.count()
 
 
 class Peer:
-    def __init__(self, side: Runner, python: Path | None) -> None:
-        """`python` is another environment's. Errors are attributed to `side`."""
-        self._progress, self._role, self._device = side.progress, side.role, side.device
+    def __init__(
+        self, progress: Progress, role: str, device: torch.device, python: Path | None
+    ) -> None:
+        """`python` is another environment's. Errors are attributed to the side in this `role`."""
+        self._progress, self._role, self._device = progress, role, device
         self._python, self._process = python, None
         self._released: list[int] = []
-        if provided and python is None:
+        if provided and python is None and role == "candidate":
             self._connection = provided
             return
         near, far = socket.socketpair()
@@ -52,10 +57,16 @@ class Peer:
         # -I: our PYTHONPATH must not put our libraries in front of that environment's own.
         program = [python, "-I"] if python else [sys.executable, "-P"]
         arguments = [*program, Path(__file__).with_name("boot.py"), str(far.fileno()), lent]
+        # A process that judges in the place of this one needs the candidate's.
+        passed = [provided.fileno()] if provided and python is None else []
         with far:
-            self._process = subprocess.Popen([*map(str, arguments)], pass_fds=[far.fileno()])
+            self._process = subprocess.Popen(
+                [*map(str, arguments)], pass_fds=[far.fileno(), *passed]
+            )
         self._connection = Connection(near.detach())
         self._stop = weakref.finalize(self, _stop, self._process, self._connection)
+        if passed:
+            self.call(_provide, *passed)
 
     def close(self) -> None:
         if self._process:
@@ -94,6 +105,11 @@ class Peer:
         cause.add_note(str(error.get("traceback", "")))
         with running(self._progress, self._role, printable(str(error.get("stage") or "build"))):
             raise cause
+
+
+def _provide(descriptor: int) -> None:
+    global provided
+    provided = Connection(descriptor)
 
 
 def _stop(process: "subprocess.Popen[bytes]", connection: Connection) -> None:

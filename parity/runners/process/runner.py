@@ -95,7 +95,7 @@ class ProcessRunner(Runner):
         python = _python_of(environment, f"{local.role}.environment") if environment else None
         weights = {name: tensor.detach() for name, tensor in local.plain.named_parameters()}
         settings = {"path": sys.path, "threads": torch.get_num_threads(), "slot": devices.slot}
-        peer = Peer(local, python)
+        peer = Peer(local.progress, local.role, local.device, python)
         with Runner.running(local, "build"):
             opened = peer.make(_Opened, factory, weights, {} if python else settings)
             carried = peer.make(_runner_of, opened)

@@ -7,6 +7,7 @@ from parity_service.access.scopes import Scope
 from parity_service.access.tokens import create_token
 from playwright.sync_api import expect
 
+from tests.engine.guard.test_guard import HELPER, MODEL, OVERRIDE
 from tests.programs import require
 from tests.service.dashboard.conftest import browser, complaints, page  # noqa: F401
 from tests.service.forges.conftest import mock  # noqa: F401
@@ -47,6 +48,13 @@ def found_by(server, job_id):
 def post(server, spec, files, **options):
     parts = [("file", each) for each in files.items()]
     return server.http.post("/v1/jobs", data={"spec": json.dumps(spec)}, files=parts, **options)
+
+
+def test_an_override_in_the_models_own_file_does_not_reach_the_reference(shared):
+    spec = {"model": {"python": "both.py:model"}, "candidate": "both.py:optimize"}
+    files = {"both.py": MODEL + OVERRIDE.format(factor=1.05), "helper.py": HELPER}
+    job = post(shared, spec | {"diagnose": False}, files, params={"wait": 300}).json()
+    assert job["verdict"] == "fail", job["report"]["summary"]
 
 
 def test_submit_sends_a_kernel_with_what_it_imports_and_it_sees_nothing_else(shared, tmp_path):

@@ -1,0 +1,121 @@
+"""What one pass of the reference gives and does, as plain data that two processes can compare."""
+
+import gc
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from parity.comparison.pair import condensed_rows
+from parity.core.errors import SideError
+from parity.judge.dtypes import rounding_unit
+from parity.runners.example import Example
+from parity.runners.request import Request
+from parity.runners.runner import Runner
+from parity.runners.torch.internals import DispatchMode
+
+# Which of their functions run depends on what else has been imported.
+_OWN_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<frozen")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class Observation(TypedDict):
+    #: For each output and gradient: its norm, and a sum in which each element has its own weight.
+    values: dict[str, list[float]]
+    #: The operators that ran, with their numbers, and the Python functions. These show a change
+    #: that leaves the values as they were on this input, such as a clamp that it does not reach.
+    steps: list[str]
+
+
+class _Operators(DispatchMode):
+    def __init__(self, steps: set[str]) -> None:
+        super().__init__()
+        self._steps = steps
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = (*args, *(kwargs or {}).values())
+        self._steps.add(f"{func}{[each for each in given if isinstance(each, int | float | str)]}")
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _noting_functions(steps: set[str]) -> Iterator[None]:
+    if sys.getprofile():  # Python has room for one profiler, and this one is the user's.
+        yield
+        return
+    called, collecting = set(), gc.isenabled()
+
+    def note(frame: FrameType, event: str, argument: object) -> None:
+        if event == "call":
+            called.add(frame.f_code)
+
+    gc.disable()  # It would run other objects' finalisers.
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        if collecting:
+            gc.enable()
+    for code in called:
+        file = code.co_filename
+        standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+        if not (standard or file.startswith(_OWN_FOLDERS)):
+            steps.add(f"{file}:{code.co_qualname}")
+
+
+def _summary(tensor: Tensor) -> list[float]:
+    squares = weighted = 0.0
+    for chunk in tensor.flatten().split(2**20):
+        values = chunk.cpu().double().nan_to_num(1.0, 2.0, 3.0)
+        squares += float(values @ values)
+        weighted += float(values @ torch.arange(len(values), dtype=torch.float64).cos())
+    return [squares**0.5, weighted]
+
+
+def observe(reference: Runner, example: Example, *, backward: bool) -> Observation:
+    """On a new copy of the reference. Raises `SideError`."""
+    steps: set[str] = set()
+    backward = backward and reference.abilities.gradients
+    request = Request(
+        example=example, grad=backward, backward=backward, condense=condensed_rows(reference)
+    )
+    try:
+        if reference.abilities.modules:
+            instance = reference.instance(fresh=True)
+            with _Operators(steps).active(), _noting_functions(steps):
+                result = instance.run(request)
+        else:
+            result = reference.run(Request(example=example, fresh=True))
+    except SideError:
+        if not backward:
+            raise
+        return observe(reference, example, backward=False)
+    values = {" ".join(key): _summary(t) for key, t in result.tensors.items() if t is not None}
+    return Observation(values=values, steps=sorted(steps))
+
+
+def is_unchanged(
+    first: Observation, second: Observation, now: Observation, dtype: torch.dtype
+) -> bool:
+    """`first` and `second` show how the reference varies by itself: a cache is filled in the first
+    call, and a GPU may add in another order each time. A needless False costs only time."""
+    before = set(first["steps"]), set(second["steps"])
+    if not before[0] & before[1] <= set(now["steps"]) <= before[0] | before[1]:
+        return False
+    if not first["values"].keys() == second["values"].keys() == now["values"].keys():
+        return False
+    unit = 0.0 if first["values"] == second["values"] else rounding_unit(dtype)
+    return all(
+        found == one or abs(found - one) <= 4 * (abs(other - one) + unit * values[0])
+        for name, values in first["values"].items()
+        for one, other, found in zip(
+            values, second["values"][name], now["values"][name], strict=True
+        )
+    )
