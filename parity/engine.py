@@ -10,6 +10,7 @@ from parity.checks.case import case_error, check_pair
 from parity.comparison.from_spec import CaseGroup
 from parity.core.errors import Refusal, SpecError
 from parity.core.registry import CHECKS, MODELS, PROBES
+from parity.diagnosis.accepted_cause import with_accepted_causes
 from parity.diagnosis.diagnoser import Diagnoser
 from parity.guard.reference_guard import ReferenceGuard, loads_code_here, runs_apart
 from parity.report.assembly import assemble, error_case, resolved
@@ -70,6 +71,7 @@ def run_specs(
         with closing(pair.candidate):
             checked = check_pair(
                 pair,
+                with_accepted_causes,
                 index=case.index,
                 name=case.name,
                 model=case.spec.model_name,

@@ -128,6 +128,7 @@ def compare(
     from parity.checks.case import check_pair
     from parity.comparison.from_modules import pair_of_modules, title
     from parity.comparison.pair import Pair
+    from parity.diagnosis.accepted_cause import with_accepted_causes
     from parity.diagnosis.diagnoser import Diagnoser
     from parity.runners.devices import in_a_group
     from parity.runners.environment import describe_environment
@@ -171,7 +172,9 @@ def compare(
 
     def checked_case(pair: Pair) -> tuple[CaseReport, bool]:
         with closing(pair.candidate):
-            checked = check_pair(pair, name=title(pair.reference.plain), model="compare")
+            checked = check_pair(
+                pair, with_accepted_causes, name=title(pair.reference.plain), model="compare"
+            )
             report = Diagnoser().diagnose(checked) if diagnose else checked.report
         return report, pair.reference.is_large
 

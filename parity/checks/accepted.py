@@ -1,4 +1,4 @@
-"""Holds each accepted difference to its recorded size, and takes it out of the rest of the case.
+"""Holds each accepted difference that has no confirmed cause to its size and its fingerprint.
 
 The accepted modules are measured alone, on the given inputs and under every probe. The candidate
 then gets the reference's modules in their place, so that everything else is judged as strictly as
@@ -21,14 +21,17 @@ from parity.comparison.difference import (
     places,
     with_reference_modules,
 )
+from parity.comparison.error_fingerprint import SCALES, Fingerprint, on_fixed_inputs
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
-from parity.comparison.rows import severity
+from parity.comparison.rows import Comparison, severity
 from parity.comparison.scope import FailedModule, judge_modules
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.core.registry import PROBES
 from parity.judge.rule import ACCEPTED_UNDER_PROBES
+from parity.judge.sample import ErrorAndLimit
+from parity.report import wording
 from parity.report.accepted import WHOLE_MODEL, Accepted, Difference, Size, Sizes, larger
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
@@ -102,12 +105,11 @@ def check_accepted(pair: Pair, differences: Sequence[Difference]) -> Rest:
             passes = passes and WHOLE_MODEL not in names
             pair = (passes and with_reference_modules(pair, names)) or pair
     entries = zip(differences, statuses, strict=True)
-    outcome.sections["accepted"] = [Accepted(difference=d, status=s) for d, s in entries]
-    outcome.notes += [
-        f"The accepted difference at {each.difference.place} is no longer needed: remove it."
-        for each in outcome.sections["accepted"]
-        if each.status == "not_needed"
-    ]
+    outcome.accepted = [Accepted(difference=d, status=s) for d, s in entries]
+    for each in outcome.accepted:
+        if each.status == "accepted" and not each.difference.fingerprints:
+            why = "its entry has only a size; remove it, and accept the difference again"
+            outcome.not_checked[f"smaller differences at {each.difference.place}"] = why
     return Rest(outcome, pair, passes)
 
 
@@ -124,9 +126,60 @@ def _inner_first(differences: Sequence[Difference]) -> list[tuple[int, list[str]
     return [step for _, step in sorted(zip(depths, steps, strict=True), key=lambda s: -s[0])]
 
 
-def _is_needed(pair: Pair, difference: Difference, names: Collection[str]) -> bool:
+def _failing_with(place: Place, found: ErrorAndLimit) -> TensorRow:
+    worst = max(place.comparison.rows, key=severity)
+    update = {name: getattr(found, name) for name in ("question", "error", "limit", "ratio")}
+    module = None if place.name == WHOLE_MODEL else place.name
+    said = {"limit_origin": found.origin, "message": found.failure, "module": module}
+    return worst.model_copy(update=update | said)
+
+
+def _only_under(pair: Pair, difference: Difference) -> list[Trial]:
     probes = [name for name in pair.plan.probes if _names_probe(difference.only_under, name)]
-    trials = [t for t in probe_trials(pair, probes) if label_of(t) in difference.only_under]
+    return [t for t in probe_trials(pair, probes) if label_of(t) in difference.only_under]
+
+
+def failing_trial(pair: Pair, difference: Difference) -> Trial | None:
+    """The trial that showed it; None if that is not made here."""
+    trials = _only_under(pair, difference) if difference.only_under else [pair.original.trial]
+    return next(iter(trials), None)
+
+
+def fingerprinted(place: Place, difference: Difference) -> Iterator[tuple[str, Comparison]]:
+    """The comparisons whose fingerprints an entry holds, with their keys. Its modules have the same
+    code, so the first stands for the others on all but ordinary inputs."""
+    trial, is_first = place.comparison.trial, place.name == next(iter(difference.modules))
+    if is_first or trial.probe is None:
+        yield ": ".join(filter(None, (place.name, label_of(trial)))), place.comparison
+    if trial.probe is None:
+        shapes = difference.shapes.get(place.name, {})
+        for each in on_fixed_inputs(place.pair, shapes, SCALES if is_first else SCALES[:1]):
+            yield f"{place.name}: {each.trial.label}", each
+
+
+def _another_error(place: Place, difference: Difference) -> TensorRow | None:
+    """The row of a failure whose error is not the accepted one."""
+    recognised = False
+    for key, comparison in fingerprinted(place, difference):
+        if key in difference.fingerprints and (taken := Fingerprint(comparison)).keys:
+            found = taken.against(difference.fingerprints[key])
+            recognised |= found is not None
+            if (
+                found
+                and found.ratio > 1
+                and (there := replace(place, comparison=comparison)).fails()
+            ):
+                return _failing_with(there, found)
+    if recognised or place.comparison.trial.probe is not None or not place.fails():
+        return None
+    unknown = ErrorAndLimit(
+        "accepted", 1, 0, wording.ACCEPTED_FINGERPRINT, wording.ACCEPTED_ELSEWHERE
+    )
+    return _failing_with(place, unknown)
+
+
+def _is_needed(pair: Pair, difference: Difference, names: Collection[str]) -> bool:
+    trials = _only_under(pair, difference)
     for trial in (pair.original.trial, *trials):
         with suppress(NotApplicable, SideError):
             if any(place.fails() for place in places(pair, trial, names)):
@@ -153,6 +206,9 @@ def _judge(difference: Difference, names: Collection[str], pair: Pair, trial: Tr
     for place in filter(is_measurable, found):
         prefix = "" if place.name == WHOLE_MODEL else f"{place.name}."
         rows = _rows(place, allowed(difference, place.name, trial))
+        within_size = trial.values and all(row.verdict != Verdict.FAIL for row in rows)
+        if within_size and difference.fingerprints and (row := _another_error(place, difference)):
+            rows = [row.model_copy(update={"probe": trial.probe})]
         outcome.rows += rows
         outcome.findings += side_effects(place.comparison)
         if any(row.verdict == Verdict.FAIL for row in rows):

@@ -1,6 +1,6 @@
 """Runs a pair's checks, and makes the case's report from what they found."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from traceback import format_exception
 from typing import Any
@@ -25,7 +25,7 @@ from parity.core.errors import (
 )
 from parity.core.registry import CHECKS, load
 from parity.judge.dtypes import dtype_name
-from parity.report.accepted import Difference
+from parity.report.accepted import Accepted, Difference
 from parity.report.base import Verdict, worst
 from parity.report.progress import Provisional
 from parity.report.schema import CaseError, CaseReport, Coverage, ProbeResult, SideReport
@@ -63,7 +63,11 @@ class Checked:
     failure: Outcome | None
 
 
-def check_pair(pair: Pair, **identity: Any) -> Checked:
+#: Gives the pair whose reference has the causes of these differences, and what became of each.
+ApplyCauses = Callable[[Pair, list[Difference]], tuple[Pair, list[Accepted]]]
+
+
+def check_pair(pair: Pair, apply_causes: ApplyCauses, **identity: Any) -> Checked:
     """`identity` has the report's `name` and `model`, and may have its `index` and `parameters`."""
     outcomes, error, checks = [Outcome()], None, pair.plan.checks
     progress = pair.candidate.progress
@@ -102,7 +106,10 @@ def check_pair(pair: Pair, **identity: Any) -> Checked:
             if comparable and not checks.keys() <= _MEASURING:
                 pair = without_tf32(pair, outcomes[0])
             runs = {CHECKS[name].run: name for name in checks if comparable}
-            if _PASSES in runs and (known := _accepted(pair, identity["model"])):
+            known = _accepted(pair, identity["model"]) if _PASSES in runs else []
+            if explained := [each for each in known if each.confirmed]:
+                pair, outcomes[0].accepted = apply_causes(pair, explained)
+            if known := [each for each in known if not each.confirmed]:
                 rest = check_accepted(shown := pair, known)
                 outcomes.append(rest.outcome)
                 pair, runs = rest.pair, {} if rest.outcome.failed else runs
@@ -151,6 +158,12 @@ def _report(
     notes = [*(pair.model.notes if pair.model else ()), *pair.example.notes]
     notes += pair.candidate.notes()
     notes += [note for outcome in outcomes for note in outcome.notes]
+    accepted = [each for outcome in outcomes for each in outcome.accepted]
+    notes += [
+        f"The accepted difference at {each.difference.place} is no longer needed: remove it."
+        for each in accepted
+        if each.status == "not_needed"
+    ]
     rows = [row for outcome in outcomes for row in outcome.rows]
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     verdicts = [row.verdict for row in rows] + [finding.verdict for finding in findings]
@@ -187,6 +200,7 @@ def _report(
             sensitivity=next((o.sensitivity for o in outcomes if o.sensitivity), None),
         ),
         error=error,
+        accepted=accepted,
         notes=list(dict.fromkeys(notes)),
         **{name: section for outcome in outcomes for name, section in outcome.sections.items()},
     )

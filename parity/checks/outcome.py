@@ -9,6 +9,7 @@ from parity.comparison.rows import Comparison
 from parity.comparison.scope import FailedModule, Scope, judge_scope
 from parity.comparison.trial import Change, Trial
 from parity.core.errors import SideError
+from parity.report.accepted import Accepted
 from parity.report.base import Verdict
 from parity.report.schema import Finding, ModuleResult, ProbeResult
 from parity.report.tensors import TensorRow
@@ -35,6 +36,7 @@ class Outcome:
     #: Whether the logic question was asked.
     logic: bool = False
     sensitivity: float | None = None
+    accepted: list[Accepted] = field(default_factory=list)
     #: Fields of the case's report: `training`, `memory`, `speed`.
     sections: dict[str, Any] = field(default_factory=dict)
     #: The comparison that failed, for diagnosis.

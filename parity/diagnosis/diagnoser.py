@@ -89,9 +89,10 @@ class Diagnoser:
         seconds, difference = round(time.perf_counter() - start, 3), None
         if outcome and self._spent < _SWEEP_SECONDS[1] and _fits(pair):
             with investigation.step("the size of the difference"):
-                cause = investigation.found.get("cause")
                 clock = Clock(max(seconds, _LEAST_MEASURING_SECONDS) if early else 0)
-                difference = measure_difference(checked.pair, outcome, report.model, cause, clock)
+                difference = measure_difference(
+                    checked.pair, outcome, report.model, investigation.found, clock
+                )
         self._spent += time.perf_counter() - start if outcome else 0
         diagnosis = Diagnosis(**investigation.found, notes=investigation.notes, seconds=seconds)
         update = {"diagnosis": diagnosis, "trigger": trigger, "difference": difference}

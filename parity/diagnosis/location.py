@@ -59,6 +59,9 @@ class Location:
         logs = errors.forced if self._is_forced(call) else errors.observed
         if logs.candidate.records[call].detaches:
             return errors.error(call, logs).ratio
+        tracked = [side.records[call].input_is_tracked for side in (logs.reference, logs.candidate)]
+        if errors.failure.backward and tracked == [True, False]:
+            return None  # The graph was cut before it.
         incoming = [triple for _, triple in errors.tensors(call, errors.incoming, logs)]
         if any(oracle and not candidate for oracle, _, candidate in incoming):
             return None  # No gradient reached it.

@@ -44,6 +44,8 @@ class CallLog:
     tracked: bool = False
     #: What went in could take a gradient, and what came out cannot.
     detaches: bool = False
+    #: Its first input can take a gradient.
+    input_is_tracked: bool = False
 
 
 @dataclass
@@ -123,6 +125,7 @@ class _Recorder:
         def going_in(key: str, tensor: Tensor) -> Tensor:
             tensor = self._cross(call, entry, "input", key, tensor)
             passed.append((tensor, version(tensor)))
+            entry.input_is_tracked |= not key and tensor.requires_grad
             return tensor
 
         def coming_out(key: str, tensor: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from parity.comparison.rows import Comparison
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, SpecError
 from parity.core.registry import PROBES
+from parity.diagnosis.accepted_cause import with_accepted_causes
 from parity.diagnosis.clock import OutOfTime
 from parity.diagnosis.failure import Failure
 from parity.diagnosis.location import Location
@@ -256,7 +257,7 @@ def first_difference(errors: ModuleErrors) -> str | None:
 
 def _fails(spec: Spec) -> bool:
     pair = pair_of_case(expand([spec])[0])
-    return check_pair(pair, name="", model="").report.verdict == Verdict.FAIL
+    return check_pair(pair, with_accepted_causes, name="", model="").report.verdict == Verdict.FAIL
 
 
 def find_smallest(failure: Failure, location: Location | None) -> tuple[Smallest, bool] | None:

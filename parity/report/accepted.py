@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from parity.core.errors import SpecError
 from parity.core.settings import validate
@@ -14,8 +14,8 @@ from parity.report.base import Part
 
 #: In the place of a module's name.
 WHOLE_MODEL = "(whole model)"
-_FORMAT = 1
-# An entry for each of 80 layers takes about 20 kB.
+_FORMAT = 2
+# An entry for each of 80 layers takes about 60 kB.
 _MAX_BYTES = 2**22
 _Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -32,17 +32,39 @@ class Size(Part):
 Sizes = dict[str, Size]
 
 
+#: 36 float32 numbers, in base64.
+_Fingerprint = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/]{192}$")]
+
+
+class ConfirmedCause(Part):
+    """What is needed, beside the cause's text, to apply it to the reference."""
+
+    kind: str
+    value: float | None = Field(default=None, description="Its fitted number, such as an epsilon.")
+    backward: bool = Field(default=False, description="It shows only in gradients.")
+    in_steps: bool = Field(default=False, description="It lies inside a norm or an activation.")
+
+
 class Difference(Part):
     """Where two sides differ, by how much, and why."""
 
     reason: str = Field(default="", description="Why it was accepted.")
     cause: str | None = Field(default=None, description="The diagnosis's.")
+    confirmed: ConfirmedCause | None = Field(
+        default=None, description="With it, only this cause is accepted, and sizes are not used."
+    )
     model: str
     dtype: str
     modules: dict[str, Sizes] = Field(min_length=1, description="On the case's own inputs.")
     probes: dict[str, Sizes] = Field(default={}, description="The trials on which it is larger.")
     only_under: list[str] = Field(
         default=[], description="The trials on which it failed, if it passes as given."
+    )
+    fingerprints: dict[str, list[_Fingerprint]] = Field(
+        default={}, description="Of the error, by module and trial, where no cause is confirmed."
+    )
+    shapes: dict[str, dict[str, list[PositiveInt]]] = Field(
+        default={}, description="Of each module's inputs, when its fingerprints were taken."
     )
 
     @property
@@ -57,7 +79,8 @@ class Difference(Part):
 class Accepted(Part):
     difference: Difference
     status: Literal["accepted", "grown", "not_needed", "not_run"] = Field(
-        description="not_needed: the sides agree there. not_run: the case had already failed."
+        description="not_needed: the sides agree there. not_run: the case had already failed, or "
+        "the cause does not fit this reference."
     )
 
 
@@ -77,12 +100,16 @@ def read_accepted(path: str | Path, field: str) -> list[Difference]:
     except (OSError, ValueError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or error
         raise SpecError.at(field, f"Cannot read {name}: {cause}. {advice}") from None
-    if isinstance(data, dict) and data.get("format", _FORMAT) != _FORMAT:
+    if isinstance(data, dict) and data.get("format", _FORMAT) not in (1, _FORMAT):
         raise SpecError.at(field, f"{name} is in a later format than {_FORMAT}. Upgrade parity.")
     try:
         return validate(_File, data).differences
     except SpecError as error:
         raise SpecError.at(field, f"In {name}, {error.problems[0]} {advice}") from None
+
+
+def largest_rms(sizes: Iterable[Sizes]) -> float:
+    return max((size.rms for each in sizes for size in each.values()), default=0.0)
 
 
 def larger(first: Sizes, second: Sizes) -> Sizes:
@@ -98,21 +125,28 @@ def _joined(first: Mapping[str, Sizes], second: Mapping[str, Sizes]) -> dict[str
     return {key: larger(first.get(key, {}), second.get(key, {})) for key in {**first, **second}}
 
 
+def _kind(each: Difference) -> object:
+    return each.model, each.dtype, each.confirmed, each.confirmed and each.cause
+
+
 def merged(differences: Iterable[Difference]) -> list[Difference]:
-    """Those that share a module become one, with the larger sizes and the later reason."""
+    """Those of one kind that share a module become one, with the later reason."""
     found: list[Difference] = []
     for new in differences:
         for at, old in enumerate(found):
-            if (old.model, old.dtype) == (
-                new.model,
-                new.dtype,
-            ) and old.modules.keys() & new.modules:
+            if _kind(old) == _kind(new) and old.modules.keys() & new.modules:
+                both = old.fingerprints, new.fingerprints
                 update = {
                     "reason": new.reason,
                     "cause": new.cause or old.cause,
                     "modules": _joined(old.modules, new.modules),
                     "probes": _joined(old.probes, new.probes),
                     "only_under": list(dict.fromkeys([*old.only_under, *new.only_under])),
+                    "fingerprints": {
+                        key: list(dict.fromkeys(text for of in both for text in of.get(key, ())))
+                        for key in both[0] | both[1]
+                    },
+                    "shapes": new.shapes | old.shapes,
                 }
                 found[at] = old.model_copy(update=update)
                 break

@@ -103,6 +103,9 @@ def other_shape(reference: list[int], candidate: list[int]) -> str:
     return f"{text}; only axis {axes[0]} differs" if one_axis else text
 
 
+ACCEPTED_FINGERPRINT = "standard deviations of rounding from the accepted error's fingerprint"
+ANOTHER_ERROR = "differs in another way than the one that was accepted"
+ACCEPTED_ELSEWHERE = "differs, and that was accepted on other inputs only; accept it on these too"
 ACCEPTED_RMS = "the accepted difference's relative RMS, with room for other inputs and for rounding"
 ACCEPTED_MAX = (
     "the accepted difference's largest element, with room for other inputs and for rounding"

@@ -15,6 +15,7 @@ from torch import nn
 from parity.checks.case import check_pair
 from parity.comparison.from_spec import pair_of_case
 from parity.comparison.pair import Pair
+from parity.diagnosis.accepted_cause import with_accepted_causes
 from parity.diagnosis.diagnoser import Diagnoser
 from parity.report.assembly import assemble, resolved
 from parity.report.schema import Report
@@ -57,7 +58,12 @@ class Reproduction:
     def check(self, *, explain: bool = True) -> Report:
         """Compare the two sides on the stored weights and inputs."""
         with isolated():
-            checked = check_pair(self._pair, name=self._case.name, model=self._case.spec.model_name)
+            checked = check_pair(
+                self._pair,
+                with_accepted_causes,
+                name=self._case.name,
+                model=self._case.spec.model_name,
+            )
             # A smaller case would draw other tensors than the stored ones.
             case = Diagnoser(shrink=False).diagnose(checked) if explain else checked.report
         return assemble(resolved([self._case.spec]), [case], describe_environment())

@@ -24,6 +24,7 @@ from parity.comparison.trial import Trial
 from parity.core.errors import Raised, Refusal
 from parity.core.settings import validate
 from parity.core.version import VERSION
+from parity.diagnosis.accepted_cause import with_accepted_causes
 from parity.diagnosis.diagnoser import Diagnoser
 from parity.judge.statistics import identical
 from parity.report.assembly import assemble, resolved
@@ -103,7 +104,7 @@ def _run(spec: Spec) -> tuple[Pair, Outcome | None, CaseReport]:
         pair = pair_of_case(cases[0])
     except Raised as error:
         raise Refusal(f"The {error.side} could not be built: {error}") from None
-    checked = check_pair(pair, name=cases[0].name, model=spec.model_name)
+    checked = check_pair(pair, with_accepted_causes, name=cases[0].name, model=spec.model_name)
     report = Diagnoser().diagnose(checked) if spec.diagnose else checked.report
     if report.verdict != Verdict.FAIL:
         raise Refusal(

@@ -80,6 +80,9 @@ class Experiments:
         self.module = instance.module.get_submodule(culprit.name)
         self._last: tuple[Alteration | None, Tensor] | None = None
         self._backward_only = self._opened = False
+        #: The values that `fit` has found; and one that it is to give, without fitting.
+        self.fitted: list[float] = []
+        self.known_value: float | None = None
 
     @cached_property
     def target(self) -> Mapping[Key, Sketch]:

@@ -27,6 +27,8 @@ def fit(
     `first` try. The effect of most parameters is nearly linear, so one run refutes a wrong cause
     and three or four settle a right one.
     """
+    if experiments.known_value is not None:
+        return experiments.known_value
     points = [(given, experiments.residual(None)), (first, experiments.residual(make(first)))]
     slope = 0.0
     for _ in range(_STEPS):
@@ -47,7 +49,8 @@ def fit(
     best, left = min(points, key=lambda point: float(point[1].norm()))
     if not slope or not left.norm() <= experiments.tolerated:
         return None
-    return plainest(best, max(float(left.norm()), _EXACT) / slope)
+    experiments.fitted.append(plainest(best, max(float(left.norm()), _EXACT) / slope))
+    return experiments.fitted[-1]
 
 
 def plainest(value: float, within: float) -> float:

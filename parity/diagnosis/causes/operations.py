@@ -179,6 +179,18 @@ def _same(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def run_altered(
+    invocation: Invocation, alteration: Alteration, places: list[str], *, opened: bool
+) -> Any:
+    if alteration.instead:
+        return alteration.instead(invocation)
+    mode = _Altering(alteration, places, opened)
+    invocation = invocation.with_inputs(mode.boundary(INPUT))
+    with mode:
+        result = invocation.run()
+    return with_outputs(result, mode.boundary(OUTPUT))
+
+
 @contextmanager
 def altered(
     modules: Mapping[str, nn.Module],
@@ -198,13 +210,7 @@ def altered(
         try:
             if len(places) > 1:
                 return invocation.run()
-            if alteration.instead:
-                return alteration.instead(invocation)
-            mode = _Altering(alteration, places, opened)
-            invocation = invocation.with_inputs(mode.boundary(INPUT))
-            with mode:
-                result = invocation.run()
-            return with_outputs(result, mode.boundary(OUTPUT))
+            return run_altered(invocation, alteration, places, opened=opened)
         finally:
             places.pop()
 

@@ -153,7 +153,7 @@ class _Search:
             return
         screen, whole = both
         may_be_chance = self.failure.resized or cause.name in _FACTORS
-        for hypothesis, residual in _closing(cause, screen):
+        for hypothesis, residual in closing_hypotheses(cause, screen):
             fit = _Fit(Explanation(cause.name, hypothesis.text), residual, screen)
             if any(fit.predicts_as(other) for other in self.fits):
                 continue
@@ -254,8 +254,10 @@ def _scopes(culprit: ModuleCall, culprits: list[ModuleCall]) -> list[frozenset[M
     return list(dict.fromkeys(map(frozenset, options)))
 
 
-def _closing(cause: Cause, experiments: Experiments) -> Iterator[tuple[Hypothesis, Tensor]]:
-    """Each hypothesis that closes the gap, with what it leaves."""
+def closing_hypotheses(
+    cause: Cause, experiments: Experiments, *, text: str | None = None
+) -> Iterator[tuple[Hypothesis, Tensor]]:
+    """Each hypothesis that closes the gap, with what it leaves; or the one with this `text`."""
     failure = experiments.failure
     only_backward = failure.backward and not (
         cause.backward or cause.rounding or failure.whole_pass
@@ -264,15 +266,13 @@ def _closing(cause: Cause, experiments: Experiments) -> Iterator[tuple[Hypothesi
     # An alteration that does not fit this model may raise anything, and is then no cause.
     with suppress(Exception):
         for hypothesis in load(cause.run)(experiments):
+            alteration = hypothesis.alteration
+            if only_backward:
+                where = "" if "gradient" in hypothesis.text else ", in backward only"
+                hypothesis = Hypothesis(hypothesis.text + where, alteration.in_backward_only())
             with suppress(SideError):
-                if not experiments.closes(alteration := hypothesis.alteration):
-                    continue
-                residual = experiments.residual(alteration)
-                if only_backward:
-                    told = "gradient" in hypothesis.text
-                    text = hypothesis.text + ("" if told else ", in backward only")
-                    hypothesis = Hypothesis(text, alteration.in_backward_only())
-                yield hypothesis, residual
+                if hypothesis.text == text if text else experiments.closes(alteration):
+                    yield hypothesis, experiments.residual(alteration)
 
 
 def _confirmed(

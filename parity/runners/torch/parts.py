@@ -94,6 +94,8 @@ class Parts:
         def fill(name: str, tensor: Tensor) -> Tensor:
             source = values[matching.inputs[name]] if name in matching.inputs else tensor
             layouts = {(t.dtype, t.device, t.stride()) for t in (source, tensor)}
+            if source.shape != tensor.shape:
+                return source.to(tensor)
             return source if len(layouts) == 1 else torch.empty_like(tensor).copy_(source)
 
         with without_modes():

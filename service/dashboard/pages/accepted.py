@@ -1,4 +1,4 @@
-"""A failing job's differences, as the file that `parity accept` would write."""
+"""A failing case's difference, as the file that `parity accept` would write."""
 
 from typing import Annotated
 
@@ -16,6 +16,7 @@ router = page_router()
 
 class ReasonQuery(PageQuery):
     reason: str = ""
+    case: int | None = None
 
 
 @router.get("/jobs/{id}/known.json")
@@ -26,6 +27,6 @@ def accepted_file(
     with service.database.read() as connection:
         cases = stored.get_outlines(connection, stored.find_job(connection, id).id)
     earlier = [each.difference for case in cases for each in case.accepted]
-    text = file_text(merged([*earlier, *to_accept(cases, query.reason)]))
+    text = file_text(merged([*earlier, *to_accept(cases, query.reason, query.case).values()]))
     headers = {"Content-Disposition": 'attachment; filename="known.json"'}
     return Response(text, headers=headers, media_type="application/json")

@@ -3,6 +3,7 @@
 import copy
 import json
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -52,7 +53,9 @@ def accept(report, path):
     assert report.verdict == "fail", report
     earlier = read_accepted(path, "") if path.exists() else []
     stored = parity.Report.model_validate_json(report.model_dump_json())
-    path.write_text(file_text(merged([*earlier, *to_accept(stored.cases, "as the paper does")])))
+    path.write_text(
+        file_text(merged([*earlier, *to_accept(stored.cases, "as the paper does").values()]))
+    )
     return path
 
 
@@ -68,7 +71,7 @@ def test_it_passes_after_the_whole_search_and_says_so(known):
     sound = parity.compare(MODEL, copy.deepcopy(MODEL), X).cases[0]
     searched = [{p.name for p in c.probes if p.status == "pass"} for c in (report.cases[0], sound)]
     assert searched[0] == searched[1]
-    assert not report.cases[0].coverage.logic
+    assert report.cases[0].coverage.logic
 
 
 def test_it_passes_on_other_inputs(known):
@@ -123,9 +126,9 @@ def without_a_gradient():
         (in_one_more_layer, "2.act", "accepted"),
         (smaller_and_downstream, "2.down", "accepted"),
         (in_the_block_around_it, "1", "accepted"),
-        (clamped_inside, "0.act", "grown"),
-        (wrong_at_odd_lengths, "0.act", "grown"),
-        (without_a_gradient, "0.act", "grown"),
+        (clamped_inside, "0.act", "accepted"),
+        (wrong_at_odd_lengths, "0.act", "accepted"),
+        (without_a_gradient, "1.act", "grown"),
     ],
 )
 def test_any_other_difference_fails_at_its_place(known, candidate, module, status):
@@ -140,6 +143,75 @@ def test_a_second_difference_is_accepted_beside_the_first(known, tmp_path):
     report = compare(accepted=accept(compare(accepted=both), both))
     assert report.summary.startswith("apart from 2 accepted differences"), report
     assert report.verdict == "pass"
+
+
+def sigmoid_gelu(x):
+    return x * torch.sigmoid(1.702 * x)
+
+
+def unexplained(x):
+    return F.gelu(x) + 0.01 * torch.sin(3 * x)
+
+
+def last_channel_scaled(function):
+    return lambda x: function(x) * torch.tensor([1] * (x.shape[-1] - 1) + [0.96]).to(x)
+
+
+def only_in_bfloat16(function):
+    def kernel(x):
+        if x.dtype != torch.bfloat16:
+            raise TypeError("it is built for bfloat16")
+        return function(x.float()).bfloat16()
+
+    return kernel
+
+
+@pytest.mark.parametrize("kernel", [False, True])
+@pytest.mark.parametrize("function", [sigmoid_gelu, unexplained])
+def test_a_smaller_fault_inside_the_accepted_module_fails(tmp_path, function, kernel):
+    def compare(function, x=X, **options):
+        candidate = with_act(only_in_bfloat16(function) if kernel else function)
+        dtype = "bfloat16" if kernel else "float32"
+        return parity.compare(MODEL, candidate, x, dtype=dtype, effort="quick", **options)
+
+    known = accept(compare(function), tmp_path / "known.json")
+    [entry] = read_accepted(known, "")
+    assert bool(entry.confirmed) != bool(entry.fingerprints)
+    assert kernel or bool(entry.confirmed) == (function is sigmoid_gelu)
+    other = torch.randn(3, 5, 16, generator=torch.Generator().manual_seed(1))
+    for options in ({}, {"x": other, "seed": 3}):
+        report = compare(function, accepted=known, **options)
+        assert report.verdict == "pass", report
+        report = compare(last_channel_scaled(function), accepted=known, diagnose=False, **options)
+        assert report.verdict == "fail", report
+
+
+@pytest.mark.parametrize("function", [TANH, unexplained])
+def test_a_fault_that_was_not_shown_is_not_accepted_with_one_that_was(tmp_path, function):
+    compare = partial(parity.compare, F.gelu, lambda x: function(x.clamp(max=6)), X)
+    known = accept(compare(), tmp_path / "known.json")
+    report = compare(accepted=known)
+    assert (report.verdict, bool(report.cases[0].trigger)) == ("fail", True), report
+    assert compare(accepted=accept(report, known)).verdict == "pass"
+
+
+def test_only_the_difference_that_was_shown_is_taken_from_a_job():
+    candidates = TANH, lambda x: TANH(x) * 1.39, lambda x: TANH(x)
+    cases = [
+        parity.compare(F.gelu, each, X, probes="none").cases[0].model_copy(update={"index": at})
+        for at, each in enumerate(candidates)
+    ]
+    assert list(to_accept(cases, "a reason")) == [0, 2]
+    assert list(to_accept(cases, "a reason", 1)) == [1]
+    with pytest.raises(parity.SpecError, match="These do: 0, 1, 2"):
+        to_accept(cases, "a reason", 7)
+
+
+def test_a_file_of_format_1_still_holds_and_says_what_it_cannot_see():
+    released = Path(__file__).with_name("format-1.json")
+    report = parity.assert_parity(MODEL, with_act(TANH), X, accepted=released)
+    assert "not checked: smaller differences at *.act" in report.summary
+    assert parity.compare(MODEL, doubled(), X, accepted=released, diagnose=False).verdict == "fail"
 
 
 def test_an_entry_that_is_no_longer_needed_is_reported(known):
@@ -208,7 +280,7 @@ def test_what_cannot_be_accepted_says_why(candidate, options, words):
     ("text", "words"),
     [
         ("{", "Cannot read known.json"),
-        ('{"format": 2, "differences": []}', "Upgrade"),
+        ('{"format": 3, "differences": []}', "Upgrade"),
         ('{"differences": [{"model": "compare"}]}', "differences.0.dtype"),
         ('{"verdict": "fail"}', "parity accept"),
     ],
