@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import yaml
+from pygments.lexers.data import JsonLexer
+from pygments.token import Comment, Error
 
 from parity.core.errors import SpecError, shown
 
@@ -15,6 +17,8 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 _MAX_EXPANDED = 2 * MAX_BYTES
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+# In the indentation or after a key, where YAML would take it for part of a name.
+_NO_BREAK_SPACE = re.compile(r'^[ -]*+(?:"?[\w.-]++"?: *+)?\xa0', re.MULTILINE)
 
 _TAG = "tag:yaml.org,2002:"
 
@@ -62,7 +66,7 @@ def read_documents(content: bytes | str) -> list[Any]:
             "", f"The spec is {len(content):,} bytes; the limit is {MAX_BYTES:,}. Split it."
         )
     text = (content if isinstance(content, str) else _decode(content)).lstrip("\ufeff")
-    documents = [document for document in _parse(_clean_pasted(text)) if document is not None]
+    documents = [document for document in _parse(text) if document is not None]
     check_size(documents)
     specs = [s for each in documents for s in (each if isinstance(each, list) else [each])]
     if not specs:
@@ -81,25 +85,22 @@ def _decode(content: bytes) -> str:
         ) from None
 
 
-def _clean_pasted(text: str) -> str:
-    """Remove what copying from a web page adds: a code fence, and no-break spaces in the
-    indentation or after a line's key. Line numbers stay as they were."""
-    if text.lstrip().startswith("```"):
-        text = re.sub(r"(?m)^[ \t]*```\w*[ \t]*(?=\r?$)", "", text)
-    lead = r'(?m)^(?=.*\xa0)[ \xa0-]*+(?:"?[\w.-]++"?:[ \xa0]*+)?'
-    return re.sub(lead, lambda match: match[0].replace("\xa0", " "), text)
-
-
 def _parse(text: str) -> list[Any]:
-    if text.lstrip().startswith(("{", "[", "//", "/*")):
+    if found := _NO_BREAK_SPACE.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        message = (
+            f"Line {line} has a no-break space, as text from a web page may. Retype its spaces."
+        )
+        raise SpecError.at("", message)
+    if text.lstrip().startswith(("{", "[", "/")):
         try:
-            return [json.loads(_without_comments(text), object_pairs_hook=_unique_keys)]
+            return [json.loads(text, object_pairs_hook=_unique_keys)]
         except SpecError:
             raise
         except RecursionError:
             raise _too_deep() from None
         except ValueError:
-            text = _without_comments(text).replace("\t", " ")  # It may be YAML's flow style.
+            text = _without_comments(text)  # YAML reads the rest, such as a comma at the end.
     try:
         _check_expanded_size(text)
         return list(yaml.load_all(text, _Loader))
@@ -113,11 +114,11 @@ def _parse(text: str) -> list[Any]:
 
 
 def _without_comments(text: str) -> str:
-    """Remove the `//` and `/* */` comments that editors allow in JSON. Keeps line numbers."""
-    if "//" not in text and "/*" not in text:
+    """JSON without the comments that editors allow, on the same lines. YAML stays as it is."""
+    tokens = [(kind, value) for _, kind, value in JsonLexer().get_tokens_unprocessed(text)]
+    if any(kind is Error for kind, _ in tokens):
         return text
-    token = r'"(?:[^"\\\n]|\\.)*+"?|(?<![^\s,{}\[\]])(//[^\n]*|/\*.*?(?:\*/|\Z))'
-    return re.sub(token, lambda m: "\n" * m[1].count("\n") if m[1] else m[0], text, flags=re.S)
+    return "".join("\n" * value.count("\n") if kind in Comment else value for kind, value in tokens)
 
 
 def _check_expanded_size(text: str) -> None:
@@ -195,6 +196,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> SpecError:
     line = lines[number] if number < len(lines) else ""
     if "\t" in line[: len(line) - len(line.lstrip())]:
         fix = "Indent with spaces, not tabs."
+    elif line.lstrip().startswith("```"):
+        fix = "Remove the lines of backticks around the spec."
     else:
         fix = "Check its indentation, quotes and brackets."
     return SpecError.at(

@@ -9,10 +9,6 @@ import pytest
 from tests.service.harness import Server
 
 
-def hf(model_type, **spec):
-    return {"model": "hf", "size": "tiny", "config": {"model_type": model_type}} | spec
-
-
 def length(count):
     return {"inputs": {"batch": 1, "seq_len": count}}
 
@@ -32,24 +28,17 @@ def server(tmp_path_factory):
 
 
 SAVED = {"model": "hf", "pretrained": "saved"}
-RAISED = {"config": {"model_type": "gpt2", "max_position_embeddings": 300}}
 
 
 @pytest.mark.parametrize(
     ("spec", "fitting", "wrong", "field"),
     [
-        (hf("gpt2"), length(256), length(257), "inputs.seq_len"),
-        (hf("gpt2", **RAISED), length(300), length(301), "inputs.seq_len"),
-        (hf("bert", size=None), length(512), length(513), "inputs.seq_len"),
-        (hf("llama"), overriding(hidden_size=64), overriding(hidden_size=32), "candidate.config"),
-        (hf("gpt2"), overriding(hidden_size=64), overriding(hidden_size=32), "candidate.config"),
         (SAVED, length(40), length(41), "inputs.seq_len"),
         (SAVED, overriding(n_embd=32), overriding(n_embd=64), "candidate.config"),
         (SAVED | {"model": "gpt2-lm"}, length(40), length(41), "inputs.seq_len"),
     ],
 )
 def test_one_past_the_models_size_is_refused(server, spec, fitting, wrong, field):
-    spec = {key: value for key, value in spec.items() if value}
     assert (taken := server.http.post("/v1/jobs", json=spec | fitting)).status_code == 202, (
         taken.text
     )

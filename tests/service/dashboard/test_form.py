@@ -135,5 +135,5 @@ def test_a_spec_is_not_called_valid_while_its_models_sizes_are_unknown(site, pag
     page.goto(f"{site.url}/new?yaml=1")
     page.get_by_label("Spec").fill("{model: hf, config: {model_type: whisper}}")
     expect(page.locator("#standing")).to_contain_text("checked when the job starts")
-    page.get_by_label("Spec").fill("{model: hf, size: tiny, config: {model_type: gpt2}}")
+    page.get_by_label("Spec").fill("{model: gpt2-lm}")
     expect(page.locator("#standing")).to_contain_text("The spec is valid")
