@@ -66,7 +66,7 @@ def compare(
     tolerance: str | Mapping[str, Any] = "auto",
     probes: str | Sequence[str] = "auto",
     seed: int = 0,
-    mode: str = "eval",
+    mode: str | None = None,
     weights: Mapping[str, Any] | None = None,
     diagnose: bool = True,
     scope: str = "auto",
@@ -94,7 +94,8 @@ def compare(
             `torch.testing.assert_close`; or a budget for a lossy candidate: `{"min_snr_db": 20}`.
         probes: The changed weights and inputs to try as well: `"auto"`, `"none"` or names.
         seed: For upstream gradients, dropout and the probes.
-        mode: `"eval"`, or `"train"` for dropout and running statistics.
+        mode: `"eval"`, or `"train"` for dropout and running statistics. Default: eval; and train
+            as well, if both modules are in it and the candidate has training code of its own.
         weights: For each renamed, transposed or fused parameter of the candidate, which of the
             reference's it is made of: `{"qkv.weight": ["q.weight", "k.weight", "v.weight"]}`.
             They are then loaded into it. Default: pair them by name, then by value.
@@ -139,7 +140,7 @@ def compare(
     for role, side in (("reference", reference), ("candidate", candidate)):
         if not callable(side):
             raise SpecError.at(role, f"Got {shown(side)}, but a module or a callable is needed.")
-    stated = {"dtype": dtype, "device": device, "checks": checks}
+    stated = {"dtype": dtype, "device": device, "checks": checks, "mode": mode}
     options = {
         "model": "compare",
         "candidate": {
@@ -152,7 +153,6 @@ def compare(
         "tolerance": tolerance,
         "probes": probes,
         "seed": seed,
-        "mode": mode,
         "diagnose": diagnose,
         "accepted": accepted,
     }

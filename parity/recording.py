@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import astuple, fields, replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +90,7 @@ def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
     modes = sorted({False, runs.grad})
     results = {
         (dtype and dtype_name(dtype), grad): replace(
-            found, events=[], operators=[], drew_random=False
+            found, events=[], operators=[], instructions=[], drew_random=False
         ).to_data()
         for grad in modes
         for dtype in (None, torch.float32, torch.float64)
@@ -98,11 +98,7 @@ def _recorded(pair: Pair, runs: ReferenceRuns) -> dict[str, Any]:
     }
     noise = {(None, grad): runs.whole_noise(grad) for grad in modes}
     return {
-        "trial": {
-            key: getattr(trial, key)
-            for key in (field.name for field in fields(trial))
-            if key not in ("example", "calls", "milder")
-        },
+        "trial": trial.to_record(),
         "example": {key: getattr(example, key) for key in _EXAMPLE_KEYS},
         # Stored, because another machine's random numbers can differ in the last bit.
         "upstream": {

@@ -10,10 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from parity.checks.outcome import DETAILS, Outcome
+from parity.checks.outcome import Outcome
 from parity.checks.probing import run_probes, trials_of
-from parity.checks.side_effects import shared_memory, side_effects
-from parity.checks.trials import Judged, overflows
 from parity.comparison.difference import (
     Place,
     errors_at,
@@ -23,12 +21,15 @@ from parity.comparison.difference import (
 )
 from parity.comparison.error_fingerprint import SCALES, Fingerprint, on_fixed_inputs
 from parity.comparison.pair import Pair
-from parity.comparison.pictures import with_details
+from parity.comparison.pictures import DETAILS, with_details
 from parity.comparison.rows import Comparison, severity
 from parity.comparison.scope import FailedModule, judge_modules
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.core.registry import PROBES
+from parity.evaluate.evaluation import Evaluation
+from parity.evaluate.in_range import overflowing
+from parity.evaluate.side_effects import shared_memory, side_effects
 from parity.judge.rule import ACCEPTED_UNDER_PROBES
 from parity.judge.sample import ErrorAndLimit
 from parity.report import wording
@@ -68,7 +69,7 @@ def is_measurable(place: Place) -> bool:
     comparison = place.comparison
     if comparison.trial.probe is None:
         return True
-    too_large = (overflows(comparison, gradients=each) for each in (False, True))
+    too_large = (overflowing(comparison, gradients=each) for each in (False, True))
     return not comparison.trial.tied and not (comparison.trial.finite and any(too_large))
 
 
@@ -96,7 +97,7 @@ def check_accepted(pair: Pair, differences: Sequence[Difference]) -> Rest:
         statuses[at] = "grown" if grown else "accepted"
         found.probes = [*outcome.probes, *found.probes]
         found.rows = found.rows if found.failed else [*outcome.rows, *found.rows]
-        found.not_checked |= outcome.not_checked
+        found.gaps += outcome.gaps
         outcome = found
         if not outcome.failed:
             # The probes of the candidate's own behaviour have now seen the real one.
@@ -109,7 +110,7 @@ def check_accepted(pair: Pair, differences: Sequence[Difference]) -> Rest:
     for each in outcome.accepted:
         if each.status == "accepted" and not each.difference.fingerprints:
             why = "its entry has only a size; remove it, and accept the difference again"
-            outcome.not_checked[f"smaller differences at {each.difference.place}"] = why
+            outcome.leave_out(f"smaller differences at {each.difference.place}", why)
     return Rest(outcome, pair, passes)
 
 
@@ -192,7 +193,9 @@ def _names_probe(labels: Collection[str], probe: str) -> bool:
 
 
 def _check(pair: Pair, difference: Difference, names: Sequence[str]) -> Outcome:
-    outcome = _judge(difference, names, pair, pair.original.trial).outcome
+    as_given = _judge(difference, names, pair, pair.original.trial)
+    outcome = Outcome(rows=list(as_given.rows))
+    outcome.add(as_given)
     outcome.findings += shared_memory(pair.original)
     if not outcome.rows:
         outcome.find("accepted", Verdict.PASS, f"as given, {difference.place} is equal to the bit")
@@ -201,7 +204,7 @@ def _check(pair: Pair, difference: Difference, names: Sequence[str]) -> Outcome:
     return outcome
 
 
-def _judge(difference: Difference, names: Collection[str], pair: Pair, trial: Trial) -> Judged:
+def _judge(difference: Difference, names: Collection[str], pair: Pair, trial: Trial) -> Evaluation:
     outcome, found = Outcome(), list(places(pair, trial, names))
     for place in filter(is_measurable, found):
         prefix = "" if place.name == WHOLE_MODEL else f"{place.name}."
@@ -226,7 +229,13 @@ def _judge(difference: Difference, names: Collection[str], pair: Pair, trial: Tr
                 outcome.rows = [row.model_copy(update=update) for row in rows]
         if outcome.failed:
             break
-    return Judged(trial, outcome, max(outcome.rows, key=severity, default=None), whole=True)
+    return Evaluation(
+        trial=trial,
+        rows=outcome.rows,
+        findings=outcome.findings,
+        failure=outcome.failure,
+        failed_module=outcome.failed_module,
+    )
 
 
 def _rows(place: Place, accepted: Sizes) -> list[TensorRow]:

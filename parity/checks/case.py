@@ -11,6 +11,7 @@ from parity.checks.contract import check_contract
 from parity.checks.outcome import Outcome
 from parity.checks.randomness import without_randomness
 from parity.checks.tf32 import name_own_tf32, without_tf32
+from parity.checks.train_mode import has_own_training_code, in_train_mode
 from parity.comparison.pair import Pair, Plan
 from parity.comparison.runs import Runs
 from parity.core.errors import (
@@ -25,8 +26,9 @@ from parity.core.errors import (
 )
 from parity.core.registry import CHECKS, load
 from parity.judge.dtypes import dtype_name
+from parity.judge.verdict import decide
 from parity.report.accepted import Accepted, Difference
-from parity.report.base import Verdict, worst
+from parity.report.base import Verdict
 from parity.report.progress import Provisional
 from parity.report.schema import CaseError, CaseReport, Coverage, ProbeResult, SideReport
 from parity.report.summary import agreement, case_summary, what_passed
@@ -34,6 +36,8 @@ from parity.runners.environment import describe_environment
 from parity.runners.tracing import notable_kernels
 
 _PASSES = "parity.checks.passes:check"
+# A model with hundreds of folded weights has as many gaps under each probe.
+_MOST_GAPS = 200
 _MEASURING = frozenset({"memory", "speed"})
 # Loaded when it is needed, since nothing else in the engine needs an HTTP client.
 _SERVING = "parity.checks.serving.check:check"
@@ -69,7 +73,29 @@ ApplyCauses = Callable[[Pair, list[Difference]], tuple[Pair, list[Accepted]]]
 
 def check_pair(pair: Pair, apply_causes: ApplyCauses, **identity: Any) -> Checked:
     """`identity` has the report's `name` and `model`, and may have its `index` and `parameters`."""
-    outcomes, error, checks = [Outcome()], None, pair.plan.checks
+    checked = _check(pair, apply_causes, identity, Outcome())
+    report = checked.report
+    if not pair.plan.given_in_train_mode or report.verdict != Verdict.PASS:
+        return checked
+    if not has_own_training_code(checked.pair, in_train_mode(checked.pair)):
+        note = 'The modules were in train mode, and were compared in eval mode; set mode="train".'
+        return replace(checked, report=report.model_copy(update={"notes": [*report.notes, note]}))
+    note = (
+        "The modules were in train mode, and the candidate has code of its own for it, so they "
+        'were compared in eval mode, and then in train mode. For inference, set mode="eval".'
+    )
+    trained = _check(in_train_mode(pair), apply_causes, identity, Outcome(notes=[note]))
+    if trained.report.verdict == Verdict.FAIL:
+        trigger = ", ".join(filter(None, ("in train mode", trained.report.trigger)))
+        report = summarised(trained.report.model_copy(update={"trigger": trigger}))
+        return replace(trained, report=report)
+    return trained
+
+
+def _check(
+    pair: Pair, apply_causes: ApplyCauses, identity: Mapping[str, Any], first: Outcome
+) -> Checked:
+    outcomes, error, checks = [first], None, pair.plan.checks
     progress = pair.candidate.progress
     shown: Pair | None = None  # The real sides, if `pair` has had accepted modules replaced.
 
@@ -166,8 +192,10 @@ def _report(
     ]
     rows = [row for outcome in outcomes for row in outcome.rows]
     findings = [finding for outcome in outcomes for finding in outcome.findings]
-    verdicts = [row.verdict for row in rows] + [finding.verdict for finding in findings]
-    unchecked = {name: why for outcome in outcomes for name, why in outcome.unchecked.items()}
+    gaps = list(dict.fromkeys(gap for outcome in outcomes for gap in outcome.gaps))
+    # What was left out on the given inputs. A probe's gaps are of its own trial.
+    left_out = [gap for gap in gaps if not (gap.probe or gap.cleared_by)]
+    unchecked = {gap.what: gap.why for gap in left_out if gap.tensor}
     ranked = [*rows, *(outcome.closest for outcome in outcomes if outcome.closest)]
     closest = max(ranked, key=lambda row: row.ratio, default=None)
     probes: dict[str, ProbeResult] = {}
@@ -178,7 +206,7 @@ def _report(
     apart = bool(pair.reference.environment or pair.candidate.environment)
     return CaseReport(
         **identity,
-        verdict=worst([*verdicts, Verdict.ERROR] if error else verdicts),
+        verdict=decide(outcomes, error=error is not None),
         summary="",
         reference=_side_report(pair.original.reference, apart),
         candidate=_side_report(pair.original.candidate, apart),
@@ -193,7 +221,8 @@ def _report(
             total=len(rows) + len(unchecked),
             unchecked=unchecked,
             logic=any(outcome.logic for outcome in outcomes),
-            not_checked={what: why for o in outcomes for what, why in o.not_checked.items()},
+            not_checked={gap.what: gap.why for gap in left_out if not gap.tensor},
+            gaps=sorted(gaps, key=lambda gap: not gap.leaves_doubt)[:_MOST_GAPS],
             modules=sum(outcome.modules for outcome in outcomes),
             margin=closest.ratio if closest else None,
             closest=closest.place if closest else None,

@@ -35,7 +35,7 @@ def check_contract(pair: Pair) -> None:
         raise SpecError.at(_field(pair, "shapes"), message)
     if contract.omits:
         given = pair.original.reference.result(False)
-        names = [*given.outputs, *given.others, *given.objects]
+        names = [*given.outputs, *given.others, *given.objects, *given.of_kind("cache")]
         _check_names(pair, "omits", "output", contract.omits, names)
 
 

@@ -80,7 +80,9 @@ def _compare_fixed_statistics(pair: Pair, outcome: Outcome, keys: list[Key]) -> 
     """Those that lie before any dropout are the same in every draw, and are judged as usual."""
     for key in keys:
         if pair.original.candidate.result(False).tensors.get(key) is None:
-            outcome.unchecked[key.name] = "no tensor of the candidate's is known to stand for it"
+            outcome.leave_out(
+                key.name, "no tensor of the candidate's is known to stand for it", tensor=True
+            )
         elif row := pair.original.judge(pair.original.sample(key, False), False):
             outcome.rows.append(row)
 

@@ -36,7 +36,7 @@ _DRAWS = 3
 
 def check_mask_reuse(pair: Pair, outcome: Outcome) -> None:
     if math.isnan(excess := _redraw_error(pair)):
-        outcome.not_checked["backward's dropout mask"] = "no seed fixes the candidate's mask"
+        outcome.leave_out("backward's dropout mask", "no seed fixes the candidate's mask")
         return
     # The real candidate comes first. A float64 run may be other code, and can only add a failure.
     step = max(_STEP_UNITS * rounding_unit(pair.dtype), _LEAST_STEP)

@@ -6,6 +6,25 @@ from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.comparison.scope import is_identical
 from parity.report.base import Verdict
+from parity.runners.torch.fingerprints import fingerprint
+
+_SAME_CODE = (
+    "both sides ran the very same code, so nothing was compared; if the candidate was made in "
+    "place, make it from `copy.deepcopy(reference)`, and if a library patches classes or torch "
+    "itself, apply it in a spec's `python` candidate"
+)
+
+
+def _is_same_code(pair: Pair) -> bool:
+    sides = pair.original.reference, pair.original.candidate
+    if not all(runs.runner.abilities.modules for runs in sides):
+        return False
+    reference, candidate = (
+        (fingerprint(runs.runner.instance().module), runs.result(runs.grad).instructions)
+        for runs in sides
+    )
+    # The reference runs first, and may fill a cache.
+    return reference[0] == candidate[0] and set(candidate[1]) <= set(reference[1])
 
 
 def check_fallback(pair: Pair, outcome: Outcome) -> None:
@@ -23,7 +42,11 @@ def check_fallback(pair: Pair, outcome: Outcome) -> None:
         return
     stated = candidate.implementation
     if stated.user_code or stated.evidence or stated == reference.implementation:
-        if is_identical(pair.original):  # An operator's arguments may select other code.
+        if not is_identical(pair.original):  # An operator's arguments may select other code.
+            return
+        if pair.model is None and _is_same_code(pair):
+            outcome.find("path", Verdict.INCONCLUSIVE, _SAME_CODE)
+        else:
             outcome.notes.append(
                 "The candidate ran exactly the same operators as the reference, as a copy of it "
                 "would. If it was meant to take a faster path, it did not."

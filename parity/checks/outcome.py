@@ -4,18 +4,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parity.comparison.pair import Pair
-from parity.comparison.pictures import with_details
 from parity.comparison.rows import Comparison
-from parity.comparison.scope import FailedModule, Scope, judge_scope
+from parity.comparison.scope import FailedModule
 from parity.comparison.trial import Change, Trial
 from parity.core.errors import SideError
+from parity.evaluate.evaluation import Evaluation
+from parity.judge.verdict import decide
 from parity.report.accepted import Accepted
 from parity.report.base import Verdict
-from parity.report.schema import Finding, ModuleResult, ProbeResult
+from parity.report.schema import Finding, Gap, ModuleResult, ProbeResult
 from parity.report.tensors import TensorRow
-
-#: Tensors that get a heat map, in a failing case and in a passing one. Each is about 10 kB.
-DETAILS = {True: 6, False: 2}
 
 
 @dataclass
@@ -24,10 +22,7 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     probes: list[ProbeResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    #: Tensors that were not compared, with the reason.
-    unchecked: dict[str, str] = field(default_factory=dict)
-    #: The same for anything else, such as a probe.
-    not_checked: dict[str, str] = field(default_factory=dict)
+    gaps: list[Gap] = field(default_factory=list)
     #: How many calls of single modules were compared on the original inputs.
     modules: int = 0
     module_results: list[ModuleResult] = field(default_factory=list)
@@ -57,33 +52,25 @@ class Outcome:
         if row and (self.closest is None or row.ratio > self.closest.ratio):
             self.closest = row
 
-    def judge(self, pair: Pair, comparison: Comparison, *, closely: bool = True) -> Scope:
-        """Judge one trial in the case's scope, and keep its failure."""
-        whole = pair.plan.scope != "modules"
-        # Confirming that a whole streamed model fails takes many more passes than its modules do.
-        modules_first = pair.reference.is_streamed and comparison.trial.probe is None
-        scope = (
-            Scope()
-            if whole and (not closely or (not modules_first and comparison.failed))
-            else judge_scope(pair, comparison)
-        )
-        if scope.failed:
-            self.failure, self.failed_module = scope.failed.pair.original, scope.failed
-            place = {"module": scope.failed.name, "probe": comparison.trial.probe}
-            self.rows = [
-                row.model_copy(update=place) for row in with_details(self.failure, DETAILS[True])
-            ]
-        elif whole and comparison.failed:
-            self.failure, self.rows = comparison, with_details(comparison, DETAILS[True])
-        if comparison.trial.probe is None or self.failure:
-            self.module_results = scope.results
-        self.consider(scope.closest)
-        return scope
+    def add(self, evaluation: Evaluation) -> None:
+        """Keep what one trial showed. Its rows are reported only if they are of a failure."""
+        self.findings += [each for each in evaluation.findings if each not in self.findings]
+        self.gaps += evaluation.gaps
+        if evaluation.failure:
+            self.failure, self.failed_module = evaluation.failure, evaluation.failed_module
+            self.rows = list(evaluation.rows)
+        elif evaluation.trial.probe:
+            self.consider(evaluation.worst)
+        if evaluation.failure or (evaluation.modules.results and not evaluation.trial.probe):
+            self.module_results = evaluation.modules.results
+        self.consider(evaluation.modules.closest)
+
+    def leave_out(self, what: str, why: str, *, tensor: bool = False) -> None:
+        self.gaps.append(Gap(what=what, why=why, tensor=tensor))
 
     def find(self, check: str, verdict: Verdict, message: str, ratio: float | None = None) -> None:
         self.findings.append(Finding(check=check, verdict=verdict, message=message, ratio=ratio))
 
     @property
     def failed(self) -> bool:
-        items: list[TensorRow | Finding] = [*self.rows, *self.findings]
-        return self.failure is not None or any(item.verdict == Verdict.FAIL for item in items)
+        return self.failure is not None or decide([self]) == Verdict.FAIL

@@ -7,18 +7,20 @@ from dataclasses import replace
 
 from parity.checks.contract import budget_advice, contract_advice
 from parity.checks.fallback import check_fallback
-from parity.checks.outcome import DETAILS, Outcome
+from parity.checks.outcome import Outcome
 from parity.checks.probing import run_probes
 from parity.checks.sensitivity import measure_sensitivity
-from parity.checks.side_effects import shared_memory, side_effects
 from parity.checks.unrounded import check_unrounded
 from parity.comparison.pair import Pair
-from parity.comparison.pictures import with_details
+from parity.comparison.pictures import DETAILS, with_details
 from parity.comparison.scope import Scope, ask_further_questions
 from parity.comparison.shallow import shallow_pair
 from parity.core.errors import SideError, describe
+from parity.evaluate.side_effects import shared_memory
+from parity.evaluate.trial import evaluate
 from parity.judge.dtypes import dtype_name
 from parity.report.base import Verdict
+from parity.report.schema import Gap
 from parity.report.tensors import is_gradient
 from parity.runners.torch.arguments import is_mask
 from parity.runners.torch.calls import layer_pattern
@@ -51,16 +53,15 @@ def check(pair: Pair, settings: object) -> Outcome:
     if not outcome.failure and whole:
         check_unrounded(pair, outcome)
     if whole:
-        outcome.unchecked |= original.unchecked
         outcome.logic = pair.rule.is_automatic and not _open_logic(pair, outcome)
     # These speak of the code that really runs, which a candidate with substitutes is not.
     outcome.logic &= not pair.plan.substituted
-    if not outcome.failure and not pair.plan.substituted:
-        check_fallback(pair, outcome)
     if not outcome.failure and whole:
         if not pair.plan.substituted:
             measure_sensitivity(pair, outcome)
         outcome.rows = with_details(original, DETAILS[False])
+    if not outcome.failure and not pair.plan.substituted:
+        check_fallback(pair, outcome)
     if not outcome.failed:
         original.candidate.release_gradients()
         if pair.reuse.shared is None:
@@ -72,17 +73,21 @@ def check(pair: Pair, settings: object) -> Outcome:
     return outcome
 
 
+def _add(outcome: Outcome, pair: Pair, *, closely: bool = True) -> Scope:
+    outcome.add(evaluation := evaluate(pair, pair.original.trial, closely=closely))
+    return evaluation.modules
+
+
 def _judge_as_given(pair: Pair, outcome: Outcome) -> Scope:
     quick = pair.plan.effort == "quick" and pair.plan.scope == "auto" and pair.rule.is_automatic
     if not quick or (shallow := shallow_pair(pair)) is None:
-        return outcome.judge(pair, pair.original)
-    scope = outcome.judge(shallow.pair, shallow.pair.original)
+        return _add(outcome, pair)
+    scope = _add(outcome, shallow.pair)
     if outcome.failure:
         outcome.pair = shallow.pair
     else:
-        outcome.judge(pair, pair.original, closely=False)
-        outcome.module_results = scope.results
-        outcome.not_checked["most blocks alone"] = "the effort is quick"
+        _add(outcome, pair, closely=False)
+        outcome.leave_out("most blocks alone", "the effort is quick")
     return scope
 
 
@@ -97,7 +102,7 @@ def _to_probe(pair: Pair, outcome: Outcome, scope: Scope) -> Pair:
     if scope.postponed and not outcome.failed:
         ask_further_questions(probed, probed.original)
         if probed.original.failed:
-            outcome.judge(probed, probed.original, closely=False)
+            _add(outcome, probed, closely=False)
             outcome.pair = probed if shallow else None
     if shallow and wanted:
         outcome.notes.append(
@@ -109,14 +114,13 @@ def _to_probe(pair: Pair, outcome: Outcome, scope: Scope) -> Pair:
 
 def _open_logic(pair: Pair, outcome: Outcome) -> bool:
     if reason := pair.original.evidence.why_logic_is_open:
-        outcome.not_checked["logic below rounding"] = reason
+        outcome.leave_out("logic below rounding", reason)
         outcome.notes.append(f"A fault far smaller than rounding could pass: {reason}.")
     return reason is not None
 
 
 def _report_scope(pair: Pair, outcome: Outcome, scope: Scope) -> None:
     outcome.modules = scope.compared
-    outcome.not_checked |= {f"{name} alone": why for name, why in scope.undecided.items()}
     if names := list(dict.fromkeys(map(layer_pattern, scope.compensated))):
         outcome.notes.append(
             f"{', '.join(names[:3])} gave other results than the reference's, which the modules "
@@ -124,9 +128,9 @@ def _report_scope(pair: Pair, outcome: Outcome, scope: Scope) -> None:
         )
     if pair.reference.placement.weights_on_host:
         reason = "the weights do not fit on the device, so each was sent there when it was read"
-        outcome.not_checked["a run without hooks"] = reason
+        outcome.leave_out("a run without hooks", reason)
     if pair.plan.scope == "modules" and not scope.failed:
-        outcome.not_checked["the whole model"] = "the scope is modules"
+        outcome.leave_out("the whole model", "the scope is modules")
         if scope.compared:
             outcome.find("scope", Verdict.PASS, "each module that both sides have agrees")
         else:
@@ -156,7 +160,9 @@ def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:
     if backward:
         outcome.notes.append(f"Gradients went unchecked: {reason}.")
         trained = [name for name, t in pair.reference.weights.items() if t.requires_grad]
-        outcome.unchecked |= dict.fromkeys(trained or ["gradients"], reason)
+        outcome.gaps += [
+            Gap(what=name, why=reason, tensor=True) for name in trained or ["gradients"]
+        ]
     return pair
 
 
@@ -184,7 +190,7 @@ def find_untied(pair: Pair, outcome: Outcome) -> None:
 
 
 def _check_side_effects(pair: Pair, outcome: Outcome) -> None:
-    outcome.findings += [*side_effects(pair.original), *shared_memory(pair.original)]
+    outcome.findings += shared_memory(pair.original)
     if pair.original.candidate.backward:
         find_untied(pair, outcome)
 
@@ -195,10 +201,9 @@ def _list_constant_inputs(pair: Pair, outcome: Outcome) -> None:
     compared = {row.name for row in pair.original.rows} | set(pair.example.data)
     for name, tensor in distinct(pair.example.tensors()).items():
         if name not in compared and tensor.is_floating_point() and not is_mask(name, tensor):
-            outcome.unchecked[name] = "it looks like a constant; set requires_grad to compare it"
-            outcome.notes.append(
-                f"The gradient of {name} went unchecked: {outcome.unchecked[name]}."
-            )
+            why = "it looks like a constant; set requires_grad to compare it"
+            outcome.leave_out(name, why, tensor=True)
+            outcome.notes.append(f"The gradient of {name} went unchecked: {why}.")
 
 
 def _notes(pair: Pair) -> Iterator[str]:
@@ -230,7 +235,8 @@ def _notes(pair: Pair) -> Iterator[str]:
             "A gradient is missing if the candidate ignores or detaches that tensor. "
             "If it is meant for inference only, set checks to [forward]."
         )
-    if original.unchecked.keys() & pair.reference.weights.keys() and pair.rule.is_automatic:
+    left_out = {gap.what for gap in original.gaps if not gap.cleared_by}
+    if left_out & pair.reference.weights.keys() and pair.rule.is_automatic:
         yield (
             "Some of the candidate's weights are derived from the reference's, or could not be "
             "paired with them, so their gradients went unchecked. `weights` can state a pairing."

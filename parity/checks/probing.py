@@ -8,12 +8,13 @@ from itertools import groupby
 
 from parity.checks.contract import SHAPE_PROBES
 from parity.checks.outcome import Outcome
-from parity.checks.trials import Judged, judge_trial
 from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Refused, Trial
 from parity.core.descriptors import Probe
 from parity.core.errors import SideError, Unsupported, describe
 from parity.core.registry import PROBES, load
+from parity.evaluate.evaluation import Evaluation
+from parity.evaluate.trial import evaluate
 from parity.probes.defaults import moved
 from parity.report.base import Verdict
 from parity.report.schema import Finding, ProbeResult
@@ -21,7 +22,7 @@ from parity.report.summary import plural
 from parity.spec.contract import line_to_add
 
 Step = Trial | Change | Refused | Finding | str
-Judge = Callable[[Pair, Trial], Judged]
+Judge = Callable[[Pair, Trial], Evaluation]
 # How much of a search may be lost if the job is stopped.
 _TELL_SECONDS = 2.0
 
@@ -155,12 +156,12 @@ class _Search:
             if record.probe.name == "history":  # The trial that failed may only have come late.
                 self.outcome.trigger = self.outcome.change = None
 
-    def _judged(self, records: Sequence[_Record], trial: Trial) -> Judged:
+    def _judged(self, records: Sequence[_Record], trial: Trial) -> Evaluation:
         self.pair.candidate.progress.probe = name = records[0].probe.name
         if self._judge:
             return self._judge(self.pair, trial.of(name))
         closely = not all(record.probe.gross for record in records)
-        return judge_trial(self.pair, trial.of(name), closely=closely)
+        return evaluate(self.pair, trial.of(name), closely=closely)
 
     def _run_alone(self, record: _Record, step: Trial | Change) -> None:
         try:
@@ -172,7 +173,7 @@ class _Search:
             record.raised(step.label, error)
         else:
             self._take(record, judged.trial.label, judged)
-            if judged.outcome.failed and isinstance(step, Change):
+            if judged.failed and isinstance(step, Change):
                 self.outcome.change = step
 
     def _run_pack(self, pack: _Pack) -> None:
@@ -188,7 +189,7 @@ class _Search:
             pack = applied
             with suppress(NotApplicable, SideError):
                 together = self._judged([r for r, _ in pack], trial) if pack[1:] else None
-        if together and together.whole and not together.outcome.failed:
+        if together and together.is_complete and not together.failed:
             for record, change in pack:
                 self._take(record, change.label, together)
             return
@@ -197,10 +198,10 @@ class _Search:
                 record.cut_short = not record.ratios
             else:
                 self._run_alone(record, change)
-        if together and together.outcome.failed and not self.outcome.failed:
+        if together and together.failed and not self.outcome.failed:
             self._take_fewest(pack, together)
 
-    def _take_fewest(self, pack: _Pack, failed: Judged) -> None:
+    def _take_fewest(self, pack: _Pack, failed: Evaluation) -> None:
         """Changes that fail only together. Those that the failure does not need are left out."""
         for left_out in list(pack):
             rest, trial = (
@@ -210,28 +211,20 @@ class _Search:
             with suppress(NotApplicable, SideError):
                 for _, change in rest:
                     trial = change.apply(trial)
-                if (
-                    rest[1:]
-                    and (judged := self._judged([r for r, _ in rest], trial)).outcome.failed
-                ):
+                if rest[1:] and (judged := self._judged([r for r, _ in rest], trial)).failed:
                     pack, failed = rest, judged
         self._take(pack[0][0], failed.trial.label, failed)
 
-    def _take(self, record: _Record, label: str, judged: Judged) -> None:
-        outcome, found = self.outcome, judged.outcome
+    def _take(self, record: _Record, label: str, judged: Evaluation) -> None:
+        self.outcome.add(judged)
         record.ratios.append(judged.worst.ratio if judged.worst else 0.0)
-        outcome.not_checked |= found.not_checked
-        if not found.failed:
+        if judged.failed:
+            record.failure, self.outcome.trial = label, judged.trial
+            self.outcome.trigger = judged.trial.trigger or None
+        elif judged.refusal:
+            record.raised(label, judged.refusal)
+        else:
             record.tried.append(label)
-            outcome.consider(found.closest)
-            outcome.consider(judged.worst)
-            return
-        record.failure, outcome.trigger = label, judged.trial.trigger or None
-        outcome.findings += found.findings
-        if found.failure:
-            outcome.failure, outcome.failed_module = found.failure, found.failed_module
-            outcome.rows, outcome.module_results = found.rows, found.module_results
-        outcome.trial = judged.trial
 
 
 def _account_for(pair: Pair, outcome: Outcome, record: _Record) -> None:
@@ -241,7 +234,7 @@ def _account_for(pair: Pair, outcome: Outcome, record: _Record) -> None:
     if result.status == "refused":
         first, *more = record.refused
         others = f"; it also refused {plural(len(more), 'other trial')}" if more else ""
-        outcome.not_checked[f"the probe {name}, on which it raised"] = first.rstrip(".") + others
+        outcome.leave_out(f"the probe {name}, on which it raised", first.rstrip(".") + others)
     incomplete = result.status != "fail" and (record.narrowed or not record.ratios)
     if incomplete and not record.cut_short and name in pair.plan.required_probes:
         detail = "; ".join(record.refused) or result.detail
@@ -269,7 +262,7 @@ def run_probes(pair: Pair, outcome: Outcome, *, whole: Pair, judge: Judge | None
             )
         elif pair.plan.effort_of(record.probe.name) == "quick" and not record.probe.quick:
             record.skipped.append("the effort is quick")
-            outcome.not_checked["most probes"] = "the effort is quick"
+            outcome.leave_out("most probes", "the effort is quick")
         else:
             running.append(record)
     groups = [list(group) for _, group in groupby(running, lambda r: r.probe.group or r.probe.name)]

@@ -5,6 +5,7 @@ distributions can, and each must use one mask in forward and backward.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from parity.checks.dropout_mask import check_mask_reuse
 from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.comparison.runs import Runs
+from parity.core.errors import SideError
 from parity.judge.statistics import identical
 from parity.probes.behaviour import outputs_of
 from parity.report.base import Verdict
@@ -70,6 +72,24 @@ def _described(rates: list[float]) -> str:
     return f" (rate {', '.join(known)})" if known else ""
 
 
+def _with_sides(pair: Pair, **changes: Any) -> Pair:
+    reference, candidate = (replace(side, **changes) for side in (pair.reference, pair.candidate))
+    return replace(pair, reference=reference, candidate=candidate)
+
+
+def _is_free_of_chance(pair: Pair) -> bool:
+    with suppress(SideError):
+        for runs in (pair.original.reference, pair.original.candidate):
+            first = runs.result(False)
+            # Dropping a layer is rare, so one other seed may not show it.
+            for step in range(1, 9 if first.drew_random else 2):
+                again = outputs_of(runs.runner, pair.example, pair.seed + step)
+                if not all(identical(t, again.get(n, t)) for n, t in first.outputs.items()):
+                    return False
+        return True
+    return False
+
+
 def without_randomness(pair: Pair, outcome: Outcome) -> tuple[Pair, bool]:
     """Check any dropout. Returns the pair with it off, and whether values can now be compared."""
     reference, candidate = (
@@ -80,14 +100,17 @@ def without_randomness(pair: Pair, outcome: Outcome) -> tuple[Pair, bool]:
         return pair, True
     if pair.reference.train and (reference or candidate):
         _check_dropout(pair, outcome, reference or [], candidate or [])
-        note = (
-            "Dropout is active, so values were compared in eval mode. In train mode, "
-            "their distribution and the running statistics were."
-        )
-        outcome.notes.append(note)
-        sides = [replace(side, train=False) for side in (pair.reference, pair.candidate)]
-        pair = replace(pair, reference=sides[0], candidate=sides[1])
-        return (pair, False) if outcome.failed else without_randomness(pair, outcome)
+        if outcome.failed:
+            return pair, False
+        if _is_free_of_chance(zeroed := _with_sides(pair, dropout=False)):
+            outcome.notes.append(
+                "Values were compared with every dropout rate at 0. With dropout, their "
+                "distribution and the running statistics were."
+            )
+            return zeroed, True
+        why = "a dropout rate could not be set to 0, so values were compared in eval mode"
+        outcome.leave_out("values in train mode", why)
+        return without_randomness(_with_sides(pair, train=False), outcome)
     if reference or candidate:
         where = (
             "both sides"

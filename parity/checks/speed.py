@@ -8,9 +8,9 @@ from time import perf_counter
 from parity.checks.bare import BarePasses, varied, wants_backward
 from parity.checks.outcome import Outcome
 from parity.checks.settings import SpeedSettings
-from parity.checks.trials import judge_trial
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
+from parity.evaluate.trial import evaluate
 from parity.probes.behaviour import movement, outputs_of
 from parity.report.base import Verdict
 from parity.report.measurements import Speed, Timing
@@ -101,6 +101,6 @@ def _check_last_timed_pass(pair: Pair, sides: list[_Timed], sample: int) -> Outc
     sides[1].sample(sample, min(_FURTHER_PASSES, math.ceil(_FURTHER_SECONDS / seconds)))
     with suppress(NotApplicable):
         trial = Trial(example=example, gradients=False).of("after timing")
-        outcome = judge_trial(pair, trial, closely=False).outcome
+        outcome.add(evaluate(pair, trial, closely=False))
         outcome.trigger = "after it has been timed"
     return outcome if outcome.failed else None

@@ -18,7 +18,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.reruns import compared_part
 from parity.comparison.reuse import ReferenceReuse
 from parity.core.errors import SideError
-from parity.judge.statistics import Gap, gap, size_of
+from parity.judge.statistics import Distance, distance, size_of
 from parity.report.base import Verdict
 from parity.runners.isolation import narrow_products
 from parity.runners.request import Perturbation
@@ -45,7 +45,7 @@ def without_tf32(pair: Pair, outcome: Outcome) -> Pair:
                 "were checked with it off, and the outputs once more with it on, at its precision."
             )
             if pair.plan.grad:
-                outcome.not_checked["gradients with TF32 on"] = "only that they are finite"
+                outcome.leave_out("gradients with TF32 on", "only that they are finite")
             _check_real_run(pair, exact, outcome)
             return exact
     return pair
@@ -80,7 +80,7 @@ def _check_real_run(pair: Pair, exact: Pair, outcome: Outcome) -> None:
             outcome.find("tf32", Verdict.FAIL, f"with TF32 on, {key.name} is not finite")
         elif key.kind == "output" and (truth := plain.get(key)) is not None:
             noise = _typical_gap(pair, key, emulated[key], truth) + UNIT * size_of(truth)
-            limit = pair.rule.precision_limit(Gap(), Gap(noise), pair.dtype).rms
+            limit = pair.rule.precision_limit(Distance(), Distance(noise), pair.dtype).rms
             if (ratio := _typical_gap(pair, key, real, other) / limit) > 1:
                 message = f"with TF32 on, {key.name} moves {ratio:.3g} times as far as TF32 allows"
                 outcome.find("tf32", Verdict.FAIL, message, ratio)
@@ -118,7 +118,7 @@ def name_own_tf32(pair: Pair, outcome: Outcome) -> None:
 def _error(found: Mapping[Key, Tensor | None], exact: Mapping[Key, Tensor | None]) -> float:
     """The largest relative error among the outputs and the gradients that are not zero."""
     errors = [
-        (gap(tensor, other).rms, size_of(other))
+        (distance(tensor, other).rms, size_of(other))
         for key, tensor in found.items()
         if tensor is not None and (other := exact.get(key)) is not None and _alike(tensor, other)
     ]

@@ -154,7 +154,7 @@ class _Run:
         for row in with_details(comparison, 3) if comparison.failed else comparison.rows:
             if not row.kind.startswith("input"):
                 yield row.model_copy(update={"kind": "loss"}) if row.kind == "output" else row
-        self.outcome.unchecked |= comparison.unchecked
+        self.outcome.gaps += comparison.gaps
         self.outcome.failure = comparison if comparison.failed else None
         if self.pair.rule.is_automatic:
             self.outcome.logic = self.pair.original.evidence.why_logic_is_open is None
@@ -213,7 +213,7 @@ class _Run:
             except SideError as error:
                 if not self.whole:
                     raise
-                self.outcome.not_checked["a step on 16-bit weights"] = f"it raised {error}"
+                self.outcome.leave_out("a step on 16-bit weights", f"it raised {error}")
                 return
             yield from [row] if row else ()
 

@@ -7,9 +7,9 @@ cast moves it.
 from contextlib import suppress
 from dataclasses import replace
 
-from parity.checks.outcome import DETAILS, Outcome
+from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
-from parity.comparison.pictures import with_details
+from parity.comparison.pictures import DETAILS, with_details
 from parity.comparison.scope import FailedModule
 from parity.comparison.trial import Trial
 from parity.core.errors import SideError
@@ -21,7 +21,8 @@ def check_unrounded(pair: Pair, outcome: Outcome) -> None:
         return
     # Dropout or gradients may have been switched off since.
     reference, candidate = (
-        replace(side, train=pair.reference.train) for side in (given.reference, given.candidate)
+        replace(side, train=pair.reference.train, dropout=pair.reference.dropout)
+        for side in (given.reference, given.candidate)
     )
     given = replace(given, reference=reference, candidate=candidate, plan=pair.plan)
     trial = Trial(example=given.example, precision=False, finite=False)

@@ -21,7 +21,7 @@ from parity.judge.auto import judge
 from parity.judge.evidence import Evidence
 from parity.judge.rule import Rule
 from parity.judge.sample import Sample
-from parity.judge.statistics import gap
+from parity.judge.statistics import distance
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.runners.request import Weights
@@ -97,10 +97,12 @@ class WholeUpdates:
             if best and (key in found.tensors or best.verdict == Verdict.PASS):
                 yield best
             elif key.kind == "update":
-                self._outcome.unchecked[f"the update of {key.name}"] = "it has no known counterpart"
+                self._outcome.leave_out(
+                    f"the update of {key.name}", "it has no known counterpart", tensor=True
+                )
             else:
                 what = f"`{key.name.partition(' of ')[0]}` in the optimiser's state"
-                self._outcome.not_checked[what] = "the candidate's keeps nothing like it"
+                self._outcome.leave_out(what, "the candidate's keeps nothing like it")
 
     def _widened(self, gradients: Weights) -> tuple[Result | None, Result | None]:
         """The oracle's step and the candidate's in float64, as far as each runs there."""
@@ -116,11 +118,11 @@ class WholeUpdates:
         oracle = sample.reference if oracle is None else oracle.to(sample.reference.device)
         evidence = Evidence(oracle=oracle, dtype=self._dtype)
         if oracle.is_floating_point():
-            noise = Rule.optimizer_noise(gap(oracle, torch.zeros_like(oracle)), self._decay)
+            noise = Rule.optimizer_noise(distance(oracle, torch.zeros_like(oracle)), self._decay)
             if oracle is sample.reference and sample.kind == "update":
                 # With no oracle, the reference's own rounding is not measured.
                 weight = self._pair.reference.weights[sample.name].detach()
-                noise += Rule.optimizer_noise(gap(weight, torch.zeros_like(weight)), 0)
+                noise += Rule.optimizer_noise(distance(weight, torch.zeros_like(weight)), 0)
             wide = None if wide is None else wide.to(oracle)
             evidence = replace(evidence, wide=wide, noise=noise, stored_rounding=noise)
         return judge(sample, evidence)

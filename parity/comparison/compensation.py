@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from parity.comparison.dither import has_float_data, parameters
@@ -24,19 +25,24 @@ from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
 from parity.judge.regression import fit
 from parity.judge.repeatable import error_of
+from parity.judge.statistics import identical
 from parity.report.base import Verdict
+from parity.runners.devices import generator
 from parity.runners.request import ModuleCall
 from parity.runners.result import Key, Result
 from parity.runners.torch.submodules import run_with_deviation
 
 #: Two estimates of one deviation, with unrelated rounding.
 _Deviations = list[dict[Key, Tensor]]
-# Work that is moved changes a module's result grossly. Nobody moves a twentieth of it.
+# Below a 5% change, assume a fault: rewrites that move a scale or a bias change a module by more.
 MOVED_WORK = 0.05
 # A slope is 1 for a fault and 0 for moved work. With this standard error they are five apart.
 _DECISIVE = 0.2
 # Two estimates of a deviation have at least this cosine if it is more than noise.
 _ALIKE = 0.3
+# What follows ignores a deviation, as a softmax does a shift, if it has less than this share of the
+# effect that the same numbers have with random signs. What is left is its rounding: under 1%.
+_IGNORED = 0.02
 
 
 def follow_outwards(
@@ -51,6 +57,7 @@ def follow_outwards(
     grad = module.plan.grad and not all(row.no_grad for row in failed)
     deviations, seen = _deviations(module, kind, grad), False
     repeats = _cosine(deviations) > _ALIKE
+    gross = max(row.relative for row in failed if row.kind == kind) > MOVED_WORK
     for comparison, call in around:
         oracle, candidate = comparison.reference.oracle(grad), comparison.candidate.result(grad)
         results = [_deviated(comparison, call, each, grad, kind != "output") for each in deviations]
@@ -70,13 +77,21 @@ def follow_outwards(
             return "compensated"
         if repeats and _cosine(effects) < _ALIKE / 4:
             return "compensated"  # Only its rounding is left, as of a shift before a softmax.
+        if gross:
+            scrambled = {key: _with_random_signs(each) for key, each in deviations[0].items()}
+            other = _deviated(comparison, call, scrambled, grad, kind != "output")
+            of_any = {key: form.error(other[key], oracle[key]) for key, form in forms.items()}
+            if _norm(effects[0]) < _IGNORED * _norm(of_any):
+                return "compensated"
+        reference = comparison.reference.result(grad)
+        if all(identical(reference[key], candidate[key]) for key in keys):
+            break  # The error here is all rounding, which may have taken so small an effect away.
         found = fit((observed[key], effects[0][key], effects[1][key]) for key in keys)
         if found.standard_error < _DECISIVE:
             if abs(found.slope) < 0.5:
                 return "compensated"
             seen = True
         deviations = [_differences(result, oracle, kind) for result in results]
-    gross = max(row.relative for row in failed if row.kind == kind) > MOVED_WORK
     return "unknown" if gross and repeats and not seen else "fault"
 
 
@@ -111,6 +126,11 @@ def _deviated(
     return run_with_deviation(
         instance, replace(runs.request(grad), backward=backward), call, deviation
     )
+
+
+def _with_random_signs(tensor: Tensor) -> Tensor:
+    signs = torch.randint(2, tensor.shape, generator=generator(0, "deviation"), device="cpu")
+    return tensor * (2 * signs - 1).to(tensor)
 
 
 def _norm(errors: Mapping[Key, Tensor]) -> float:

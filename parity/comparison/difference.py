@@ -23,9 +23,10 @@ from parity.core.errors import Crash, SideError
 from parity.judge.repeatable import error_sketch, repeatable_size
 from parity.judge.rule import LOGIC_LIMIT, Rule, is_zero_gradient, typical_size
 from parity.judge.sample import ErrorAndLimit, closest
-from parity.judge.statistics import Gap, identical, measure, ratio
+from parity.judge.statistics import Distance, identical, measure, ratio
 from parity.report import wording
 from parity.report.accepted import WHOLE_MODEL, Size, Sizes, larger
+from parity.report.schema import Gap
 from parity.runners.result import Key
 from parity.runners.torch.substitution import substitute_for, substituted
 
@@ -55,6 +56,8 @@ def places(pair: Pair, trial: Trial, names: Collection[str]) -> Iterator[Place]:
         yield Place(WHOLE_MODEL, pair, whole)
     elif pair.reference.abilities.modules and pair.candidate.abilities.parts:
         for module in module_pairs(pair, whole, logic=True, only=names):
+            if isinstance(module, Gap):
+                continue
             alone = module.pair.original
             if trial.probe is not None:
                 own = {key: getattr(alone.trial, key) for key in ("example", "calls", "no_grad")}
@@ -94,14 +97,14 @@ class TensorError:
 
     key: Key
     grad: bool
-    error: Gap
-    rounding: Gap
+    error: Distance
+    rounding: Distance
     systematic: float | None = None
     systematic_rounding: float = 0.0
 
     def against(self, accepted: Sizes) -> ErrorAndLimit:
         size = accepted.get(self.key.kind, Size())
-        limit = Rule.accepted_limit(Gap(size.rms, size.max), self.rounding)
+        limit = Rule.accepted_limit(Distance(size.rms, size.max), self.rounding)
         questions = [
             ErrorAndLimit("accepted", self.error.rms, limit.rms, wording.ACCEPTED_RMS),
             ErrorAndLimit("accepted", self.error.largest, limit.largest, wording.ACCEPTED_MAX),
@@ -113,7 +116,7 @@ class TensorError:
             return None
         size = accepted.get(self.key.kind, Size())
         known = size.rms if size.systematic is None else size.systematic
-        limit = Rule.accepted_limit(Gap(known), Gap(self.systematic_rounding)).rms
+        limit = Rule.accepted_limit(Distance(known), Distance(self.systematic_rounding)).rms
         return ErrorAndLimit("accepted", self.systematic, limit, wording.ACCEPTED_SYSTEMATIC)
 
 
@@ -162,7 +165,7 @@ def _errors(comparison: Comparison, grad: bool) -> Iterator[TensorError]:
         if reference is None or (key.is_gradient and not comparison.candidate.backward):
             continue
         if candidate is None or candidate.shape != reference.shape:
-            yield TensorError(key, grad, Gap(math.inf, math.inf), Gap())
+            yield TensorError(key, grad, Distance(math.inf, math.inf), Distance())
             continue
         candidate = candidate.to(reference.device)
         oracle = comparison.reference.oracle(grad).tensors.get(key)
@@ -179,8 +182,8 @@ def _errors(comparison: Comparison, grad: bool) -> Iterator[TensorError]:
         yield TensorError(
             key,
             grad,
-            _share(error, size) if judged else Gap(),
-            _share(Gap(limit.rms, limit.largest), size),
+            _share(error, size) if judged else Distance(),
+            _share(Distance(limit.rms, limit.largest), size),
             None
             if exact is None or exact.shape != oracle.shape
             else _share(measure(oracle, exact.to(oracle), keep=keep).between, size).rms,
@@ -188,8 +191,8 @@ def _errors(comparison: Comparison, grad: bool) -> Iterator[TensorError]:
         )
 
 
-def _share(error: Gap, size: Gap) -> Gap:
-    return Gap(ratio(error.rms, size.rms), ratio(error.largest, size.largest))
+def _share(error: Distance, size: Distance) -> Distance:
+    return Distance(ratio(error.rms, size.rms), ratio(error.largest, size.largest))
 
 
 def _with_repeatable_part(place: Place, errors: list[TensorError]) -> list[TensorError]:

@@ -1,6 +1,8 @@
 """Collects the evidence for `tolerance: auto`. A costly run is made only if a verdict needs it."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +19,7 @@ from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.judge.evidence import Bfloat16Casts, Costly, Evidence, Unmeasured
 from parity.judge.sample import Sample
 from parity.judge.scales import GradientScales
-from parity.judge.statistics import Gap, measure
+from parity.judge.statistics import Distance, measure
 from parity.report.tensors import TensorRow
 from parity.runners.result import Key, Result
 from parity.runners.torch.internals import has_profiler
@@ -29,8 +31,14 @@ _FLOAT32_RUN, _FLOAT64_RUN = 4e-5, 1e-10
 
 
 class EvidenceCollector:
-    def __init__(self, reference: ReferenceRuns, candidate: Runs) -> None:
-        self.reference, self.candidate = reference, candidate
+    def __init__(
+        self,
+        reference: ReferenceRuns,
+        candidate: Runs,
+        as_given: "Callable[[], EvidenceCollector] | None",
+    ) -> None:
+        """`as_given` gives that of the original inputs, if these are a probe's."""
+        self.reference, self.candidate, self._as_given = reference, candidate, as_given
         self.trial, self.dtype = candidate.trial, reference.runner.dtype
         #: With gradients and without, what has been measured. One run serves every tensor.
         self._measured: dict[bool, dict[Costly, Any]] = {True: {}, False: {}}
@@ -71,8 +79,19 @@ class EvidenceCollector:
         """Whether the widened candidate takes another path than the real one: uncompiled, say."""
         if (dtype := self.logic_dtype) is None:
             return False
-        real, wide = (self.candidate.result(self.candidate.grad, d) for d in (None, dtype))
-        return real.operators != wide.operators or self.candidate.runner.implementation.costly
+        runs, runner = self.candidate, self.candidate.runner
+        real, wide = (runs.result(runs.grad, d) for d in (None, dtype))
+        if real.operators != wide.operators or runner.implementation.costly:
+            return True
+        if self._as_given is not None and self._as_given().runs_other_code:
+            return True
+        if real.instructions == wide.instructions:
+            return False
+        # The first of the two runs may have filled a cache.
+        with suppress(SideError):
+            again = (replace(runs.request(runs.grad, d), instructions=True) for d in (None, dtype))
+            real, wide = map(runner.run, again)
+        return real.instructions != wide.instructions
 
     @cached_property
     def why_logic_is_open(self) -> str | None:
@@ -125,10 +144,20 @@ class EvidenceCollector:
 
     def judge(self, sample: Sample, grad: bool, scale: float = 1.0) -> TensorRow:
         """The verdict on `sample`, in which the candidate's values are `scale` times its own."""
-        decide = judge if self.trial.finite else judge_widened_runs
+        if self.trial.finite:
+            return self._judge(judge, sample, grad, scale)
+        widened = self._judge(judge_widened_runs, sample, grad, scale)
+        if widened.ratio > 1 or not self.runs_other_code:
+            return widened
+        real = self._judge(judge, sample, grad, scale)
+        return real if real.ratio > widened.ratio and real.question != "finite" else widened
+
+    def _judge(
+        self, ask: Callable[[Sample, Evidence], TensorRow], sample: Sample, grad: bool, scale: float
+    ) -> TensorRow:
         while True:
             try:
-                return decide(sample, self.evidence(sample, grad, scale))
+                return ask(sample, self.evidence(sample, grad, scale))
             except Unmeasured as needed:
                 self._measure(needed.name, grad)
 
@@ -168,7 +197,7 @@ class EvidenceCollector:
         precision = self._precision_of(grad)
         wide_reruns = precision.found.get(key)
         if wide_reruns and wide_scale != 1:
-            wide_reruns = replace(wide_reruns, error=Gap(math.inf, math.inf))
+            wide_reruns = replace(wide_reruns, error=Distance(math.inf, math.inf))
         # A fault planted in a run that is known to have had float64 needs no reruns.
         known_exact = wide_scale != 1 and not (self.logic_refusal or self.why_logic_is_open)
         slow = self.reference.runner.is_large
@@ -188,15 +217,16 @@ class EvidenceCollector:
             largest_gradient=self.scales.largest if sample.is_gradient else 0.0,
             # A planted fault is sure to be caught where logic catches it, whatever the noise.
             precision=self.trial.precision and not (known_exact and slow),
+            wide_is_other_code=not self.trial.precision and self.runs_other_code,
             slow_reruns=slow,
             unmeasured=frozenset(name for name, is_done in done.items() if not is_done),
             reference32=of(measured.get("reference32")),
             candidate32=of(measured.get("candidate32"), wide_scale),
-            noise=noise.errors.get(key, Gap()),
-            noise32=measured.get("noise32", {}).get(key, Gap()),
+            noise=noise.errors.get(key, Distance()),
+            noise32=measured.get("noise32", {}).get(key, Distance()),
             unstable=noise.unstable.get(key),
             stored_rounding=sum(
-                (e.get(key, Gap()) for e in measured.get("stored_rounding", ())), Gap()
+                (e.get(key, Distance()) for e in measured.get("stored_rounding", ())), Distance()
             ),
             wide_reruns=wide_reruns,
         )
@@ -220,7 +250,7 @@ class EvidenceCollector:
             "tables" if wide.in_bfloat16 == ["tables"] else "values", unrounded, rounded
         )
 
-    def _stored_rounding(self, grad: bool) -> list[dict[Key, Gap]]:
+    def _stored_rounding(self, grad: bool) -> list[dict[Key, Distance]]:
         weight_map, dtype = self.candidate.runner.weight_map, self.logic_dtype or torch.float32
         # A table that the reference stores rounded, and the candidate computes afresh.
         tables = [

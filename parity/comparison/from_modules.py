@@ -180,6 +180,8 @@ def pair_of_modules(
             required_probes=named_probes(spec),
             scope=spec.scope,
             effort=spec.effort,
+            given_in_train_mode="mode" not in spec.model_fields_set
+            and all(isinstance(m, nn.Module) and m.training for m in (reference, candidate)),
             accepted=read_accepted(spec.accepted, "accepted") if spec.accepted else (),
         ),
     )

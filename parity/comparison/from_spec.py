@@ -40,12 +40,12 @@ class CaseGroup:
         if self._recording:
             self.reference = recorded = self._recording.runner(self.reference, sides.example)
             trials = [
-                Trial(example=example, **entry["trial"]) for example, entry in recorded.trials
+                Trial.from_record(example, entry["trial"]) for example, entry in recorded.trials
             ]
             sides.example, self._recorded_trials = trials[0].example, trials[1:]
         else:
             sides.example = self._completed(sides.example, case)
-        self._reuse = ReferenceReuse({} if shared else None)
+        self._reuse = ReferenceReuse([] if shared else None)
 
     @property
     def example(self) -> Example:

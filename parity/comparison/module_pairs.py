@@ -1,7 +1,8 @@
 """The modules that both sides call, each as a pair of its own that is given the same inputs."""
 
+import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 from parity.comparison.pair import Pair, Plan
 from parity.comparison.rows import Comparison
 from parity.judge.dtypes import dtype_name
+from parity.report.schema import Gap
 from parity.runners.example import Example
 from parity.runners.request import ModuleCall, Weights, call_once
 from parity.runners.torch.arguments import is_mask
+from parity.runners.torch.calls import layer_pattern
 from parity.runners.torch.parts import Matching, Parts, SeenCall, part_runner, selected
 from parity.runners.torch.submodules import RecordedCall, module_runner, record_calls
 from parity.spec.contract import Contract
@@ -30,6 +33,8 @@ class ModulePair:
     #: Within the reference of the pair that holds it.
     call: ModuleCall
     pair: Pair
+    #: It, and each module in it, has the same code and settings on both sides.
+    is_same: bool
 
 
 def parts_of(pair: Pair, weights: Weights) -> Parts:
@@ -39,9 +44,10 @@ def parts_of(pair: Pair, weights: Weights) -> Parts:
 
 def module_pairs(
     pair: Pair, comparison: Comparison, *, logic: bool, only: Collection[str] | None = None
-) -> Iterator[ModulePair]:
+) -> Iterator[ModulePair | Gap]:
     """The outermost modules that can be compared alone, or `only` some, on the inputs that they get
-    in the reference's pass. Without `logic`, the candidate's are never widened."""
+    in the reference's pass. Without `logic`, the candidate's are never widened. A module
+    that holds other code, and cannot be compared alone, gives a gap."""
     instance = pair.reference.instance(None, comparison.trial.weights)
     modules, parts = dict(instance.module.named_modules()), parts_of(pair, comparison.trial.weights)
     names = {n for n in parts.names() if n and n in modules and (only is None or n in only)}
@@ -67,6 +73,9 @@ def module_pairs(
             aligned = _aligned(recorded, found[call], padded)
             if aligned is None or _is_most_of(plain, pair):
                 passed_over.add(call.name)
+                if aligned is None and not parts.has_same_code(call.name, False):
+                    why = "the two sides give it other arguments, or it returns other things"
+                    yield Gap(what=f"{layer_pattern(call.name)} alone", why=why)
                 continue
             example, matching = aligned
             candidate = pair.candidate.derive(part_runner, parts, call.name, plain=plain)
@@ -84,6 +93,7 @@ def module_pairs(
                     rule=pair.rule,
                     plan=Plan(checks=checks, grad=grad, no_grad=no_grad, same_code=same_code),
                 ),
+                parts.has_same_parts(call.name),
             )
         names = {name for name in names if any(name.startswith(f"{over}.") for over in passed_over)}
 
@@ -119,7 +129,19 @@ def _aligned(
         real=real,
     )
     dtypes = {name: tensor.dtype for name, tensor in expected.arguments.tensors().items()}
-    return example, Matching(inputs, outputs, dtypes)
+    arguments = expected.arguments.tensors()
+    shapes = {
+        name: (expected.outputs[name].shape, found["outputs"][own]) for name, own in outputs.items()
+    }
+    return example, Matching(
+        inputs,
+        outputs,
+        dtypes,
+        reshaped={
+            n for n, own in inputs.items() if arguments[own].shape != found["inputs"][n].shape
+        },
+        shapes={name: wanted for name, (wanted, own) in shapes.items() if wanted != own},
+    )
 
 
 def _matching_inputs(expected: Example, found: SeenCall) -> dict[str, str] | None:
@@ -138,10 +160,19 @@ def _matching_inputs(expected: Example, found: SeenCall) -> dict[str, str] | Non
     return matches if complete and matches.keys() >= set(found["data"]) else None
 
 
+def _same_rows(first: Sequence[int], second: Sequence[int] | None) -> bool:
+    """The same shape but for its leading axes, which a serving engine flattens into tokens."""
+    return second is not None and (math.prod(first), *first[-1:]) == (
+        math.prod(second),
+        *second[-1:],
+    )
+
+
 def _is_near(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape or first.is_floating_point() != second.is_floating_point():
+    alike = _same_rows(first.shape, second.shape)
+    if not alike or first.is_floating_point() != second.is_floating_point():
         return False
-    if torch.equal(first, second := second.to(first)):
+    if torch.equal(first, second := second.to(first).reshape(first.shape)):
         return True
     if not first.is_floating_point():  # A router's choices, of which a few may have flipped.
         return float((first != second).float().mean()) < _NEAR
@@ -158,6 +189,6 @@ def _matching_outputs(expected: RecordedCall, found: SeenCall) -> dict[str, str]
     return {
         name: other
         for name, other in matches.items()
-        if expected.outputs[name].shape == found["outputs"][other]
+        if _same_rows(expected.outputs[name].shape, found["outputs"][other])
         and (name in expected.upstream or not expected.upstream)
     }

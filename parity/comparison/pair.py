@@ -55,6 +55,8 @@ class Plan:
     substituted: bool = False
     #: The probes' trials in a recorded reference, which can be asked about no others.
     recorded: Sequence[Trial] | None = None
+    #: No mode was stated, and both modules were in train mode.
+    given_in_train_mode: bool = False
     #: Whether a pass is also made with gradients enabled.
     grad: bool = True
     #: Whether the original inputs also get one under no_grad.
@@ -150,6 +152,7 @@ class Pair:
             candidate=Runs(self.candidate, trial, **how, against=reference),
             rule=self.rule,
             outputs="forward" in checks or not backward,
+            as_given=(lambda: self.original.evidence) if trial.probe else None,
         )
 
     def redraw(self, **changes: Any) -> Example:

@@ -9,6 +9,9 @@ from parity.judge.sample import Sample
 from parity.report.tensors import TensorRow
 from parity.runners.result import Key
 
+#: Tensors that get a heat map, in a failing case and in a passing one. Each is about 10 kB.
+DETAILS = {True: 6, False: 2}
+
 
 def shown_sample(comparison: Comparison, row: TensorRow) -> Sample:
     """The two tensors that a row of `comparison` describes."""

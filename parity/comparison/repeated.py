@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
+from torch import Tensor
+
 from parity.comparison.dither import has_float_data, parameters
 from parity.comparison.errors import (
     ErrorForm,
@@ -17,7 +19,7 @@ from parity.comparison.reruns import with_stored_rounding
 from parity.comparison.rows import Comparison
 from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
-from parity.judge.repeatable import Draws, ask_repeatable, error_sketch
+from parity.judge.repeatable import Draws, ask_repeatable, ask_same_row, error_sketch, row_norms
 from parity.judge.sample import ErrorAndLimit
 from parity.judge.statistics import identical
 from parity.report.tensors import TensorRow
@@ -83,16 +85,29 @@ class _Repeats:
             if key in judged and not identical(reference[key], candidate[key]):
                 form = self._forms[key] = ErrorForm(comparison, key, grad)
                 if form.count:
-                    self._draws[key] = Draws(form.size, form.count, [], [])
+                    self._draws[key] = Draws(form.size, form.count, [], [], self._row_sizes(key))
                     self._add(key, oracle, reference, candidate)
-                    if self._ask(key, 0.0).ratio <= 1:
+                    if max(self._ask(key, 0.0).ratio, ask_same_row(self._draws[key]).ratio) <= 1:
                         del self._draws[key], self._forms[key]
+
+    def _row_sizes(self, key: Key) -> Tensor | None:
+        exact = self._comparison.reference.oracle(self._grad)[key]
+        if key.kind == "param_grad" or exact.ndim < 2:
+            return None
+        form, scales = self._forms[key], self._comparison.evidence.scales
+        # A gradient that is zero in exact arithmetic is all rounding.
+        floor = scales.nearby(*key) * exact.shape[-1] ** 0.5 if key.is_gradient else 0.0
+        return row_norms(form.error(2 * exact, exact)).clamp(min=floor)
 
     def _add(self, key: Key, oracle: Result, reference: Result, candidate: Result) -> None:
         form, draws = self._forms[key], self._draws[key]
-        for result, sketches in ((reference, draws.reference), (candidate, draws.candidate)):
+        for result, sketches, rows in (
+            (reference, draws.reference, draws.reference_rows),
+            (candidate, draws.candidate, draws.candidate_rows),
+        ):
             error = form.error(result[key], oracle[key])
             sketches.append(error_sketch(error, form.count, by_row=key.kind != "param_grad"))
+            rows += [] if draws.row_sizes is None else [row_norms(error)]
 
     def _add_draw(self, draw: int) -> bool:
         comparison = self._comparison
@@ -129,6 +144,8 @@ class _Repeats:
         return ask_repeatable(self._draws[key], stored, dtype, allow_for_chance=chance)
 
     def _settled(self, key: Key, made: int) -> ErrorAndLimit | None:
+        if (same_row := ask_same_row(self._draws[key])).ratio > 1:
+            return same_row if made == _STAGES[-1] else None
         if (found := self._ask(key, 0.0, chance=False)).ratio <= _CLEARLY_SOUND:
             return found
         stored = self._stored_rounding.get(key, 0.0)

@@ -12,7 +12,7 @@ from parity.core.errors import SideError
 from parity.judge.dtypes import ONE_ROUNDING, rounding_unit
 from parity.judge.outliers import without_outliers
 from parity.judge.special import ordinary
-from parity.judge.statistics import Gap, measure
+from parity.judge.statistics import Distance, measure
 from parity.runners.devices import generator
 from parity.runners.example import Example, real_part
 from parity.runners.request import Perturbation, Request
@@ -48,22 +48,24 @@ def add_noise_rerun(
             continue
         if values.is_floating_point():
             error = _error(request.example, key, values, exact, outliers=key.kind == "param_grad")
-            noise.errors[key] = noise.errors.get(key, Gap()) | error
+            noise.errors[key] = noise.errors.get(key, Distance()) | error
         else:
             changed = values != exact.to(values.device)
             noise.unstable[key] = changed | noise.unstable.get(key, changed)
 
 
-def float32_noise(runner: Runner, request: Request, oracle: Result) -> dict[Key, Gap]:
+def float32_noise(runner: Runner, request: Request, oracle: Result) -> dict[Key, Distance]:
     """The worst error of a `request` that is widened to float32, with its sums in other orders.
     That of a long sum of like terms repeats, so moving the inputs does not show it."""
-    errors: dict[Key, Gap] = {}
+    errors: dict[Key, Distance] = {}
     for draw in range(2):
         perturbation = Perturbation("rounding", draw, torch.float32)
         with suppress(SideError):
             for key, t in runner.run(replace(request, perturbation=perturbation)).tensors.items():
                 if t is not None and (exact := oracle.tensors.get(key)) is not None:
-                    errors[key] = errors.get(key, Gap()) | _error(request.example, key, t, exact)
+                    errors[key] = errors.get(key, Distance()) | _error(
+                        request.example, key, t, exact
+                    )
     return errors
 
 
@@ -94,17 +96,19 @@ def with_stored_rounding(
 
 def stored_rounding(
     runner: Runner, request: Request, base: Result, names: Collection[str]
-) -> dict[Key, Gap]:
+) -> dict[Key, Distance]:
     """How far `base`, the result of a widened `request`, moves when the named tensors are rounded
     once more, near ties included."""
-    effect: dict[Key, Gap] = {}
+    effect: dict[Key, Distance] = {}
     for draw in range(4):
         flipping = replace(request, perturbation=Perturbation("choices", draw))
         if (rerun := with_stored_rounding(runner, flipping, names, ONE_ROUNDING)) is None:
             break
         for key, after in rerun.tensors.items():
             if after is not None and (before := base.tensors.get(key)) is not None:
-                effect[key] = effect.get(key, Gap()) | _error(request.example, key, after, before)
+                effect[key] = effect.get(key, Distance()) | _error(
+                    request.example, key, after, before
+                )
     return effect
 
 
@@ -126,9 +130,9 @@ def compared_part(example: Example, key: Key, values: Tensor, oracle: Tensor) ->
 
 def _error(
     example: Example, key: Key, values: Tensor, oracle: Tensor, *, outliers: bool = True
-) -> Gap:
+) -> Distance:
     if not values.is_floating_point() or values.shape != oracle.shape or not values.numel():
-        return Gap()
+        return Distance()
     oracle = (oracle.float() if values.is_mps else oracle).to(values.device)
     keep = compared_part(example, key, values, oracle)
     measured = measure(oracle, values, keep=keep, locate=False)

@@ -1,6 +1,6 @@
 """Both sides on one trial: lines their tensors up, and has each judged."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -20,11 +20,12 @@ from parity.judge.special import judge_finite
 from parity.judge.statistics import identical, size_of
 from parity.report import wording
 from parity.report.base import Verdict
+from parity.report.schema import Gap
 from parity.report.tensors import TensorRow
 from parity.runners.example import real_part
 from parity.runners.result import Key, Result
 from parity.runners.shards import holders
-from parity.runners.torch.submodules import derived_constants
+from parity.runners.torch.submodules import derived_constants, uses_weight
 from parity.runners.torch.weights.inference import is_constant
 from parity.runners.torch.weights.mapping import is_learnt
 from parity.spec.contract import is_under, line_to_add
@@ -48,14 +49,20 @@ def with_ranks(row: TensorRow, found: Result) -> TensorRow:
 
 class Comparison:
     def __init__(
-        self, *, reference: ReferenceRuns, candidate: Runs, rule: Rule, outputs: bool = True
+        self,
+        *,
+        reference: ReferenceRuns,
+        candidate: Runs,
+        rule: Rule,
+        outputs: bool = True,
+        as_given: Callable[[], EvidenceCollector] | None = None,
     ) -> None:
         self.reference, self.candidate, self.rule = reference, candidate, rule
         self.trial = candidate.trial
         self._outputs = outputs
-        #: Tensors that could not be compared, with the reason.
-        self.unchecked: dict[str, str] = {}
-        self.evidence = EvidenceCollector(reference, candidate)
+        #: Each tensor that has no row has one of these.
+        self.gaps: list[Gap] = []
+        self.evidence = EvidenceCollector(reference, candidate, as_given)
         self._ties = Ties(reference)
 
     @cached_property
@@ -85,6 +92,17 @@ class Comparison:
             if (at := places.get(Key(row.kind, row.name))) is not None:
                 self.rows[at] = max(self.rows[at], row, key=severity)
 
+    def excuse(self, keys: Collection[Key], why: str, *, cleared_by: str) -> None:
+        """Turn these tensors' rows into gaps."""
+        for row in [row for row in self.rows if Key(row.kind, row.name) in keys]:
+            self.rows.remove(row)
+            self._leave_out(row.name, why, seen=row.ratio, cleared_by=cleared_by)
+
+    def _leave_out(
+        self, name: str, why: str, *, seen: float | None = None, cleared_by: str | None = None
+    ) -> None:
+        self.gaps.append(Gap(what=name, why=why, tensor=True, seen=seen, cleared_by=cleared_by))
+
     @property
     def failed(self) -> bool:
         return any(row.verdict == Verdict.FAIL for row in self.rows)
@@ -107,18 +125,30 @@ class Comparison:
     def _rows(self, grad: bool) -> Iterator[TensorRow]:
         expected, found = self.reference.result(grad), self.candidate.result(grad)
         contract = self.candidate.runner.contract
-        excused = {"output": contract.omits, "input": contract.overwrites}
+        excused = {"output": contract.omits, "cache": contract.omits, "input": contract.overwrites}
         for key, reference in expected.tensors.items():
-            if key.is_gradient and not self.candidate.backward:
+            asked = (
+                self.candidate.backward
+                if key.is_gradient
+                else self._outputs or key.kind != "output"
+            )
+            # Where neither side has a gradient, there is no tensor.
+            if not asked or (reference is None and found.tensors.get(key) is None):
                 continue
+            before = len(self.gaps)
             if is_under(key.name, excused.get(key.kind, ())):
-                continue
-            if key.kind != "output" or self._outputs:
-                row = self._row(key, grad, reference, found)
-                if row and (self.trial.finite or row.question != "finite"):
-                    yield row
+                self._leave_out(
+                    key.name, "the candidate need not give it", cleared_by="its contract"
+                )
+            elif (row := self._row(key, grad, reference, found)) is None:
+                assert len(self.gaps) > before, f"{key} has neither a measurement nor a gap"
+            elif row.question == "finite" and not self.trial.finite:
+                why = "sound code may overflow on this trial"
+                self._leave_out(key.name, "it is not finite", seen=row.ratio, cleared_by=why)
+            else:
+                yield row
         for name, kind in expected.objects.items():
-            self.unchecked[name] = f"it is a {kind}, not a tensor"
+            self._leave_out(name, f"it is a {kind}, not a tensor")
         for name, text in expected.others.items():
             if (other := found.others.get(name)) != text and not is_under(name, contract.omits):
                 yield structural_row(name, "output", [], wording.other_text(text, other))
@@ -127,9 +157,15 @@ class Comparison:
         self, key: Key, grad: bool, reference: Tensor | None, found: Result
     ) -> TensorRow | None:
         candidate, problem = found.tensors.get(key), None
-        if reference is None:
-            if candidate is None:
+        if key.kind == "cache":
+            if any(not real.all() for real in self.trial.example.real.values()):
+                self._leave_out(key.name.partition(".")[0], "a cache may hold anything at padding")
                 return None
+            if candidate is None or reference is None or candidate.shape != reference.shape:
+                self._leave_out(key.name.partition(".")[0], "the candidate's has another layout")
+                return None
+        if reference is None:
+            assert candidate is not None
             reference = torch.zeros_like(candidate)
         if candidate is None:
             if key.kind == "output":
@@ -137,7 +173,7 @@ class Comparison:
                 if found.outputs.keys() & self.reference.result(grad).outputs.keys():
                     problem += f"; {line_to_add('omits', [key.name])}"
             elif reason := self._why_unchecked(key, found):
-                self.unchecked[key.name] = reason
+                self._leave_out(key.name, reason)
                 return None
             elif key.kind == "input":
                 problem = wording.NOT_WRITTEN
@@ -162,12 +198,23 @@ class Comparison:
             scratch = key.name in self.trial.example.data[:1]
             return "only the reference works in place on it" if scratch else None
         if key in found.tensors:
-            derived = key.kind != "input_grad" and found.has_extra_trainable_weights
+            derived = key.kind != "input_grad" and self._has_trained_copy(key, found)
         else:
-            derived = found.has_unmapped_gradients or self._could_be_in_derived(key, found)
+            derived = self._could_be_in_derived(key, found)
             if not derived and self._may_be_folded(key, found):
                 return "it is a norm's, still at 1 or 0, and may have been folded into a matrix"
         return "no tensor of the candidate's is known to stand for it" if derived else None
+
+    def _has_trained_copy(self, key: Key, found: Result) -> bool:
+        """Whether a weight that got no gradient is only kept, and another tensor trains for it."""
+        runner, extra = self.candidate.runner, found.extra_trainable_elements
+        weight = self.reference.runner.weights.get(key.name)
+        if not found.has_extra_trainable_weights or weight is None:
+            return found.has_extra_trainable_weights
+        if extra is not None and extra < weight.numel():
+            return False
+        request = replace(self.candidate.request(True), backward=False)
+        return not (runner.abilities.parts and runner.call(uses_weight, request, key.name))
 
     def _could_be_in_derived(self, key: Key, found: Result) -> bool:
         """Dropping a weight shows in the values, unless it is still all ones or zeros. Such a one
@@ -178,8 +225,9 @@ class Comparison:
             not (found.has_derived_weights and runner.abilities.parts)
             or weight is None
             or not is_constant(weight)
+            or (found.has_unmapped_gradients and found.extra_trainable_elements is None)
         ):
-            return found.has_derived_weights
+            return found.has_derived_weights or found.has_unmapped_gradients
         unpaired = (
             t
             for n, t in weights.items()
@@ -253,7 +301,7 @@ class Comparison:
             floor = self._reference_scales.nearby(sample.kind, sample.name)
         row = judge_budget(sample, budget, logits=lone or is_logits(sample), floor=floor)
         if row is None:
-            self.unchecked[sample.name] = "the budget says nothing of it"
+            self._leave_out(sample.name, "the budget says nothing of it")
         return row
 
     @cached_property

@@ -72,9 +72,15 @@ class Runs:
             return None
 
     def _run(self, grad: bool, dtype: torch.dtype | None) -> Result:
-        wanted = dtype is None or self.runner.role == "candidate"
-        trace = wanted and self.trial.probe is None and not self.trial.calls
-        result = self.runner.run(replace(self.request(grad, dtype), trace=trace))
+        is_candidate, given = self.runner.role == "candidate", self.trial.probe is None
+        trace = (dtype is None or is_candidate) and given and not self.trial.calls
+        # A 16-bit kernel may take another path at a probe's size than its widened run does.
+        watched = (given and (dtype is None or is_candidate)) or (
+            is_candidate and self.runner.dtype.itemsize <= 2
+        )
+        watched &= self.runner.implementation.user_code and not self.runner.implementation.costly
+        request = replace(self.request(grad, dtype), trace=trace, instructions=watched)
+        result = self.runner.run(request)
         if result.shards and (other := self._against):
             result.show_worst_copies(other.attempt(grad, dtype) or other.result(grad))
         return result

@@ -21,7 +21,7 @@ from parity.comparison.trial import Trial
 from parity.core.errors import Crash, describe
 from parity.judge.statistics import identical
 from parity.report.base import Verdict
-from parity.report.schema import ModuleResult
+from parity.report.schema import Gap, ModuleResult
 from parity.report.tensors import TensorRow, is_gradient
 from parity.runners.memory import give_back_if_grown
 from parity.runners.request import ModuleCall
@@ -33,8 +33,7 @@ from parity.spec.contract import is_under
 _NUMERICAL = frozenset({"logic", "precision", "slope", "repeatable", "tolerance", "budget"})
 # A large model's probes take about as long as judging this many of its blocks.
 _PROBES_IN_BLOCKS = 25
-#: In `Scope.undecided`, if none could be judged.
-ALL_MODULES = "the modules of the model"
+_MADE_UP_FOR = "a module around it makes up for the difference"
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,11 @@ class Scope:
     results: list[ModuleResult] = field(default_factory=list)
     #: The row nearest its limit among the modules that passed.
     closest: TensorRow | None = None
-    #: By name, modules whose result differs by work that was moved; and those with no verdict.
+    #: By name, modules whose result differs by work that was moved.
     compensated: list[str] = field(default_factory=list)
     #: Those of them that differ by little. If a module around one fails, nothing made up for it.
     slightly_off: list[FailedModule] = field(default_factory=list)
-    undecided: dict[str, str] = field(default_factory=dict)
+    gaps: list[Gap] = field(default_factory=list)
     #: The whole model is large, and is still to be asked the further questions, cut down.
     postponed: bool = False
     #: By `layer_pattern`, the blocks of a large model that were judged and differ only in parts.
@@ -78,13 +77,16 @@ def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
         return scope
     # Where the real code was judged in a wider format, that has shown any fault of logic.
     is_open = wanted == "modules" or pair.original.evidence.why_logic_is_open is not None
-    if trial.probe is not None and (not is_open or is_identical(comparison)):
-        return scope
+    if trial.probe is not None:
+        if is_identical(comparison):
+            return scope
+        if not (is_open := is_open or comparison.evidence.runs_other_code):
+            return scope
     if wanted != "model":
         scope = judge_modules(pair, comparison, logic=is_open)
     covered = not is_open and pair.dtype.itemsize > 2
     if scope.compared and pair.reference.is_large and not pair.costly:
-        # Each further run of a large model is dear, and its modules hold nearly all of its code.
+        # Skip the whole model's reruns: they are slow, and the modules cover nearly all the code.
         covered = True
         scope.postponed = trial.probe is None and is_open and wanted != "modules"
     if wanted != "modules" and not scope.failed and not covered:
@@ -118,11 +120,16 @@ def _judge_modules(
     logic: bool,
 ) -> None:
     """Inner modules come first, so that the innermost one at fault is named."""
-    with _undecided_if_it_raises(f"the modules of {prefix[:-1]}" if prefix else ALL_MODULES, scope):
+    with _gap_if_it_raises(f"the modules of {prefix[:-1] or 'the model'}", scope):
         blocks = _Blocks(pair if not outer and pair.reference.is_large else None)
         for module in module_pairs(pair, comparison, logic=logic):
+            if isinstance(module, Gap):
+                scope.gaps.append(
+                    module.model_copy(update={"what": layer_pattern(prefix) + module.what})
+                )
+                continue
             name, around = prefix + module.call.name, [(comparison, module.call), *outer]
-            with _undecided_if_it_raises(name, scope), blocks.judging(name):
+            with _gap_if_it_raises(name, scope), blocks.judging(name):
                 _judge_with_parts(module, name, around, scope, logic, is_block=name in blocks.names)
                 scope.compared += 1
             if scope.failed:
@@ -170,8 +177,12 @@ def _judge_with_parts(
         if scope.failed or scope.differing > before:
             return
     if is_identical(pair.original):
+        # A part's result may be so small beside the rest that rounding takes its error away.
+        if not (known or module.is_same):
+            _judge_modules(pair, pair.original, f"{name}.", around, scope, logic)
         backward = 0.0 if pair.original.candidate.backward else None
-        scope.results.append(ModuleResult(name=name, forward=0.0, backward=backward))
+        if not scope.failed:
+            scope.results.append(ModuleResult(name=name, forward=0.0, backward=backward))
         scope.judged_blocks.discard(layer_pattern(name))
         return
     if not known:
@@ -188,14 +199,15 @@ def _judge_with_parts(
 
 
 @contextmanager
-def _undecided_if_it_raises(name: str, scope: Scope) -> Iterator[None]:
+def _gap_if_it_raises(name: str, scope: Scope) -> Iterator[None]:
     """A module may be impossible to copy or to call alone, in a model that is sound."""
     try:
         yield
     except Crash:
         raise
     except Exception as error:
-        scope.undecided[name] = f"it could not be run by itself ({describe(error)[:120]})"
+        why = f"it could not be run by itself ({describe(error)[:120]})"
+        scope.gaps.append(Gap(what=f"{name} alone", why=why))
 
 
 def is_identical(comparison: Comparison) -> bool:
@@ -227,12 +239,22 @@ def _judge_module(
         inner = (each for each in scope.slightly_off if each.name.startswith(f"{name}."))
         scope.failed = next(inner, FailedModule(name, pair, around[-1][0].trial))
         scope.compensated = [each for each in scope.compensated if each != scope.failed.name]
-    elif found == "compensated":
-        scope.compensated.append(name)
-        if all(row.relative < MOVED_WORK for row in comparison.rows if row.kind == "output"):
-            scope.slightly_off.append(FailedModule(name, pair, around[-1][0].trial))
     else:
-        scope.undecided[name] = "it differs, but by too little of the model's result to tell why"
+        worst = max(comparison.rows, key=severity)
+        why = f"it differs by {worst.relative:.1%}"
+        if found == "compensated":
+            scope.compensated.append(name)
+            if all(row.relative < MOVED_WORK for row in comparison.rows if row.kind == "output"):
+                scope.slightly_off.append(FailedModule(name, pair, around[-1][0].trial))
+        else:
+            why += (
+                ", and has too little effect on the model's result to tell whether a later module "
+                "makes up for that; use trained weights or a wider dtype, or compare it by itself"
+            )
+        cleared_by = _MADE_UP_FOR if found == "compensated" else None
+        scope.gaps.append(
+            Gap(what=f"{name} alone", why=why, seen=worst.ratio, cleared_by=cleared_by)
+        )
 
 
 def _result(name: str, rows: Sequence[TensorRow], scope: Scope) -> ModuleResult:
@@ -240,6 +262,7 @@ def _result(name: str, rows: Sequence[TensorRow], scope: Scope) -> ModuleResult:
         own = (row for row in rows if is_gradient(row.kind) == gradients)
         return None if (row := max(own, key=severity, default=None)) is None else row.ratio
 
-    moved = "a module around it makes up for the difference" if name in scope.compensated else ""
-    note = moved or scope.undecided.get(name, "")
+    note = next(
+        (gap.cleared_by or gap.why for gap in scope.gaps if gap.what == f"{name} alone"), ""
+    )
     return ModuleResult(name=name, forward=worst(False) or 0.0, backward=worst(True), note=note)

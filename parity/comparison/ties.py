@@ -21,6 +21,7 @@ from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.runners.devices import generator
 from parity.runners.result import Key, Result
+from parity.runners.torch.choices import RankingWatcher
 
 # In the oracle's rounding units: enough to break a tie, and far too little to move anything else.
 _NUDGE = 1024
@@ -54,9 +55,37 @@ class Ties:
         if (finite := judge_finite(sample)).verdict == Verdict.FAIL:
             return finite
         if not sample.reference.is_floating_point():
-            return _judge_indices(sample, others, self._reference.trial.first_of_ties)
+            row = _judge_indices(sample, others, self._reference.trial.first_of_ties)
+            return row if row.ratio > 1 else self._judge_scores(sample) or row
         exact = [oracle, *others]
         return _judge_values(sample, exact) or _judge_sum(sample, exact) or finite
+
+    def _judge_scores(self, sample: Sample) -> TensorRow | None:
+        """Each index must point at the score that the reference's does. None if the output is not
+        the indices of one of the reference's choices, or the first few of them."""
+        runs, watcher = self._reference, RankingWatcher()
+        if not runs.runner.abilities.modules:
+            return None
+        with watcher.active():
+            runs.runner.run(runs.request(False))
+        for scores, axis, indices in watcher.rankings:
+            count = sample.reference.numel() * indices.shape[axis] // max(indices.numel(), 1)
+            expected = indices.narrow(axis, 0, min(count, indices.shape[axis]))
+            if not torch.equal(expected.flatten(), sample.reference.flatten().to(indices)):
+                continue
+            found = sample.candidate.reshape(expected.shape).to(indices)
+            inside = found.clamp(0, scores.shape[axis] - 1)
+            wanted, chosen = (scores.gather(axis, each).double() for each in (expected, inside))
+            near = (
+                _ALIKE_UNITS
+                * rounding_unit(runs.runner.dtype)
+                * wanted.abs().nan_to_num(0, 0, 0).max()
+            )
+            wrong = int((((wanted - chosen).abs() > near) | (inside != found)).sum())
+            return sample.row(
+                ErrorAndLimit("ties", wrong, 0, wording.TIED_INDICES, wording.UNTIED_INDEX)
+            )
+        return None
 
     def _agree(self, sample: Sample) -> bool:
         """Whether the two sides plainly broke any ties alike, which spares the runs below."""

@@ -2,12 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
 from parity.core.errors import SideError
 from parity.runners.example import Example
 from parity.runners.request import Caller
+
+# The fields of a trial in a bundle, so these names must not change. Any others there are ignored.
+_RECORDED = (
+    *("probe", "label", "trigger", "weights", "precision", "finite", "values"),
+    *("tied", "first_of_ties", "guarded", "gradients", "no_grad"),
+)
 
 
 class NotApplicable(Exception):
@@ -38,14 +45,19 @@ class Trial:
     guarded: bool = False
     #: Makes the trial to run instead, if this one overflows the reference.
     milder: "Callable[[], Trial] | None" = None
-    #: It has no effect, since noise is measured. Plug-ins and older bundles still set it.
-    enlarged: bool = False
     #: False for a forward pass under no_grad alone.
     gradients: bool = True
     #: False to leave out the pass under no_grad.
     no_grad: bool = True
     #: By role, what to run in the place of one call of the module.
     calls: Mapping[str, Caller] = field(default_factory=dict)
+
+    def to_record(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _RECORDED}
+
+    @classmethod
+    def from_record(cls, example: Example, record: Mapping[str, Any]) -> "Trial":
+        return cls(example=example, **{name: record[name] for name in _RECORDED if name in record})
 
     def of(self, probe: str) -> "Trial":
         return replace(self, probe=probe)

@@ -16,7 +16,7 @@ from parity.comparison.runs import ReferenceRuns, Runs
 from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.judge.evidence import WideReruns
-from parity.judge.statistics import Gap, gap
+from parity.judge.statistics import Distance, distance
 from parity.runners.result import Key
 
 # Two reruns settle a tensor of this many elements. A smaller one may repeat its error by chance,
@@ -50,9 +50,13 @@ class WidePrecision:
         for key, error in errors.items():
             if (first := self._first.setdefault(key, error)) is not error:
                 zero = torch.zeros_like(error)
-                before = self.found.get(key) or WideReruns(error=gap(first, zero), noise=Gap())
-                least = min(before.error, gap(error, zero), key=lambda each: each.rms)
-                self.found[key] = WideReruns(error=least, noise=before.noise | gap(error, first))
+                before = self.found.get(key) or WideReruns(
+                    error=distance(first, zero), noise=Distance()
+                )
+                least = min(before.error, distance(error, zero), key=lambda each: each.rms)
+                self.found[key] = WideReruns(
+                    error=least, noise=before.noise | distance(error, first)
+                )
 
     def _errors(self) -> dict[Key, Tensor]:
         reference, candidate = self._reference, self._candidate

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from parity.checks.side_effects import shared_memory, side_effects
 from parity.comparison.module_pairs import module_pairs
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.diagnosis.clock import Clock
+from parity.evaluate.side_effects import shared_memory, side_effects
 from parity.probes.routines import disturbance, routines
-from parity.report.schema import Finding
+from parity.report.schema import Finding, Gap
 
 
 def _innermost(
@@ -20,6 +20,8 @@ def _innermost(
 ) -> str:
     """The name of the innermost module that shows the fault by itself; empty if none does."""
     for module in module_pairs(pair, comparison, logic=False):
+        if isinstance(module, Gap):
+            continue
         clock.check()
         inner = module.pair
         trial = replace(inner.original.trial, guarded=comparison.trial.guarded)

@@ -14,7 +14,7 @@ from parity.comparison.trial import Trial
 from parity.diagnosis.clock import Clock
 from parity.diagnosis.sketch import Layout, Sketch, sketch
 from parity.judge.rule import FLOAT64_NOISE, LOGIC_LIMIT, Rule
-from parity.judge.statistics import Gap, Limit, ratio
+from parity.judge.statistics import Distance, Limit, ratio
 from parity.probes.defaults import moved
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow, is_gradient
@@ -145,7 +145,7 @@ class Failure:
             return Rule.snr_limit(budget.min_snr_db)
         return min((row.relative / math.sqrt(row.ratio) for row in rows), default=1.0)
 
-    def precision_limit(self, size: Gap, reference_error: Gap) -> Limit:
+    def precision_limit(self, size: Distance, reference_error: Distance) -> Limit:
         """The verdict's limit, for any tensor of this run."""
         limit = Rule.precision_limit(size, reference_error, self.rounding)
         wide = self.rounding.itemsize > 2

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from parity.diagnosis.failure import Failure
 from parity.judge.rule import LOGIC_LIMIT
-from parity.judge.statistics import gap
+from parity.judge.statistics import distance
 from parity.runners import tree
 from parity.runners.devices import generator
 from parity.runners.request import ModuleCall, Request
@@ -115,15 +115,17 @@ class _Pool:
         places = self._places(exact := exact.cpu())
 
         def error(copies: Iterable[Tensor], at: Tensor) -> float:
-            gaps = (gap(each.cpu().flatten()[at], exact.flatten()[at]) for each in copies)
+            gaps = (distance(each.cpu().flatten()[at], exact.flatten()[at]) for each in copies)
             return max(each.rms if each.finite else torch.inf for each in gaps)
 
         names = self._by_size[exact.numel()] if len(places) else []
         ranked = sorted(names, key=lambda name: error(self.values[name], places[:_SAMPLE]))
         errors = {name: error(self.values[name], places) for name in ranked[:_NEAREST]}
         wanted = exact.flatten()[places]
-        size = gap(wanted, torch.zeros_like(wanted))
-        limit = self.failure.precision_limit(size, gap(rounded.cpu().flatten()[places], wanted)).rms
+        size = distance(wanted, torch.zeros_like(wanted))
+        limit = self.failure.precision_limit(
+            size, distance(rounded.cpu().flatten()[places], wanted)
+        ).rms
         limit = LOGIC_LIMIT * size.rms if self.failure.kind == "logic" else limit
         related = [name for name, found in errors.items() if found <= _RELATED * size.rms]
         others = tuple(name for name in related if errors[name] > limit)

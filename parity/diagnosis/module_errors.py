@@ -15,7 +15,7 @@ from parity.diagnosis.run_log import Boundary, RunLog, Values, record
 from parity.diagnosis.sketch import Sketch
 from parity.judge.dtypes import rounding_unit
 from parity.judge.rule import LOGIC_LIMIT, Rule, is_zero_gradient, typical_size
-from parity.judge.statistics import Gap, Limit, ratio
+from parity.judge.statistics import Distance, Limit, ratio
 from parity.runners.request import ModuleCall
 from parity.runners.result import Key
 from parity.runners.torch.calls import MAIN
@@ -246,17 +246,18 @@ class ModuleErrors:
 
     def allowed(self, oracle: Sketch, reference: Sketch | None) -> Limit:
         if self.failure.kind == "logic":
-            return Rule.logic_limit(oracle.size, self._greatest, Gap(), torch.float64)
+            return Rule.logic_limit(oracle.size, self._greatest, Distance(), torch.float64)
         if self.failure.kind == "budget":
             return Limit(
-                Gap(self.failure.budget, math.inf), Gap(oracle.size.rms + self._greatest / 100, 1)
+                Distance(self.failure.budget, math.inf),
+                Distance(oracle.size.rms + self._greatest / 100, 1),
             )
         zero = is_zero_gradient(oracle.size.rms, self._greatest, torch.float64)
         size, error = (
             typical_size(self._greatest) if zero else oracle.size,
             oracle.distance(reference),
         )
-        return self.failure.precision_limit(size, error if error.finite else Gap())
+        return self.failure.precision_limit(size, error if error.finite else Distance())
 
     def _measure(
         self, oracle: Sketch | None, reference: Sketch | None, candidate: Sketch | None

@@ -12,7 +12,7 @@ from parity.diagnosis.causes.fitting import plainest
 from parity.diagnosis.failure import Failure
 from parity.diagnosis.location import Location
 from parity.judge.masks import mask_fill
-from parity.judge.statistics import Gap
+from parity.judge.statistics import Distance
 from parity.runners.result import Key
 from parity.runners.torch.calls import MAIN
 
@@ -142,7 +142,7 @@ def _noise(failure: Failure, reference: Tensor, candidate: Tensor, oracle: Tenso
         floor = 1e-12 if exact.sum() * 100 > exact.numel() else 1e-6
         return min(floor * peak(reference), peak(error) / 100)
     own = 0.0 if oracle is None else peak(reference - oracle.to(reference.device))
-    return failure.precision_limit(Gap(0, peak(reference)), Gap(0, own)).largest
+    return failure.precision_limit(Distance(0, peak(reference)), Distance(0, own)).largest
 
 
 def _final(failure: Failure) -> Iterator[tuple[str, Difference]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from parity.judge.dtypes import float64_device
 from parity.judge.masks import MASKED, mask_fill
-from parity.judge.statistics import Gap
+from parity.judge.statistics import Distance
 from parity.runners.devices import generator
 from parity.runners.example import Example
 from parity.runners.torch.internals import without_dispatch
@@ -34,23 +34,23 @@ class Sketch:
         return self.values.shape == self.shape
 
     @cached_property
-    def size(self) -> Gap:
+    def size(self) -> Distance:
         return _size(self.values)
 
-    def distance(self, other: "Sketch | None") -> Gap:
+    def distance(self, other: "Sketch | None") -> Distance:
         """An absent tensor, such as a gradient that never came, counts as zero."""
         if other is None:
             return self.size
         if other.shape != self.shape or other.non_finite > self.non_finite:
-            return Gap(math.inf, math.inf)
+            return Distance(math.inf, math.inf)
         return _size(other.values.to(self.values.device) - self.values)
 
 
-def _size(values: Tensor) -> Gap:
+def _size(values: Tensor) -> Distance:
     if not values.numel():
-        return Gap()
+        return Distance()
     norm = float(torch.linalg.vector_norm(values))
-    return Gap(norm / math.sqrt(values.numel()), float(values.abs().max()))
+    return Distance(norm / math.sqrt(values.numel()), float(values.abs().max()))
 
 
 def sketch(tensor: Tensor, real: Tensor | None = None) -> Sketch:

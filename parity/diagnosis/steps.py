@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from parity.checks.trials import judge_trial
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
 from parity.comparison.scope import FailedModule, Scope, judge_modules
@@ -27,6 +26,7 @@ from parity.diagnosis.nan import first_nan
 from parity.diagnosis.pattern import find_pattern
 from parity.diagnosis.smallest import find_smallest
 from parity.diagnosis.tokens import token_agreement
+from parity.evaluate.trial import evaluate
 from parity.probes.behaviour import movement
 from parity.report.base import Verdict
 from parity.report.diagnosis import ModuleError
@@ -173,7 +173,7 @@ class Investigation:
             clock.check()
             try:
                 trial = other.apply(Trial(example=pair.example)).of("diagnosis")
-                return judge_trial(pair, trial, closely=pair is not self.pair).outcome.failed
+                return evaluate(pair, trial, closely=pair is not self.pair).failed
             except SideError as error:
                 raise NotApplicable(str(error)) from None
 

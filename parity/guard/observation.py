@@ -2,10 +2,8 @@
 
 import gc
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import FrameType
 from typing import Any, TypedDict
 
@@ -16,13 +14,10 @@ from parity.comparison.pair import condensed_rows
 from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.runners.example import Example
+from parity.runners.instructions import is_users
 from parity.runners.request import Request
 from parity.runners.runner import Runner
 from parity.runners.torch.internals import DispatchMode
-
-# Which of their functions run depends on what else has been imported.
-_OWN_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<frozen")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Observation(TypedDict):
@@ -52,8 +47,8 @@ def _noting_functions(steps: set[str]) -> Iterator[None]:
     called, collecting = set(), gc.isenabled()
 
     def note(frame: FrameType, event: str, argument: object) -> None:
-        if event == "call":
-            called.add(frame.f_code)
+        if event == "call" and is_users(frame):
+            called.add(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}")
 
     gc.disable()  # It would run other objects' finalisers.
     sys.setprofile(note)
@@ -63,11 +58,7 @@ def _noting_functions(steps: set[str]) -> Iterator[None]:
         sys.setprofile(None)
         if collecting:
             gc.enable()
-    for code in called:
-        file = code.co_filename
-        standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-        if not (standard or file.startswith(_OWN_FOLDERS)):
-            steps.add(f"{file}:{code.co_qualname}")
+    steps |= called
 
 
 def _summary(tensor: Tensor) -> list[float]:

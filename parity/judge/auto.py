@@ -17,7 +17,7 @@ from parity.judge.outliers import without_outliers
 from parity.judge.rule import NEAR, Rule
 from parity.judge.sample import ErrorAndLimit, Sample, against, closest
 from parity.judge.special import examine, has_special_values
-from parity.judge.statistics import Gap, Measured, gap, measure
+from parity.judge.statistics import Distance, Measured, distance, measure
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
@@ -65,7 +65,9 @@ def judge(sample: Sample, evidence: Evidence) -> TensorRow:
     found = [logic] if logic else []
     # At extreme values, float32 outputs still mean something where nothing more exact can be had.
     ask_precision = evidence.precision or (
-        evidence.wide is None and evidence.dtype.itemsize > 2 and not sample.is_gradient
+        (evidence.wide is None or evidence.wide_is_other_code)
+        and evidence.dtype.itemsize > 2
+        and not sample.is_gradient
     )
     if ask_precision and reference_error is not None:
         scaled = measured
@@ -75,7 +77,7 @@ def judge(sample: Sample, evidence: Evidence) -> TensorRow:
             )
             reference_error = scaled.gaps[1]
         precision = _precision(
-            sample, replace(evidence, noise=Gap()), scaled, reference_error, keep
+            sample, replace(evidence, noise=Distance()), scaled, reference_error, keep
         )
         if precision.ratio > NEAR:  # One draw of the reference's error can be small by luck.
             precision = _precision(sample, evidence, scaled, reference_error, keep)
@@ -106,10 +108,10 @@ def judge_widened_runs(sample: Sample, evidence: Evidence) -> TensorRow:
     return judge(wide, replace(evidence, precision=False))
 
 
-def _scaled_from_float32(evidence: Evidence, keep: Tensor | None) -> Gap | None:
+def _scaled_from_float32(evidence: Evidence, keep: Tensor | None) -> Distance | None:
     """What the reference's error would be in the job's dtype, had it not overflowed."""
     reference32 = evidence.require("reference32").reference32
-    if reference32 is None or not (error := gap(reference32, evidence.oracle, keep)).finite:
+    if reference32 is None or not (error := distance(reference32, evidence.oracle, keep)).finite:
         return None
     return error * (rounding_unit(evidence.dtype) / rounding_unit(torch.float32))
 
@@ -118,7 +120,7 @@ def _precision(
     sample: Sample,
     evidence: Evidence,
     measured: Measured,
-    reference_error: Gap,
+    reference_error: Distance,
     keep: Tensor | None,
 ) -> ErrorAndLimit:
     # A float32 loss of a bfloat16 model is only as exact as bfloat16.
@@ -128,7 +130,7 @@ def _precision(
     limit = Rule.precision_limit(measured.size, noise, dtype)
     found = [against("precision", measured.gaps[0], limit, baseline)]
     casts = evidence.bfloat16_casts if dtype == torch.float16 else None
-    if casts and (error := gap(casts.rounded, casts.unrounded, keep)).finite:
+    if casts and (error := distance(casts.rounded, casts.unrounded, keep)).finite:
         share, failure = _BFLOAT16_SHARE[casts.what], wording.CAST_TO_BFLOAT16.format(casts.what)
         allowed, origin = share * limit.baseline.rms, wording.bfloat16_limit(share, baseline)
         found.append(ErrorAndLimit("precision", error.rms, allowed, origin, failure))
@@ -137,7 +139,9 @@ def _precision(
     return closest(found)
 
 
-def _slope(sample: Sample, measured: Measured, noise: Gap, dtype: torch.dtype) -> ErrorAndLimit:
+def _slope(
+    sample: Sample, measured: Measured, noise: Distance, dtype: torch.dtype
+) -> ErrorAndLimit:
     """Rounding errors average out over a tensor; a wrong factor of 1.01 does not."""
     error, size, unit = measured.gaps[0], measured.size, rounding_unit(dtype)
     if not size.rms or size.rms * unit < smallest_step(dtype):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from parity.judge.statistics import Gap
+from parity.judge.statistics import Distance
 
 #: The fields of `Evidence` that cost further runs of a model.
 Costly = Literal["reference32", "candidate32", "noise", "noise32", "stored_rounding", "wide_reruns"]
@@ -32,9 +32,9 @@ class WideReruns:
     """The widened candidate's error against the oracle, on inputs moved by less than a rounding."""
 
     #: The least in any of the reruns.
-    error: Gap
+    error: Distance
     #: The most that it changed from one to another. A fault hardly changes; rounding does.
-    noise: Gap
+    noise: Distance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,8 @@ class Evidence:
     dtype: torch.dtype
     #: The candidate in float64 or, if it refuses that in a 16-bit job, in float32.
     wide: Tensor | None = None
+    #: That run took another path than the real one, so it cannot stand for it.
+    wide_is_other_code: bool = False
     #: In a float16 job whose candidate casts to bfloat16, and whose reference does not.
     bfloat16_casts: Bfloat16Casts | None = None
     #: For a gradient, the RMS of the largest one of all.
@@ -59,13 +61,13 @@ class Evidence:
     reference32: Tensor | None = None
     candidate32: Tensor | None = None
     #: The reference's worst error over reruns that round differently.
-    noise: Gap = field(default_factory=Gap)
+    noise: Distance = field(default_factory=Distance)
     #: The same of the reference in float32, in a 16-bit job.
-    noise32: Gap = field(default_factory=Gap)
+    noise32: Distance = field(default_factory=Distance)
     #: For an integer tensor, where those reruns disagree with the oracle. Measured with `noise`.
     unstable: Tensor | None = None
     #: How far this tensor moves when weights derived in 16 bits move by their rounding.
-    stored_rounding: Gap = field(default_factory=Gap)
+    stored_rounding: Distance = field(default_factory=Distance)
     wide_reruns: WideReruns | None = None
 
     def require(self, *names: Costly) -> "Evidence":

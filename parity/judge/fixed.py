@@ -9,7 +9,7 @@ from torch import Tensor
 
 from parity.judge.dtypes import dtype_name
 from parity.judge.sample import ErrorAndLimit, Sample
-from parity.judge.statistics import Gap, Measured, blocks_of, index_of_greatest
+from parity.judge.statistics import Distance, Measured, blocks_of, index_of_greatest
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
@@ -67,8 +67,8 @@ def _clear_pass(sample: Sample, closeness: Closeness) -> Measured | None:
     where = sum(block[0].numel() for block in blocks[:worst])
     where += index_of_greatest(_excess(*_kept(blocks[worst]), closeness))
     count = sample.reference.numel() if sample.real is None else int(sample.real.count_nonzero())
-    between = Gap(math.sqrt(error_size / count), largest)
-    return Measured(count, Gap(math.sqrt(size / count)), 0.0, (between,), between, where)
+    between = Distance(math.sqrt(error_size / count), largest)
+    return Measured(count, Distance(math.sqrt(size / count)), 0.0, (between,), between, where)
 
 
 def _kept(block: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

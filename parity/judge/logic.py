@@ -7,15 +7,15 @@ from parity.judge.dtypes import rounding_unit
 from parity.judge.evidence import Evidence
 from parity.judge.rule import NEAR, Rule
 from parity.judge.sample import ErrorAndLimit, against
-from parity.judge.statistics import Gap, gap
+from parity.judge.statistics import Distance, distance
 from parity.report.wording import Baseline
 
 
-def ask_logic(evidence: Evidence, size: Gap, keep: Tensor | None) -> ErrorAndLimit | None:
+def ask_logic(evidence: Evidence, size: Distance, keep: Tensor | None) -> ErrorAndLimit | None:
     """None if it cannot be asked of this tensor."""
     if (wide := evidence.wide) is None:
         return None
-    error, allowance = gap(wide, evidence.oracle, keep), Gap()
+    error, allowance = distance(wide, evidence.oracle, keep), Distance()
     if not error.finite and wide.dtype != torch.float64:
         return None  # Float32 may overflow as soundly as the job's dtype does.
 
@@ -27,7 +27,7 @@ def ask_logic(evidence: Evidence, size: Gap, keep: Tensor | None) -> ErrorAndLim
     if (found := limited(Baseline.FLOAT32_UNIT)).ratio <= 0.5:
         return found
     reference32 = evidence.require("reference32").reference32
-    if reference32 is not None and (error32 := gap(reference32, evidence.oracle, keep)).finite:
+    if reference32 is not None and (error32 := distance(reference32, evidence.oracle, keep)).finite:
         allowance += error32
     if (found := limited(Baseline.FLOAT32_ERROR)).ratio <= 0.5:
         return found
@@ -65,11 +65,11 @@ def _result_rounding(wide: Tensor) -> float:
     return max(map(rounding_unit, narrow), default=0.0)
 
 
-def _made_by_float64(evidence: Evidence, error: Gap, keep: Tensor | None) -> bool:
+def _made_by_float64(evidence: Evidence, error: Distance, keep: Tensor | None) -> bool:
     """A real difference in the mathematics shows in float32 too. One that does not is made by
     float64 itself: a mask of -1e9, for example, no longer absorbs the scores."""
     if evidence.reference32 is None or evidence.require("candidate32").candidate32 is None:
         return False
     assert evidence.candidate32 is not None
-    seen = gap(evidence.candidate32, evidence.reference32, keep)
+    seen = distance(evidence.candidate32, evidence.reference32, keep)
     return seen.finite and not (error.rms <= 4 * seen.rms or error.largest <= 4 * seen.largest)

@@ -6,7 +6,7 @@ inner product of two runs' errors estimates the squared size of the fault alone.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import torch
@@ -25,6 +25,9 @@ _ROW_CAP = 4.0
 _CHANCE = 30.0
 # The reference's repeating rounding is one draw, and the candidate's another.
 _TIMES_THE_REFERENCES = 2.0
+# A flipped choice changes a row by tens of percent, which widens the whole tensor's limit. A row
+# that is off by less than this share, or by less than this many times the reference, is rounding.
+_GROSS_ROW, _ROW_MULTIPLE = 0.05, 8.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Draws:
     count: int
     candidate: list[Tensor]
     reference: list[Tensor]
+    #: The norm of each row: of the oracle, and of both sides' errors in each run. Not of weights.
+    row_sizes: Tensor | None = None
+    candidate_rows: list[Tensor] = field(default_factory=list)
+    reference_rows: list[Tensor] = field(default_factory=list)
 
 
 def error_of(values: Tensor, oracle: Tensor, keep: Tensor | None, scale: Tensor | None) -> Tensor:
@@ -79,6 +86,27 @@ def _mean_product(errors: Tensor) -> tuple[float, float]:
 
 def repeatable_size(errors: Sequence[Tensor]) -> float:
     return math.sqrt(max(_mean_product(torch.stack(list(errors)))[0], 0))
+
+
+def row_norms(error: Tensor) -> Tensor:
+    return error.square().sum(-1).sqrt().flatten().cpu()
+
+
+def ask_same_row(draws: Draws) -> ErrorAndLimit:
+    """A near tie flips in one run and not in the next, so it excuses no row that stays wrong."""
+    if draws.row_sizes is None or not draws.row_sizes.any():
+        return ErrorAndLimit("repeatable", 0, 0, wording.SAME_ROW)
+    least = torch.stack(draws.candidate_rows).amin(0)
+    usual, sizes = torch.stack(draws.reference_rows).median(0).values, draws.row_sizes
+    limits = torch.maximum(
+        _GROSS_ROW * sizes.clamp(min=float(sizes[sizes > 0].median())),
+        _ROW_MULTIPLE * usual.clamp(min=float(usual[sizes > 0].median())),
+    )
+    row = int((least / limits).argmax())
+    failure = wording.WRONG_ROW.format(row, len(draws.candidate_rows))
+    return ErrorAndLimit(
+        "repeatable", float(least[row]), float(limits[row]), wording.SAME_ROW, failure
+    )
 
 
 def ask_repeatable(

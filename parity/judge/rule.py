@@ -12,14 +12,14 @@ import torch
 
 from parity.judge.dtypes import rounding_unit, smallest_step
 from parity.judge.sample import Sample
-from parity.judge.statistics import Gap, Limit
+from parity.judge.statistics import Distance, Limit
 from parity.report.tensors import TensorRow
 from parity.spec.tolerance import Budget, Closeness, Tolerance
 
 # How many times the reference's own error the candidate's may be, in RMS and at its largest.
 # Sound rewrites of an encoder block stayed under 3 and 4 in 16 bits, where a fault is often
 # only a few times the rounding.
-_MULTIPLES = Gap(4, 6)
+_MULTIPLES = Distance(4, 6)
 #: The smallest relative error that can fail the logic question.
 LOGIC_LIMIT = _MULTIPLES.rms * rounding_unit(torch.float32)
 #: Past this share of a limit the noise is measured, so that a margin near 1 is a real one.
@@ -43,7 +43,7 @@ DRIFT_MULTIPLE, DRIFT_SHARE = 16.0, 0.05
 
 # An accepted difference fails once it has doubled. Another seed moves its RMS by up to a third, and
 # its largest element by up to twice.
-_GROWTH = Gap(1.4, 2.5)
+_GROWTH = Distance(1.4, 2.5)
 #: How many times as large it may be under a probe for which no size was recorded.
 ACCEPTED_UNDER_PROBES = 2.0
 
@@ -76,14 +76,16 @@ class Rule:
         return [pattern for pattern in self.tolerance.tensors if pattern not in used]
 
     @staticmethod
-    def precision_limit(size: Gap, reference_error: Gap, dtype: torch.dtype) -> Limit:
+    def precision_limit(size: Distance, reference_error: Distance, dtype: torch.dtype) -> Limit:
         """On the error against the oracle of a tensor of this `size`, computed in `dtype`."""
-        rounding = size * rounding_unit(dtype) + Gap(smallest_step(dtype), smallest_step(dtype))
+        rounding = size * rounding_unit(dtype) + Distance(
+            smallest_step(dtype), smallest_step(dtype)
+        )
         return Limit(_MULTIPLES, reference_error + rounding)
 
     @staticmethod
     def logic_limit(
-        size: Gap, largest_gradient: float, allowance: Gap, oracle_dtype: torch.dtype
+        size: Distance, largest_gradient: float, allowance: Distance, oracle_dtype: torch.dtype
     ) -> Limit:
         """On the gap between the oracle and the widened candidate."""
         noise = typical_size(_gradient_noise(oracle_dtype) * largest_gradient)
@@ -102,9 +104,9 @@ class Rule:
         return math.hypot(share * max(reference_error, rounding), explained)
 
     @staticmethod
-    def accepted_limit(accepted: Gap, rounding: Gap) -> Gap:
+    def accepted_limit(accepted: Distance, rounding: Distance) -> Distance:
         """On the error of a tensor with an `accepted` difference. `rounding` is the usual limit."""
-        return Gap(
+        return Distance(
             math.hypot(_GROWTH.rms * accepted.rms, rounding.rms),
             math.hypot(_GROWTH.largest * accepted.largest, rounding.largest),
         )
@@ -119,13 +121,15 @@ class Rule:
         return 3 * unit + lost + 5 * standard_error
 
     @staticmethod
-    def drift_limit(size: Gap, reference_drift: Gap, distance: float, dtype: torch.dtype) -> float:
+    def drift_limit(
+        size: Distance, reference_drift: Distance, distance: float, dtype: torch.dtype
+    ) -> float:
         """On the RMS error of what a side reaches by training on its own over a `distance`."""
         rounding = rounding_unit(dtype) * size.rms
         return DRIFT_MULTIPLE * (reference_drift.rms + rounding) + DRIFT_SHARE * distance
 
     @staticmethod
-    def optimizer_noise(size: Gap, decay: float) -> Gap:
+    def optimizer_noise(size: Distance, decay: float) -> Distance:
         """What a sound kernel costs by taking a `decay` such as 0.999 as a float32: the rest,
         0.001, is then off by a thousand roundings."""
         return size * (rounding_unit(torch.float32) / (1 - decay))
@@ -142,9 +146,9 @@ class Rule:
         return float(10 ** (-max(min(decibels, 1000), -1000) / 20))
 
 
-def typical_size(rms: float) -> Gap:
+def typical_size(rms: float) -> Distance:
     # The largest of a few hundred normal values is about three times their RMS.
-    return Gap(rms, 3 * rms)
+    return Distance(rms, 3 * rms)
 
 
 def is_zero_gradient(rms: float, largest_gradient: float, oracle_dtype: torch.dtype) -> bool:

@@ -8,7 +8,7 @@ import numpy
 from torch import Tensor
 
 from parity.judge.dtypes import dtype_name
-from parity.judge.statistics import Gap, Limit, Measured, measure, ratio
+from parity.judge.statistics import Distance, Limit, Measured, measure, ratio
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import Element, TensorRow, is_gradient
@@ -35,7 +35,9 @@ def closest(found: Iterable[ErrorAndLimit]) -> ErrorAndLimit:
     return max(found, key=lambda each: each.ratio)
 
 
-def against(question: str, error: Gap, limit: Limit, baseline: wording.Baseline) -> ErrorAndLimit:
+def against(
+    question: str, error: Distance, limit: Limit, baseline: wording.Baseline
+) -> ErrorAndLimit:
     """The worse of RMS and largest error: RMS alone would dilute a fault in one row."""
     rms = wording.rms_limit(limit.multiples.rms, baseline)
     largest = wording.largest_limit(limit.multiples.largest, baseline)

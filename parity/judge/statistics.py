@@ -23,7 +23,7 @@ _SMALL = 2**13
 
 
 @dataclass(frozen=True)
-class Gap:
+class Distance:
     """How far one tensor is from another. Of a tensor from zero, its size."""
 
     rms: float = 0.0
@@ -35,26 +35,26 @@ class Gap:
     def finite(self) -> bool:
         return math.isfinite(self.rms) and math.isfinite(self.largest)
 
-    def __add__(self, other: "Gap") -> "Gap":
-        return Gap(
+    def __add__(self, other: "Distance") -> "Distance":
+        return Distance(
             self.rms + other.rms, self.largest + other.largest, abs(self.slope) + abs(other.slope)
         )
 
-    def __mul__(self, factor: float) -> "Gap":
-        return Gap(self.rms * factor, self.largest * factor, self.slope * factor)
+    def __mul__(self, factor: float) -> "Distance":
+        return Distance(self.rms * factor, self.largest * factor, self.slope * factor)
 
-    def __or__(self, other: "Gap") -> "Gap":
+    def __or__(self, other: "Distance") -> "Distance":
         """The greater of the two, statistic by statistic."""
         slope = max(abs(self.slope), abs(other.slope))
-        return Gap(max(self.rms, other.rms), max(self.largest, other.largest), slope)
+        return Distance(max(self.rms, other.rms), max(self.largest, other.largest), slope)
 
 
 @dataclass(frozen=True)
 class Limit:
     """The most error allowed: `multiples` of a `baseline`."""
 
-    multiples: Gap
-    baseline: Gap
+    multiples: Distance
+    baseline: Distance
 
     @property
     def rms(self) -> float:
@@ -69,12 +69,12 @@ class Limit:
 class Measured:
     count: int
     #: Of the oracle.
-    size: Gap
+    size: Distance
     lowest: float
     #: Of each tensor from the oracle.
-    gaps: tuple[Gap, ...]
+    gaps: tuple[Distance, ...]
     #: Of the first tensor from the second or, if it is alone, from the oracle.
-    between: Gap
+    between: Distance
     #: The flat index at which `between` is largest.
     where: int
 
@@ -102,7 +102,7 @@ def measure(
     """Compare one or two tensors with `oracle`, over the elements in `keep`."""
     count = oracle.numel() if keep is None else int(keep.count_nonzero())
     if count == 0:
-        return Measured(0, Gap(), 0.0, (Gap(),) * len(others), Gap(), 0)
+        return Measured(0, Distance(), 0.0, (Distance(),) * len(others), Distance(), 0)
     tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in (oracle, *others)]
     blocks = blocks_of(tensors if keep is None else [*tensors, keep])
     # Rows: the oracle, each tensor's difference from it, and the difference of the two.
@@ -117,7 +117,7 @@ def measure(
         work = _differences(buffer, blocks[worst], len(others)) if locate else buffer
     squares, products, least, greatest = table
     found = [
-        Gap(
+        Distance(
             math.sqrt(squares[row] / count),
             max(abs(least[row]), abs(greatest[row])),
             products[row] / squares[0] if row and squares[0] else 0.0,
@@ -173,7 +173,7 @@ def _differences(buffer: Tensor, block: Sequence[Tensor], others: int) -> Tensor
     return work
 
 
-def gap(values: Tensor, oracle: Tensor, keep: Tensor | None = None) -> Gap:
+def distance(values: Tensor, oracle: Tensor, keep: Tensor | None = None) -> Distance:
     return measure(oracle, values, keep=keep, locate=False).between
 
 

@@ -10,7 +10,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable
 from parity.judge.rule import Rule
 from parity.judge.special import ordinary
-from parity.judge.statistics import Gap, identical, measure, ratio
+from parity.judge.statistics import Distance, identical, measure, ratio
 from parity.probes.values import other_values
 from parity.report.base import Verdict
 from parity.report.schema import Finding
@@ -52,7 +52,7 @@ def movement(
         limit = Rule.precision_limit(measured.size, measured.between, pair.dtype)
         if moved > limit.largest and moved < _BEYOND_NOISE * limit.largest:
             noise = pair.original.reference.whole_noise(False).errors.get(
-                Key("output", name), Gap()
+                Key("output", name), Distance()
             )
             limit = Rule.precision_limit(
                 measured.size, measured.between | noise * _OWN_SHARE, pair.dtype

@@ -92,7 +92,7 @@ def history(pair: Pair) -> Iterator[Finding]:
     original, candidate = pair.original, pair.candidate
     if not (candidate.abilities.calls and candidate.implementation.user_code):
         return
-    if candidate.contract.overwrites or pair.plan.effort_of("history") == "quick":
+    if pair.plan.effort_of("history") == "quick":
         return
     if (
         pair.reference.weights

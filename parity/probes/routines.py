@@ -108,7 +108,7 @@ def routines(pair: Pair) -> Iterator[Routine]:
         adds = "{} is wrong when gradients are accumulated over two passes"
         yield Routine("gradients accumulated", _accumulated, adds, f"the gradient of {adds}")
     # Many kernels write over what they saved, which few callers would ever notice.
-    if pair.plan.effort == "thorough":
+    if pair.plan.effort == "thorough" and not pair.candidate.contract.overwrites:
         twice = "{} is wrong in a second backward pass through one graph"
         yield Routine("backward twice", _retained, twice, f"the gradient of {twice}")
 

@@ -16,6 +16,7 @@ __all__ = [
     "Coverage",
     "Environment",
     "Finding",
+    "Gap",
     "ModuleResult",
     "ProbeResult",
     "Report",
@@ -66,12 +67,32 @@ class ProbeResult(Part):
     detail: str = Field(default="", description="What it tried, or why it did not.")
 
 
+class Gap(Part):
+    """A question that was not answered."""
+
+    what: str = Field(description="A tensor's name, or a few words.")
+    why: str
+    tensor: bool = Field(default=False, description="Whether `what` is a tensor, left out whole.")
+    probe: str | None = Field(default=None, description="Set if this holds for its trial only.")
+    seen: Number | None = Field(default=None, description="Any error there, divided by its limit.")
+    cleared_by: str | None = Field(default=None, description="What shows that it hides no fault.")
+
+    @property
+    def leaves_doubt(self) -> bool:
+        """An error over its limit that nothing explains makes the case inconclusive."""
+        return self.seen is not None and not self.seen <= 1 and self.cleared_by is None
+
+
 class Coverage(Part):
     compared: int = 0
     total: int = 0
     unchecked: dict[str, str] = Field(default={}, description="Tensors left out, with the reason.")
     not_checked: dict[str, str] = Field(
         default={}, description="Anything else that was left out, such as a probe, with the reason."
+    )
+    gaps: list[Gap] = Field(
+        default=[],
+        description="Those two in full, with the gaps under probes and the cleared ones.",
     )
     logic: bool = Field(
         default=False,
@@ -138,7 +159,6 @@ class CaseReport(Part):
     accepted: list[Accepted] = Field(default=[], description="The entries that apply to it.")
     error: CaseError | None = None
     notes: list[str] = []
-    reused_runs: int = Field(default=0, description="Always 0, except in older reports.")
     seconds: float = 0.0
 
     @property

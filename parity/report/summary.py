@@ -73,7 +73,8 @@ def _reason(case: CaseReport) -> str:
             return finding.message.rstrip(".")
     rows = case.failures or [row for row in case.tensors if row.verdict == case.verdict]
     if not rows:
-        return "nothing was compared"
+        doubts = (f"{gap.what}: {gap.why}" for gap in case.coverage.gaps if gap.leaves_doubt)
+        return next(doubts, "nothing was compared")
     others = f", and {len(rows) - 1} more of {len(case.tensors)} tensors" if rows[1:] else ""
     return _row_clause(rows[0]) + others
 

@@ -63,8 +63,8 @@ class TensorRow(Part):
 
     name: str
     kind: str = Field(
-        description="output, input_grad, param_grad, input (written in place), buffer, loss, "
-        "update, state (the optimiser's), weight or decode_output."
+        description="output, input_grad, param_grad, input (written in place), buffer, cache, "
+        "loss, update, state (the optimiser's), weight or decode_output."
     )
     module: str | None = Field(
         default=None, description="Set if this is a tensor of one module, which was run alone."

@@ -69,6 +69,8 @@ class Request:
     zeroed: Collection[str] = ()
     #: List the operators and compiled regions that run, in `Result.events`.
     trace: bool = False
+    #: List what its own Python ran, in `Result.instructions`.
+    instructions: bool = False
     #: How the side is called. Another function may make several steps of cached decoding, say.
     call: Caller = call_once
     #: Call only the submodule of this name. The example then holds that submodule's arguments.

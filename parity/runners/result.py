@@ -1,7 +1,8 @@
 """What a runner gives back, and its form as plain data for a file or another process."""
 
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from parity.judge.dtypes import float64_device
-from parity.judge.statistics import Gap
+from parity.judge.statistics import Distance
 from parity.report.tensors import is_gradient
 from parity.runners import tree
 from parity.runners.example import Example
 from parity.runners.request import ModuleCall
 from parity.runners.shards import Shard, furthest
+
+# A cache holds layers, which hold tensors; that of an encoder and a decoder holds two caches.
+_DEPTH = 3
 
 
 class Key(NamedTuple):
@@ -33,7 +37,7 @@ class NoiseEstimate:
     """What reruns of the reference on slightly perturbed values showed."""
 
     #: The worst error that rounding caused, or could have caused, in each tensor.
-    errors: dict[Key, Gap] = field(default_factory=dict)
+    errors: dict[Key, Distance] = field(default_factory=dict)
     #: Where integer outputs changed.
     unstable: dict[Key, Tensor] = field(default_factory=dict)
     #: How many reruns are still to be made.
@@ -62,11 +66,15 @@ class Result:
     #: Those tensors hold more numbers than the reference's unpaired weights do, so some may be
     #: derived from a paired weight that the side keeps and never uses.
     has_extra_trainable_weights: bool = False
+    #: How many more; None if that is not known.
+    extra_trainable_elements: int | None = None
     #: The side stores tensors that stand for none of the reference's.
     has_derived_weights: bool = False
     events: list[str] = field(default_factory=list)
     #: Those of the events that the side's own code called, each once.
     operators: list[str] = field(default_factory=list)
+    #: What the side's own Python computed and loaded. See `instructions.py`.
+    instructions: list[str] = field(default_factory=list)
     module_inputs: dict[ModuleCall, Example] = field(default_factory=dict)
     #: From a widened run. Dtypes that results came in even so: from NumPy, say, or a kernel.
     narrow_dtypes: list[str] = field(default_factory=list)
@@ -118,20 +126,25 @@ class Result:
                 self.tensors[Key("output", name)] = outputs[name].detach().clone()
             elif isinstance(leaf, str | bytes | torch.dtype):
                 self.others[name] = leaf if isinstance(leaf, str) else repr(leaf)
+            elif _is_cache(leaf) and (held := _tensors_in(leaf, name, _DEPTH)):
+                # Not outputs: they get no upstream gradient, and a side may lay them out otherwise.
+                floats = ((n, t) for n, t in held.items() if t.is_floating_point() and t.numel())
+                self.tensors |= {Key("cache", n): t.detach().clone() for n, t in floats}
             elif leaf is not None:
                 self.objects[name] = type(leaf).__name__
         return outputs
 
     def to_data(self) -> dict[str, Any]:
         tensors = {tuple(key): t if t is None else t.cpu() for key, t in self.tensors.items()}
-        return {name: value for name, value in vars(self).items() if value} | {"tensors": tensors}
+        stated = {name: value for name, value in vars(self).items() if value or type(value) is int}
+        return stated | {"tensors": tensors}
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any], device: torch.device) -> "Result":
         place = float64_device(device)
         tensors = {Key(*k): t if t is None else t.to(place) for k, t in data["tensors"].items()}
-        # Older bundles also hold `peaks`, which nothing reads now.
-        result = cls(tensors, **{k: v for k, v in data.items() if k not in ("tensors", "peaks")})
+        known = {each.name for each in fields(cls)} - {"tensors"}  # A bundle may hold others.
+        result = cls(tensors, **{name: value for name, value in data.items() if name in known})
         shards = tree.map_tensors(lambda _, tensor: tensor.to(place), result.shards)
         result.shards = {Key(*key): [Shard(*each) for each in own] for key, own in shards.items()}
         return result
@@ -146,8 +159,24 @@ def named_outputs(returned: object) -> dict[str, Any]:
     has_names = isinstance(returned, Mapping) or not isinstance(returned, tuple | list | Tensor)
     found: dict[str, Any] = {}
     for name, leaf in tree.leaves(returned, "" if has_names else "output"):
-        # A cache's layout is up to each implementation; the decode check tests what it holds.
-        opaque = hasattr(leaf, "__dlpack__") or callable(leaf) or "Cache" in type(leaf).__name__
-        inside = {} if opaque else tree.tensors(getattr(leaf, "__dict__", None), name)
+        inside = {} if _is_cache(leaf) else _tensors_in(leaf, name, _DEPTH)
         found |= inside or {name or "output": leaf}
+    return found
+
+
+def _is_cache(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
+
+
+def _tensors_in(value: object, name: str, depth: int) -> dict[str, Tensor]:
+    """Those among an object's attributes, and theirs."""
+    if hasattr(value, "__dlpack__") or callable(value) or not depth:
+        return {}
+    slots = (slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ()))
+    attributes = {slot: getattr(value, slot, None) for slot in slots} | getattr(
+        value, "__dict__", {}
+    )
+    found: dict[str, Tensor] = {}
+    for path, leaf in tree.leaves(attributes, name):
+        found |= {path: leaf} if isinstance(leaf, Tensor) else _tensors_in(leaf, path, depth - 1)
     return found

@@ -91,6 +91,8 @@ class Runner(ABC):
     dtype: torch.dtype
     seed: int
     train: bool = False
+    #: False to run in train mode with every dropout rate at 0.
+    dropout: bool = True
     #: It runs without TF32, unless it turns that on itself.
     full_precision: bool = False
     #: Its config and options, for the report; and its overrides of the training check's optimiser.

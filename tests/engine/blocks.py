@@ -13,6 +13,11 @@ def heads(tensor):
     return tensor.unflatten(-1, (HEADS, -1)).transpose(1, 2)
 
 
+def twin(function):
+    """The same function as other code. Two sides with the very same code prove nothing."""
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
 class Block(nn.Module):
     """Self-attention, a residual and a norm. `mask` is true at real positions."""
 

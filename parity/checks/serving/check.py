@@ -53,7 +53,7 @@ class _Check:
             reason = "it gave no log-probabilities of known tokens; start it with those allowed"
             raise SideError("candidate", "completion", Refusal(reason))
         self._judge(asked, None)
-        outcome.not_checked["logic below rounding"] = "a server computes in its own dtype"
+        outcome.leave_out("logic below rounding", "a server computes in its own dtype")
         if not self.prompts.echoes:
             outcome.notes.append(
                 "The server does not echo a prompt's log-probabilities, so parts of each prompt "
@@ -132,7 +132,7 @@ class _Check:
     def _check_text(self) -> None:
         try:
             if self.tokenizer is None:
-                self.outcome.not_checked["tokenisation"] = "the checkpoint has no tokenizer"
+                self.outcome.leave_out("tokenisation", "the checkpoint has no tokenizer")
             elif difference := tokenisation.in_text(self.server, self.tokenizer, self.texts):
                 self._fail(difference)
             else:
@@ -140,7 +140,7 @@ class _Check:
         except SideError as error:
             if not isinstance(error.cause, Rejected):
                 raise
-            self.outcome.not_checked["tokenisation"] = f"it takes no text: {describe(error)[:200]}"
+            self.outcome.leave_out("tokenisation", f"it takes no text: {describe(error)[:200]}")
 
     def _probe(self, name: str) -> ProbeResult:
         pair, outcome = self.pair, self.outcome
@@ -158,10 +158,10 @@ class _Check:
         except SideError as error:
             if not isinstance(error.cause, Rejected):
                 raise
-            outcome.not_checked[f"the probe {name}, on which it raised"] = describe(error)
+            outcome.leave_out(f"the probe {name}, on which it raised", describe(error))
             return ProbeResult(name=name, status="refused", detail=describe(error))
         if not ratios:
-            outcome.not_checked[f"the probe {name}"] = detail = "no known token came back"
+            outcome.leave_out(f"the probe {name}", detail := "no known token came back")
             return ProbeResult(name=name, status="not_applicable", detail=detail)
         return ProbeResult(
             name=name, status="pass", ratio=max(ratios.values()), detail="; ".join(ratios)

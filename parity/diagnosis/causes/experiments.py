@@ -23,7 +23,7 @@ from parity.diagnosis.failure import Failure, comparable, scales, sketches
 from parity.diagnosis.run_log import Values, record
 from parity.diagnosis.sketch import Sketch, sketch
 from parity.judge.dtypes import rounding_unit
-from parity.judge.statistics import Gap
+from parity.judge.statistics import Distance
 from parity.runners import tree
 from parity.runners.request import ModuleCall, Request
 from parity.runners.result import Key, Result
@@ -217,7 +217,7 @@ class Experiments:
         if self.failure.kind == "logic":
             return max(self.gap * _LEFT, min(_CONSTANTS, self.gap / 30))
         # What is left has to be the candidate's rounding, and so of the size that it may have.
-        limit = self.failure.precision_limit(Gap(1, 1), Gap())
+        limit = self.failure.precision_limit(Distance(1, 1), Distance())
         noise = limit.rms * math.sqrt(len(self._scales))
         # A kernel that rounds only its result leaves under one unit, however small the fault.
         unit = rounding_unit(self.failure.rounding) * math.sqrt(len(self._scales))

@@ -124,7 +124,7 @@ class ProcessRunner(Runner):
 
     @cached_property
     def _there(self) -> Remote:
-        names = "role", "train", "full_precision", "contract"
+        names = "role", "train", "dropout", "full_precision", "contract"
         return self.peer.make(_with_fields, self.carried, {n: getattr(self, n) for n in names})
 
     def _sendable(self, argument: Any) -> Any:

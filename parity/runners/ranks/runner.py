@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from parity.core.errors import Crash, Refusal, SideError
-from parity.judge.statistics import gap
+from parity.judge.statistics import distance
 from parity.runners.example import Example
 from parity.runners.ranks.group import Group, Lost
 from parity.runners.ranks.rank import Answer, Share
@@ -133,7 +133,7 @@ def _movement(before: Answer, after: Answer) -> float:
     pairs = ((shard, after.shards.get(key)) for key, shard in before.shards.items())
     values = [(a.values, b.values) for a, b in pairs if a and b]
     gaps = (
-        gap(a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)).rms if a.shape == b.shape else 1.0
+        distance(a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)).rms if a.shape == b.shape else 1.0
         for a, b in values
         if a is not None and b is not None
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from parity.core.errors import Refusal, SideError, SpecError, shown
 from parity.judge.dtypes import dtype_name
-from parity.judge.statistics import Gap
+from parity.judge.statistics import Distance
 from parity.report.schema import Environment
 from parity.runners.example import Example
 from parity.runners.recorded.bundle import read_bundle
@@ -49,7 +49,7 @@ class RecordedRunner(Runner):
             result.tensors = {k: t for k, t in result.tensors.items() if not k.is_gradient}
         errors, unstable = entry["looks"].get(run, ({}, {}))
         result.noise = NoiseEstimate(
-            {Key(*key): Gap(*gap) for key, gap in errors.items()},
+            {Key(*key): Distance(*gap) for key, gap in errors.items()},
             {Key(*key): where for key, where in unstable.items()},
         )
         return result

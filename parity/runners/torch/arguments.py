@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,6 @@ from parity.runners.example import Example
 from parity.runners.torch.copying import Function
 from parity.runners.torch.internals import before_compiling
 
-_CONSTANT_NAME = re.compile(r"mask|(^|[._])(cos|sin|freqs?|slopes?|alibi)($|[._])", re.IGNORECASE)
 _TOKEN_NAME = re.compile(r"(^|[._])(input_ids|tokens?|ids|idx|token_ids|x|input|src)$")
 _SAMPLE = 4096
 
@@ -28,6 +27,7 @@ def example_of(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
         name
         for position, (name, tensor) in enumerate(tensors.items())
         if _is_data(name, tensor.detach(), first=position == 0)
+        and not (position and _is_sine(tensor.detach(), tensors.values()))
     ]
     ready_made = [n for n in data if re.fullmatch(r"[qk]|query|key|queries|keys", n, re.IGNORECASE)]
     has_weights = next(module.parameters(), None) is not None
@@ -51,7 +51,7 @@ def positional_names(module: nn.Module, count: int, kwargs: Mapping[str, Any]) -
 
 def _is_data(name: str, tensor: Tensor, *, first: bool) -> bool:
     """Whether any other values like these would be as valid an input."""
-    if tensor.layout != torch.strided or tensor.is_nested or _CONSTANT_NAME.search(name):
+    if tensor.layout != torch.strided or tensor.is_nested:
         return False
     if not tensor.numel():
         return False
@@ -62,15 +62,41 @@ def _is_data(name: str, tensor: Tensor, *, first: bool) -> bool:
         return (
             tensor.dtype != torch.bool
             and (first or bool(_TOKEN_NAME.search(name)))
+            and not ("mask" in name.lower() and int(tensor.max()) <= 1)
             and (tensor.ndim > 0 and not _is_sorted(tensor))
         )
-    return first or not _is_structured(tensor)
+    return (first and "mask" not in name.lower()) or not _is_structured(tensor)
 
 
 def is_mask(name: str, tensor: Tensor) -> bool:
-    if "mask" in name.lower() or not tensor.numel() or not tensor.isfinite().all():
+    """It holds mask fill; or it is called a mask, and has no more values than one has."""
+    if not tensor.numel() or not tensor.isfinite().all() or mask_fill(tensor.detach()).any():
         return True
-    return bool(mask_fill(tensor.detach()).any())
+    return "mask" in name.lower() and len(tensor.detach().flatten()[:_SAMPLE].unique()) <= 2
+
+
+def _is_sine(tensor: Tensor, inputs: Iterable[Tensor]) -> bool:
+    """Whether another input is its cosine, or the other way round."""
+    if not tensor.is_floating_point() or tensor.numel() < 2:
+        return False
+    alike = (t for t in inputs if (t.shape, t.dtype) == (tensor.shape, tensor.dtype))
+    for other in alike:
+        radii = tensor.flatten()[:_SAMPLE].float().hypot(other.detach().flatten()[:_SAMPLE].float())
+        # Two roundings to bfloat16 move a radius by under 1%.
+        if 0 < float(radii.max()) < 1.02 * float(radii.min()) and not torch.equal(tensor, other):
+            return True
+    return False
+
+
+def _is_progression(tensor: Tensor) -> bool:
+    """Angles by position, frequencies or slopes: never negative, and in order along an axis."""
+    # Random values are in order by chance once in 20,000 times from this many on.
+    axes = (axis for axis, size in enumerate(tensor.shape) if tensor.numel() >= 8 and size > 1)
+    steps = (tensor.diff(dim=axis) for axis in axes)
+    return any(
+        step.any() and ((step >= 0).all() or (step <= 0).all()) and step.numel() >= 7
+        for step in steps
+    )
 
 
 def _is_sorted(tensor: Tensor) -> bool:
@@ -83,7 +109,7 @@ def _is_structured(tensor: Tensor) -> bool:
         return False
     values = tensor.flatten()[:_SAMPLE].float()
     low, high = float(tensor.min()), float(tensor.max())
-    if is_mask("", tensor):
+    if is_mask("", tensor) or ((low >= 0 or high <= 0) and _is_progression(tensor)):
         return True
     distinct = len(values.unique())
     if low < high and 2 * distinct <= min(len(values), 128) and (low == 0 or high == 0):

@@ -24,6 +24,7 @@ from parity.runners.torch.calls import Invocation, intercepted
 from parity.runners.torch.choices import FlippedChoices
 from parity.runners.torch.constants import RoundedConstants
 from parity.runners.torch.copying import distinct
+from parity.runners.torch.dropout import WithoutDropout
 from parity.runners.torch.gradients import WeightGradients, take_gradient
 from parity.runners.torch.half_products import fast_half_products
 from parity.runners.torch.internals import DispatchMode, is_compiled
@@ -66,6 +67,7 @@ class Instance:
     streamed: bool = False
     is_large: bool = False
     full_precision: bool = False
+    dropout: bool = True
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -90,6 +92,7 @@ class Instance:
             switched(self.switches),
             in_widened_run() if self.dtype == torch.float32 else nullcontext(),
             patched(self.patches),
+            nullcontext() if self.dropout or self._is_compiled else WithoutDropout(),
         ):
             yield
 
@@ -230,6 +233,7 @@ class Instance:
         )
         result.has_unmapped_gradients = foreign or unmapped > 0
         result.has_extra_trainable_weights = foreign or unmapped > unpaired
+        result.extra_trainable_elements = None if foreign else unmapped - unpaired
         for name in self.map.by_source:
             if self.plain[name].requires_grad:
                 result.tensors[Key("param_grad", name)] = gradients.found.get(name)

@@ -1,6 +1,6 @@
 """The candidate's modules under the reference's names, in the process where the candidate is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypedDict
 
@@ -39,6 +39,10 @@ class Matching(NamedTuple):
     outputs: Mapping[str, str]
     #: Of the reference's arguments, before any widening.
     dtypes: Mapping[str, torch.dtype]
+    #: Where the candidate has the same rows in another shape: its names for those inputs, and the
+    #: reference's shape of those outputs.
+    reshaped: Collection[str]
+    shapes: Mapping[str, Sequence[int]]
 
 
 class Parts:
@@ -70,8 +74,13 @@ class Parts:
             for call, each in calls.items()
         }
 
-    def has_same_code(self, name: str) -> bool:
+    def has_same_code(self, name: str, patches: bool = True) -> bool:
+        """With `patches`, any patch to a class or a function counts as other code."""
         same = own_fingerprint(self.plain[name]) == own_fingerprint(self.own[name])
+        return same and not (patches and self.instance.patches)
+
+    def has_same_parts(self, name: str) -> bool:
+        same = fingerprint(self.plain[name]) == fingerprint(self.own[name])
         return same and not self.instance.patches
 
     def alike(self, name: str) -> list[str]:
@@ -93,6 +102,7 @@ class Parts:
 
         def fill(name: str, tensor: Tensor) -> Tensor:
             source = values[matching.inputs[name]] if name in matching.inputs else tensor
+            source = source.reshape(tensor.shape) if name in matching.reshaped else source
             layouts = {(t.dtype, t.device, t.stride()) for t in (source, tensor)}
             if source.shape != tensor.shape:
                 return source.to(tensor)
@@ -100,7 +110,8 @@ class Parts:
 
         with without_modes():
             arguments = private_inputs(self._arguments[call].to(dtype=widened))[0].map(fill)
-        return selected(matching.outputs, module(*arguments.args, **arguments.kwargs))
+        outputs = selected(matching.outputs, module(*arguments.args, **arguments.kwargs))
+        return outputs | {n: outputs[n].reshape(shape) for n, shape in matching.shapes.items()}
 
 
 def part_runner(side: Runner, parts: Parts, name: str) -> Runner:

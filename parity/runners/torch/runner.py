@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -13,17 +13,19 @@ from torch import Tensor, nn
 from parity.judge.dtypes import float64_device
 from parity.runners.devices import current_device, seed_generators
 from parity.runners.example import cast
+from parity.runners.instructions import noting_instructions
 from parity.runners.isolation import Switches, switched
 from parity.runners.request import Request, Weights
 from parity.runners.result import Result
 from parity.runners.runner import Abilities, Runner, running
 from parity.runners.torch.copying import Template, is_plain, private_copy, set_mode
+from parity.runners.torch.dropout import zero_rates
 from parity.runners.torch.instance import Instance
 from parity.runners.torch.patches import Patches
 from parity.runners.torch.streaming import can_be_streamed
 from parity.runners.torch.weights.links import push
 from parity.runners.torch.weights.mapping import WeightMap, weights_of
-from parity.runners.tracing import traced
+from parity.runners.tracing import Trace, traced
 
 _ByDtype = dict[torch.dtype | None, Instance]
 
@@ -55,11 +57,14 @@ class TorchRunner(Runner):
         return self.run_on(instance, request)
 
     def run_on(self, instance: Instance, request: Request) -> Result:
-        if not request.trace:
-            return instance.run(request)
-        with traced() as trace:
+        with ExitStack() as stack:
+            trace = stack.enter_context(traced()) if request.trace else Trace()
+            instructions = (
+                stack.enter_context(noting_instructions()) if request.instructions else []
+            )
             result = instance.run(request)
         result.events, result.operators = trace.events, trace.operators
+        result.instructions = instructions
         return result
 
     def forget(self) -> None:
@@ -119,6 +124,8 @@ class TorchRunner(Runner):
                 self._capturing_patches() as patches,
             ):
                 module, weight_map = self._make(wanted)
+        if not self.dropout:
+            zero_rates(module)
         # A function may change settings only the first time that it is called.
         self.switches = self.switches | changed
         return Instance(
@@ -136,6 +143,7 @@ class TorchRunner(Runner):
             streamed=wanted.streamed,
             is_large=self.is_large or self.part_of_large,
             full_precision=self.full_precision,
+            dropout=self.dropout,
         )
 
     def _capturing_patches(self) -> AbstractContextManager[Patches]:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from parity.core.descriptors import Implementation
+from parity.judge.dtypes import rounding_unit
+from parity.judge.statistics import measure
 from parity.runners import tree
 from parity.runners.example import Example
 from parity.runners.inputs import snapshot
@@ -116,6 +118,18 @@ def derived_constants(side: Runner) -> list[int]:
     """The sizes of its tensors that stand for none of the reference's, and hold a single value."""
     derived = (t for name, t in side.instance().tensors.items() if name in side.weight_map.derived)
     return [tensor.numel() for tensor in derived if tensor.numel() and is_constant(tensor)]
+
+
+def uses_weight(side: Runner, request: Request, name: str) -> bool:
+    """Whether its outputs follow the tensors that it holds for this weight of the reference's."""
+    instance = side.instance(None, request.weights, fresh=True, writable=not side.is_streamed)
+    before = instance.run(request).outputs
+    for link in instance.map.by_source[name]:
+        if (tensor := instance.tensors.get(link.target.name)) is not None:
+            tensor.data = tensor.detach() / 2 + 0.25
+    moved = [measure(before[key], t) for key, t in instance.run(request).outputs.items()]
+    # Two calls of a sound kernel may differ by a few roundings.
+    return any(m.between.rms > 4 * rounding_unit(side.dtype) * m.size.rms for m in moved)
 
 
 def run_with_deviation(

@@ -11,6 +11,7 @@ from tests.engine.blocks import (
     NoFloat64,
     activations,
     block,
+    twin,
     variant,
 )
 
@@ -69,7 +70,7 @@ class SpeltOutNorm(torch.nn.Module):
     [
         (True, SpeltOutNorm(widen=False), "fail"),
         (True, torch.nn.RMSNorm(16, 1e-6, elementwise_affine=False), "pass"),
-        (False, SpeltOutNorm(widen=False), "pass"),
+        (False, twin(SpeltOutNorm(widen=False)), "pass"),
         (False, SpeltOutNorm(widen=True), "pass"),
     ],
 )
@@ -146,7 +147,7 @@ def test_activations_that_pass_through_bfloat16_fail(compare):
     ("reference", "candidate"),
     [
         (with_angles(lambda t: t), with_angles(two_parts)),
-        (with_angles(through_bfloat16), with_angles(through_bfloat16)),
+        (with_angles(through_bfloat16), twin(with_angles(through_bfloat16))),
         (lambda x: x + x.tanh() / 16, lambda x: x + through_bfloat16(x.tanh()) / 16),
         (
             with_angles(lambda t: t),

@@ -14,6 +14,7 @@ from tests.engine.blocks import (
     block,
     padding,
     scale_gradient,
+    twin,
     variant,
 )
 
@@ -174,7 +175,7 @@ def test_a_faint_leak_in_a_black_box_is_named(compare, probe, leak):
 
 def test_a_candidate_that_changes_its_input_fails(compare):
     assert "changes its input x" in compare(lambda x: x.relu(), torch.relu_, activations()).summary
-    assert compare(torch.relu_, torch.relu_, activations()).verdict == "pass"
+    assert compare(torch.relu_, twin(torch.relu_), activations()).verdict == "pass"
 
 
 @pytest.mark.parametrize("key", [lambda x: x.shape, id])

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import parity
-from tests.engine.blocks import Fused, NoFloat64, OnlyBfloat16, activations, block, variant
+from tests.engine.blocks import Fused, NoFloat64, OnlyBfloat16, activations, block, twin, variant
 
 
 @pytest.mark.parametrize(
@@ -52,8 +52,13 @@ def test_a_case_that_cannot_fail_is_inconclusive(compare, function, options, rea
     assert reason in report.summary
 
 
-def test_a_module_against_its_own_copy_passes_with_a_note(compare):
-    case = compare(block(), block(), activations()).cases[0]
+def test_a_module_against_its_own_copy_proves_nothing(compare):
+    report = compare(block(), block(), activations())
+    assert report.verdict == "inconclusive" and "the very same code" in report.summary
+
+
+def test_other_code_with_the_same_operators_passes_with_a_note(compare):
+    case = compare(block(), twin(block()), activations()).cases[0]
     assert case.verdict == "pass"
     assert "exactly the same operators" in case.notes[0]
 
@@ -75,7 +80,10 @@ def test_a_named_optimisation_that_fell_back_is_inconclusive(tmp_path):
 
 
 def test_modules_left_in_train_mode_are_compared_in_eval_mode(compare):
-    assert compare(block(dropout=0.5).eval(), block(dropout=0.5), activations()).verdict == "pass"
+    candidate = block(dropout=0.5)
+    candidate.register_forward_hook(lambda module, args, result: result)
+    case = compare(block(dropout=0.5), candidate, activations()).cases[0]
+    assert case.verdict == "pass" and "compared in eval mode" in case.notes[-1]
 
 
 @pytest.mark.parametrize(

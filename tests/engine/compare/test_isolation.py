@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.engine.blocks import activations, block
+from tests.engine.blocks import Fused, activations, block
 
 
 def test_the_callers_modules_tensors_and_settings_are_left_as_they_were(compare):
@@ -39,7 +39,7 @@ def test_the_callers_modules_tensors_and_settings_are_left_as_they_were(compare)
 def test_the_callers_autograd_and_autocast_state_do_not_weaken_the_check(compare, context):
     reference = block()
     with context():
-        case = compare(reference, copy.deepcopy(reference), activations(), probes="none").cases[0]
+        case = compare(reference, Fused(reference), activations(), probes="none").cases[0]
     assert (case.verdict, case.coverage.compared, case.tensors[0].dtype) == ("pass", 12, "float32")
 
 

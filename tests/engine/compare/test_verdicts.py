@@ -17,6 +17,7 @@ from tests.engine.blocks import (
     block,
     padding,
     scale_gradient,
+    twin,
     variant,
 )
 
@@ -208,7 +209,7 @@ def test_an_overflowing_reference_is_the_side_at_fault(compare):
 
 
 def test_nan_on_both_sides_is_not_agreement(compare):
-    report = compare(torch.log, torch.log, activations())
+    report = compare(torch.log, twin(torch.log), activations())
     assert report.verdict == "inconclusive"
     assert "not agreement" in report.summary
 
@@ -279,7 +280,7 @@ def test_tensors_inside_a_plain_object_and_complex_ones_are_compared(compare):
     def spectrum(x, change=lambda z: z):
         return x.sin(), types.SimpleNamespace(bins=change(torch.fft.rfft(x)))
 
-    assert compare(spectrum, spectrum, activations()).verdict == "pass"
+    assert compare(spectrum, twin(spectrum), activations()).verdict == "pass"
     report = compare(spectrum, lambda x: spectrum(x, torch.conj), activations())
     assert report.cases[0].failures[0].name == "output.1.bins"
 
@@ -332,7 +333,9 @@ def test_a_lossy_candidate_is_held_to_its_budget(compare, budget, verdict):
 
 
 def test_assert_parity_raises_with_the_report():
-    assert parity.assert_parity(torch.tanh, torch.tanh, args=(activations(),)).verdict == "pass"
+    assert (
+        parity.assert_parity(torch.tanh, twin(torch.tanh), args=(activations(),)).verdict == "pass"
+    )
     with pytest.raises(AssertionError, match="FAIL"):
         parity.assert_parity(torch.tanh, torch.sigmoid, args=(activations(),))
     with pytest.raises(AssertionError, match="INCONCLUSIVE"):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import parity
-from tests.engine.blocks import Fused, activations, block
+from tests.engine.blocks import Fused, activations, block, twin
 
 
 def mlp():
@@ -126,7 +126,7 @@ class Tied(nn.Module):
 
 def test_tied_unused_and_frozen_parameters(compare):
     reference, tokens = Tied(), torch.randint(20, (2, 6))
-    case = compare(reference, copy.deepcopy(reference), tokens).cases[0]
+    case = compare(reference, twin(copy.deepcopy(reference)), tokens).cases[0]
     assert case.verdict == "pass"
     assert [row.name for row in case.tensors] == ["output", "embed.weight"]
     untied = copy.deepcopy(reference)

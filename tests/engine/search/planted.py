@@ -3,6 +3,7 @@
 import torch
 
 import parity
+from tests.engine.blocks import twin
 
 
 def randn(*shape, seed=0):
@@ -12,7 +13,9 @@ def randn(*shape, seed=0):
 def found_by(probe, reference, candidate, args, **options):
     """The failing case of `candidate(True)`, which only the search finds. `candidate(False)` is
     its repair."""
-    repaired = parity.compare(reference, candidate(False), args, **options)
+    repair = candidate(False)
+    repair = repair if isinstance(repair, torch.nn.Module) else twin(repair)
+    repaired = parity.compare(reference, repair, args, **options)
     assert repaired.verdict == "pass", repaired.summary
     unsearched = {**options, "probes": "none", "diagnose": False}
     ordinary = parity.compare(reference, candidate(True), args, **unsearched)

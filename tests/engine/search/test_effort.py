@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import parity
+from tests.engine.blocks import twin
 from tests.engine.search.planted import found_by, randn
 from tests.engine.search.test_sizes import blocked_norm, rms_norm
 
@@ -22,7 +23,7 @@ def test_more_effort_makes_more_calls():
 def test_the_quick_effort_says_what_it_left_and_still_finds_a_block_size():
     args = randn(6, 64), randn(64)
     found_by("widths", rms_norm, blocked_norm, args, effort="quick", diagnose=False)
-    assert "most probes" in parity.compare(rms_norm, rms_norm, args, effort="quick").summary
+    assert "most probes" in parity.compare(rms_norm, twin(rms_norm), args, effort="quick").summary
 
 
 def test_a_fault_with_two_triggers_needs_the_thorough_effort():

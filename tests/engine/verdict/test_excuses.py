@@ -93,6 +93,7 @@ def test_dropout_hides_no_running_statistic(compare, dropout_first, momentum, ve
     )
     candidate = copy.deepcopy(reference)
     candidate[1 + dropout_first].momentum = momentum
+    candidate.append(nn.Identity())
     report = compare(reference, candidate, torch.randn(32, 16), mode="train", probes="none")
     assert report.verdict == verdict, report.summary
 

@@ -5,7 +5,7 @@ import torch
 from parity.checks import Check
 from parity.checks.outcome import Outcome
 from parity.diagnosis.causes import Cause
-from parity.diagnosis.causes.lab import Hypothesis, Lab
+from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.operations import Alteration
 from parity.plugins import Example, Family, Implementation, Model, Probe, Settings, Trial
 
@@ -50,11 +50,11 @@ def small(pair, settings):
     return outcome
 
 
-def sine_for_cosine(lab: Lab):
+def sine_for_cosine(experiments: Experiments):
     def is_cosine(op):
         return op.name == "cos"
 
-    for site in lab.sites(is_cosine):
+    for site in experiments.sites(is_cosine):
         change = Alteration(is_cosine, lambda op: op.args[0].sin(), site.numbers)
         yield Hypothesis("it takes a sine", change)
 
