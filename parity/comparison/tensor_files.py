@@ -1,18 +1,18 @@
 """Users' own inputs and upstream gradients, from safetensors or npz. Pickle is never read."""
 
+import math
 import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
-from safetensors import SafetensorError
+from numpy.lib import format as npy
 from safetensors.torch import load_file
 from torch import Tensor
 
 from parity.comparison.model import Model
-from parity.core.errors import SpecError, describe, unknown_name
+from parity.core.errors import SpecError, describe, shown, unknown_name
 from parity.runners.example import Example
 
 # What an npz file may unpack to; a compressed one can claim a thousand times its size.
@@ -32,7 +32,7 @@ def read_tensors(path: str, field: str) -> dict[str, Tensor]:
             raise _unreadable(path, field, "it is neither safetensors nor npz")
     except SpecError:
         raise
-    except (OSError, ValueError, TypeError, EOFError, SafetensorError, zipfile.BadZipFile) as error:
+    except Exception as error:  # The readers raise all kinds of errors on a damaged file.
         raise _unreadable(path, field, describe(error)) from None
     if not tensors:
         raise SpecError.at(field, f"{Path(path).name} holds no tensor.")
@@ -50,13 +50,37 @@ def _unreadable(path: str, field: str, reason: str) -> SpecError:
 def _read_npz(path: str, field: str) -> dict[str, Tensor]:
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
-    if any(not member.filename.endswith(".npy") for member in members):
-        raise _unreadable(path, field, "it is a pickle from torch.save, which could run code")
-    if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
-        raise SpecError.at(field, f"It unpacks to over the limit of {MAX_UNPACKED_BYTES:,} bytes.")
-    with numpy.load(path, allow_pickle=False) as arrays:
-        native = {name: a.astype(a.dtype.newbyteorder("=")) for name, a in arrays.items()}
-    return {name: torch.from_numpy(array) for name, array in native.items()}
+        if any(member.filename.endswith("data.pkl") for member in members):
+            raise _unreadable(path, field, "it is a pickle from torch.save, which could run code")
+        if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
+            raise _unreadable(
+                path, field, f"it unpacks to over the limit of {MAX_UNPACKED_BYTES:,} bytes"
+            )
+        tensors = {}
+        for member in members:
+            try:
+                tensors[member.filename.removesuffix(".npy")] = _read_array(archive, member)
+            except Exception as error:
+                reason = (
+                    f"its member {shown(member.filename)} is not a sound array ({describe(error)})"
+                )
+                raise _unreadable(path, field, reason) from None
+    return tensors
+
+
+def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Tensor:
+    with archive.open(member) as file:
+        # numpy would allocate whatever the header claims.
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        claimed, held = math.prod(shape) * dtype.itemsize, member.file_size - file.tell()
+        # With bytes left unread, the archive's checksum would not be checked.
+        if claimed != held and not dtype.hasobject:
+            raise ValueError(f"it claims {claimed:,} bytes and holds {held:,}")
+        file.seek(0)
+        array = npy.read_array(file, allow_pickle=False)
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
 
 
 def with_inputs(model: Model, example: Example, loaded: dict[str, Tensor]) -> Example:
