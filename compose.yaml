@@ -1,5 +1,6 @@
 # The API, Postgres and workers. docs/service.md has the steps; in short:
 #   echo "POSTGRES_PASSWORD=$(openssl rand -hex 24)" > .env
+#   echo "PARITY_SECRET_KEY=$(openssl rand -hex 32)" >> .env
 #   docker compose run --rm api token create admin --scope admin
 #   docker compose up --detach       # with --profile gpu for a CUDA worker too
 name: parity
@@ -25,6 +26,12 @@ x-worker: &worker
   <<: *parity
   command: [worker]
   volumes: ["cache:/home/parity/.cache"]
+  # Docker's defaults forbid the sandbox that commits and uploaded code run in: see docs/sandbox.md.
+  security_opt:
+    - no-new-privileges:true
+    - seccomp=unconfined
+    - apparmor=unconfined
+    - systempaths=unconfined
   # Longer than PARITY_DRAIN_TIMEOUT, after which a worker gives its jobs back.
   stop_grace_period: 75s
 

@@ -1,12 +1,8 @@
-# Adds to compose.yaml what uploaded code needs. docs/sandbox.md has the reasons.
+# Added to compose.yaml, this lets users send code, which runs in the sandbox: see docs/sandbox.md.
 x-uploads: &uploads
   environment: {PARITY_RUN_UPLOADS: "true"}
 
-x-worker: &worker
-  <<: *uploads
-  security_opt: [seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
-
 services:
   api: *uploads
-  worker: *worker
-  gpu-worker: *worker
+  worker: *uploads
+  gpu-worker: *uploads

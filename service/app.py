@@ -1,5 +1,6 @@
 """The web application: the API and the dashboard, put together and served by uvicorn."""
 
+import math
 import socket
 from typing import Any
 
@@ -18,6 +19,7 @@ from .api.waiting import Waiters
 from .context import Service
 from .dashboard.mount import mount_dashboard
 from .errors import SetupError
+from .logs import log
 from .settings import is_loopback
 from .web.problems import ProblemDetails, add_handlers
 
@@ -48,6 +50,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.state.waiters = Waiters(service)
     app.state.metrics = make_registry(service)
+    app.state.stored_at = -math.inf
     add_handlers(app)
     app.add_middleware(TimeRequests, registry=app.state.metrics)
     for part in (jobs, repro, uploads, models, operations):
@@ -60,11 +63,8 @@ def create_app(service: Service) -> FastAPI:
 class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         with service.database.read() as connection:
-            if not is_loopback(service.settings.host) and not tokens_in_use(connection):
-                raise SetupError(
-                    f"Serving on {service.settings.host} would let anyone on the network run jobs. "
-                    "First make a token with `parity token create NAME --scope admin`."
-                )
+            if not tokens_in_use(connection):
+                _without_tokens(service)
         self._app = create_app(service)
         config = uvicorn.Config(
             self._app, log_config=None, access_log=False, timeout_graceful_shutdown=5
@@ -74,3 +74,16 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._app.state.waiters.close()
         await super().shutdown(sockets)
+
+
+def _without_tokens(service: Service) -> None:
+    settings, advice = service.settings, "`parity token create NAME --scope admin`"
+    if not is_loopback(settings.host):
+        raise SetupError(
+            f"Serving on {settings.host} would let anyone on the network run jobs. "
+            f"First make a token with {advice}."
+        )
+    if settings.is_local:
+        log.info("Open to everyone on this machine: %s has no token", service.database.name)
+    else:
+        log.warning("With PARITY_PUBLIC_URL, only webhooks work until there is a token: %s", advice)

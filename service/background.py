@@ -9,6 +9,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from .context import Service
 from .forges.deliveries import resume_deferred
 from .forges.statuses import send_statuses
+from .jobs.retention import delete_abandoned_uploads
 from .logs import log
 from .notify.callbacks import send_callbacks
 from .settings import WebhookSettings
@@ -20,13 +21,14 @@ from .store.tables import deliveries, messages
 _KEPT = timedelta(days=30)
 
 
-def start_webhook_tasks(
+def start_background_tasks(
     service: Service, settings: WebhookSettings, stopped: threading.Event
 ) -> None:
     # Separate threads, so that a slow receiver of callbacks cannot delay a commit's status.
     repeat(0.5, stopped, lambda: send_statuses(service))
     repeat(0.5, stopped, lambda: send_callbacks(service, settings))
     repeat(2, stopped, lambda: resume_deferred(service))
+    repeat(60, stopped, lambda: delete_abandoned_uploads(service))
     repeat(3600, stopped, lambda: _delete_old_webhooks(service))
 
 

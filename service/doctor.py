@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from sqlalchemy import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
 from parity.core.errors import unknown_name
@@ -24,13 +23,13 @@ from .errors import SetupError
 from .isolation.processes import WarmParent, job_environment
 from .isolation.supervisor import Supervisor
 from .jobs.routing import live_workers
-from .settings import Settings, WebhookSettings, is_loopback, read_settings
+from .settings import Settings, WebhookSettings, read_settings
 from .store.database import Database, reason
 from .store.tables import jobs
-from .store.vault import NO_KEY, WRONG_KEY, Vault, is_encrypted, stored_secrets
+from .store.vault import missing_key, without_key
 from .worker.local import run_locally
 from .worker.machine import job_memory, job_threads
-from .worker.sandboxes import base_sandbox, sandbox_problem, sandboxes_for
+from .worker.sandboxes import base_sandbox, sandbox_problem, sandboxes_for, without_sandbox
 
 # Read by the command line and by the engine.
 _OTHER_VARIABLES = ("PARITY_SERVER", "PARITY_TOKEN", "PARITY_CACHE_DIR", "PARITY_INFERENCE_KEY")
@@ -102,33 +101,25 @@ def _database(settings: Settings) -> Iterator[Observation]:
                     has_tokens = tokens_in_use(connection)
                     workers = live_workers(Service(settings, database), connection)
                     yield Observation("ok", "database", f"{database.name} answers.")
-                    yield from _secrets(connection)
+                    if unreadable := without_key(connection):
+                        yield Observation("problem", "secrets", missing_key(unreadable))
                     count = f"{plural(len(workers), 'worker')} taking jobs."
                     yield Observation("ok" if workers else "note", "workers", count)
         except (SetupError, SQLAlchemyError) as error:
             yield Observation("problem", "database", f"{reason(error)}.")
             return
-    if has_tokens or is_loopback(settings.host):
+    if has_tokens or settings.is_local:
         yield Observation("ok", "access", "Tokens are needed." if has_tokens else "Loopback only.")
     else:
-        advice = f"Serving on {settings.host} needs a token: `parity token create NAME`."
+        advice = f"Serving {settings.base_url} needs a token: `parity token create NAME`."
         yield Observation("problem", "access", advice)
-
-
-def _secrets(connection: Connection) -> Iterator[Observation]:
-    stored, vault = stored_secrets(connection), Vault.of(connection)
-    if any(is_encrypted(vault.decrypt(text)) for text in stored):
-        yield Observation("problem", "secrets", WRONG_KEY)
-    elif stored and not vault.ciphers:
-        yield Observation("note", "secrets", NO_KEY)
 
 
 def _sandbox(settings: Settings) -> Iterator[Observation]:
     if problem := sandbox_problem(settings):
-        status: Literal["problem", "note"] = "problem" if settings.run_uploads else "note"
-        yield Observation(
-            status, "sandbox", f"{problem} Uploaded code needs it, and webhooks use it."
-        )
+        hooks = settings.sandbox != "off" and read_settings(WebhookSettings).webhook_secret
+        status: Literal["problem", "note"] = "problem" if settings.run_uploads or hooks else "note"
+        yield Observation(status, "sandbox", without_sandbox(settings, problem))
         return
     spec, sandbox = specs_from_data([_TEST_SPEC | {"candidate": "fused"}]), base_sandbox(settings)
     with closing(WarmParent(sandbox.environment)) as parent:

@@ -12,7 +12,7 @@ from .context import Service
 from .errors import SetupError
 from .isolation.processes import WarmParent
 from .logs import log
-from .store.vault import NO_KEY, WRONG_KEY, Vault, is_encrypted, stored_secrets
+from .store.vault import missing_key, without_key
 
 _EXIT_SECONDS = 3
 
@@ -28,11 +28,12 @@ class Process:
         self.failure: BaseException | None = None
         self.server = self.worker = None
         with service.database.read() as connection:
-            stored, vault = stored_secrets(connection), Vault.of(connection)
-        if any(is_encrypted(vault.decrypt(text)) for text in stored):
-            raise SetupError(WRONG_KEY)
-        if not all(map(is_encrypted, stored)):
-            log.warning(NO_KEY)
+            unreadable = without_key(connection)
+        # Among several machines, this one would take commits that the others can fetch.
+        if unreadable and not service.database.is_sqlite:
+            raise SetupError(missing_key(unreadable))
+        if unreadable:
+            log.warning("%s Until then their commits wait.", missing_key(unreadable))
         if listener:
             from .app import Server
 

@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -65,7 +66,7 @@ class Settings(Variables):
     secret_key: Annotated[list[Key], NoDecode, _split_on(",")] = []
     #: Whether files attached to a spec are run, which is always in a sandbox.
     run_uploads: bool = False
-    #: `auto`: commits from webhooks run in a sandbox where there is one.
+    #: `auto`: commits from webhooks run in a sandbox, and are refused where there is none.
     sandbox: Literal["auto", "off"] = "auto"
     #: Where a submitted spec may name code and files. Relative paths start at the first.
     allowed_folders: Folders = []
@@ -83,8 +84,6 @@ class Settings(Variables):
     #: In a sandbox. Threads count too, and torch and its compiler start a few for each core.
     job_processes: int = Field(default=1024, ge=16)
     job_disk: Size = ByteSize(4 * 2**30)
-    #: It has no effect, and is accepted because earlier releases had a cache of results.
-    cache_size: ByteSize = ByteSize(2 * 2**30)
     #: Extra environment variables to pass to job processes, such as HF_TOKEN.
     job_variables: Names = []
     #: Silence after which a worker counts as dead. It outlasts a database restart or a busy host.
@@ -102,6 +101,11 @@ class Settings(Variables):
     def database_file(self) -> Path:
         """The database, unless `database_url` names another."""
         return self.data_dir.expanduser().absolute() / "parity.db"
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only this machine is meant to reach the service, so that it may need no token."""
+        return is_loopback(self.host) and is_loopback(host_name(self.base_url))
 
     @property
     def base_url(self) -> str:
@@ -136,6 +140,14 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def host_name(url: str) -> str:
+    """Empty if it has none."""
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
 
 
 Group = TypeVar("Group", bound=BaseSettings)

@@ -1,15 +1,16 @@
 """Routes under /v1/hooks: the forges' webhooks, and the log of messages in and out."""
 
+import asyncio
 import threading
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Annotated
+from typing import IO, Annotated
 
 from fastapi import APIRouter, BackgroundTasks, FastAPI, Query, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
-from ..background import start_webhook_tasks
+from ..background import start_background_tasks
 from ..context import Service
 from ..forges import approval, deliveries
 from ..forges.protocols import FORGES
@@ -20,10 +21,12 @@ from ..settings import WebhookSettings, read_settings
 from ..store.records import Job
 from ..web.guard import Admin, CurrentService, Reader
 from ..web.problems import documented
-from ..web.requests import Page, StrictQuery, read_body
+from ..web.requests import IN_MEMORY_BYTES, Page, StrictQuery, body_file
 
 # Neither GitHub nor GitLab sends more.
 _MAX_BODY_BYTES = 25 * 2**20
+# For large bodies: anyone can send them, and each is in memory while its signature is checked.
+_ONE_AT_A_TIME = ThreadPoolExecutor(1)
 
 operations = APIRouter(responses=documented(401, 403, 422, 503))
 
@@ -45,7 +48,7 @@ def hooks_router(service: Service) -> APIRouter:
     @asynccontextmanager
     async def sending(_: FastAPI) -> AsyncIterator[None]:
         stopped = threading.Event()
-        start_webhook_tasks(service, settings, stopped)
+        start_background_tasks(service, settings, stopped)
         yield
         stopped.set()
 
@@ -64,15 +67,18 @@ def _add_hook(router: APIRouter, service: Service, settings: WebhookSettings, fo
         description="Needs no token: the delivery's signature authenticates it.",
         response_description="Stored. `detail` says why nothing new runs.",
         responses={202: {"model": deliveries.Delivery, "description": "Stored, and it will run."}}
-        | documented(400, 401, 403, 413, 503),
+        | documented(400, 401, 403, 413, 503, 507),
     )
     async def hook(
         request: Request, response: Response, afterwards: BackgroundTasks
     ) -> deliveries.Delivery:
-        body = await read_body(request, _MAX_BODY_BYTES, "a webhook")
-        delivery = await run_in_threadpool(
-            deliveries.receive, service, settings, forge, request.headers, body
-        )
+        def receive(file: IO[bytes]) -> deliveries.Delivery:
+            file.seek(0)
+            return deliveries.receive(service, settings, forge, request.headers, file.read())
+
+        async with body_file(request, _MAX_BODY_BYTES, "a webhook") as file:
+            threads = _ONE_AT_A_TIME if file.tell() > IN_MEMORY_BYTES else None
+            delivery = await asyncio.get_running_loop().run_in_executor(threads, receive, file)
         if delivery.outcome in ("queued", "deferred"):
             response.status_code = 202
             afterwards.add_task(dispatch, service)

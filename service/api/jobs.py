@@ -74,7 +74,7 @@ _FORM = {
     response_model=JobDetail,
     response_description="Accepted, and not ended yet.",
     responses={200: {"model": JobDetail, "description": "It ended within `wait`."}}
-    | documented(409, 413, 429),
+    | documented(409, 413, 429, 507),
     openapi_extra={
         "requestBody": {
             "required": True,

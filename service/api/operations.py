@@ -1,5 +1,6 @@
 """Routes for whoever runs the service."""
 
+import time
 from typing import Literal
 
 import sqlalchemy as sa
@@ -13,11 +14,14 @@ from parity import __version__
 from ..errors import ApiError
 from ..jobs.routing import list_workers
 from ..store.records import WorkerRow
+from ..store.space import check_can_store
 from ..store.tables import jobs
 from ..web.guard import CurrentService, Reader
 from ..web.problems import documented
 
 router = APIRouter(tags=["operations"])
+# /readyz needs no token, so it must not write as often as anyone asks.
+_WRITE_SECONDS = 1
 
 
 class Health(BaseModel):
@@ -34,10 +38,18 @@ async def live() -> Health:
 
 @router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", responses=documented(503))
-def ready(service: CurrentService) -> Health:
-    """The database answers, and this process's worker, if it has one, is taking jobs."""
+def ready(request: Request, service: CurrentService) -> Health:
+    """The database takes writes, no disk is full, and this process's worker, if it has one, is
+    taking jobs."""
+    state = request.app.state
     with service.database.read() as connection:
         connection.execute(sa.select(jobs.c.number).limit(1)).all()
+    if time.monotonic() - state.stored_at > _WRITE_SECONDS:
+        try:
+            check_can_store(service.database)
+        except ApiError as full:
+            raise ApiError(503, full.code, full.detail, {"Retry-After": "60"}) from None
+        state.stored_at = time.monotonic()
     if service.worker_ready and not service.worker_ready.is_set():
         raise ApiError(503, "starting", "The worker is still starting.", {"Retry-After": "1"})
     return Health()

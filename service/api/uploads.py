@@ -1,6 +1,5 @@
 """The route that takes users' files."""
 
-import tempfile
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
@@ -11,7 +10,7 @@ from ..errors import ApiError
 from ..store.uploads import Upload, store_upload
 from ..web.guard import CurrentService, Submitter
 from ..web.problems import documented
-from ..web.requests import StrictQuery, body_chunks
+from ..web.requests import StrictQuery, body_file
 
 router = APIRouter(tags=["uploads"], responses=documented(401, 403, 413, 422, 503, 507))
 _BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
@@ -36,13 +35,8 @@ async def upload(
         detail = "Send the file as the whole body, not as a form: curl --data-binary @FILE."
         raise ApiError(422, "invalid-request", detail)
     limit = service.settings.max_upload_size
-    try:
-        with tempfile.TemporaryFile() as file:
-            async for chunk in body_chunks(request, limit, "an upload (PARITY_MAX_UPLOAD_SIZE)"):
-                await run_in_threadpool(file.write, chunk)
-            if not file.tell():
-                raise ApiError(422, "invalid-request", "The body is empty. Send the file's bytes.")
-            file.seek(0)
-            return await run_in_threadpool(store_upload, service.database, file, query.name)
-    except OSError as error:
-        raise ApiError(507, "disk-full", f"Cannot store the upload: {error.strerror}.") from None
+    async with body_file(request, limit, "an upload (PARITY_MAX_UPLOAD_SIZE)") as file:
+        if not file.tell():
+            raise ApiError(422, "invalid-request", "The body is empty. Send the file's bytes.")
+        file.seek(0)
+        return await run_in_threadpool(store_upload, service.database, file, query.name)

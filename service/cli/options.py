@@ -1,7 +1,6 @@
 """Options that several commands take."""
 
 import sys
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,33 +43,38 @@ def check_output(output: Path) -> None:
         raise SetupError(f"--output: Cannot write {output}. Name a file in a folder that exists.")
 
 
-def service_at(data_dir: Path | None, *, create: bool = True, anew: bool = False) -> "Service":
-    """For commands that work on the store directly. `anew`: a new one is what is wanted."""
+def service_at(
+    data_dir: Path | None, *, create: bool = True, anew: bool = False, same_port: bool = False
+) -> "Service":
+    """For commands that work on the store directly. `anew`: a new one is what is wanted.
+
+    Raises `SetupError` if no running service uses the database, and it seems that one was meant:
+    any, if the database was not named; or, with `same_port`, one on the port of these settings.
+    """
     from ..settings import Settings, read_settings
     from ..startup import open_service
+    from ..store.database import Database
+    from .running import running_services
 
     settings = read_settings(Settings, data_dir=data_dir)
-    if not anew and settings.database_url is None and not settings.database_file.exists():
-        folder, named = settings.database_file.parent, "data_dir" in settings.model_fields_set
-        if not create or (not named and _is_serving_elsewhere()):
+    if anew:
+        return open_service(settings)
+    folder = settings.database_file.parent
+    is_new = settings.database_url is None and not settings.database_file.exists()
+    advice = "Name the service's with --data-dir or PARITY_DATABASE_URL."
+    if is_new and not create:
+        raise SetupError(f"There is no database in {folder}. {advice}")
+    named = settings.database_url is not None or "data_dir" in settings.model_fields_set
+    if same_port or not named:
+        database = None if is_new else Database(settings)
+        running = running_services(database, wait=not (named or is_new))
+        meant = [each for each in running if not named or settings.port in (each.ports or ())]
+        if meant and not any(each.uses_database for each in running):
+            other = "set PARITY_PORT to its port" if named else "name its database"
             raise SetupError(
-                f"There is no database in {folder}. Name the service's with --data-dir or "
-                "PARITY_DATABASE_URL." + " To start a new one, name its folder." * create
+                f"Nothing was done: the running service, {meant[0]}, does not use "
+                f"{database.name if database else folder}. {advice} For a second service, {other}."
             )
-        print(
-            f"warning: Creating a new database in {folder}. A service that is already running "
-            "does not use it: name that one's with --data-dir or PARITY_DATABASE_URL.",
-            file=sys.stderr,
-        )
+    if is_new:
+        print(f"warning: Creating a new database in {folder}.", file=sys.stderr)
     return open_service(settings)
-
-
-def _is_serving_elsewhere() -> bool:
-    """A token that is made in another database would leave that service open."""
-    import psutil
-
-    def serves(words: list[str]) -> bool:
-        return any(Path(a).name.startswith("parity") and b == "serve" for a, b in pairwise(words))
-
-    running = (each.info for each in psutil.process_iter(["cmdline", "cwd"]))
-    return any(serves(each["cmdline"] or []) and each["cwd"] != str(Path.cwd()) for each in running)

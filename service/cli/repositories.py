@@ -66,7 +66,7 @@ def add(
     from ..forges.app_tokens import app_login
     from ..forges.repositories import Repository, default_api_url, find_repository, register
     from ..notify.callbacks import check_callback
-    from ..store.vault import NO_KEY
+    from ..worker.sandboxes import NO_SANDBOX, check_runs_commits
 
     if callback is not None:
         with _as_usage():
@@ -92,12 +92,13 @@ def add(
     if app_id:
         app_login(repository)
     service = service_at(data_dir)
+    checked = check_runs_commits(service, repository.labels)
     with service.database.write() as connection:
         earlier = find_repository(connection, name)
         network = bool(earlier and earlier.network) if network is None else network
         register(connection, repository.model_copy(update={"network": network}))
-    if not service.settings.secret_key:
-        print(f"warning: {NO_KEY}", file=sys.stderr)
+    if not checked:
+        print(f"warning: No worker for it is running yet. {NO_SANDBOX}", file=sys.stderr)
     secret = "its own secret" if secret_file else "the service's PARITY_WEBHOOK_SECRET"
     print(
         f"Registered {name} in {service.database.name}.\n"

@@ -1,12 +1,15 @@
 """`parity token`."""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..access.scopes import Scope
 from .options import DataDir, service_at
+
+if TYPE_CHECKING:
+    from ..store.database import Database
 
 tokens = typer.Typer(help="Make, list and revoke API tokens.", no_args_is_help=True)
 Name = Annotated[str, typer.Argument(help="Who or what uses it.")]
@@ -23,9 +26,10 @@ def create(
     """Print a new token. From the first one on, every request needs a token."""
     from ..access.tokens import create_token
 
-    database = service_at(data_dir).database
+    database = service_at(data_dir, same_port=True).database
     print(create_token(database, name, scope))
     print(f"Only its digest is kept, in {database.name}: copy it now.", file=sys.stderr)
+    _say_where_it_applies(database)
 
 
 @tokens.command("list")
@@ -43,4 +47,18 @@ def revoke(name: Name, data_dir: DataDir = None) -> None:
     """Stop a token, and the dashboard sessions opened with it, from working."""
     from ..access.tokens import revoke_token
 
-    revoke_token(service_at(data_dir, create=False).database, name)
+    database = service_at(data_dir, create=False, same_port=True).database
+    revoke_token(database, name)
+    _say_where_it_applies(database)
+
+
+def _say_where_it_applies(database: "Database") -> None:
+    from .running import running_services
+
+    running = running_services(database)
+    lines = [f"This applies at once to {each}." for each in running if each.uses_database] or [
+        f"warning: This does not apply to {each}, which was not found to use this database."
+        for each in running
+    ]
+    later = f"It applies to any service that is started on {database.name}, and to no other."
+    print(*lines or [later], sep="\n", file=sys.stderr)

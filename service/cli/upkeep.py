@@ -37,6 +37,8 @@ def backup(file: File, data_dir: DataDir = None) -> None:
 
     database = service_at(data_dir, create=False).database
     print(f"Wrote {plural(back_up(database, file), 'job')} from {database.name} to {file}.")
+    if (key := database.vault.file) and key.exists():
+        print(f"It lacks the key to the repositories' tokens. Keep a copy of {key} apart from it.")
 
 
 def restore(file: File, data_dir: DataDir = None) -> None:
@@ -44,9 +46,13 @@ def restore(file: File, data_dir: DataDir = None) -> None:
     from parity.report.summary import plural
 
     from ..store import backup
+    from ..store.vault import missing_key, without_key
 
     database = service_at(data_dir, anew=True).database
     print(f"Restored {plural(backup.restore(database, file), 'job')} to {database.name}.")
+    with database.read() as connection:
+        if unreadable := without_key(connection):
+            print(missing_key(unreadable))
 
 
 def prune(

@@ -7,7 +7,7 @@ import jwt
 
 from ..errors import ApiError, SetupError
 from ..notify.exchange import ask
-from ..store.vault import WRONG_KEY, is_encrypted
+from ..store.vault import is_encrypted, missing_key
 from .repositories import Repository
 
 # A fetch or a status must not outlive the token that it started with.
@@ -21,7 +21,7 @@ _minted: dict[tuple[str, ...], tuple[str, float]] = {}
 def token_for(repository: Repository) -> str:
     """Raises what `ask` raises, and `ApiError` if the token cannot be decrypted."""
     if is_encrypted(secret := repository.token.get_secret_value()):
-        raise ApiError(503, "wrong-secret-key", WRONG_KEY)
+        raise ApiError(503, "wrong-secret-key", missing_key([repository.name]))
     if repository.app_id is None:
         return secret
     key = repository.api_url, repository.key, repository.app_id, secret

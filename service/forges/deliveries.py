@@ -1,7 +1,6 @@
 """Verifies a webhook delivery, and stores it in one transaction with the job that it starts."""
 
 import hashlib
-import json
 from datetime import datetime
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..store.columns import now
 from ..store.records import Record
 from ..store.tables import deliveries, jobs
 from .changes import Decision, DeliveryOutcome, cancel_unfinished, close, decide
+from .payloads import parse_payload
 from .protocols.base import Change, Closed, Dequeued, Event, Forge, Headers, Ignored, json_text
 from .repositories import Repository, find_repository, own_secrets
 from .source import Source
@@ -47,7 +47,7 @@ def receive(
     # every secret now, and check below that the repository's own is among those that match.
     matching = _matching_secrets(service, forge, headers, body, default or None)
     text = json_text(body)
-    payload = _parse(text)
+    payload = parse_payload(text)
     event = headers.get(forge.event_header) or headers.get("x-github-event", "")
     name = forge.repository_name(payload)
     columns: dict[str, Any] = {
@@ -133,18 +133,6 @@ def _not_authentic(forge: Forge) -> ApiError:
         f"The signature or token is missing or wrong. Give the webhook on {forge.title} the secret "
         "that the repository is registered with.",
     )
-
-
-def _parse(text: bytes) -> dict[str, Any]:
-    try:
-        payload = json.loads(text)
-    except (ValueError, RecursionError):
-        payload = None
-    if not isinstance(payload, dict):
-        raise ApiError(
-            400, "bad-payload", "The body is not a JSON object, or a form with one as `payload`."
-        )
-    return payload
 
 
 def _read(forge: Forge, event: str, payload: dict[str, Any]) -> Event:

@@ -46,7 +46,9 @@ def fetch_specs(service: Service, job: Job, folder: Path) -> Fetched:
     # To wait for what no worker allows would hide the mistake, so that is left to be refused.
     hosts = [h for h in needs.hosts if any(is_listed(h, offer.hosts) for offer in offers)]
     paths = [p for p in needs.paths if any(offers_path(offer, p) for offer in offers)]
-    return Fetched(specs, Access(paths=paths, hosts=hosts), repository.network)
+    suited = [offer for offer in offers if set(repository.labels) <= set(offer.labels)]
+    commits = any(offer.commits for offer in suited)
+    return Fetched(specs, Access(paths=paths, hosts=hosts, commits=commits), repository.network)
 
 
 def read_checkout_specs(

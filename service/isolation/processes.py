@@ -18,10 +18,11 @@ from pathlib import Path
 import psutil
 
 from . import WARM_UP
+from .scratch import scratch_bytes
 
 # The variables that torch, its compilers and the hub's client read. Others may hold secrets.
 _PASSED = re.compile(
-    r"PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|CC|CXX|CPATH|VIRTUAL_ENV|CONDA_PREFIX|PARITY_CACHE\w*"
+    r"PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|CC|CXX|CPATH|VIRTUAL_ENV|CONDA_PREFIX|PARITY_CACHE_DIR"
     r"|\w+_CA_BUNDLE|\w*LIBRARY_PATH|(HTTPS?|ALL|NO)_PROXY|(PYTHON|TORCH|PYTORCH|CUDA)\w*"
     r"|(LC|LD|XDG|SSL_CERT|HF|TRANSFORMERS|TOKENIZERS|NVIDIA|NCCL|CUBLAS|CUDNN|TRITON|ROCM|HIP|OMP"
     r"|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|ORT|THP|MALLOC|GLIBC)_\w+",
@@ -96,6 +97,10 @@ class Child:
             with suppress(psutil.Error):
                 total += process.memory_info().rss
         return total
+
+    def scratch(self) -> int:
+        """Bytes of the files in its sandboxes, which are memory too. Call `memory` first."""
+        return scratch_bytes([each.pid for each in self._descendants]) if self.in_sandbox else 0
 
     def kill(self) -> None:
         """Kill the process, its group, and any descendants that have left the group."""

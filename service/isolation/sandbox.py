@@ -19,6 +19,7 @@ from pathlib import Path
 
 #: Inside the sandbox: the job's own files, and its copy of them.
 SOURCE, SCRATCH, WORK = "/source", "/tmp", "/tmp/work"
+SHARED_MEMORY = "/dev/shm"
 INSTALL = "Install bubblewrap 0.8 or later: apt install bubblewrap, or conda-forge's."
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys")
 # Not the whole of /etc, where the service's settings may be.
@@ -73,7 +74,7 @@ class Sandbox:
             *("--share-net",) * self.network,
             *("--die-with-parent", "--new-session", "--proc", "/proc", "--dev", "/dev"),
             *(word for device in _devices() for word in ("--dev-bind", device, device)),
-            *(*size, "/dev/shm", *size, SCRATCH, "--dir", WORK, "--chdir", WORK),
+            *(*size, SHARED_MEMORY, *size, SCRATCH, "--dir", WORK, "--chdir", WORK),
             *self._mounts(shown),
             *(("--ro-bind", str(self.home), SOURCE) if self.home else ()),
             *(("--symlink", WORK, str(self.home)) if self.home else ()),

@@ -235,10 +235,11 @@ def _enforce(child: Child, limits: Limits, seconds: float) -> None:
             f"It was still running after the time limit of {limits.seconds:g} s. Look for a hang, "
             "make the case smaller, or raise PARITY_JOB_TIMEOUT."
         )
-    if limits.memory and (used := child.memory()) > limits.memory:
+    if limits.memory and (used := child.memory() + (files := child.scratch())) > limits.memory:
+        scratch = f"Its files in the sandbox take {size(files)} of that. " * (files >= 2**20)
         raise ProcessDied(
             f"It ran out of memory, at {size(used)} against the limit of {size(limits.memory)}. "
-            "Make the case smaller, or raise PARITY_JOB_MEMORY."
+            f"{scratch}Make the case smaller, or raise PARITY_JOB_MEMORY."
         )
 
 

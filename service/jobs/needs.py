@@ -41,6 +41,7 @@ class Access(Record):
     start: str | None = None
     hosts: list[str] = []
     uploads: bool = False
+    commits: bool = False
 
     def forbidden(self, offer: Offer) -> list[str]:
         other_start = self.start is not None and not any(
@@ -59,6 +60,7 @@ class Access(Record):
                 if not is_listed(host, offer.hosts)
             ),
             *(["--run-uploads"] * (self.uploads and not offer.uploads)),
+            *(["a sandbox"] * (self.commits and not offer.commits)),
         ]
 
 

@@ -9,7 +9,7 @@ from ..context import Service
 from ..store.records import Activity, Job, Progress, State
 from ..store.tables import jobs, shards
 from ..store.workflows import assignments
-from .routing import list_workers, read_needs
+from .routing import list_workers, read_needs, waiting_for_key
 
 #: In a shard's stored stage, the key of what its case has found so far.
 FOUND = "found"
@@ -41,6 +41,7 @@ class Standing:
         }
         #: By job, why some of it cannot go on.
         self.blocked = {job: why for job, needs in kinds if (why := reasons[needs])}
+        self.blocked |= waiting_for_key(connection)
         for each in started:
             if each.worker_id not in live:
                 why = self.blocked.get(each.job_id, "It will move to another.")

@@ -9,12 +9,14 @@ from ..logs import log
 from ..store.columns import now
 from ..store.deadline import without_deadline
 from ..store.tables import jobs, sessions, shards, uploads
+from ..store.uploads import delete_unfinished
 
 # Rows per transaction: few, so that the first run on a large database blocks nobody for long.
 _BATCH = 200
 # Once no shard refers to a DBOS workflow, its rows add nothing to ours.
 _WORKFLOWS_KEPT = timedelta(hours=1)
-_UNFINISHED_UPLOADS_KEPT = timedelta(days=1)
+# Since their last chunk, which waits at most 30 s for SQLite's lock.
+_UNFINISHED_UPLOADS_KEPT = timedelta(minutes=2)
 
 
 def expire(service: Service) -> None:
@@ -25,9 +27,13 @@ def expire(service: Service) -> None:
             log.info("Removed %d old jobs and %d old uploads", jobs_removed, uploads_removed)
     with service.database.write() as connection:
         connection.execute(sessions.delete().where(sessions.c.expires_at < now()))
-        abandoned = uploads.c.used_at < now() - _UNFINISHED_UPLOADS_KEPT
-        connection.execute(uploads.delete().where(abandoned, uploads.c.sha256.is_(None)))
     _delete_old_workflows(service)
+
+
+@without_deadline()
+def delete_abandoned_uploads(service: Service) -> None:
+    """Those whose request could not clean up: its process was killed, or the database was down."""
+    delete_unfinished(service.database, uploads.c.used_at < now() - _UNFINISHED_UPLOADS_KEPT)
 
 
 @without_deadline()

@@ -18,6 +18,7 @@ from ..logs import log
 from ..store.database import DISPATCH_LOCK, reason
 from ..store.records import WorkerRow
 from ..store.tables import jobs, shards, workers
+from ..store.vault import missing_key, without_key
 from ..store.workflows import WORKFLOW, WORKFLOW_VERSION, assignments, move_to_pool
 from .needs import Needs
 
@@ -43,6 +44,15 @@ def live_workers(service: Service, connection: sa.Connection) -> list[WorkerRow]
 @lru_cache(maxsize=1024)
 def read_needs(text: str) -> Needs:
     return Needs.model_validate_json(text)
+
+
+def waiting_for_key(connection: sa.Connection) -> dict[str, str]:
+    """The jobs whose commits cannot be fetched for lack of the secret key, each with the reason."""
+    if not (names := without_key(connection)):
+        return {}
+    from_hook = jobs.c.source.is_not(None), jobs.c.repository.in_(names)
+    query = sa.select(jobs.c.id, jobs.c.repository).join(shards).where(*from_hook)
+    return {job_id: missing_key([name]) for job_id, name in connection.execute(query)}
 
 
 def dispatch(service: Service) -> None:
@@ -74,6 +84,8 @@ def _fill(service: Service, connection: sa.Connection) -> set[str]:
     free.subtract(each.pool for each in assigned if not each.worker_id)
     if not +free:
         return set()
+    if held := waiting_for_key(connection):
+        placed += connection.scalars(sa.select(shards.c.id).where(shards.c.job_id.in_(held)))
     kinds = connection.scalars(
         sa.select(shards.c.needs).where(shards.c.id.not_in(placed)).distinct()
     ).all()

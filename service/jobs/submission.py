@@ -23,7 +23,7 @@ from ..store.records import Job, Offer, State, Tags
 from ..store.tables import callbacks, documents, jobs
 from ..store.uploads import PREFIX, mark_used
 from . import planning
-from .attachments import Files
+from .attachments import Files, claim_files
 from .confinement import access_needed, check_hosts, check_paths
 from .model_sizes import check_sizes
 from .needs import Access, Needs, check_memory
@@ -175,9 +175,7 @@ def _store(
                 f"There is no {shown(local.text)}. Send the file to POST /v1/uploads, and write "
                 "the `path` that it answers with.",
             )
-    for name, upload_id in submission.files.items():
-        if not mark_used(connection, upload_id):
-            raise SpecError.at("files", f"{shown(name)} has expired. Attach it again.")
+    claim_files(connection, submission.files)
     offers = [each.offer for each in live_workers(service, connection)] if cases else []
     needs = _needs(service, submission, cases, offers)
     insert = jobs.insert().returning(jobs)

@@ -14,6 +14,7 @@ from ..settings import Settings
 from .database import Database, reason
 from .deadline import without_deadline
 from .tables import jobs, metadata, shards, workers
+from .vault import Vault
 
 # An upload's rows are a megabyte each.
 _ROWS_AT_ONCE = 64
@@ -28,9 +29,13 @@ def back_up(database: Database, path: Path) -> int:
         raise SetupError(f"There is no folder {path.parent}. Make it, or name another.")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         partial = Path(folder) / "parity.db"
-        with _file(partial) as copy, _snapshot(database) as source, copy.write() as target:
+        with (
+            _file(partial, database.vault) as copy,
+            _snapshot(database) as source,
+            copy.write() as target,
+        ):
             count = _copy(source, target)
-        partial.chmod(0o600)  # Without a key, it has the repositories' secrets as they are.
+        partial.chmod(0o600)  # It has every job's code, data and log.
         partial.rename(path)
     return count
 
@@ -41,20 +46,22 @@ def restore(database: Database, path: Path) -> int:
     if not os.path.isfile(path):  # noqa: PTH113 (never raises)
         raise SetupError(f"There is no file {path}. Name one that `parity backup` wrote.")
     with tempfile.TemporaryDirectory() as folder:
-        # Work on a copy, because a backup from an earlier release is migrated first.
+        # Work on a copy, because a backup from an earlier release is first migrated and encrypted.
         working = Path(shutil.copyfile(path, Path(folder) / "parity.db"))
         _verify(working, path)
-        with _file(working) as copy, copy.read() as source, database.write() as target:
+        with database.write() as target:
+            if not database.is_sqlite:  # It waits while the copy is migrated.
+                target.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
             for table in _tables():
                 if target.execute(table.select().limit(1)).first():
                     raise SetupError(
                         f"{database.name} is not empty (it has {table.name}). Restore into a new "
                         "data folder or database."
                     )
-            count = _copy(source, target)
+            with _file(working, database.vault) as copy, copy.read() as source:
+                count = _copy(source, target)
             if not database.is_sqlite:
                 _advance_sequences(target)
-    database.encrypt_secrets()
     return count
 
 
@@ -85,8 +92,8 @@ def _snapshot(database: Database) -> Iterator[sa.Connection]:
 
 
 @contextmanager
-def _file(path: Path) -> Iterator[Database]:
-    database = Database(Settings(data_dir=path.parent, database_url=None))
+def _file(path: Path, vault: Vault) -> Iterator[Database]:
+    database = Database(Settings(data_dir=path.parent, database_url=None), vault)
     try:
         database.migrate()
         yield database

@@ -28,11 +28,12 @@ class _Connection(psycopg.Connection[Any]):
             raise psycopg.OperationalError(message) from None
 
 
-def postgres_engine(url: sa.URL, settings: Settings) -> sa.Engine:
+def postgres_engine(url: sa.URL, settings: Settings, client_name: str) -> sa.Engine:
     seconds = settings.database_timeout
     engine = sa.create_engine(
         url,
         connect_args={
+            "application_name": client_name,
             "connect_timeout": max(_CONNECT_SECONDS, int(seconds / 2)),
             "keepalives_idle": 10,
             "tcp_user_timeout": 30_000,

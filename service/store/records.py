@@ -118,7 +118,11 @@ class Offer(Record):
     memory: int = Field(description="Bytes for each job.")
     folders: list[str] = Field(default=[], description="Where specs may name code and files.")
     hosts: list[str] = Field(default=[], description="The servers that specs may name.")
-    sandbox: bool = Field(default=False, description="Whether it has one, for webhooks' commits.")
+    sandbox: bool = Field(default=False, description="Whether it has one.")
+    commits: bool = Field(
+        default=False,
+        description="Whether it runs webhooks' commits: it has a sandbox, or that is turned off.",
+    )
     uploads: bool = Field(default=False, description="Whether it runs uploaded code.")
 
 

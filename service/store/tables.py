@@ -192,7 +192,7 @@ repositories = sa.Table(
     Column("forge", SafeText, nullable=False),
     Column("clone_url", SafeText, nullable=False),
     Column("api_url", SafeText, nullable=False),
-    # Both are encrypted, if there is a key: see `vault.py`.
+    # Both are encrypted: see `vault.py`.
     Column("token", SafeText, nullable=False),
     Column("secret", SafeText),
     Column("spec", SafeText, nullable=False),
@@ -200,7 +200,7 @@ repositories = sa.Table(
     Column("labels", sa.JSON, nullable=False),
     Column("callback", SafeText),
     Column("app_id", SafeText),
-    Column("network", sa.Boolean, nullable=False, server_default=sa.true()),
+    Column("network", sa.Boolean, nullable=False, server_default=sa.false()),
 )
 
 # The newest commit that each pull request is known to have.

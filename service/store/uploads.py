@@ -2,20 +2,25 @@
 
 import hashlib
 import itertools
+import math
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import SQLAlchemyError
 
 from parity.core.errors import Refusal
 
+from ..errors import ApiError
 from .columns import now
 from .database import Database
+from .space import check_room
 from .tables import upload_chunks, uploads
 
 PREFIX = "upload:"
@@ -40,23 +45,48 @@ def store_upload(database: Database, file: IO[bytes], name: str | None) -> Uploa
     size = file.seek(0, os.SEEK_END)
     upload_id = hashlib.sha256(f"{sha256}{Path(name).suffix.lower()}".encode()).hexdigest()[:32]
     upload = Upload(id=upload_id, name=name, size=size, sha256=sha256, path=PREFIX + upload_id)
-    # Two requests may be storing it at once.
-    insert = sqlite.insert if database.is_sqlite else postgresql.insert
     with database.write() as connection:
         if mark_used(connection, upload_id):
             return upload
-        row = insert(uploads).values(id=upload_id, name=name, size=size, used_at=now())
+    check_room(database, size)
+    try:
+        _store_chunks(database, upload, file)
+    except BaseException:
+        with suppress(SQLAlchemyError):  # They then go once the database is back.
+            delete_unfinished(database, uploads.c.id == upload_id)
+        raise
+    return upload
+
+
+def _store_chunks(database: Database, upload: Upload, file: IO[bytes]) -> None:
+    # Two requests may be storing it at once, and the other may fail and delete what is there.
+    insert = sqlite.insert if database.is_sqlite else postgresql.insert
+    row = insert(uploads).values(id=upload.id, name=upload.name, size=upload.size, used_at=now())
+
+    def touch(connection: sa.Connection) -> None:
         connection.execute(
             row.on_conflict_do_update(index_elements=["id"], set_={"used_at": now()})
         )
+
     file.seek(0)
     for number, content in enumerate(iter(lambda: file.read(CHUNK_BYTES), b"")):
         with database.write() as connection:
-            chunk = {"upload_id": upload_id, "number": number, "content": content}
+            touch(connection)
+            chunk = {"upload_id": upload.id, "number": number, "content": content}
             connection.execute(insert(upload_chunks).on_conflict_do_nothing(), chunk)
     with database.write() as connection:
-        connection.execute(uploads.update().where(uploads.c.id == upload_id).values(sha256=sha256))
-    return upload
+        touch(connection)
+        chunks = sa.select(sa.func.count()).where(upload_chunks.c.upload_id == upload.id)
+        if connection.scalar(chunks) != math.ceil(upload.size / CHUNK_BYTES):
+            detail = "The database lost a part of the upload while it was stored. Send it again."
+            raise ApiError(503, "database-unavailable", detail, {"Retry-After": "2"})
+        finished = uploads.update().where(uploads.c.id == upload.id)
+        connection.execute(finished.values(sha256=upload.sha256))
+
+
+def delete_unfinished(database: Database, which: sa.ColumnElement[bool]) -> None:
+    with database.write() as connection:
+        connection.execute(uploads.delete().where(which, uploads.c.sha256.is_(None)))
 
 
 def _file_name(requested: str | None, start: bytes) -> str:

@@ -1,6 +1,7 @@
 """DBOS's record of a shard's workflow, which is the only record of who runs it and how often.
 
-It is read with SQL and not through DBOS, so that it is part of our own transactions.
+It is read with SQL and not through DBOS, so that it is part of our own transactions. The table is
+not a public interface, so pyproject.toml pins DBOS's exact version.
 """
 
 from dataclasses import dataclass

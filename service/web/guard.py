@@ -14,9 +14,10 @@ from ..access.scopes import Scope
 from ..access.tokens import Caller
 from ..context import Service
 from ..errors import ApiError
-from ..settings import is_loopback
+from ..settings import host_name, is_loopback
 
 SESSION_COOKIE = "parity_session"
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 _BEARER = HTTPBearer(auto_error=False, description="A token from `parity token create`.")
 Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
 
@@ -34,7 +35,7 @@ def identify(request: Request, service: CurrentService, credentials: Credentials
     with service.database.read() as connection:
         if credentials and (caller := tokens.token_caller(connection, credentials.credentials)):
             return caller
-        if is_loopback(service.settings.host) and not tokens.tokens_in_use(connection):
+        if service.settings.is_local and not tokens.tokens_in_use(connection):
             _check_host(request)
             check_origin(request, service)
             return Caller(None, Scope.ADMIN)
@@ -86,17 +87,16 @@ def check_may_attach(service: Service, caller: Caller) -> None:
 
 
 def _check_host(request: Request) -> None:
-    """Block DNS rebinding, in which a web page points its own host name at 127.0.0.1."""
+    """Block DNS rebinding, in which a web page points its own host name at 127.0.0.1; and proxies
+    and tunnels, through which others' requests come from this machine."""
     host = request.headers.get("host", "")
-    try:
-        name = urlsplit(f"//{host}").hostname or ""
-    except ValueError:
-        name = ""
-    if not is_loopback(name):
+    is_proxied = any(name in request.headers for name in _PROXY_HEADERS)
+    if is_proxied or not is_loopback(host_name(f"//{host}")):
         raise ApiError(
             403,
             "foreign-host",
-            f"Without tokens the service answers only to localhost, not to {shown(host)}. "
+            "Without tokens the service answers only to localhost, not to "
+            f"{'a proxy' if is_proxied else shown(host)}. "
             "Use http://127.0.0.1, or make a token with `parity token create`.",
         )
 

@@ -2,10 +2,13 @@
 
 import json
 import re
+import tempfile
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from contextlib import asynccontextmanager
+from typing import IO, Annotated, Any
 
 from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, model_validator
 
 from parity.core.errors import SpecError, unknown_name
@@ -14,6 +17,8 @@ from parity.spec.reader import read_documents
 
 from ..errors import ApiError
 
+#: A body up to the size of a spec never touches the disk.
+IN_MEMORY_BYTES = 2**20
 #: A row's number or id, from which a page of a list goes on.
 Cursor = Annotated[int | None, Field(ge=0, lt=2**53)]
 
@@ -48,6 +53,18 @@ async def body_chunks(request: Request, limit: int, what: str) -> AsyncIterator[
         if (received := received + len(chunk)) > limit:
             raise refusal
         yield chunk
+
+
+@asynccontextmanager
+async def body_file(request: Request, limit: int, what: str) -> AsyncIterator[IO[bytes]]:
+    """For a body that may be large, and so waits on disk. The file's position is at its end."""
+    try:
+        with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
+            async for chunk in body_chunks(request, limit, what):
+                await run_in_threadpool(file.write, chunk)
+            yield file
+    except OSError as error:
+        raise ApiError(507, "disk-full", f"Cannot store the body: {error.strerror}.") from None
 
 
 async def read_body(request: Request, limit: int, what: str) -> bytes:

@@ -28,7 +28,7 @@ from ..store.database import is_outage, reason
 from ..store.records import Offer
 from ..store.uploads import PREFIX, fetch_upload, store_upload
 from .progress_saver import ProgressSaver
-from .sandboxes import sandboxes_for
+from .sandboxes import NO_SANDBOX, sandboxes_for
 
 MAX_STARTS = 3
 Result = TypeVar("Result")
@@ -58,7 +58,7 @@ class ShardAttempt:
     shard: StartedShard
     parent: WarmParent
     offer: Offer
-    #: None if this machine has none.
+    #: None if this machine has none, or it is turned off.
     sandbox: Sandbox | None
     #: A temporary folder for this attempt alone.
     folder: Path
@@ -143,6 +143,8 @@ class ShardAttempt:
         uploaded, settings = bool(self.shard.files), self.shard.service.settings
         if uploaded and not (self.sandbox and settings.run_uploads):
             raise Refusal("This worker runs no uploaded code. Start it with --run-uploads.")
+        if not self.offer.commits:
+            raise Refusal(NO_SANDBOX)
         if self.sandbox is None:
             return None
         base = replace(

@@ -40,6 +40,7 @@ def make_offer(settings: Settings, environment: Environment, *, sandbox: bool = 
         folders=list(dict.fromkeys(map(str, [*folders, *map(Path.resolve, folders)]))),
         hosts=settings.allowed_hosts,
         sandbox=sandbox,
+        commits=sandbox or settings.sandbox == "off",
         uploads=sandbox and settings.run_uploads,
     )
 

@@ -1,5 +1,6 @@
 """Which of a worker's jobs run in a sandbox, and what they may see there."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,12 +11,22 @@ from parity.spec.cases import expand
 from parity.spec.paths import LocalPath, addresses, local_paths
 from parity.spec.schema import Spec
 
+from ..context import Service
 from ..errors import SetupError
+from ..forges.repositories import list_repositories
 from ..isolation.processes import job_environment, without_secrets
 from ..isolation.sandbox import Sandbox
 from ..isolation.supervisor import Sandboxes
-from ..settings import Settings
+from ..jobs.routing import live_workers
+from ..logs import log
+from ..settings import Settings, WebhookSettings, read_settings
 from .machine import job_threads
+
+# Its start fits in a commit's status.
+NO_SANDBOX = (
+    "Commits are refused on a worker without a sandbox: install bubblewrap there. Or start it with "
+    "PARITY_SANDBOX=off, and whoever can push can read its files, the database and its secrets."
+)
 
 
 def base_sandbox(settings: Settings) -> Sandbox:
@@ -36,11 +47,44 @@ def sandbox_problem(settings: Settings) -> str | None:
     )
 
 
-def usable_sandbox(settings: Settings) -> Sandbox | None:
-    """None if there is none. Raises `SetupError` if uploaded code is to run all the same."""
-    if (problem := sandbox_problem(settings)) and settings.run_uploads:
+def usable_sandbox(service: Service) -> Sandbox | None:
+    """For a worker that starts. If there is none, it logs what that means for commits, or raises
+    `SetupError` if uploaded code is to run."""
+    settings = service.settings
+    if not (problem := sandbox_problem(settings)):
+        return base_sandbox(settings)
+    if settings.run_uploads:
         raise SetupError(f"--run-uploads needs a sandbox. {problem}")
-    return None if problem else base_sandbox(settings)
+    with service.database.read() as connection:
+        has_hooks = list_repositories(connection) or read_settings(WebhookSettings).webhook_secret
+    log.log(
+        logging.WARNING if has_hooks else logging.INFO, "%s", without_sandbox(settings, problem)
+    )
+    return None
+
+
+def without_sandbox(settings: Settings, problem: str) -> str:
+    unguarded = "Commits from webhooks run with all of the worker's rights."
+    return f"{problem} {unguarded if settings.sandbox == 'off' else NO_SANDBOX}"
+
+
+def check_runs_commits(service: Service, labels: Sequence[str]) -> bool:
+    """Raises `SetupError` if the workers with these labels would refuse every commit. False if
+    that cannot be known yet."""
+    with service.database.read() as connection:
+        live = live_workers(service, connection)
+    if suited := [worker for worker in live if set(labels) <= set(worker.offer.labels)]:
+        if not any(worker.offer.commits for worker in suited):
+            names = ", ".join(worker.id for worker in suited)
+            raise SetupError(
+                f"No worker has a sandbox; the log of each says why ({names}). {NO_SANDBOX}"
+            )
+        return True
+    # With SQLite, the worker will be on this machine.
+    settings, one_host = service.settings, service.database.is_sqlite
+    if one_host and settings.sandbox != "off" and (problem := sandbox_problem(settings)):
+        raise SetupError(without_sandbox(settings, problem))
+    return one_host
 
 
 def sandboxes_for(

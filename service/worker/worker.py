@@ -13,7 +13,7 @@ from pathlib import Path
 from dbos import DBOS, DBOSPortableJSONSerializer
 from sqlalchemy.exc import SQLAlchemyError
 
-from ..background import repeat, start_webhook_tasks
+from ..background import repeat, start_background_tasks
 from ..context import Service
 from ..errors import SetupError
 from ..isolation.processes import WarmParent
@@ -47,15 +47,14 @@ class Worker:
         self._open_files = ExitStack()
         self._heartbeat: Heartbeat | None = None
         self._slots: dict[int, StartedShard] = {}
-        self._sandbox = usable_sandbox(service.settings)
+        self._sandbox = usable_sandbox(service)
         self.id = self._choose_id()
 
     def _choose_id(self) -> str:
         """No two live processes may share an id. On SQLite, the process that holds a file lock
         always gets the same id, so after a restart DBOS recovers its shards at once."""
-        database = self.service.database
-        if database.is_sqlite:
-            lock = self._open_files.enter_context(Path(f"{database.url.database}.lock").open("w"))  # noqa: SIM115
+        if file := self.service.database.file:
+            lock = self._open_files.enter_context(Path(f"{file}.lock").open("w"))  # noqa: SIM115
             with suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return "embedded"
@@ -81,7 +80,7 @@ class Worker:
         repeat(min(beat, 2), stopped, lambda: heartbeat.report_to_dbos(self._active))
         repeat(min(beat, 1), stopped, lambda: dispatch(self.service))
         repeat(_EXPIRY_SECONDS, stopped, lambda: expire(self.service))
-        start_webhook_tasks(self.service, read_settings(WebhookSettings), stopped)
+        start_background_tasks(self.service, read_settings(WebhookSettings), stopped)
         self.parent.warm_up_spare()
         self.ready.set()
         log.info("Worker %s is ready, with %s", self.id, ", ".join(offer.devices))

@@ -5,7 +5,7 @@ from parity_service.settings import Settings
 from parity_service.startup import open_service
 
 from tests.programs import require
-from tests.service.harness import CANDIDATES, Server
+from tests.service.harness import CANDIDATES, SECRET_KEY, Server
 from tests.service.postgres import Postgres
 
 OWN_EXAMPLE = Path(__file__).parents[2] / "examples/own"
@@ -29,6 +29,7 @@ def postgres():
 def store(request, tmp_path):
     """An empty service on each database, in this process and with no worker."""
     url = request.getfixturevalue("postgres").new_database() if request.param != "sqlite" else None
-    service = open_service(Settings(data_dir=tmp_path / "data", database_url=url))
+    keys = [SECRET_KEY] if url else []
+    service = open_service(Settings(data_dir=tmp_path / "data", database_url=url, secret_key=keys))
     yield service
     service.database.engine.dispose()

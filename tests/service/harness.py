@@ -19,6 +19,7 @@ TINY = {
     "probes": "none",
 }
 FAILING = {**TINY, "candidate": {"name": "fused", "config": {"layer_norm_eps": 0.1}}}
+SECRET_KEY = "k" * 32
 #: Candidates that misbehave; a server must be allowed this folder to run them.
 CANDIDATES = Path(__file__).with_name("candidates")
 
@@ -136,7 +137,7 @@ class Server(Process):
     """`parity serve` on a free port. `http` is a client for it."""
 
     def __init__(self, folder, *arguments, **settings):
-        port = free_port()
+        self.port = port = free_port()
         super().__init__(folder, "serve", "--port", port, *arguments, **settings)
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
@@ -147,7 +148,7 @@ class Server(Process):
 
     def command(self, *arguments):
         """Run a command, such as `token create`, with this server's settings."""
-        return parity(*arguments, cwd=self.folder, **self.settings)
+        return parity(*arguments, cwd=self.folder, port=self.port, **self.settings)
 
     def submit(self, spec, **query):
         """The id of the new job."""

@@ -4,6 +4,7 @@ run as plain processes."""
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +12,19 @@ from pathlib import Path
 import pytest
 
 from tests.programs import require
-from tests.service.harness import TINY, Process, Server, environment, parity
+from tests.service.forges.conftest import mock  # noqa: F401
+from tests.service.forges.mocks import TOKEN
+from tests.service.forges.projects import commit_files, signed
+from tests.service.harness import TINY, Process, Server, environment, eventually, parity
 
 pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
+IN_THE_SANDBOX = {
+    "parity.yaml": json.dumps(TINY | {"candidate": "kernel.py:optimize"}),
+    "kernel.py": "import os\nassert os.environ['USER'] == 'job'\noptimize = lambda module: module",
+}
 
 
 def compose_config(*options, **variables):
@@ -63,11 +71,19 @@ def test_workers_can_scale_and_only_the_api_is_published():
 
 
 def test_the_sandboxs_options_go_to_the_workers_alone():
+    found = services("x")
+    needed = {f"{name}=unconfined" for name in ("seccomp", "apparmor", "systempaths")}
+    for name in ("api", "worker", "gpu-worker"):
+        options = {"no-new-privileges:true", *(needed if name != "api" else ())}
+        assert (set(found[name]["security_opt"]), found[name]["cap_drop"]) == (options, ["ALL"])
+        assert not {"PARITY_RUN_UPLOADS", "PARITY_SANDBOX"} & set(found[name]["environment"])
+
+
+def test_uploaded_code_is_turned_on_by_its_own_file():
     files = "-f", "compose.yaml", "-f", "docker/compose.sandbox.yaml"
     found = json.loads(compose_config(*files, POSTGRES_PASSWORD="x").stdout)["services"]
     for name in ("api", "worker", "gpu-worker"):
         assert {"PARITY_RUN_UPLOADS", "PGPASSWORD"} <= set(found[name]["environment"])
-        assert ("seccomp=unconfined" in found[name]["security_opt"]) == (name != "api")
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
@@ -82,32 +98,67 @@ def test_an_image_is_not_root_and_has_the_pinned_torch_and_its_files(target):
             assert f"!{source}" in let_in
 
 
-def test_the_compose_files_commands_and_settings_run_a_job(postgres, tmp_path):
-    found = services(postgres.password)
+def test_the_manuals_steps_for_compose_run_a_job_and_gate_a_commit(postgres, mock, tmp_path):  # noqa: F811
+    require("bwrap")
+    section = (ROOT / "docs/service.md").read_text().split("### Docker")[1].split("\n### ")[0]
+    steps = "".join(re.findall(r"```sh\n(.*?)```", section, re.DOTALL)).splitlines()
+    script = "\n".join(step for step in steps if not step.startswith("docker "))
+    subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True)
+    shutil.copy(ROOT / "compose.yaml", tmp_path)
+    variables = {"PATH": os.environ["PATH"], "POSTGRES_PASSWORD": postgres.password}
+    config = [require("docker-compose"), "config", "--format", "json"]
+    found = json.loads(subprocess.check_output(config, cwd=tmp_path, env=variables))["services"]
     database = postgres.new_database().partition("@")[2]
 
     def settings(name):
         given = found[name]["environment"]
         url = given["PARITY_DATABASE_URL"].replace("postgres:5432/parity", database)
-        return given | {"PARITY_DATABASE_URL": url, "health_file": tmp_path / name / "heartbeat"}
+        # The API's container cannot make a sandbox.
+        own = {"PATH": "/absent"} if name == "api" else {"sandbox": ""}
+        own["health_file"] = tmp_path / name / "heartbeat"
+        return given | own | {"PARITY_DATABASE_URL": url}
 
     def healthy(name, port):
         check = [sys.executable, ROOT / "docker/healthcheck.py"]
         return not subprocess.call(check, env=environment(settings(name) | {"port": port}))
 
+    def run(words):
+        (step,) = (
+            step for step in steps if step.startswith(f"docker compose run --rm api {words}")
+        )
+        step = step.replace("https://github.com", mock.url)
+        done = parity(
+            *step.split()[5:], cwd=tmp_path / "api", input=TOKEN, port=port, **settings("api")
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
     for name in ("api", "worker"):
         (tmp_path / name).mkdir()
     api = Server(tmp_path / "api", *found["api"]["command"][1:], **settings("api"))
     worker = Process(tmp_path / "worker", *found["worker"]["command"], **settings("worker"))
-    port = api.url.rpartition(":")[2]
+    port = api.port
     assert not healthy("worker", port)
-    token = api.command("token", "create", "admin", "--scope", "admin").stdout.strip()
+    token = run("token create")
     with worker:
         assert healthy("worker", port)
         assert not healthy("api", port)
         with api:
             assert healthy("api", port)
             done = parity("submit", "-", input=json.dumps(TINY), server=api.url, token=token)
-    assert done.returncode == 0, done.stderr
+            assert done.returncode == 0, done.stderr
+
+            run("repo add")
+            commit = commit_files(mock.root / "acme/kernels", IN_THE_SANDBOX)
+            about = {"full_name": "acme/kernels"}
+            body = json.dumps({"ref": "refs/heads/main", "after": commit, "repository": about})
+            headers = signed(
+                "github", "push", body.encode(), settings("api")["PARITY_WEBHOOK_SECRET"]
+            )
+            assert api.http.post("/v1/hooks/github", content=body, headers=headers).is_success
+            verdict = eventually(
+                lambda: set(mock.states("acme/kernels", commit)) - {"pending"}, 240
+            )
+    assert verdict == {"success"}, worker.log
     assert not (tmp_path / "api/data").exists()
     assert not (tmp_path / "worker/data").exists()

@@ -79,10 +79,11 @@ def shell(command, folder, server):
     """Its output. Whichever service it names, it reaches `server`."""
     named = r"(http://)?(127\.0\.0\.1|localhost):8000|https://parity\.example\.com"
     command = re.sub(named, server.url, command).replace(".venv/bin/", "")
+    own = {"data_dir": folder / "data", "port": free_port(), "sandbox": "off"}
     done = subprocess.run(
         ["sh", "-c", command],
         cwd=folder,
-        env=environment({"server": server.url, "data_dir": folder / "data", "PATH": PATH}),
+        env=environment({"server": server.url, "PATH": PATH, **own}),
         input="a-forge-token\n",
         capture_output=True,
         text=True,

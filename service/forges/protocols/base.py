@@ -1,6 +1,7 @@
 """The interface of a forge, and the common events that each forge's payloads become."""
 
 import hmac
+import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -143,7 +144,11 @@ def json_text(body: bytes) -> bytes:
     """The JSON in a body that is either that, or a form with a field called `payload`."""
     if re.match(rb"\s*[{\[]", body) or not (field := re.search(rb"(?:^|&)payload=([^&]*)", body)):
         return body
-    return unquote_to_bytes(field[1].replace(b"+", b" "))
+    # In pieces, since decoding takes 80 times the size of what it is given. None splits a %XX.
+    text = io.BytesIO()
+    for piece in re.compile(rb"(?s).{1,65536}[^%]{0,2}").finditer(body, *field.span(1)):
+        text.write(unquote_to_bytes(piece[0].replace(b"+", b" ")))
+    return text.getvalue()
 
 
 def secrets_equal(expected: str, received: str) -> bool:

@@ -27,6 +27,7 @@ def bearer(token):
     [
         ({"Host": "rebound.example"}, "foreign-host"),
         ({"Host": "localhost.example:8000"}, "foreign-host"),
+        ({"X-Forwarded-For": "203.0.113.5"}, "foreign-host"),
         ({"Origin": "https://page.example"}, "foreign-origin"),
         ({"Origin": "http://127.0.0.1:1"}, "foreign-origin"),
         ({"Origin": "null"}, "foreign-origin"),
@@ -47,6 +48,14 @@ def test_serving_beyond_loopback_without_tokens_is_refused(tmp_path):
     done = parity("serve", "--no-worker", "--host", "0.0.0.0", "--port", free_port(), cwd=tmp_path)
     assert done.returncode == 2
     assert "parity token create" in done.stderr
+
+
+def test_a_service_with_a_public_address_is_never_open(tmp_path):
+    """A proxy may make others' requests look as if they came from this machine."""
+    with Server(tmp_path, "--no-worker", public_url="https://parity.example.com") as server:
+        assert server.http.get("/v1/jobs").status_code == 401
+        assert "parity token create" in server.log
+        assert server.http.post("/v1/hooks/github").json()["code"] == "hooks-off"
 
 
 def test_once_there_is_a_token_every_route_but_health_needs_one(guarded, tokens):

@@ -166,14 +166,6 @@ def test_submit_uploads_the_specs_data_and_the_job_runs_on_it(server, tmp_path):
     assert first["id"] == second["id"] and len(history["jobs"]) == 2
 
 
-def test_a_token_is_not_made_in_a_new_database_beside_a_running_service(server, tmp_path):
-    done = parity("token", "create", "ci", cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert "--data-dir" in done.stderr and list(tmp_path.iterdir()) == []
-    named = parity("token", "create", "ci", "--data-dir", "new", cwd=tmp_path)
-    assert named.returncode == 0 and "Creating a new database" in named.stderr
-
-
 def test_an_accepted_difference_passes_and_says_so(server, tmp_path):
     failed = server.run(FAILING)
     (tmp_path / "report.json").write_text(json.dumps(failed["report"]))

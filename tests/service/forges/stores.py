@@ -7,5 +7,9 @@ CALLBACK_SECRET = "whsec_c2l4dGVlbi1ieXRlcy1hbmQtc2l4dGVlbi1tb3JlISE="
 
 
 def store_of(server):
-    url = server.settings.get("database_url")
-    return open_service(Settings(data_dir=server.settings["data_dir"], database_url=url))
+    given = server.settings
+    optional = {
+        "database_url": given.get("database_url"),
+        "secret_key": given.get("secret_key", []),
+    }
+    return open_service(Settings(data_dir=given["data_dir"], **optional))

@@ -1,8 +1,10 @@
 """What a delivery sets off, on a server that has no worker."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
@@ -253,3 +255,22 @@ def test_nothing_is_lost_to_a_full_queue_or_a_killed_server(tmp_path):
         assert eventually(lambda: team.states(first)) == ["pending"]
         server.http.post(f"/v1/jobs/{job_id}/cancel")
         assert eventually(lambda: team.states(second)) == ["pending"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
+def test_large_deliveries_at_once_take_the_memory_of_one(api, project):
+    def peak():
+        status = Path(f"/proc/{api.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+    event, payload = project().push(any_commit(), commits=["x" * 10**4] * 2400)
+    body, before = json.dumps(payload).encode(), peak()
+
+    def post(_):
+        return api.http.post(
+            "/v1/hooks/github", content=body, headers=signed("github", event, body)
+        )
+
+    with ThreadPoolExecutor(6) as pool:
+        assert sorted(each.status_code for each in pool.map(post, range(6))) == [200] * 5 + [202]
+    assert peak() - before < 4 * len(body)

@@ -10,10 +10,12 @@ from parity_service.settings import Settings
 from parity_service.startup import open_service
 
 from tests.service.forges.projects import Project, any_commit
+from tests.service.harness import SECRET_KEY
 
 
 def test_deliveries_and_senders_at_once(postgres, mock, tmp_path):
-    service = open_service(Settings(data_dir=tmp_path, database_url=postgres.new_database()))
+    url = postgres.new_database()
+    service = open_service(Settings(data_dir=tmp_path, database_url=url, secret_key=[SECRET_KEY]))
     team, commits = Project(service, None, mock), [any_commit() for _ in range(6)]
     deliveries = [team.request(commit, "update", second=n) for n, commit in enumerate(commits)]
     with ThreadPoolExecutor(6) as pool:

@@ -16,6 +16,7 @@ CLONE = ("--clone-url", "https://forge.test/acme/kernels.git")
 def repo(service, monkeypatch):
     monkeypatch.delenv("PARITY_DATABASE_URL", raising=False)
     monkeypatch.delenv("PARITY_CALLBACK_HOSTS", raising=False)
+    monkeypatch.setenv("PARITY_SANDBOX", "off")
 
     def run(*arguments, token="private-token\n"):
         command = ["repo", *map(str, arguments), "--data-dir", str(service.settings.data_dir)]

@@ -1,6 +1,9 @@
 """Which shard goes where and when, with the test standing in for the workers."""
 
+import re
 from datetime import timedelta
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from dbos import run_dbos_database_migrations
@@ -133,6 +136,12 @@ def test_a_job_goes_to_a_worker_that_is_allowed_its_folder(service, tmp_path, pa
     assert "allowed folder" in blocked
     announce(service, "allowed", CPU.model_copy(update={"folders": [str(tmp_path)]}))
     assert take(service, "allowed").job.id == job_id
+
+
+@pytest.mark.parametrize("package", ["dbos", "psycopg"])
+def test_a_package_whose_private_parts_are_used_is_pinned_to_the_tested_version(package):
+    project = (Path(__file__).parents[3] / "pyproject.toml").read_text()
+    assert re.findall(rf'"{package}(?:\[\w+\])?([^"]*)"', project) == [f"=={version(package)}"]
 
 
 def test_a_job_with_a_case_missing_is_an_error(service):

@@ -1,8 +1,6 @@
-import gzip
 import io
 import json
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -23,15 +21,8 @@ from parity_service.store.uploads import fetch_upload, store_upload
 
 from parity import Report
 from parity.spec.loading import specs_from_data
-from tests.service.harness import TINY, Server
-
-RELEASES = sorted(Path(__file__).with_name("released").iterdir())
-
-
-def unpack(release, folder):
-    folder.mkdir()
-    (folder / "parity.db").write_bytes(gzip.decompress((release / "parity.db.gz").read_bytes()))
-    return folder
+from tests.service.harness import SECRET_KEY, TINY, Server
+from tests.service.store.releases import RELEASES, unpack
 
 
 def post(service):
@@ -64,6 +55,8 @@ def test_a_released_database_is_still_served_and_its_queued_job_runs(release, tm
     with Server(tmp_path) as server:
         listed = server.http.get("/v1/jobs").json()["jobs"]
         found = {job["name"]: server.finished(job["id"]) for job in listed}
+    if release != RELEASES[0]:
+        assert found.pop("acme/Kernels-1")["verdict"] == "pass"
     outcomes = {name: job["verdict"] or job["state"] for name, job in found.items()}
     assert outcomes == {
         "passed": "pass",
@@ -76,11 +69,12 @@ def test_a_released_database_is_still_served_and_its_queued_job_runs(release, tm
 
 
 def test_a_backup_carries_everything_to_either_database_and_back(store, tmp_path):
-    original = open_service(Settings(data_dir=unpack(RELEASES[-1], tmp_path / "original")))
+    folder, keys = unpack(RELEASES[-1], tmp_path / "original"), [SECRET_KEY]
+    original = open_service(Settings(data_dir=folder, secret_key=keys))
     token = tokens.create_token(original.database, "ci", Scope.SUBMIT)
-    assert back_up(original.database, tmp_path / "first.db") == 4
-    assert restore(store.database, tmp_path / "first.db") == 4
-    assert back_up(store.database, tmp_path / "second.db") == 4
+    assert back_up(original.database, tmp_path / "first.db") == 5
+    assert restore(store.database, tmp_path / "first.db") == 5
+    assert back_up(store.database, tmp_path / "second.db") == 5
     final = open_service(Settings(data_dir=tmp_path / "final"))
     restore(final.database, tmp_path / "second.db")
 
@@ -92,7 +86,7 @@ def test_a_backup_carries_everything_to_either_database_and_back(store, tmp_path
         assert tokens.token_caller(after, token).name == "ci"
         upload_id = after.scalar(sa.select(uploads.c.id))
     assert fetch_upload(final.database, upload_id, tmp_path).read_bytes() == b"uploaded bytes"
-    assert post(store).number == 5
+    assert post(store).number == 6
     with pytest.raises(SetupError, match="not empty"):
         restore(store.database, tmp_path / "first.db")
     with pytest.raises(SetupError, match="overwrites nothing"):

@@ -1,10 +1,14 @@
 """Code that is sent to the service: who may send it, and what it can do there."""
 
 import json
+import subprocess
 
+import psutil
 import pytest
 from parity_service.access.scopes import Scope
 from parity_service.access.tokens import create_token
+from parity_service.isolation.sandbox import Sandbox
+from parity_service.isolation.scratch import scratch_bytes
 from playwright.sync_api import expect
 
 from tests.programs import require
@@ -133,3 +137,43 @@ def test_a_commit_runs_in_the_sandbox_with_the_network_only_if_allowed(shared, m
     assert settled(team, team.push(commit), commit)["state"] == "success"
     found = found_by(shared, team.jobs()[0]["id"])
     assert (found["network"], found["read"], found["wrote"]) == (network, [], ["/tmp"])
+
+
+FILLS_SCRATCH = """
+import time
+
+def optimize(module):
+    with open("filler", "wb") as file:
+        for _ in range(2100):
+            file.write(bytes(2**20))
+    time.sleep(2)
+    return module
+"""
+WRITES_EVERYWHERE = """
+import os
+files = [open(name, "wb", 0) for name in ("/tmp/a", "/dev/shm/b", os.memfd_create("c"))]
+for megabytes, file in zip((2, 4, 8), files):
+    file.write(bytes(megabytes * 2**20))
+if os.fork():
+    print("written", flush=True)
+os.read(0, 1)
+"""
+
+
+def test_scratch_counts_against_a_jobs_memory(tmp_path):
+    require("bwrap")
+    spec = TINY | {"candidate": "kernel.py:optimize"}
+    with Server(tmp_path, "--run-uploads", job_memory="2000MiB") as server:
+        job = server.finished(post(server, spec, {"kernel.py": FILLS_SCRATCH}).json()["id"])
+    assert job["verdict"] == "error"
+    assert "out of memory" in job["summary"] and "Its files in the sandbox take" in job["summary"]
+
+
+def test_each_file_in_a_sandbox_is_counted_once_and_none_of_the_machines():
+    require("bwrap")
+    command = Sandbox(environment={}, disk=2**24, processes=100).command()
+    command[command.index("-P") :] = "-S", "-c", WRITES_EVERYWHERE
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"written\n"
+        pids = [each.pid for each in psutil.Process(process.pid).children(recursive=True)]
+        assert scratch_bytes([process.pid, *pids]) // 2**20 == 14

@@ -200,6 +200,7 @@ def test_a_full_disk_refuses_new_jobs_and_keeps_the_accepted(cluster):
     try:
         refused = cluster.api.http.post("/v1/jobs", json={**TINY, "name": "refused"})
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "2")
+        eventually(lambda: not cluster.api.is_ready())
         cluster.gate.open()
         eventually(lambda: not is_running(pid))
         time.sleep(1)
