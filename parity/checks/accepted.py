@@ -30,8 +30,8 @@ from parity.core.registry import PROBES
 from parity.evaluate.evaluation import Evaluation
 from parity.evaluate.in_range import overflowing
 from parity.evaluate.side_effects import shared_memory, side_effects
-from parity.judge.rule import ACCEPTED_UNDER_PROBES
 from parity.judge.sample import ErrorAndLimit
+from parity.judge.thresholds import ACCEPTED_UNDER_PROBES
 from parity.report import wording
 from parity.report.accepted import WHOLE_MODEL, Accepted, Difference, Size, Sizes, larger
 from parity.report.base import Verdict

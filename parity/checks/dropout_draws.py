@@ -8,13 +8,12 @@ from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.judge.dtypes import rounding_unit
 from parity.judge.statistics import identical
+from parity.judge.thresholds import DROPOUT_SIGMAS, FEWEST_DROPOUT_DRAWS, MOST_DROPOUT_DRAWS
 from parity.report.base import Verdict
 from parity.runners.example import real_part
 from parity.runners.request import Request
 from parity.runners.result import Key, Result
 
-# Six standard errors: with 48 or more draws, two equal distributions stray so far once in 10**7.
-_SIGMAS, _FEWEST_DRAWS, _MOST_DRAWS = 6.0, 48, 400
 # Weights times outputs' rows, over all draws: a few seconds on a CPU.
 _WORK = 2**32
 _MEAN_DRAWS = 16
@@ -41,7 +40,8 @@ def compare_distributions(pair: Pair, outcome: Outcome) -> None:
         default=1,
     )
     count = min(
-        max(_WORK // max(pair.reference.weight_count * rows, 1), _FEWEST_DRAWS), _MOST_DRAWS
+        max(_WORK // max(pair.reference.weight_count * rows, 1), FEWEST_DROPOUT_DRAWS),
+        MOST_DROPOUT_DRAWS,
     )
     tables: dict[Key, list[list[list[float]]]] = {key: [] for key in means}
     for number in range(count):
@@ -97,7 +97,7 @@ def _judge(pair: Pair, outcome: Outcome, key: Key, table: Tensor, mean: Tensor) 
     centre, error = table.mean(0), (table.var(0).sum(0) / len(table)).sqrt()
     # A statistic's change is rounded with the statistic, which may be far larger.
     start = 0.0 if key == _OUTPUTS else float(_start(pair, key).norm() / mean.norm())
-    allowed = _SIGMAS * error + 4 * rounding_unit(pair.dtype) * (centre[0].abs() + start)
+    allowed = DROPOUT_SIGMAS * error + 4 * rounding_unit(pair.dtype) * (centre[0].abs() + start)
     scaling, rate = ((centre[1] - centre[0]).abs() / allowed).nan_to_num(0).tolist()
     factors = (centre[1] / centre[0]).tolist()
     if key != _OUTPUTS:

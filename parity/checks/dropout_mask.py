@@ -18,6 +18,13 @@ from parity.comparison.pair import Pair
 from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.judge.statistics import identical, measure, ratio, size_of
+from parity.judge.thresholds import (
+    MASK_FLOAT64_LIMIT,
+    MASK_FLOAT64_STEP,
+    MASK_LEAST_LIMIT,
+    MASK_LEAST_STEP,
+    MASK_STEP_UNITS,
+)
 from parity.report.base import Verdict
 from parity.runners.devices import seed_generators
 from parity.runners.example import Example
@@ -26,11 +33,6 @@ from parity.runners.request import Request, call_once
 from parity.runners.result import Key
 from parity.runners.runner import Runner
 
-# A central difference in float64 is good to about 1e-8, and one ReLU that it steps across to 1e-4.
-_FLOAT64_STEP, _FLOAT64_LIMIT = 1e-7, 1e-3
-# In the job's dtype: a step that rounding keeps, in rounding units and at the least; and the part
-# of the limit that is not measured. Another mask at a rate of 0.1 is off by about 0.1.
-_STEP_UNITS, _LEAST_STEP, _LEAST_LIMIT = 4.0, 1e-3, 0.01
 _DRAWS = 3
 
 
@@ -39,18 +41,18 @@ def check_mask_reuse(pair: Pair, outcome: Outcome) -> None:
         outcome.leave_out("backward's dropout mask", "no seed fixes the candidate's mask")
         return
     # The real candidate comes first. A float64 run may be other code, and can only add a failure.
-    step = max(_STEP_UNITS * rounding_unit(pair.dtype), _LEAST_STEP)
+    step = max(MASK_STEP_UNITS * rounding_unit(pair.dtype), MASK_LEAST_STEP)
     expected, found = (
         [_derivative_error(pair, side, None, step, draw) for draw in range(_DRAWS)]
         for side in (pair.reference, pair.candidate)
     )
-    excess = max(excess, min(found) / (4 * max(expected) + _LEAST_LIMIT))
+    excess = max(excess, min(found) / (4 * max(expected) + MASK_LEAST_LIMIT))
     with suppress(SideError):
         # A kernel that rounds inside gives an error that changes with the step.
-        steps = (_FLOAT64_STEP, 3 * _FLOAT64_STEP)
+        steps = (MASK_FLOAT64_STEP, 3 * MASK_FLOAT64_STEP)
         errors = [_derivative_error(pair, pair.candidate, torch.float64, each, 0) for each in steps]
         if math.isclose(*errors, rel_tol=1e-3) and not math.isclose(errors[0], 1):
-            excess = max(excess, errors[0] / _FLOAT64_LIMIT)
+            excess = max(excess, errors[0] / MASK_FLOAT64_LIMIT)
     if excess > 1:
         outcome.find(
             "dropout", Verdict.FAIL, "its backward does not use forward's dropout mask", excess

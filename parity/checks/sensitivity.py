@@ -8,17 +8,15 @@ from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
 from parity.judge.fixed import deciding_elements
-from parity.judge.rule import FLOAT64_NOISE
 from parity.judge.sample import Sample
 from parity.judge.statistics import size_of
+from parity.judge.thresholds import FLOAT64_NOISE, ZERO_GRADIENT
 from parity.report.base import Verdict
 from parity.runners.example import real_part
 from parity.runners.result import Key
 
 # Faults are planted in steps of the square root of two, from a factor of 2 down to 1 + 2**-32.
 _STEPS = 64
-# A hundred float64 rounding units: what is left of a gradient that is zero in exact arithmetic.
-_ZERO_GRADIENT = 1e-14
 
 
 def measure_sensitivity(pair: Pair, outcome: Outcome) -> None:
@@ -66,7 +64,7 @@ def _why_it_cannot_fail(pair: Pair, outcome: Outcome) -> str | None:
         )
     gradients = results.gradients.values()
     if gradients and original.candidate.backward:
-        noise = _ZERO_GRADIENT * min(1.0, max(size_of(t.float()) for t in outputs.values()))
+        noise = ZERO_GRADIENT * min(1.0, max(size_of(t.float()) for t in outputs.values()))
         if all(size_of(gradient) <= noise for gradient in gradients):
             return "every gradient of the reference is zero, so a wrong backward would pass too"
     elif original.candidate.backward:

@@ -19,6 +19,7 @@ from parity.comparison.reruns import compared_part
 from parity.comparison.reuse import ReferenceReuse
 from parity.core.errors import SideError
 from parity.judge.statistics import Distance, distance, size_of
+from parity.judge.thresholds import MOVED_BY_TF32
 from parity.report.base import Verdict
 from parity.runners.isolation import narrow_products
 from parity.runners.request import Perturbation
@@ -26,8 +27,6 @@ from parity.runners.result import Key
 from parity.runners.torch.tf32 import UNIT
 
 _ON_CUDNN = re.compile("convolution|rnn|lstm|gru")
-# Halfway, in bits, between float32's rounding and TF32's.
-_MOVED = 2.0**-17
 
 
 def without_tf32(pair: Pair, outcome: Outcome) -> Pair:
@@ -61,7 +60,7 @@ def _moves(pair: Pair, exact: Pair, role: str) -> bool:
     real, wide = (
         getattr(each.original, role).result(pair.plan.grad).tensors for each in (pair, exact)
     )
-    return _error(real, wide) > _MOVED
+    return _error(real, wide) > MOVED_BY_TF32
 
 
 def _alike(tensor: Tensor, other: Tensor) -> bool:
@@ -108,7 +107,7 @@ def name_own_tf32(pair: Pair, outcome: Outcome) -> None:
         real = runs.result(grad).tensors
         exact = runs.runner.run(runs.request(grad, torch.float32)).tensors
         oracle = failure.reference.oracle(grad).tensors
-        if _error(real, oracle) > _MOVED > _error(exact, oracle):
+        if _error(real, oracle) > MOVED_BY_TF32 > _error(exact, oracle):
             outcome.notes.append(
                 "TF32 explains the gap: the candidate turns it on, and agrees with it off. If "
                 "that is meant, turn it on before the comparison, for both sides."
@@ -122,7 +121,7 @@ def _error(found: Mapping[Key, Tensor | None], exact: Mapping[Key, Tensor | None
         for key, tensor in found.items()
         if tensor is not None and (other := exact.get(key)) is not None and _alike(tensor, other)
     ]
-    least = _MOVED * max((size for _, size in errors), default=0)
+    least = MOVED_BY_TF32 * max((size for _, size in errors), default=0)
     relative = (
         math.inf if math.isnan(error) else error / size for error, size in errors if size > least
     )

@@ -30,9 +30,10 @@ from parity.judge.budget import judge_budget
 from parity.judge.dtypes import float64_device
 from parity.judge.evidence import Evidence
 from parity.judge.fixed import judge_fixed
-from parity.judge.rule import DRIFT_MULTIPLE, DRIFT_SHARE, FLOAT64_NOISE, Rule
+from parity.judge.rule import Rule
 from parity.judge.sample import ErrorAndLimit, Sample
 from parity.judge.statistics import measure, size_of
+from parity.judge.thresholds import DRIFT_MULTIPLE, DRIFT_SHARE, FLOAT64_NOISE
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.measurements import Training, TrainingStep

@@ -6,6 +6,7 @@ from dataclasses import replace
 from parity.comparison.rows import Comparison
 from parity.core.errors import SideError
 from parity.judge.statistics import identical, measure
+from parity.judge.thresholds import STALE_COPY_SHARE
 from parity.report.base import Verdict
 from parity.runners.request import Request
 from parity.runners.torch.weights.mapping import is_learnt
@@ -46,8 +47,7 @@ def _has_stale_copy(original: Comparison, names: frozenset[str]) -> bool:
     except SideError:
         return True
     pairs = [measure(t, tracked[name]) for name, t in no_grad.items() if name in tracked]
-    # Halving weights changes outputs by far more than a twentieth, and rounding by less.
-    return any(each.between.rms > each.size.rms / 20 for each in pairs)
+    return any(each.between.rms > STALE_COPY_SHARE * each.size.rms for each in pairs)
 
 
 def _follows(original: Comparison, names: frozenset[str]) -> bool:

@@ -26,6 +26,12 @@ from parity.comparison.rows import Comparison
 from parity.judge.regression import fit
 from parity.judge.repeatable import error_of
 from parity.judge.statistics import identical
+from parity.judge.thresholds import (
+    DECISIVE_STANDARD_ERROR,
+    IGNORED_DEVIATION,
+    MOVED_WORK,
+    REPEATING_COSINE,
+)
 from parity.report.base import Verdict
 from parity.runners.devices import generator
 from parity.runners.request import ModuleCall
@@ -34,15 +40,6 @@ from parity.runners.torch.submodules import run_with_deviation
 
 #: Two estimates of one deviation, with unrelated rounding.
 _Deviations = list[dict[Key, Tensor]]
-# Below a 5% change, assume a fault: rewrites that move a scale or a bias change a module by more.
-MOVED_WORK = 0.05
-# A slope is 1 for a fault and 0 for moved work. With this standard error they are five apart.
-_DECISIVE = 0.2
-# Two estimates of a deviation have at least this cosine if it is more than noise.
-_ALIKE = 0.3
-# What follows ignores a deviation, as a softmax does a shift, if it has less than this share of the
-# effect that the same numbers have with random signs. What is left is its rounding: under 1%.
-_IGNORED = 0.02
 
 
 def follow_outwards(
@@ -56,7 +53,7 @@ def follow_outwards(
         return "fault"  # The gradient of its own weights passes through no other module.
     grad = module.plan.grad and not all(row.no_grad for row in failed)
     deviations, seen = _deviations(module, kind, grad), False
-    repeats = _cosine(deviations) > _ALIKE
+    repeats = _cosine(deviations) > REPEATING_COSINE
     gross = max(row.relative for row in failed if row.kind == kind) > MOVED_WORK
     for comparison, call in around:
         oracle, candidate = comparison.reference.oracle(grad), comparison.candidate.result(grad)
@@ -75,19 +72,19 @@ def follow_outwards(
         )
         if _norm(observed) < _norm(effects[0]) / 2 or not _norm(effects[0]):
             return "compensated"
-        if repeats and _cosine(effects) < _ALIKE / 4:
+        if repeats and _cosine(effects) < REPEATING_COSINE / 4:
             return "compensated"  # Only its rounding is left, as of a shift before a softmax.
         if gross:
             scrambled = {key: _with_random_signs(each) for key, each in deviations[0].items()}
             other = _deviated(comparison, call, scrambled, grad, kind != "output")
             of_any = {key: form.error(other[key], oracle[key]) for key, form in forms.items()}
-            if _norm(effects[0]) < _IGNORED * _norm(of_any):
+            if _norm(effects[0]) < IGNORED_DEVIATION * _norm(of_any):
                 return "compensated"
         reference = comparison.reference.result(grad)
         if all(identical(reference[key], candidate[key]) for key in keys):
             break  # The error here is all rounding, which may have taken so small an effect away.
         found = fit((observed[key], effects[0][key], effects[1][key]) for key in keys)
-        if found.standard_error < _DECISIVE:
+        if found.standard_error < DECISIVE_STANDARD_ERROR:
             if abs(found.slope) < 0.5:
                 return "compensated"
             seen = True

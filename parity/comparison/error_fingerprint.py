@@ -29,6 +29,7 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.judge.sample import ErrorAndLimit
+from parity.judge.thresholds import FINGERPRINT_SIGMAS, SAME_INPUTS
 from parity.report import wording
 from parity.runners.devices import generator
 from parity.runners.request import Request
@@ -38,10 +39,6 @@ from parity.runners.result import Key
 _GROUPS, _OF_INPUTS = 16, 4
 #: The sizes of the fixed inputs: ordinary; where an epsilon matters; where a clamp does.
 SCALES = (1.0, 1 / 64, 8.0)
-# Other rounding upstream moves a module's inputs by under 2%, and other inputs move them wholly.
-_SAME_INPUTS = 0.05
-# Standard deviations of rounding that a sum may stray: one in two million by chance.
-_SIGMAS = 5.0
 
 
 def _random(shape: Sequence[int], *purpose: object) -> Tensor:
@@ -102,7 +99,7 @@ class Fingerprint:
         """How far it is from the nearest of these. None if they are all of other inputs."""
         decoded = (numpy.frombuffer(base64.b64decode(text), "<f4") for text in recorded)
         changes = [(self._numbers - torch.tensor(each)).abs() for each in decoded]
-        changes = [c[_OF_INPUTS:] for c in changes if c[:_OF_INPUTS].max() < _SAME_INPUTS]
+        changes = [c[_OF_INPUTS:] for c in changes if c[:_OF_INPUTS].max() < SAME_INPUTS]
         if not changes:
             return None
         unit = rounding_unit(self._comparison.reference.runner.dtype)
@@ -116,10 +113,14 @@ class Fingerprint:
                 float((each / variance.sqrt()).nan_to_num(math.inf).max()) for each in changes
             )
 
-        if nearest() > _SIGMAS:
+        if nearest() > FINGERPRINT_SIGMAS:
             variance += self._sums(self._rounding(), 2)
         return ErrorAndLimit(
-            "accepted", nearest(), _SIGMAS, wording.ACCEPTED_FINGERPRINT, wording.ANOTHER_ERROR
+            "accepted",
+            nearest(),
+            FINGERPRINT_SIGMAS,
+            wording.ACCEPTED_FINGERPRINT,
+            wording.ANOTHER_ERROR,
         )
 
     def _rounding(self) -> dict[Key, Tensor]:

@@ -11,15 +11,10 @@ from parity.judge.dtypes import rounding_unit
 from parity.judge.outliers import outlier_scale
 from parity.judge.repeatable import error_of
 from parity.judge.statistics import measure
+from parity.judge.thresholds import DITHER_UNITS, LEAST_DITHER
 from parity.runners.inputs import upstream_gradient
 from parity.runners.request import Request, Weights
 from parity.runners.result import Key, Result
-
-# In rounding units, for each of an element, its row and its tensor: in bfloat16, 2% in all. Values
-# then round afresh, and a fault's effect stays much the same.
-_DITHER_UNITS = 3.0
-# The least step, which in float32 settles each near tie afresh, and each step of a long sum.
-_LEAST_STEP = 5e-3
 
 
 class ErrorForm:
@@ -66,7 +61,7 @@ def dithered_request(comparison: Comparison, grad: bool, draw: int, weights: Wei
     """The reference's request, with its inputs, upstream gradients and these weights moved."""
     runs = comparison.reference
     runner, request = runs.runner, runs.request(grad)
-    step = max(_DITHER_UNITS * rounding_unit(runner.dtype), _LEAST_STEP)
+    step = max(DITHER_UNITS * rounding_unit(runner.dtype), LEAST_DITHER)
     dither = Dither(step, runner.seed, "repeat", draw, together=True)
     upstream = {
         name: dither.tensor(

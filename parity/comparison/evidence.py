@@ -20,14 +20,10 @@ from parity.judge.evidence import Bfloat16Casts, Costly, Evidence, Unmeasured
 from parity.judge.sample import Sample
 from parity.judge.scales import GradientScales
 from parity.judge.statistics import Distance, measure
+from parity.judge.thresholds import EXACT_RUN_UNITS, FLOAT32_RUN_NOISE, FLOAT64_RUN_NOISE
 from parity.report.tensors import TensorRow
 from parity.runners.result import Key, Result
 from parity.runners.torch.internals import has_profiler
-
-# Relative noise below which a widened run counts as having had float32, which a 16-bit job needs,
-# or float64. Each lies midway, by ratio, between that format's error in a deep model and the
-# rounding of the next narrower one.
-_FLOAT32_RUN, _FLOAT64_RUN = 4e-5, 1e-10
 
 
 class EvidenceCollector:
@@ -109,7 +105,7 @@ class EvidenceCollector:
     def _rounds_when_wide(self, dtype: torch.dtype) -> bool:
         grad, share = (
             self.candidate.grad,
-            _FLOAT32_RUN if self.dtype.itemsize <= 2 else _FLOAT64_RUN,
+            FLOAT32_RUN_NOISE if self.dtype.itemsize <= 2 else FLOAT64_RUN_NOISE,
         )
         wide, precision = self.candidate.result(grad, dtype).tensors, self._precision_of(grad)
         for key, exact in self.reference.oracle(grad).tensors.items():
@@ -126,8 +122,7 @@ class EvidenceCollector:
             if measured.between.rms > allowed:
                 while not precision.is_complete(exact.numel()):
                     precision.add_rerun()
-                # An exact run's error also changes a little, in proportion to the step.
-                allowed += 16 * rounding_unit(self.dtype) * measured.between.rms
+                allowed += EXACT_RUN_UNITS * rounding_unit(self.dtype) * measured.between.rms
                 if key not in precision.found or precision.found[key].noise.rms > allowed:
                     return True
         return False

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from parity.comparison.pair import Pair, Plan
 from parity.comparison.rows import Comparison
 from parity.judge.dtypes import dtype_name
+from parity.judge.thresholds import SAME_ARGUMENT
 from parity.report.schema import Gap
 from parity.runners.example import Example
 from parity.runners.request import ModuleCall, Weights, call_once
@@ -21,9 +22,6 @@ from parity.runners.torch.parts import Matching, Parts, SeenCall, part_runner, s
 from parity.runners.torch.submodules import RecordedCall, module_runner, record_calls
 from parity.spec.contract import Contract
 
-# Two tensors are the same one if a quarter of their rows are this near. Rounding inherited through
-# 30 layers of bfloat16 stays under 5%, and padded rows may hold anything.
-_NEAR = 0.25
 # Of a module that is called many times, such as a recurrent cell.
 _MOST_CALLS = 4
 
@@ -175,10 +173,10 @@ def _is_near(first: Tensor, second: Tensor) -> bool:
     if torch.equal(first, second := second.to(first).reshape(first.shape)):
         return True
     if not first.is_floating_point():  # A router's choices, of which a few may have flipped.
-        return float((first != second).float().mean()) < _NEAR
+        return float((first != second).float().mean()) < SAME_ARGUMENT
     first, second = (torch.atleast_1d(t).float() for t in (first, second))
     distance = (first - second).norm(dim=-1) / first.norm(dim=-1)
-    return bool(distance.flatten()[:4096].nanquantile(0.25) < _NEAR)
+    return bool(distance.flatten()[:4096].nanquantile(0.25) < SAME_ARGUMENT)
 
 
 def _matching_outputs(expected: RecordedCall, found: SeenCall) -> dict[str, str]:

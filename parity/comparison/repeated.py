@@ -22,17 +22,17 @@ from parity.judge.dtypes import rounding_unit
 from parity.judge.repeatable import Draws, ask_repeatable, ask_same_row, error_sketch, row_norms
 from parity.judge.sample import ErrorAndLimit
 from parity.judge.statistics import identical
+from parity.judge.thresholds import (
+    CLEARLY_SOUND,
+    CLEARLY_WRONG,
+    DERIVED_WEIGHT_UNITS,
+    NOT_TINY,
+    REPEAT_STAGES,
+)
 from parity.report.tensors import TensorRow
 from parity.runners.request import Perturbation
 from parity.runners.result import Key, Result
 
-# After each of these numbers of runs, the tensors that are clearly sound are let go.
-_STAGES = (2, 5, 12)
-# Shares of the limit. Below the first, an early estimate is taken as a pass; above the second, with
-# five runs of a tensor that is not tiny, as a failure.
-_CLEARLY_SOUND, _CLEARLY_WRONG, _NOT_TINY = 0.8, 2.0, 64
-# A folded weight has been through two or three roundings, each of 0.42 units in RMS.
-_DERIVED_UNITS = 1.0
 _CONSTANT_DRAWS = 3
 
 
@@ -57,7 +57,7 @@ class _Repeats:
     def rows(self) -> Iterator[TensorRow]:
         self._start()
         made = 1
-        for stage in _STAGES:
+        for stage in REPEAT_STAGES:
             for draw in range(made, stage):
                 if self._draws and not self._add_draw(draw):
                     return
@@ -145,15 +145,15 @@ class _Repeats:
 
     def _settled(self, key: Key, made: int) -> ErrorAndLimit | None:
         if (same_row := ask_same_row(self._draws[key])).ratio > 1:
-            return same_row if made == _STAGES[-1] else None
-        if (found := self._ask(key, 0.0, chance=False)).ratio <= _CLEARLY_SOUND:
+            return same_row if made == REPEAT_STAGES[-1] else None
+        if (found := self._ask(key, 0.0, chance=False)).ratio <= CLEARLY_SOUND:
             return found
         stored = self._stored_rounding.get(key, 0.0)
-        if (found := self._ask(key, stored, chance=False)).ratio <= _CLEARLY_SOUND:
+        if (found := self._ask(key, stored, chance=False)).ratio <= CLEARLY_SOUND:
             return found
         found = self._ask(key, stored)
-        wrong = made > 2 and found.ratio > _CLEARLY_WRONG and self._forms[key].count >= _NOT_TINY
-        return found if wrong or made == _STAGES[-1] else None
+        wrong = made > 2 and found.ratio > CLEARLY_WRONG and self._forms[key].count >= NOT_TINY
+        return found if wrong or made == REPEAT_STAGES[-1] else None
 
     @cached_property
     def _stored_rounding(self) -> dict[Key, float]:
@@ -170,7 +170,8 @@ class _Repeats:
             rounded = replace(request, grad=True, perturbation=Perturbation("constants", draw))
             with suppress(SideError):
                 moved = (
-                    with_stored_rounding(runs.runner, rounded, unpaired, _DERIVED_UNITS) or oracle
+                    with_stored_rounding(runs.runner, rounded, unpaired, DERIVED_WEIGHT_UNITS)
+                    or oracle
                 )
                 for key in self._draws.keys() & float_keys(oracle, moved):
                     form = self._forms[key]

@@ -9,19 +9,17 @@ from torch import Tensor
 
 from parity.comparison.dither import Dither, parameters
 from parity.core.errors import SideError
-from parity.judge.dtypes import ONE_ROUNDING, rounding_unit
+from parity.judge.dtypes import rounding_unit
 from parity.judge.outliers import without_outliers
 from parity.judge.special import ordinary
 from parity.judge.statistics import Distance, measure
+from parity.judge.thresholds import ONE_ROUNDING
 from parity.runners.devices import generator
 from parity.runners.example import Example, real_part
 from parity.runners.request import Perturbation, Request
 from parity.runners.result import Key, NoiseEstimate, Result
 from parity.runners.runner import Runner
 from parity.runners.torch.constants import is_exact
-
-#: Reruns of the reference before a near miss counts as a failure.
-NOISE_RERUNS = 6
 
 
 def add_noise_rerun(

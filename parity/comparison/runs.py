@@ -7,10 +7,11 @@ from functools import cached_property
 
 import torch
 
-from parity.comparison.reruns import NOISE_RERUNS, add_noise_rerun
+from parity.comparison.reruns import add_noise_rerun
 from parity.comparison.trial import Trial
 from parity.core.errors import SideError
 from parity.judge.statistics import identical
+from parity.judge.thresholds import NOISE_RERUNS
 from parity.runners.request import Request, call_once
 from parity.runners.result import NoiseEstimate, Result
 from parity.runners.runner import Runner

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import median
 
-from parity.comparison.compensation import MOVED_WORK, follow_outwards
+from parity.comparison.compensation import follow_outwards
 from parity.comparison.derived import weight_factor_rows
 from parity.comparison.errors import float_keys
 from parity.comparison.module_pairs import ModulePair, module_pairs
@@ -20,6 +20,7 @@ from parity.comparison.rows import Comparison, severity
 from parity.comparison.trial import Trial
 from parity.core.errors import Crash, describe
 from parity.judge.statistics import identical
+from parity.judge.thresholds import MOVED_WORK
 from parity.report.base import Verdict
 from parity.report.schema import Gap, ModuleResult
 from parity.report.tensors import TensorRow, is_gradient

@@ -16,6 +16,13 @@ from parity.judge.sample import ErrorAndLimit, Sample
 from parity.judge.scales import GradientScales
 from parity.judge.special import judge_finite
 from parity.judge.statistics import identical, measure
+from parity.judge.thresholds import (
+    SAME_TIES_SHARE,
+    SAME_TIES_UNITS,
+    TIE_JUMP,
+    TIE_NUDGE_UNITS,
+    TIED_SUM_UNITS,
+)
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
@@ -23,16 +30,8 @@ from parity.runners.devices import generator
 from parity.runners.result import Key, Result
 from parity.runners.torch.choices import RankingWatcher
 
-# In the oracle's rounding units: enough to break a tie, and far too little to move anything else.
-_NUDGE = 1024
-# A change of this share of the tensor is a jump. In float64 that is ten million nudges.
-_JUMP = 1e-6
 # Each draw is also made with the other sign, so that every tie of two values goes both ways.
 _DRAWS = 2
-# Breaking a tie the other way moves an element by about its own size, which is far more than these.
-_ALIKE_UNITS, _ALIKE_SHARE = 8, 1e-3
-# Rounding units of each element that may add up in a sum, at random.
-_SUM_UNITS = 16
 
 
 class Ties:
@@ -77,7 +76,7 @@ class Ties:
             inside = found.clamp(0, scores.shape[axis] - 1)
             wanted, chosen = (scores.gather(axis, each).double() for each in (expected, inside))
             near = (
-                _ALIKE_UNITS
+                SAME_TIES_UNITS
                 * rounding_unit(runs.runner.dtype)
                 * wanted.abs().nan_to_num(0, 0, 0).max()
             )
@@ -96,7 +95,7 @@ class Ties:
         if sample.is_gradient:  # One that is zero in exact arithmetic is all rounding.
             scales = GradientScales(self._reference.result(True).tensors)
             size = max(size, scales.nearby(sample.kind, sample.name))
-        share = max(_ALIKE_UNITS * rounding_unit(self._reference.runner.dtype), _ALIKE_SHARE)
+        share = max(SAME_TIES_UNITS * rounding_unit(self._reference.runner.dtype), SAME_TIES_SHARE)
         return measured.between.largest <= share * size
 
     def _with_ties_broken(self, grad: bool) -> list[Result]:
@@ -117,7 +116,7 @@ class Ties:
                     values.shape, generator=source, dtype=values.dtype, device="cpu"
                 )
                 size = float(values.abs().max()) or 1.0
-                step = sign * _NUDGE * rounding_unit(torch.float64) * size
+                step = sign * TIE_NUDGE_UNITS * rounding_unit(torch.float64) * size
                 nudged[name] = values + step * noise
         try:
             return runner.run(replace(request, example=request.example.with_values(nudged)))
@@ -127,7 +126,7 @@ class Ties:
 
 def _jumps(oracle: Tensor, other: Tensor) -> bool:
     measured = measure(oracle, other, keep=oracle.isfinite() & other.isfinite(), locate=False)
-    return measured.between.largest > _JUMP * measured.size.largest
+    return measured.between.largest > TIE_JUMP * measured.size.largest
 
 
 def _judge_values(sample: Sample, exact: list[Tensor]) -> TensorRow | None:
@@ -141,7 +140,9 @@ def _judge_values(sample: Sample, exact: list[Tensor]) -> TensorRow | None:
         float((t.flatten().sort().values.to(first) - first).abs().max())
         for t in (sample.candidate, sample.reference)
     )
-    limit = 2 * own + _SUM_UNITS * rounding_unit(sample.reference.dtype) * float(first.abs().max())
+    limit = 2 * own + TIED_SUM_UNITS * rounding_unit(sample.reference.dtype) * float(
+        first.abs().max()
+    )
     return sample.row(
         ErrorAndLimit("ties", error, limit, wording.TIED_VALUES, wording.OTHER_VALUES)
     )
@@ -150,14 +151,14 @@ def _judge_values(sample: Sample, exact: list[Tensor]) -> TensorRow | None:
 def _judge_sum(sample: Sample, exact: list[Tensor]) -> TensorRow | None:
     """A gradient that goes to one of the tied values, or is split among them, has the same sum."""
     totals, size = [float(t.sum()) for t in exact], float(exact[0].norm())
-    if sample.real is not None or not max(totals) - min(totals) <= _JUMP * size:
+    if sample.real is not None or not max(totals) - min(totals) <= TIE_JUMP * size:
         return None
     error, own = (
         abs(float(t.cpu().double().sum()) - totals[0]) for t in (sample.candidate, sample.reference)
     )
     # The last term is for roundings that all go one way, as those of equal values do.
     unit, whole = rounding_unit(sample.reference.dtype), float(exact[0].abs().sum())
-    limit = 2 * own + unit * (_SUM_UNITS * size + whole)
+    limit = 2 * own + unit * (TIED_SUM_UNITS * size + whole)
     return sample.row(ErrorAndLimit("ties", error, limit, wording.TIED_SUM, wording.OTHER_SUM))
 
 

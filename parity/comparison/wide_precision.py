@@ -17,11 +17,8 @@ from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.judge.evidence import WideReruns
 from parity.judge.statistics import Distance, distance
+from parity.judge.thresholds import FEWEST_WIDE_RERUNS, MANY_ELEMENTS, MOST_WIDE_RERUNS
 from parity.runners.result import Key
-
-# Two reruns settle a tensor of this many elements. A smaller one may repeat its error by chance,
-# in five reruns about once in 10,000 times.
-_MANY_ELEMENTS, _FEWEST_RERUNS, _MOST_RERUNS = 64, 2, 5
 
 
 class WidePrecision:
@@ -39,7 +36,7 @@ class WidePrecision:
         self.found: dict[Key, WideReruns] = {}
 
     def is_complete(self, elements: int) -> bool:
-        return self._made >= (_FEWEST_RERUNS if elements >= _MANY_ELEMENTS else _MOST_RERUNS)
+        return self._made >= (FEWEST_WIDE_RERUNS if elements >= MANY_ELEMENTS else MOST_WIDE_RERUNS)
 
     def add_rerun(self) -> None:
         self._made += 1

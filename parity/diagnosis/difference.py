@@ -24,7 +24,7 @@ from parity.core.errors import SideError
 from parity.diagnosis.accepted_cause import confirm_cause
 from parity.diagnosis.clock import Clock, OutOfTime
 from parity.judge.dtypes import dtype_name
-from parity.judge.rule import ACCEPTED_UNDER_PROBES
+from parity.judge.thresholds import ACCEPTED_UNDER_PROBES
 from parity.report.accepted import WHOLE_MODEL, Difference, larger, largest_rms
 from parity.report.base import Verdict
 

@@ -13,8 +13,9 @@ from parity.comparison.rows import Comparison
 from parity.comparison.trial import Trial
 from parity.diagnosis.clock import Clock
 from parity.diagnosis.sketch import Layout, Sketch, sketch
-from parity.judge.rule import FLOAT64_NOISE, LOGIC_LIMIT, Rule
+from parity.judge.rule import LOGIC_LIMIT, Rule
 from parity.judge.statistics import Distance, Limit, ratio
+from parity.judge.thresholds import FLOAT64_NOISE
 from parity.probes.defaults import moved
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow, is_gradient

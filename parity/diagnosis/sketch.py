@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from parity.judge.dtypes import float64_device
-from parity.judge.masks import MASKED, mask_fill
+from parity.judge.masks import mask_fill
 from parity.judge.statistics import Distance
+from parity.judge.thresholds import MASKED
 from parity.runners.devices import generator
 from parity.runners.example import Example
 from parity.runners.torch.internals import without_dispatch

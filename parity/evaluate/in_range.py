@@ -9,24 +9,18 @@ from torch import Tensor
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
 from parity.comparison.trial import NotApplicable, Trial
+from parity.judge.thresholds import EXPLODED, HEADROOM, LOSS_SCALES
 from parity.report.base import Verdict
 from parity.runners.inputs import upstream_gradient
 from parity.runners.result import Key
 
-# The values inside a model, and those of a sound kernel, may be a few times its outputs; and
-# tens of times its gradients.
-_HEADROOM = {False: 4, True: 64}
-# The product of two such values overflows float32. Only a computation that diverges gets here.
-_EXPLODED = 2.0**64
-# Loss scaling, as in float16 training. At the last, the upstream gradient nears the subnormals.
-_LOSS_SCALES = (2.0**-3, 2.0**-6, 2.0**-9)
 _NEAR_THE_END = "the reference's own gradient is near the end of the dtype's range"
 
 
 def overflowing(comparison: Comparison, *, gradients: bool) -> list[Key]:
     """The reference's own outputs, or gradients, that are near the end of its dtype's range."""
     runs = comparison.reference
-    most = min(torch.finfo(runs.runner.dtype).max / _HEADROOM[gradients], _EXPLODED)
+    most = min(torch.finfo(runs.runner.dtype).max / HEADROOM[gradients], EXPLODED)
 
     def is_too_large(tensor: Tensor) -> bool:
         # In an output, a large negative number is a mask.
@@ -68,7 +62,7 @@ def _with_gradients_in_range(pair: Pair, first: Comparison, doubted: Collection[
     trial, example = first.trial, first.trial.example
     scalable = pair.dtype == torch.float16 and pair.reference.abilities.new_inputs
     outputs, large = first.reference.result(True).outputs, overflowing(first, gradients=True)
-    for scale in _LOSS_SCALES if scalable else ():
+    for scale in LOSS_SCALES if scalable else ():
         upstream = {
             name: scale * upstream_gradient(name, output, example, pair.seed, pair.dtype)
             for name, output in outputs.items()

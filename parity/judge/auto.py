@@ -14,30 +14,15 @@ from parity.judge.dtypes import rounding_unit, smallest_step
 from parity.judge.evidence import Evidence
 from parity.judge.logic import ask_logic
 from parity.judge.outliers import without_outliers
-from parity.judge.rule import NEAR, Rule
+from parity.judge.rule import Rule
 from parity.judge.sample import ErrorAndLimit, Sample, against, closest
 from parity.judge.special import examine, has_special_values
 from parity.judge.statistics import Distance, Measured, distance, measure
+from parity.judge.thresholds import BFLOAT16_SHARE, NEAR, SLOPE_SIGMAS, SLOPE_UNITS
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.report.wording import Baseline
-
-# In a float16 job, the share of the reference's error that casts to bfloat16 may cause by
-# themselves. One is only 8 times a float16 rounding, so it can hide under the precision limit.
-_BFLOAT16_SHARE = {
-    # They may not cost more than all of the reference's own rounding. A small adapter costs less.
-    "values": 1.0,
-    # Positions and angles grow with the length, so what hides on a short input ruins a long one.
-    # This is midway between one float16 rounding and the 1/64 of one that is left when a value
-    # is soundly split into two bfloat16s.
-    "tables": 0.125,
-}
-# A constant rounded to the job's dtype scales an output by at most one rounding unit, and a
-# gradient, which passes it on the way in and on the way back, by a few.
-_SLOPE_UNITS = {"output": 1.0, "gradient": 3.0}
-# Standard errors that a fitted slope may stray by chance: once in two million tensors.
-_SLOPE_SIGMAS = 5.0
 
 
 def judge(sample: Sample, evidence: Evidence) -> TensorRow:
@@ -131,7 +116,7 @@ def _precision(
     found = [against("precision", measured.gaps[0], limit, baseline)]
     casts = evidence.bfloat16_casts if dtype == torch.float16 else None
     if casts and (error := distance(casts.rounded, casts.unrounded, keep)).finite:
-        share, failure = _BFLOAT16_SHARE[casts.what], wording.CAST_TO_BFLOAT16.format(casts.what)
+        share, failure = BFLOAT16_SHARE[casts.what], wording.CAST_TO_BFLOAT16.format(casts.what)
         allowed, origin = share * limit.baseline.rms, wording.bfloat16_limit(share, baseline)
         found.append(ErrorAndLimit("precision", error.rms, allowed, origin, failure))
     if dtype.itemsize <= 2:
@@ -151,8 +136,8 @@ def _slope(
     independent = max(1.0, min(rows, measured.count * (size.rms / size.largest) ** 2))
     scatter = math.sqrt(max((error.rms / size.rms) ** 2 - error.slope**2, 0))
     chance = max(scatter, noise.rms / size.rms, unit / 2) / math.sqrt(independent)
-    units = _SLOPE_UNITS["gradient" if sample.is_gradient else "output"]
-    limit = units * unit + 2 * abs(noise.slope) + _SLOPE_SIGMAS * chance
+    units = SLOPE_UNITS["gradient" if sample.is_gradient else "output"]
+    limit = units * unit + 2 * abs(noise.slope) + SLOPE_SIGMAS * chance
     return ErrorAndLimit("slope", abs(error.slope), limit, wording.SLOPE)
 
 

@@ -2,9 +2,6 @@
 
 import torch
 
-#: In rounding units, the RMS error of rounding a value.
-ONE_ROUNDING = 0.42
-
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from parity.judge.dtypes import rounding_unit
 from parity.judge.evidence import Evidence
-from parity.judge.rule import NEAR, Rule
+from parity.judge.rule import Rule
 from parity.judge.sample import ErrorAndLimit, against
 from parity.judge.statistics import Distance, distance
+from parity.judge.thresholds import FLOAT64_ONLY_MULTIPLE, NEAR
 from parity.report.wording import Baseline
 
 
@@ -72,4 +73,7 @@ def _made_by_float64(evidence: Evidence, error: Distance, keep: Tensor | None) -
         return False
     assert evidence.candidate32 is not None
     seen = distance(evidence.candidate32, evidence.reference32, keep)
-    return seen.finite and not (error.rms <= 4 * seen.rms or error.largest <= 4 * seen.largest)
+    return seen.finite and not (
+        error.rms <= FLOAT64_ONLY_MULTIPLE * seen.rms
+        or error.largest <= FLOAT64_ONLY_MULTIPLE * seen.largest
+    )

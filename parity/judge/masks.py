@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-#: At or below this, a score is masked. The mildest fill in use is -1000, to which a score is added.
-MASKED = -900.0
-# Fill is one number, to within what it was added to, and is far larger than the real values.
-_SAME_WITHIN, _TIMES_LARGER = 0.02, 64.0
+from parity.judge.thresholds import FILL_SAME_WITHIN, FILL_TIMES_LARGER, MASKED
 
 
 def mask_fill(values: Tensor) -> Tensor:
@@ -15,7 +12,7 @@ def mask_fill(values: Tensor) -> Tensor:
     finite = values.nan_to_num(0, 0, 0)
     lowest = float(finite.min())
     if lowest <= MASKED:
-        fill = finite <= lowest * (1 - _SAME_WITHIN)
-        if float(finite.masked_fill(fill, 0).abs().max()) * _TIMES_LARGER <= -lowest:
+        fill = finite <= lowest * (1 - FILL_SAME_WITHIN)
+        if float(finite.masked_fill(fill, 0).abs().max()) * FILL_TIMES_LARGER <= -lowest:
             return fill
     return torch.zeros_like(values, dtype=torch.bool)

@@ -7,16 +7,12 @@ import torch
 from torch import Tensor
 
 from parity.judge.statistics import Measured, measure
-
-# The largest of a billion normal values is six times their RMS, so ordinary tensors stay below.
-_HAS_OUTLIERS = 10.0
-# Rows and channels up to this many times the median are left as they are.
-_ORDINARY = 2.0
+from parity.judge.thresholds import ORDINARY_ROW_MULTIPLE, OUTLIER_MULTIPLE
 
 
 def outlier_scale(oracle: Tensor, keep: Tensor | None, size: Measured) -> Tensor | None:
     """A factor of at most 1 for each element; None if no element stands out."""
-    if oracle.ndim < 2 or not size.size.largest > _HAS_OUTLIERS * size.size.rms:
+    if oracle.ndim < 2 or not size.size.largest > OUTLIER_MULTIPLE * size.size.rms:
         return None
     values = oracle if keep is None else oracle.where(keep, 0)
     values = (values / size.size.largest).float().reshape(-1, oracle.shape[-1])
@@ -29,7 +25,7 @@ def outlier_scale(oracle: Tensor, keep: Tensor | None, size: Measured) -> Tensor
 
 def _down_to_ordinary(norms: Tensor) -> Tensor:
     # Rows of padding or of an unused expert are zero, and say nothing of the usual size.
-    return (_ORDINARY * norms[norms > 0].median() / norms).clamp(max=1)
+    return (ORDINARY_ROW_MULTIPLE * norms[norms > 0].median() / norms).clamp(max=1)
 
 
 def without_outliers(

@@ -14,20 +14,17 @@ from torch import Tensor
 
 from parity.judge.rule import Rule
 from parity.judge.sample import ErrorAndLimit
+from parity.judge.thresholds import (
+    REFERENCE_REPEATS_MULTIPLE,
+    REPEATS_BY_CHANCE,
+    ROW_CAP,
+    WRONG_ROW_MULTIPLE,
+    WRONG_ROW_SHARE,
+)
 from parity.report import wording
 
 # A sketch this long keeps inner products to about 1% of the product of the norms.
 _SKETCH = 8191
-# A token sent to another expert has an error far above this many times the median row's.
-_ROW_CAP = 4.0
-# By the chi-squared bound of Laurent and Massart, chance passes this once in 100,000 tensors even
-# if all of the noise lies in one direction, as it does in a loss.
-_CHANCE = 30.0
-# The reference's repeating rounding is one draw, and the candidate's another.
-_TIMES_THE_REFERENCES = 2.0
-# A flipped choice changes a row by tens of percent, which widens the whole tensor's limit. A row
-# that is off by less than this share, or by less than this many times the reference, is rounding.
-_GROSS_ROW, _ROW_MULTIPLE = 0.05, 8.0
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ def error_sketch(error: Tensor, count: int, *, by_row: bool) -> Tensor:
     in which a discrete choice flipped count no more than a few others."""
     if by_row and error.ndim > 1:
         norms = torch.linalg.vector_norm(error, dim=-1, keepdim=True)
-        cap = _ROW_CAP * norms[norms > 0].median()
+        cap = ROW_CAP * norms[norms > 0].median()
         error = error * (cap / norms).nan_to_num(1).clamp(max=1)
     flat = error.flatten()
     if len(flat) > _SKETCH:
@@ -81,7 +78,7 @@ def _mean_product(errors: Tensor) -> tuple[float, float]:
     different = ~torch.eye(runs, dtype=torch.bool, device="cpu")
     noise = errors - errors.mean(0)
     scatter = float((noise @ noise.T)[different].std()) if runs > 2 else 0.0
-    return float((errors @ errors.T)[different].mean()), _CHANCE * scatter / runs
+    return float((errors @ errors.T)[different].mean()), REPEATS_BY_CHANCE * scatter / runs
 
 
 def repeatable_size(errors: Sequence[Tensor]) -> float:
@@ -99,8 +96,8 @@ def ask_same_row(draws: Draws) -> ErrorAndLimit:
     least = torch.stack(draws.candidate_rows).amin(0)
     usual, sizes = torch.stack(draws.reference_rows).median(0).values, draws.row_sizes
     limits = torch.maximum(
-        _GROSS_ROW * sizes.clamp(min=float(sizes[sizes > 0].median())),
-        _ROW_MULTIPLE * usual.clamp(min=float(usual[sizes > 0].median())),
+        WRONG_ROW_SHARE * sizes.clamp(min=float(sizes[sizes > 0].median())),
+        WRONG_ROW_MULTIPLE * usual.clamp(min=float(usual[sizes > 0].median())),
     )
     row = int((least / limits).argmax())
     failure = wording.WRONG_ROW.format(row, len(draws.candidate_rows))
@@ -118,7 +115,9 @@ def ask_repeatable(
     if len(candidate) > 1:
         squared, chance = _mean_product(candidate)
         error = math.sqrt(max(squared, 0))
-        explained = math.hypot(explained, _TIMES_THE_REFERENCES * repeatable_size(draws.reference))
+        explained = math.hypot(
+            explained, REFERENCE_REPEATS_MULTIPLE * repeatable_size(draws.reference)
+        )
     usual = float(reference.norm(dim=1).median())
     limit = Rule.repeatable_limit(draws.size, draws.count, usual, explained, dtype)
     limit = math.sqrt(limit**2 + chance * allow_for_chance)

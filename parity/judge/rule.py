@@ -1,7 +1,4 @@
-"""The one place where limits are computed, with where each threshold came from.
-
-`make bench-detection` measures what they catch and what they wrongly flag.
-"""
+"""How each limit is computed. Its numbers are in `thresholds.py`."""
 
 import math
 from collections.abc import Iterable
@@ -13,39 +10,25 @@ import torch
 from parity.judge.dtypes import rounding_unit, smallest_step
 from parity.judge.sample import Sample
 from parity.judge.statistics import Distance, Limit
+from parity.judge.thresholds import (
+    ACCEPTED_GROWTH,
+    DRIFT_MULTIPLE,
+    DRIFT_SHARE,
+    FLOAT32_NOISE,
+    FLOAT64_NOISE,
+    LONE_NUMBER_UNITS,
+    MERGE_UNITS,
+    PRECISION_MULTIPLES,
+    REPEATABLE_SHARE,
+    REPEATABLE_SHARE_32,
+    RESULT_UNITS,
+    WEIGHT_FACTOR_SIGMAS,
+)
 from parity.report.tensors import TensorRow
 from parity.spec.tolerance import Budget, Closeness, Tolerance
 
-# How many times the reference's own error the candidate's may be, in RMS and at its largest.
-# Sound rewrites of an encoder block stayed under 3 and 4 in 16 bits, where a fault is often
-# only a few times the rounding.
-_MULTIPLES = Distance(4, 6)
 #: The smallest relative error that can fail the logic question.
-LOGIC_LIMIT = _MULTIPLES.rms * rounding_unit(torch.float32)
-#: Past this share of a limit the noise is measured, so that a margin near 1 is a real one.
-NEAR = 0.7
-
-# What may repeat of the candidate's error, as a share of the reference's whole error. In a trained
-# Llama, sound 16-bit kernels reached 0.42, and the smallest of 40 faults 1.4.
-_REPEATABLE_SHARE = 0.75
-# A fault in float32 is thousands of roundings, and the bias of a long sum is up to ten.
-_REPEATABLE_SHARE_32 = 12.0
-
-#: Float64 rounding, 1e-16, grown through a deep model. Below this share of the largest gradient,
-#: a gradient is zero in exact arithmetic.
-FLOAT64_NOISE = 1e-11
-# The same where the oracle is only float32: a hundred or so of its rounding units.
-_FLOAT32_NOISE = 1e-5
-
-#: Adam turns rounding noise in a small gradient into a whole step, so sound final weights scatter
-#: widely. Each step is judged exactly; these only catch a side that drifts away unseen.
-DRIFT_MULTIPLE, DRIFT_SHARE = 16.0, 0.05
-
-# An accepted difference fails once it has doubled. Another seed moves its RMS by up to a third, and
-# its largest element by up to twice.
-_GROWTH = Distance(1.4, 2.5)
-#: How many times as large it may be under a probe for which no size was recorded.
-ACCEPTED_UNDER_PROBES = 2.0
+LOGIC_LIMIT = PRECISION_MULTIPLES.rms * rounding_unit(torch.float32)
 
 
 @dataclass(frozen=True)
@@ -81,7 +64,7 @@ class Rule:
         rounding = size * rounding_unit(dtype) + Distance(
             smallest_step(dtype), smallest_step(dtype)
         )
-        return Limit(_MULTIPLES, reference_error + rounding)
+        return Limit(PRECISION_MULTIPLES, reference_error + rounding)
 
     @staticmethod
     def logic_limit(
@@ -89,7 +72,7 @@ class Rule:
     ) -> Limit:
         """On the gap between the oracle and the widened candidate."""
         noise = typical_size(_gradient_noise(oracle_dtype) * largest_gradient)
-        return Limit(_MULTIPLES, size * rounding_unit(torch.float32) + noise + allowance)
+        return Limit(PRECISION_MULTIPLES, size * rounding_unit(torch.float32) + noise + allowance)
 
     @staticmethod
     def repeatable_limit(
@@ -97,28 +80,27 @@ class Rule:
     ) -> float:
         """On the RMS of the part of the error that changed inputs bring back. `explained` is that
         of the rounding which repeats in sound code: a constant's, a table's, a folded weight's."""
-        # Rounding a result costs 0.4 units. A lone number, such as a loss, moves too little with
-        # the inputs to round afresh, and a few of its roundings may add up.
-        rounding = size * rounding_unit(dtype) * (0.4 + 3 / math.sqrt(count)) + smallest_step(dtype)
-        share = _REPEATABLE_SHARE if dtype.itemsize <= 2 else _REPEATABLE_SHARE_32
+        rounding = size * rounding_unit(dtype) * (
+            RESULT_UNITS + LONE_NUMBER_UNITS / math.sqrt(count)
+        ) + smallest_step(dtype)
+        share = REPEATABLE_SHARE if dtype.itemsize <= 2 else REPEATABLE_SHARE_32
         return math.hypot(share * max(reference_error, rounding), explained)
 
     @staticmethod
     def accepted_limit(accepted: Distance, rounding: Distance) -> Distance:
         """On the error of a tensor with an `accepted` difference. `rounding` is the usual limit."""
         return Distance(
-            math.hypot(_GROWTH.rms * accepted.rms, rounding.rms),
-            math.hypot(_GROWTH.largest * accepted.largest, rounding.largest),
+            math.hypot(ACCEPTED_GROWTH.rms * accepted.rms, rounding.rms),
+            math.hypot(ACCEPTED_GROWTH.largest * accepted.largest, rounding.largest),
         )
 
     @staticmethod
     def weight_factor_limit(share: float, standard_error: float, dtype: torch.dtype) -> float:
         """On a fitted factor's distance from 1, for a matrix with this `share` of an output."""
         unit = rounding_unit(dtype)
-        # A merge rounds its scale and its product. An adapter near the size of the base weight's
-        # rounding is partly lost, and soundly so. Five standard errors: once in two million.
+        # An adapter near the size of the base weight's rounding is partly lost, and soundly so.
         lost = (unit / share / 2) ** 2 if share else math.inf
-        return 3 * unit + lost + 5 * standard_error
+        return MERGE_UNITS * unit + lost + WEIGHT_FACTOR_SIGMAS * standard_error
 
     @staticmethod
     def drift_limit(
@@ -157,4 +139,4 @@ def is_zero_gradient(rms: float, largest_gradient: float, oracle_dtype: torch.dt
 
 
 def _gradient_noise(oracle_dtype: torch.dtype) -> float:
-    return FLOAT64_NOISE if oracle_dtype == torch.float64 else _FLOAT32_NOISE
+    return FLOAT64_NOISE if oracle_dtype == torch.float64 else FLOAT32_NOISE

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from parity.judge.dtypes import rounding_unit
-from parity.judge.rule import FLOAT64_NOISE
 from parity.judge.statistics import size_of
+from parity.judge.thresholds import FLOAT64_NOISE
 from parity.report.tensors import is_gradient
 
 

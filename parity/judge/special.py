@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from parity.judge.dtypes import rounding_unit
-from parity.judge.masks import MASKED, mask_fill
+from parity.judge.masks import mask_fill
 from parity.judge.sample import ErrorAndLimit, Sample
 from parity.judge.statistics import Measured
+from parity.judge.thresholds import EXACT_FILL_UNITS, MASKED, SAME_FILL_UNITS
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
@@ -30,7 +31,9 @@ def _masked(reference: Tensor, oracle: Tensor, *, output: bool) -> Tensor:
     lowest, limits = float(reference[huge].min()), torch.finfo(reference.dtype)
     # A constant is exact. A quotient by nearly zero can be as large, and is not.
     exact = lowest == limits.min or torch.allclose(
-        reference[huge].to(oracle), oracle[huge], rtol=4 * rounding_unit(reference.dtype)
+        reference[huge].to(oracle),
+        oracle[huge],
+        rtol=EXACT_FILL_UNITS * rounding_unit(reference.dtype),
     )
     lone = int(huge.sum()) == 1 and lowest > -min(1e8, limits.max)
     return infinite | huge if exact and not lone else infinite
@@ -77,7 +80,10 @@ def examine(sample: Sample, oracle: Tensor) -> Special:
         )
 
     close = torch.isclose(
-        candidate.to(reference.dtype), reference, rtol=16 * rounding_unit(reference.dtype), atol=0
+        candidate.to(reference.dtype),
+        reference,
+        rtol=SAME_FILL_UNITS * rounding_unit(reference.dtype),
+        atol=0,
     )
     # Padding is included: a NaN there reaches real positions in the next layer.
     broken = ~candidate_ok & reference_ok & oracle_ok & (real | ~masked)

@@ -11,6 +11,7 @@ from parity.comparison.trial import NotApplicable
 from parity.judge.rule import Rule
 from parity.judge.special import ordinary
 from parity.judge.statistics import Distance, identical, measure, ratio
+from parity.judge.thresholds import BEYOND_NOISE, OWN_NOISE_SHARE
 from parity.probes.values import other_values
 from parity.report.base import Verdict
 from parity.report.schema import Finding
@@ -18,11 +19,6 @@ from parity.runners.example import Example, real_part
 from parity.runners.request import Request, call_once
 from parity.runners.result import Key
 from parity.runners.runner import Runner
-
-# Reruns of the reference have never raised a limit on an output by this much, so they are spared.
-_BEYOND_NOISE = 1000.0
-# Half of those reruns' variance is from rounding inputs and weights again, alike in both calls.
-_OWN_SHARE = 0.5**0.5
 
 
 def movement(
@@ -50,12 +46,12 @@ def movement(
         keep &= where[name].cpu() if where else True
         moved = measure(first, second, keep=keep).between.largest
         limit = Rule.precision_limit(measured.size, measured.between, pair.dtype)
-        if moved > limit.largest and moved < _BEYOND_NOISE * limit.largest:
+        if moved > limit.largest and moved < BEYOND_NOISE * limit.largest:
             noise = pair.original.reference.whole_noise(False).errors.get(
                 Key("output", name), Distance()
             )
             limit = Rule.precision_limit(
-                measured.size, measured.between | noise * _OWN_SHARE, pair.dtype
+                measured.size, measured.between | noise * OWN_NOISE_SHARE, pair.dtype
             )
         worst = max(worst, (ratio(moved, limit.largest), name))
     return worst

@@ -15,15 +15,12 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.judge.statistics import measure, ratio
+from parity.judge.thresholds import TWO_CALLS_SHARE, TWO_CALLS_UNITS
 from parity.probes.integers import integers
 from parity.probes.values import other_values
 from parity.runners import tree
 from parity.runners.example import Example
 from parity.runners.inputs import private_inputs
-
-# Two runs of one kernel that adds in a random order differ by a few rounding units. Values from
-# another call differ by their whole size.
-_ROUNDING_UNITS, _LEAST_SHARE = 32, 1e-3
 
 
 def trains_weights(pair: Pair) -> bool:
@@ -124,7 +121,10 @@ def disturbance(runs: Runs, routine: Routine) -> tuple[float, str]:
     if not runs.runner.is_large:  # A gradient may be the side's own buffer.
         alone = {key: t if t is None else t.clone() for key, t in alone.items()}
     followed = runs.runner.run(replace(request, call=within)).tensors
-    share, worst = max(_ROUNDING_UNITS * rounding_unit(runs.runner.dtype), _LEAST_SHARE), (0.0, "")
+    share, worst = (
+        max(TWO_CALLS_UNITS * rounding_unit(runs.runner.dtype), TWO_CALLS_SHARE),
+        (0.0, ""),
+    )
     sizes = [float(t.float().norm()) for k, t in alone.items() if k.is_gradient and t is not None]
     for key, first in alone.items():
         second = followed.get(key)

@@ -16,7 +16,7 @@ from torch import Tensor
 from parity.diagnosis.causes.experiments import Experiments, Hypothesis, Site
 from parity.diagnosis.causes.fitting import factor_text, fit
 from parity.diagnosis.causes.operations import Alteration, Op
-from parity.judge.masks import MASKED
+from parity.judge.thresholds import MASKED
 from parity.runners.torch.internals import SAFE_SOFTMAX
 
 # Far above any score, and leaves a float64 score exact to 1e-10.

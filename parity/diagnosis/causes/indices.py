@@ -10,7 +10,7 @@ from torch import Tensor
 
 from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.operations import DISCRETE_INPUT, INPUT, Alteration, Op
-from parity.judge.masks import MASKED
+from parity.judge.thresholds import MASKED
 from parity.probes.mask_reading import Mask, read_masks
 from parity.runners.example import Example
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from parity.core.errors import SideError
 from parity.diagnosis.causes.operations import Alteration, Op, altered
 from parity.diagnosis.failure import Failure
-from parity.judge.masks import MASKED
+from parity.judge.thresholds import MASKED
 from parity.runners.request import ModuleCall
 from parity.runners.result import Result
 

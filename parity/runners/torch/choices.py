@@ -11,6 +11,12 @@ import torch
 from torch import Tensor
 
 from parity.judge.dtypes import rounding_unit
+from parity.judge.thresholds import (
+    CERTAIN_FLIP_MULTIPLE,
+    KINK_FLIPS,
+    NEAR_TIE_FLOAT32_UNITS,
+    NEAR_TIE_UNITS,
+)
 from parity.runners.devices import generator
 from parity.runners.torch.internals import DispatchMode, argument_names, in_backward
 
@@ -23,13 +29,6 @@ _DECIDES = {
 _SELECTS = re.compile(r"(topk|sort|max|min|(adaptive_)?max_pool\dd(_with_indices)?)$")
 #: The choices that a router makes.
 RANKING = frozenset({"topk", "sort", "argmax", "argmin"})
-# A tie is near within a few of the job's roundings, plus what a long float32 sum can lose.
-_JOB_UNITS, _FLOAT32_UNITS = 4, 256
-# At the kinks of a large tensor rounding flips plenty, so the margin shrinks to flip about so many.
-_FLIPS = 16
-# A choice that can be an output must flip wherever rounding could flip it. With this much more
-# margin, six draws miss such a place once in 5,000 times.
-_CERTAIN = 4
 
 
 class Ranking(NamedTuple):
@@ -65,8 +64,8 @@ class FlippedChoices(DispatchMode):
     ) -> None:
         """With `wide_ranks`, only float32's rounding can flip a ranking."""
         super().__init__()
-        of_sums = _FLOAT32_UNITS * rounding_unit(torch.float32)
-        self._margin = _JOB_UNITS * rounding_unit(dtype) + of_sums
+        of_sums = NEAR_TIE_FLOAT32_UNITS * rounding_unit(torch.float32)
+        self._margin = NEAR_TIE_UNITS * rounding_unit(dtype) + of_sums
         self._rank_margin = of_sums if wide_ranks else self._margin
         # Two draws in a row move each value in opposite directions, so one of them crosses the tie.
         self._source, self._sign = generator(seed, "choices", draw // 2), (-1) ** draw
@@ -95,5 +94,5 @@ class FlippedChoices(DispatchMode):
         size = tensor.abs() + tensor[inexact].abs().median()
         noise = torch.randn(tensor.shape, generator=self._source, dtype=torch.float32, device="cpu")
         near = self._rank_margin if operator in RANKING else self._margin
-        margin = min(near, _FLIPS / tensor.numel()) if kink else _CERTAIN * near
+        margin = min(near, KINK_FLIPS / tensor.numel()) if kink else CERTAIN_FLIP_MULTIPLE * near
         return tensor.where(~inexact, tensor + noise.to(tensor) * (self._sign * margin) * size)

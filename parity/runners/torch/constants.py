@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.judge.dtypes import ONE_ROUNDING, rounding_unit
+from parity.judge.dtypes import rounding_unit
+from parity.judge.thresholds import ONE_ROUNDING
 from parity.runners.devices import generator
 from parity.runners.torch.internals import DispatchMode, is_table
 

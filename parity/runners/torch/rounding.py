@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parity.judge.dtypes import rounding_unit
-from parity.judge.masks import MASKED
+from parity.judge.thresholds import LONG_SUM_UNITS, MASKED
 from parity.runners.devices import generator
 from parity.runners.torch.internals import DispatchMode, norm_decompositions, without_modes
 
@@ -22,9 +22,6 @@ _SUMS = frozenset(
     {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "convolution", "convolution_backward"}
     | {"sum", "cumsum", "embedding_dense_backward", "index_add", "scatter_add"}
 )
-# Adding n terms one at a time costs this many rounding units of the sum, times the root of n: each
-# step costs 0.42 units of a partial sum, and those average 0.7 of the whole.
-_SUM_UNITS = 0.3
 
 
 def _running_sum(values: Tensor, dim: Any = None, *_: Any) -> Tensor:
@@ -101,7 +98,7 @@ class OtherRounding(DispatchMode):
                 size = values.abs()
                 if counts and squares:
                     terms = size.maximum(squares[at].abs().sqrt())
-                    size = size + _SUM_UNITS * counts[at].abs().sqrt() * terms
+                    size = size + LONG_SUM_UNITS * counts[at].abs().sqrt() * terms
                 self._add_noise(values, size * rounding_unit(values.dtype))
 
     def _softmax(self, scores: Tensor, dim: int, *_: Any) -> Tensor:

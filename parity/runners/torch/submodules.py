@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from parity.core.descriptors import Implementation
 from parity.judge.dtypes import rounding_unit
 from parity.judge.statistics import measure
+from parity.judge.thresholds import USED_WEIGHT_UNITS
 from parity.runners import tree
 from parity.runners.example import Example
 from parity.runners.inputs import snapshot
@@ -128,8 +129,9 @@ def uses_weight(side: Runner, request: Request, name: str) -> bool:
         if (tensor := instance.tensors.get(link.target.name)) is not None:
             tensor.data = tensor.detach() / 2 + 0.25
     moved = [measure(before[key], t) for key, t in instance.run(request).outputs.items()]
-    # Two calls of a sound kernel may differ by a few roundings.
-    return any(m.between.rms > 4 * rounding_unit(side.dtype) * m.size.rms for m in moved)
+    return any(
+        m.between.rms > USED_WEIGHT_UNITS * rounding_unit(side.dtype) * m.size.rms for m in moved
+    )
 
 
 def run_with_deviation(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from parity.core.errors import Refusal
 from parity.judge.dtypes import dtype_name
-from parity.judge.masks import MASKED
+from parity.judge.thresholds import MASKED
 from parity.runners.result import Result
 from parity.runners.torch.internals import (
     CAST,
