@@ -135,6 +135,13 @@ def test_the_dashboard_takes_files_and_offers_to_accept_their_difference(shared,
     assert "We train with it." in shared.http.get(f"{page.url}/report.html").text
 
 
+def test_a_commit_that_overrides_an_operator_for_both_sides_fails(shared, mock):  # noqa: F811
+    team = Project(shared.store, shared.http, mock)
+    spec = json.dumps(TINY | {"candidate": "kernel.py:optimize", "diagnose": False})
+    commit = team.commit({"parity.yaml": spec, "kernel.py": OVERRIDE.format(factor=1.05)})
+    assert settled(team, team.push(commit), commit)["state"] == "failure"
+
+
 @pytest.mark.parametrize("network", [False, True])
 def test_a_commit_runs_in_the_sandbox_with_the_network_only_if_allowed(shared, mock, network):  # noqa: F811
     team = Project(shared.store, shared.http, mock, network=network)
