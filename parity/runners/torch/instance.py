@@ -112,6 +112,9 @@ class Instance:
         example, result = request.example, Result(has_derived_weights=bool(self.map.derived))
         inputs, leaves = private_inputs(example.to(self.device, self.dtype), grad=request.grad)
         module = self.submodule(request.module)
+        for tensor in self.tensors.values() if request.backward else ():
+            if tensor.is_leaf:
+                tensor.grad = None  # A backward pass that raised has left some behind.
         guard = MemoryGuard(request.zeroed) if request.guarded else None
         inputs = inputs.map(guard.enclose) if guard else inputs
         passed = {name: (t, t.detach().clone()) for name, t in inputs.tensors().items()}

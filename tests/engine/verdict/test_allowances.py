@@ -103,6 +103,21 @@ def test_a_backward_that_raises_hides_no_forward(compare):
     assert_told_apart(compare, lambda x: x * 3, make, randn(8, 64))
 
 
+def test_a_backward_that_raises_halfway_leaves_no_gradient_for_the_next_trial(compare):
+    def backward(upstream, x):
+        if len(x) % 4:
+            raise ValueError("rows must come in fours")
+        return upstream * (x > 0)
+
+    class Kernel(nn.Module):
+        def forward(self, x):
+            return with_backward(torch.relu, backward)(x)
+
+    reference = nn.Sequential(nn.ReLU(), nn.Linear(24, 24)).eval()
+    report = compare(reference, nn.Sequential(Kernel(), reference[1]), randn(16, 24))
+    assert report.verdict == "pass", report.summary
+
+
 @pytest.mark.parametrize("extra", [(), (64, 32)])
 def test_another_parameter_excuses_no_missing_gradient(compare, extra):
     class Scaled(nn.Linear):
