@@ -34,6 +34,7 @@ ENTRIES = (
     _probe("masked-logits", "degenerate:masked_logits", "-inf before a softmax.", gross=True),
     _probe("sharp-attention", "attention:sharp", "Scores that make attention selective."),
     _probe("large-inputs", "values:large_inputs", "Activations that reach caps and overflow."),
+    _probe("branches", "branches:branches", "Both sides of each comparison, clamp and kink."),
     _probe("large-weights", "attention:large_weights", "Activations out of the linear region."),
     _probe("large-mean", "degenerate:large_mean", "A mean far from zero, for a norm or softmax."),
     _probe("half-range", "half_range:half_range", "Activations whose squares sum past 65504."),

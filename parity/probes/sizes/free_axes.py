@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from itertools import combinations
 
 import torch
@@ -17,7 +18,7 @@ from parity.probes.integer_kinds import integer_kinds
 from parity.probes.sizes.resizing import Place, resized
 from parity.runners.example import Example
 from parity.runners.torch.copying import distinct
-from parity.runners.torch.usage import Usage, watch
+from parity.runners.torch.usage import Usage, call_with_constants, watch
 
 #: What a size may have to be a multiple of: for pairs, heads, patches, and a kernel's blocks.
 STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -163,11 +164,16 @@ def _in_proportion(pair: Pair, size: int, groups: Mapping[int, list[Place]]) -> 
 
 
 def _is_built_for_size(pair: Pair, axis: FreeAxis) -> bool:
-    """Whether the reference itself holds the size as a constant, as in a softmax's scale. The
-    candidate may then rightly take it from the shape, and differ at twice the size too."""
-    derived = [axis.size**power for power in (1, -1, 0.5, -0.5)] if axis.size > 4 else []
+    """Whether the reference holds the size as a constant, as in a softmax's scale, and the candidate
+    takes it from the shape. They then differ at twice the size, until that constant follows it."""
     kept = pair.usage.constants & axis.usage.constants
-    if not any(math.isclose(constant, each, rel_tol=1e-6) for constant in kept for each in derived):
+    doubled = {
+        constant: constant * 2**power
+        for power in ((1, -1, 0.5, -0.5) if axis.size > 4 else ())
+        for constant in kept
+        if math.isclose(constant, axis.size**power, rel_tol=1e-6)
+    }
+    if not doubled:
         return False
     with suppress(SideError, NotApplicable):
         example = resized(pair.example, axis.at(2 * axis.size), pair.usage, pair.seed)
@@ -177,7 +183,14 @@ def _is_built_for_size(pair: Pair, axis: FreeAxis) -> bool:
                 t / max(size_of(t), 1) if n in example.data and t.is_floating_point() else t
             )
         )
-        return pair.compare(Trial(example=tame, probe="", gradients=False)).failed
+        trial = Trial(example=tame, probe="", gradients=False)
+        if not pair.compare(trial).failed:
+            return False
+        for changes in (doubled, *({old: new} for old, new in doubled.items() if len(doubled) > 1)):
+            calls = {"reference": partial(call_with_constants, changes)}
+            with suppress(SideError):
+                if not pair.compare(replace(trial, calls=calls)).failed:
+                    return True
     return False
 
 

@@ -214,6 +214,11 @@ def norm_decompositions() -> dict[str, Callable[..., Any]]:
     return {name: decomposition_table[getattr(torch.ops.aten, name).default] for name in names}
 
 
+def arguments_with_defaults(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    defaults = {each.name: each.default_value for each in operator._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 

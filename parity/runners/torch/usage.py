@@ -175,6 +175,29 @@ def _cost(name: str, args: Any, result: Tensor) -> float:
     return max(tensor.numel() for tensor in (result, *read))
 
 
+class _OtherConstants(DispatchMode):
+    def __init__(self, changes: Mapping[float, float]) -> None:
+        super().__init__()
+        self._changes = changes
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def changed(value: Any) -> Any:
+            return self._changes.get(value, value) if type(value) in (int, float) else value
+
+        kwargs = kwargs or {}
+        # Any other integer is a size or an axis.
+        if torch.Tag.pointwise in func.tags:
+            args = tuple(map(changed, args))
+        floats = {name: changed(value) for name, value in kwargs.items() if type(value) is float}
+        return func(*args, **kwargs | floats)
+
+
+def call_with_constants(changes: Mapping[float, float], module: Any, inputs: Example) -> Any:
+    """A call in which these numbers are replaced, wherever they are computed with."""
+    with _OtherConstants(changes).active():
+        return call_once(module, inputs)
+
+
 def watch(runner: Runner, example: Example, *, grad: bool) -> Usage:
     """One pass of a new copy. With `grad`, fused layers show their parts. Raises `SideError`."""
     instance, watcher = runner.instance(fresh=True), _Watcher()
