@@ -16,6 +16,7 @@ from parity.judge.thresholds import SAME_ARGUMENT
 from parity.report.schema import Gap
 from parity.runners.example import Example
 from parity.runners.request import ModuleCall, Weights, call_once
+from parity.runners.result import held_tensors
 from parity.runners.torch.arguments import is_mask
 from parity.runners.torch.calls import layer_pattern
 from parity.runners.torch.parts import Matching, Parts, SeenCall, part_runner, selected
@@ -68,7 +69,7 @@ def module_pairs(
             if call.name in passed_over or call.number >= _MOST_CALLS or call not in found:
                 continue
             plain = modules[call.name]
-            aligned = _aligned(recorded, found[call], padded)
+            aligned = _aligned(recorded, found[call], padded, first=call.number == 0)
             if aligned is None or _is_most_of(plain, pair):
                 passed_over.add(call.name)
                 if aligned is None and not parts.has_same_code(call.name, False):
@@ -104,14 +105,21 @@ def _is_most_of(module: nn.Module, pair: Pair) -> bool:
 
 
 def _aligned(
-    expected: RecordedCall, found: SeenCall, padded: bool
+    expected: RecordedCall, found: SeenCall, padded: bool, *, first: bool
 ) -> tuple[Example, Matching] | None:
     """The reference's example, and how to call the candidate on it. None if the two modules are
     given or return other things, or return indices, which only the module around them can judge."""
     inputs = _matching_inputs(expected.arguments, found)
     outputs = _matching_outputs(expected, found)
+    held = held_tensors(expected.arguments)
+    cached = {n for n, t in found["cached"].items() if n in held and held[n].shape == t.shape}
+    # What earlier calls left in a cache has each side's own rounding, unless it can be replaced.
+    has_own_past = not first and any(
+        t.is_floating_point() and t.numel() for n, t in found["cached"].items() if n not in cached
+    )
     if (
         inputs is None
+        or has_own_past
         or not outputs
         or not all(t.is_floating_point() for t in expected.outputs.values())
     ):
@@ -139,6 +147,7 @@ def _aligned(
             n for n, own in inputs.items() if arguments[own].shape != found["inputs"][n].shape
         },
         shapes={name: wanted for name, (wanted, own) in shapes.items() if wanted != own},
+        cached={name for name in cached if _is_near(held[name], found["cached"][name])},
     )
 
 

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from parity.core.errors import SpecError
+from parity.judge.statistics import identical
 from parity.runners.devices import generator
 from parity.runners.example import Example, real_part
 from parity.runners.torch.internals import without_modes
@@ -39,15 +41,24 @@ def private_inputs(example: Example, *, grad: bool = False) -> tuple[Example, di
     return copied.map_leaves(copy_object), leaves
 
 
-class _SharingTensors(TorchFunctionMode):
+class _CopyingOnce(TorchFunctionMode):
+    """Copies a tensor anew only if it has changed since its last copy."""
+
+    copies: Any = WeakTensorKeyDictionary()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].detach() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+        if func is not Tensor.__deepcopy__:
+            return func(*args, **(kwargs or {}))
+        tensor = args[0]
+        if tensor not in self.copies or not identical(tensor, self.copies[tensor]):
+            self.copies[tensor] = tensor.detach().clone()
+        return self.copies[tensor]
 
 
 def snapshot(example: Example) -> Example:
-    """A module's arguments in the middle of a pass. A cache is copied, but not the tensors in it:
-    those are part of the graph, and each layer would hold a copy of all the others'."""
-    with _SharingTensors():
+    """A module's arguments in the middle of a pass, with a cache as it is now. Snapshots share
+    its unchanged tensors, or each layer would hold a copy of all the others'."""
+    with _CopyingOnce():
         return private_inputs(example)[0]
 
 

@@ -164,6 +164,13 @@ def named_outputs(returned: object) -> dict[str, Any]:
     return found
 
 
+def held_tensors(example: Example) -> dict[str, Tensor]:
+    """The tensors inside those arguments that are objects, such as a cache."""
+    found: dict[str, Tensor] = {}
+    example.map_leaves(lambda name, leaf: found.update(_tensors_in(leaf, name, _DEPTH)))
+    return found
+
+
 def _is_cache(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from parity.runners.example import Example
 from parity.runners.inputs import private_inputs
 from parity.runners.request import ModuleCall, Request, Weights
-from parity.runners.result import named_outputs
+from parity.runners.result import held_tensors, named_outputs
 from parity.runners.runner import Runner
 from parity.runners.torch.fingerprints import fingerprint, own_fingerprint
 from parity.runners.torch.internals import without_modes
@@ -25,6 +25,8 @@ class SeenCall(TypedDict):
     """One call of a module, as data that can leave the candidate's process."""
 
     inputs: dict[str, Tensor]
+    #: The tensors inside a cache that it was given.
+    cached: dict[str, Tensor]
     data: tuple[str, ...]
     #: The shape of each; None if it is not floating point.
     outputs: dict[str, tuple[int, ...] | None]
@@ -43,6 +45,8 @@ class Matching(NamedTuple):
     #: reference's shape of those outputs.
     reshaped: Collection[str]
     shapes: Mapping[str, Sequence[int]]
+    #: The tensors of its cache that take the reference's values.
+    cached: Collection[str]
 
 
 class Parts:
@@ -65,6 +69,7 @@ class Parts:
         return {
             call: SeenCall(
                 inputs=each.arguments.tensors(),
+                cached=held_tensors(each.arguments),
                 data=each.arguments.data,
                 outputs={
                     name: tuple(tensor.shape) if tensor.is_floating_point() else None
@@ -110,6 +115,9 @@ class Parts:
 
         with without_modes():
             arguments = private_inputs(self._arguments[call].to(dtype=widened))[0].map(fill)
+            own, cached = held_tensors(arguments), held_tensors(given)
+            for name in matching.cached:
+                own[name].detach().copy_(cached[name])
         outputs = selected(matching.outputs, module(*arguments.args, **arguments.kwargs))
         return outputs | {n: outputs[n].reshape(shape) for n, shape in matching.shapes.items()}
 
