@@ -11,12 +11,13 @@ from parity.core.version import VERSION
 
 if TYPE_CHECKING:
     from parity.core.errors import SpecError
-    from parity.library import assert_parity, compare, from_jax, run
+    from parity.library import assert_parity, compare, from_dump, from_jax, run
     from parity.report.schema import Report, Verdict
     from parity.spec.schema import Spec
+    from parity.watching import watch
 
 __version__ = VERSION
-__all__ = ["Report", "Spec", "SpecError", "Verdict", "assert_parity", "compare", "from_jax", "run"]
+__all__ = ["Report", "Spec", "SpecError", "Verdict", "assert_parity", "compare", "from_dump", "from_jax", "run", "watch"]
 
 _HOMES = {
     "Report": "parity.report.schema",
@@ -25,8 +26,10 @@ _HOMES = {
     "Verdict": "parity.report.schema",
     "assert_parity": "parity.library",
     "compare": "parity.library",
+    "from_dump": "parity.library",
     "from_jax": "parity.library",
     "run": "parity.library",
+    "watch": "parity.watching",
 }
 
 

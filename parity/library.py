@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from parity.core.errors import SpecError, describe, shown
 from parity.core.settings import validate
@@ -17,6 +17,9 @@ from parity.report.schema import CaseReport, Report, Verdict
 from parity.spec.contract import Contract
 from parity.spec.loading import Source, load_specs
 from parity.spec.schema import Spec
+
+if TYPE_CHECKING:
+    from parity.comparison.recipes import Recipe
 
 _Say = bool | Callable[[str], None]
 
@@ -56,10 +59,11 @@ def run(spec: Source, *, progress: _Say = False) -> Report:
 
 def compare(
     reference: Callable[..., Any],
-    candidate: Callable[..., Any],
+    candidate: "Callable[..., Any] | Recipe | None" = None,
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
+    optimize: Callable[[Any], Any] | None = None,
     dtype: object = None,
     device: object = None,
     checks: Sequence[str | Mapping[str, Any]] | str | None = None,
@@ -83,13 +87,16 @@ def compare(
     Args:
         reference: The implementation that you trust: a module, or any callable.
         candidate: The one to check. It takes the same arguments and holds the same weights.
+            Or what `from_dump` returns.
         args: Positional arguments for both: a tuple, or one value.
         kwargs: Keyword arguments for both.
+        optimize: In the place of `candidate`, a function that is given a copy of the reference,
+            and changes it or returns another. What it patches holds only while the candidate runs.
         dtype: What to compare in, such as `"bfloat16"` or `torch.half`. Default: the dtype of the
             weights, or else of the inputs; the narrower one if the two sides differ.
         device: Where to run, such as `"cuda"`. Default: where each side's weights are.
-        checks: Any of `forward`, `backward`, `training`, `memory` and `speed`, each as a name or
-            as `{name: settings}`. Default: forward, and backward where both sides have one.
+        checks: Any of `forward`, `backward`, `training`, `decode`, `memory` and `speed`, each as a
+            name or as `{name: settings}`. Default: forward, and backward where both have one.
         tolerance: `"auto"`, which needs no tuning; `{"rtol": ..., "atol": ...}`, the rule of
             `torch.testing.assert_close`; or a budget for a lossy candidate: `{"min_snr_db": 20}`.
         probes: The changed weights and inputs to try as well: `"auto"`, `"none"` or names.
@@ -129,6 +136,7 @@ def compare(
     from parity.checks.case import check_pair
     from parity.comparison.from_modules import pair_of_modules, title
     from parity.comparison.pair import Pair
+    from parity.comparison.recipes import Optimized, Recipe
     from parity.diagnosis.accepted_cause import with_accepted_causes
     from parity.diagnosis.diagnoser import Diagnoser
     from parity.runners.devices import in_a_group
@@ -137,8 +145,11 @@ def compare(
     from parity.runners.memory import give_back
 
     start = time.perf_counter()
-    for role, side in (("reference", reference), ("candidate", candidate)):
-        if not callable(side):
+    if (candidate is None) == (optimize is None):
+        raise SpecError.at("candidate", "Give either a candidate, or `optimize` to make one.")
+    other: Any = candidate if optimize is None else optimize
+    for role, side in (("reference", reference), ("optimize" if optimize else "candidate", other)):
+        if not (callable(side) or (role == "candidate" and isinstance(side, Recipe))):
             raise SpecError.at(role, f"Got {shown(side)}, but a module or a callable is needed.")
     stated = {"dtype": dtype, "device": device, "checks": checks, "mode": mode}
     options = {
@@ -160,10 +171,10 @@ def compare(
 
     arguments = args if isinstance(args, tuple | list) else (args,)
 
-    def pair_with(other: Callable[..., Any], options: Spec) -> Pair:
+    def pair_of(first: Callable[..., Any], second: Callable[..., Any], options: Spec) -> Pair:
         told = Progress(listener, provisional=True)
         try:
-            return pair_of_modules(reference, other, arguments, kwargs or {}, options, told)
+            return pair_of_modules(first, second, arguments, kwargs or {}, options, told)
         except SpecError:
             raise
         except Exception as error:
@@ -179,12 +190,16 @@ def compare(
         return report, pair.reference.is_large
 
     with isolated(), _listening(progress) as listener:
-        if spec.candidates[0].ranks or in_a_group():
+        pair_with = partial(pair_of, reference)
+        other = Optimized(optimize) if optimize and not ranks else other
+        if isinstance(other, Recipe):
+            case, large = checked_case(other.pair(reference, spec, pair_of))
+        elif spec.candidates[0].ranks or in_a_group():
             from parity.comparison.over_ranks import check_over_ranks
 
-            case, large = check_over_ranks(reference, candidate, spec, pair_with, checked_case)
+            case, large = check_over_ranks(reference, other, spec, pair_with, checked_case)
         else:
-            case, large = checked_case(pair_with(candidate, spec))
+            case, large = checked_case(pair_with(other, spec))
     if large:
         give_back()
     seconds = round(time.perf_counter() - start, 3)
@@ -206,7 +221,7 @@ def compare(
 
 def assert_parity(
     reference: Callable[..., Any],
-    candidate: Callable[..., Any],
+    candidate: "Callable[..., Any] | Recipe | None" = None,
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
@@ -219,8 +234,8 @@ def assert_parity(
         args: Positional arguments for both: a tuple, or one value.
         kwargs: Keyword arguments for both.
         **options: `dtype`, `device`, `checks`, `tolerance`, `probes`, `seed`, `mode`, `weights`,
-            `diagnose`, `scope`, `contract`, `effort`, `ranks`, `accepted` and `progress`, as for
-            `compare`.
+            `diagnose`, `scope`, `contract`, `effort`, `ranks`, `accepted`, `optimize` and
+            `progress`, as for `compare`.
 
     Returns:
         The passing report.
@@ -239,6 +254,24 @@ def assert_parity(
     if report.verdict != Verdict.PASS:
         raise AssertionError(str(report))
     return report
+
+
+def from_dump(path: str | os.PathLike[str]) -> "Recipe":
+    """Make a candidate from the tensors that another implementation wrote out during one pass.
+
+    Give `compare` the inputs of that pass. Tensors are paired with the reference's by value, so
+    their names do not matter.
+
+    Args:
+        path: A safetensors, npz or `.pt` file, or a folder of those or of npy files, such as
+            SGLang writes. Of a `.pt` file only tensors and plain values are loaded.
+
+    Raises:
+        SpecError: It cannot be read.
+    """
+    from parity.dumps.side import DumpFile
+
+    return DumpFile(os.fspath(path))
 
 
 def from_jax(fn: Callable[..., Any], params: Any) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """The checks: each runs both sides in its own way and has the judge compare the results."""
 
-from parity.checks.settings import MemorySettings, SpeedSettings, TrainingSettings
+from parity.checks.settings import DecodeSettings, MemorySettings, SpeedSettings, TrainingSettings
 from parity.core.descriptors import Check
 
 ENTRIES = (
@@ -26,6 +26,7 @@ ENTRIES = (
         name="decode",
         summary="Cached steps of one token and of several, against one full pass.",
         run="parity.checks.decode:check",
+        settings=DecodeSettings,
     ),
     Check(
         name="memory",

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import nn
 
+from parity.checks.generation import continue_prompts, describe_generation
 from parity.checks.outcome import Outcome
+from parity.checks.passes import starts_from_other_weights
+from parity.checks.settings import DecodeSettings
+from parity.comparison.decoding import Decoder
 from parity.comparison.model import Model
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import with_details
-from parity.comparison.rows import severity
+from parity.comparison.rows import Comparison, severity
 from parity.comparison.trial import NotApplicable, Trial
-from parity.core.errors import Refusal, SideError
+from parity.core.errors import Refusal, SideError, SpecError
 from parity.probes.attention import sharp
 from parity.probes.defaults import moved
 from parity.report.base import Verdict
@@ -38,52 +43,76 @@ def _length(example: Example) -> int:
     return example.tensors()[name].shape[example.axes[name].index("position")]
 
 
-def _decode(model: Model, steps: list[int], module: nn.Module, ready: Example) -> Any:
+def _decode(model: Model | Decoder, steps: list[int], module: nn.Module, ready: Example) -> Any:
     return model.decode(module, ready, steps)
 
 
-def _starts(pair: Pair) -> Iterator[Trial]:
-    yield Trial(example=pair.example)
+def _trial(model: Model | Decoder, start: Trial, label: str, steps: list[int]) -> Trial:
+    return Trial(
+        example=start.example,
+        probe=", ".join(filter(None, (label, start.label))),
+        weights=start.weights,
+        gradients=False,
+        calls={"candidate": partial(_decode, model, steps)},
+    )
+
+
+def _starts(pair: Pair, example: Example) -> Iterator[Trial]:
+    yield Trial(example=example)
     if not pair.plan.probes or not pair.wants_probes:
         return
     # A position or mask error in the cache barely shows while attention is an average.
     weights = moved(pair)
     with suppress(NotApplicable):
         weights |= next(sharp(pair)).weights
+    if pair.model is None:
+        yield Trial(example=example, weights=weights, label="sharp attention")
     for side in ("left", "right", "none"):
         with suppress(NotApplicable):
             yield Trial(example=pair.redraw(padding=side), weights=weights, label=f"padding {side}")
 
 
-def trials(pair: Pair, model: Model) -> Iterator[Trial]:
-    for start in _starts(pair):
+def trials(pair: Pair, model: Model | Decoder, given: Example) -> Iterator[Trial]:
+    for start in _starts(pair, given):
         example = model.decoding(start.example)
         if _length(example) < 2:
             raise SideError("reference", "decode", Refusal("decoding needs at least 2 positions"))
         for label, steps in _schedules(_length(example)).items():
-            yield Trial(
-                example=example,
-                probe=", ".join(filter(None, (label, start.label))),
-                weights=start.weights,
-                gradients=False,
-                calls={"candidate": partial(_decode, model, steps)},
-            )
+            yield _trial(model, replace(start, example=example), label, steps)
 
 
-def check(pair: Pair, settings: object) -> Outcome:
-    assert pair.model is not None
-    outcome = Outcome()
-    worst: dict[str, TensorRow] = {}
-    for trial in trials(pair, pair.model):
-        comparison = pair.compare(trial)
+def check(pair: Pair, settings: DecodeSettings) -> Outcome:
+    outcome, worst = Outcome(), dict[str, TensorRow]()
+
+    def add(comparison: Comparison) -> None:
         outcome.logic = pair.rule.is_automatic and pair.original.evidence.why_logic_is_open is None
         for row in with_details(comparison, 1) if comparison.failed else comparison.rows:
             if row.name not in worst or (
                 row.verdict != Verdict.INCONCLUSIVE and severity(row) > severity(worst[row.name])
             ):
                 worst[row.name] = row.model_copy(update={"kind": "decode_output"})
-        if comparison.failed:
-            outcome.failure = comparison
+        outcome.rows = list(worst.values())
+        outcome.failure = comparison if comparison.failed else None
+
+    model: Model | Decoder | None = pair.model
+    given = pair.example
+    if continuation := continue_prompts(pair, settings.tokens):
+        start, steps = Trial(example=continuation.example), continuation.steps
+        add(generated := pair.compare(_trial(continuation.decoder, start, "generation", steps)))
+        describe_generation(pair, continuation, generated, outcome)
+        if model is None:
+            model, given = continuation.decoder, continuation.example
+    if model is None:
+        name = type(pair.reference.plain).__name__
+        raise SpecError.at(
+            "checks",
+            f"decode needs a transformers model that generates, with room for two more tokens, and "
+            f"{name} is none. For a loop of your own, compare two functions that run it.",
+        )
+    for trial in () if outcome.failed else trials(pair, model, given):
+        add(pair.compare(trial))
+        if outcome.failed:
             break
-    outcome.rows = list(worst.values())
+    if outcome.failed and starts_from_other_weights(pair, instead := Outcome()):
+        return instead
     return outcome

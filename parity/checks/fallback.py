@@ -11,7 +11,7 @@ from parity.runners.torch.fingerprints import fingerprint
 _SAME_CODE = (
     "both sides ran the very same code, so nothing was compared; if the candidate was made in "
     "place, make it from `copy.deepcopy(reference)`, and if a library patches classes or torch "
-    "itself, apply it in a spec's `python` candidate"
+    "itself, pass the function that applies it as `optimize`"
 )
 
 

@@ -12,6 +12,12 @@ class TrainingSettings(OptimizerSettings):
     steps: Annotated[int, Field(ge=1, le=1000), NotAFlag] = 5
 
 
+class DecodeSettings(Settings):
+    tokens: Annotated[int, Field(ge=2, le=4096), NotAFlag] = Field(
+        default=32, description="How many tokens a transformers model generates."
+    )
+
+
 class MemorySettings(Settings):
     budget: ByteSize | None = Field(
         default=None, description="Bytes, or a size such as 200MiB. The candidate must fit."

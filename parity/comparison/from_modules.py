@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parity.comparison.decoding import with_decoder_start
 from parity.comparison.memory_plan import demand_of, plan_memory
 from parity.comparison.padding import with_padding
 from parity.comparison.pair import Pair, Plan
@@ -35,7 +36,7 @@ from parity.spec.contract import Contract
 from parity.spec.resolve import check_contract_dtype, named_probes, resolve_checks, resolve_probes
 from parity.spec.schema import Spec
 
-CHECKS = ("forward", "backward", "training", "memory", "speed")
+CHECKS = ("forward", "backward", "training", "decode", "memory", "speed")
 
 
 def title(module: nn.Module) -> str:
@@ -91,6 +92,7 @@ def pair_of_modules(
     on = _most_common(_parameters(modules[0]) or inputs, lambda t: t.device) or torch.device("cpu")
     device = resolve_device(spec.device) if "device" in spec.model_fields_set else on
     checks = resolve_checks(spec, CHECKS)
+    example = with_decoder_start(modules[0], example) if "decode" in checks else example
     copies = 2 * (device != on or dtypes[0] not in (dtype, None))
     demand = demand_of(
         modules[0], example, dtype, checks, automatic=spec.tolerance == "auto", copies=copies

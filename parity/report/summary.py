@@ -155,7 +155,7 @@ def _pass_details(case: CaseReport) -> str:
     if case.coverage.margin is not None:
         text += f", at most {times(case.coverage.margin)} of the limit"
     for finding in case.findings:
-        if finding.check in ("memory", "speed"):
+        if finding.check in ("memory", "speed", "decode"):
             text += f"; {finding.message.rstrip('.')}"
     for each in case.accepted:
         if each.status == "not_needed":

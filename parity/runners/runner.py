@@ -95,6 +95,8 @@ class Runner(ABC):
     dropout: bool = True
     #: It runs without TF32, unless it turns that on itself.
     full_precision: bool = False
+    #: Its forward pass runs under autocast to this dtype, unless it is widened.
+    autocast: torch.dtype | None = None
     #: Its config and options, for the report; and its overrides of the training check's optimiser.
     settings: dict[str, Any] = field(default_factory=dict)
     optimizer: Mapping[str, Any] = field(default_factory=dict)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from parity.comparison.decoding import Decoder
 from parity.core.errors import SpecError, describe
 from parity.models.hf.configuration import Blueprint, blueprint
-from parity.models.hf.decoding import Decoder
 from parity.models.hf.examples import Examples
 from parity.models.hf.settings import Inputs
 from parity.models.pretrained import quiet
@@ -88,14 +88,16 @@ class TransformersModel(TextModel):
         return found
 
     def decoding(self, example: Example) -> Example:
-        return self._decoder.full_pass(example)
+        return self._decoder.decoding(example)
 
     def decode(self, module: Callable[..., Any], example: Example, steps: list[int]) -> Any:
         return self._decoder.decode(module, example, steps)
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self._examples, self._plan.model_class)
+        plan, has_encoder = self._plan, self._examples.has_decoder
+        causal = plan.task == "causal-lm"
+        return Decoder(plan.model_class, plan.config, causal=causal, has_encoder=has_encoder)
 
 
 def _new(model_class: Any, config: Any, dtype: torch.dtype) -> Any:

@@ -157,12 +157,15 @@ class BuiltRunner(TorchRunner):
             module = private_copy(module, lambda _, t: cast(t, dtype if is_plain(t) else None))
         return module, self._map
 
+    def _apply(self, source: nn.Module, dtype: torch.dtype | None, device: torch.device) -> Any:
+        assert self.implementation.build is not None
+        return load(self.implementation.build)(source, self.context(dtype, device))
+
     def _build(
         self, source: nn.Module, dtype: torch.dtype | None, device: torch.device
     ) -> nn.Module:
-        assert self.implementation.build is not None
         try:
-            built = load(self.implementation.build)(source, self.context(dtype, device))
+            built = self._apply(source, dtype, device)
         except SpecError as error:
             raise (error.within(self.role) if self.implementation.user_code else error) from None
         if not callable(built):

@@ -68,6 +68,7 @@ class Instance:
     is_large: bool = False
     full_precision: bool = False
     dropout: bool = True
+    autocast: torch.dtype | None = None
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -92,6 +93,9 @@ class Instance:
             switched(self.switches),
             in_widened_run() if self.dtype == torch.float32 else nullcontext(),
             patched(self.patches),
+            torch.autocast(self.device.type, self.autocast, cache_enabled=False)
+            if self.autocast and stage != "backward"
+            else nullcontext(),
             nullcontext() if self.dropout or self._is_compiled else WithoutDropout(),
         ):
             yield

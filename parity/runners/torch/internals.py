@@ -170,6 +170,25 @@ def copy_hooks(source: Tensor, target: Tensor) -> None:
         target.register_post_accumulate_grad_hook(hook)
 
 
+def drop_accumulation_hooks(tensor: Tensor) -> None:
+    (tensor._post_accumulate_grad_hooks or {}).clear()
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Inside a checkpointed region, what autograd saves would count as the region's own."""
+    autograd: Any = torch._C._autograd
+    active = []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        active.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(active):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 def version(tensor: Tensor) -> int:
     """Grows with each write to the tensor."""
     return 0 if tensor.is_inference() else tensor._version

@@ -144,6 +144,7 @@ class TorchRunner(Runner):
             is_large=self.is_large or self.part_of_large,
             full_precision=self.full_precision,
             dropout=self.dropout,
+            autocast=None if dtype else self.autocast,
         )
 
     def _capturing_patches(self) -> AbstractContextManager[Patches]:
