@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from traceback import format_exception
 from typing import Any
 
-from parity.checks import passes
+from parity.checks import dump, passes
 from parity.checks.accepted import check_accepted
 from parity.checks.contract import check_contract
 from parity.checks.outcome import Outcome
@@ -25,6 +25,7 @@ from parity.core.errors import (
     printable,
 )
 from parity.core.registry import CHECKS, load
+from parity.dumps.side import DumpRunner
 from parity.judge.dtypes import dtype_name
 from parity.judge.verdict import decide
 from parity.report.accepted import Accepted, Difference
@@ -113,6 +114,8 @@ def _check(
     try:
         if pair.candidate.abilities.completions:
             outcomes.append(load(_SERVING)(pair))
+        elif isinstance(pair.candidate, DumpRunner):
+            outcomes.append(dump.check(pair))
         else:
             check_contract(pair)
             pair, comparable = without_randomness(pair, outcomes[0])

@@ -27,6 +27,7 @@ from parity.spec.cases import Case, expand
 from parity.spec.resolve import resolve_config
 from parity.spec.schema import Spec
 
+_DUMP = "parity.dumps.side:make_runner"
 _KERNELBENCH = "parity.models.kernelbench.model:solution_runner"
 
 
@@ -139,6 +140,9 @@ class Sides:
             recast=self.model.cast,
             requested_map=side.spec.weights,
         )
+        if side.spec.dump:
+            dumped: Runner = load(_DUMP)(local, side.spec.dump)
+            return dumped
         if apart:
             spec: dict[str, Any] = case.spec.to_data() | {"data": {}}
             return ProcessRunner.start(local, partial(build_side, spec, role), None)

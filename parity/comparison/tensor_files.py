@@ -4,7 +4,7 @@ import math
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from numpy.lib import format as npy
@@ -59,7 +59,9 @@ def _read_npz(path: str, field: str) -> dict[str, Tensor]:
         tensors = {}
         for member in members:
             try:
-                tensors[member.filename.removesuffix(".npy")] = _read_array(archive, member)
+                with archive.open(member) as file:
+                    array = read_array(file, member.file_size)
+                tensors[member.filename.removesuffix(".npy")] = array
             except Exception as error:
                 reason = (
                     f"its member {shown(member.filename)} is not a sound array ({describe(error)})"
@@ -68,18 +70,20 @@ def _read_npz(path: str, field: str) -> dict[str, Tensor]:
     return tensors
 
 
-def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Tensor:
-    with archive.open(member) as file:
-        # numpy would allocate whatever the header claims.
-        is_first_version = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, _, dtype = read_header(file)
-        claimed, held = math.prod(shape) * dtype.itemsize, member.file_size - file.tell()
-        # With bytes left unread, the archive's checksum would not be checked.
-        if claimed != held and not dtype.hasobject:
-            raise ValueError(f"it claims {claimed:,} bytes and holds {held:,}")
-        file.seek(0)
-        array = npy.read_array(file, allow_pickle=False)
+def read_array(file: IO[bytes], size: int) -> Tensor:
+    """From an npy file of `size` bytes."""
+    # numpy would allocate whatever the header claims.
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    claimed, held = math.prod(shape) * dtype.itemsize, size - file.tell()
+    # With bytes left unread, an archive's checksum would not be checked.
+    if claimed != held and not dtype.hasobject:
+        raise ValueError(f"it claims {claimed:,} bytes and holds {held:,}")
+    file.seek(0)
+    array = npy.read_array(file, allow_pickle=False)
+    if dtype.str == "|V2":  # This is how JAX's bfloat16 arrays are saved.
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
 
 

@@ -7,6 +7,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import Trial
 from parity.diagnosis.clock import Clock
 from parity.diagnosis.difference import measure_difference
+from parity.diagnosis.dump_cause import with_cause
 from parity.diagnosis.steps import Investigation
 from parity.probes.history import DEPENDS
 from parity.report.base import Verdict
@@ -40,7 +41,12 @@ class Diagnoser:
     def diagnose(self, checked: Checked) -> CaseReport:
         """The report with its diagnosis. Raises nothing, and never changes the verdict."""
         pair, report, outcome = checked.pair, checked.report, checked.failure
-        if report.diagnosis:  # A server's check makes its own.
+        if report.dump and report.diagnosis:
+            start = time.perf_counter()
+            found = with_cause(pair, report.diagnosis, Clock(CASE_SECONDS / 3))
+            found = found.model_copy(update={"seconds": round(time.perf_counter() - start, 3)})
+            return summarised(report.model_copy(update={"diagnosis": found}))
+        if report.diagnosis or report.dump:  # A server's check makes its own.
             return report
         if not outcome and not (pair.rule.budget and report.verdict == Verdict.PASS):
             return report

@@ -15,7 +15,7 @@ from parity.diagnosis.clock import Clock
 from parity.diagnosis.sketch import Layout, Sketch, sketch
 from parity.judge.rule import LOGIC_LIMIT, Rule
 from parity.judge.statistics import Distance, Limit, ratio
-from parity.judge.thresholds import FLOAT64_NOISE
+from parity.judge.thresholds import FLOAT64_NOISE, ORDER_OF_SUMS
 from parity.probes.defaults import moved
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow, is_gradient
@@ -37,9 +37,6 @@ GRADIENT_FLOOR = FLOAT64_NOISE / LOGIC_LIMIT
 _EXPLAINS = 0.05
 # Gradients amplify a fault in forward, so a gap in outputs this much smaller is still their source.
 _AMPLIFIED = 100.0
-# Reruns measure the noise only of a model's results. Inside it, another order of summation is
-# taken to triple the float32 error.
-_ORDER_OF_SUMS = 3.0
 
 
 def sketches(results: Result, trial: Trial, *, gradients: bool) -> dict[Key, Sketch]:
@@ -150,7 +147,7 @@ class Failure:
         """The verdict's limit, for any tensor of this run."""
         limit = Rule.precision_limit(size, reference_error, self.rounding)
         wide = self.rounding.itemsize > 2
-        return replace(limit, baseline=limit.baseline * _ORDER_OF_SUMS) if wide else limit
+        return replace(limit, baseline=limit.baseline * ORDER_OF_SUMS) if wide else limit
 
     def request(self, instance: Instance) -> Request:
         """A cached decode is made on both sides, so that their calls line up."""

@@ -129,6 +129,16 @@ STALE_COPY_SHARE = 0.05
 # In rounding units: a weight is in use if changing it moves a result by more than two calls differ.
 USED_WEIGHT_UNITS = 4
 
+# --- Dumps ---
+
+# In float32, another runtime's order of summation is taken to triple the error of one step.
+ORDER_OF_SUMS = 3.0
+# Of two passes, a dumped tensor follows the one that it is this many times nearer to. They then
+# differ by half of its rounding error, which is far more than chance gives over a whole tensor.
+CLEARLY_NEARER = 1.1
+# Rounding and small faults keep a row's cosine above 0.99. Another token's embedding is below this.
+OTHER_INPUT_COSINE = 0.9
+
 # --- Masks, ties and overflow ---
 
 # At or below this, a score is masked. The mildest fill in use is -1000, to which a score is added.

@@ -47,7 +47,8 @@ def resolved(specs: Sequence[Spec]) -> dict[str, Any] | list[dict[str, Any]]:
             data["model"] = family.name if isinstance(spec.model, str) else data["model"]
             for role, default in (("reference", family.reference), ("candidate", family.candidate)):
                 for side in data[role] if isinstance(data[role], list) else [data[role]]:
-                    if not any(side[key] for key in ("name", "python", "kernelbench", "bundle")):
+                    named = ("name", "python", "kernelbench", "bundle", "dump")
+                    if not any(side[key] for key in named):
                         side["name"] = default
         documents.append(data)
     return documents[0] if len(documents) == 1 else documents

@@ -30,7 +30,7 @@ class ResolvedSide:
     def label(self) -> str:
         if self.spec.bundle:
             return PurePath(self.spec.bundle).name
-        own = self.spec.python or self.spec.kernelbench
+        own = self.spec.python or self.spec.kernelbench or self.spec.dump
         return self.spec.label if own else self.implementation.name
 
 
@@ -79,7 +79,10 @@ def resolve_side(
     family: Family, spec: Spec, side: Side, role: str, config_of: Callable[..., Any]
 ) -> ResolvedSide:
     """`config_of` is `resolve_config`, or remembers its results."""
-    if side.kernelbench:
+    if side.dump:
+        check_dump(spec, side, role)
+        implementation = load("parity.dumps:IMPLEMENTATION")
+    elif side.kernelbench:
         _check_solution(spec, side, role)
         implementation = load(f"{_KERNELBENCH}:IMPLEMENTATION")
     elif side.python:
@@ -138,6 +141,21 @@ def _check_solution(spec: Spec, side: Side, role: str) -> None:
             raise SpecError.at(f"{role}.{key}", "It does not go with kernelbench. Remove it.")
 
 
+def check_dump(spec: Spec, side: Side, role: str) -> None:
+    objections = {
+        f"{role}.dump": role == "reference" and "A dump can only be the candidate. Swap the sides.",
+        "mode": spec.mode == "train" and "A dump is compared in eval mode. Remove it.",
+        "probes": bool(named_probes(spec)) and "A dump cannot be run again. Write auto or none.",
+        "accepted": bool(spec.accepted) and "It does not apply to a dump. Remove it.",
+        "reference": bool(spec.reference.bundle or spec.reference.environment)
+        and "Beside a dump, the reference must run in this process.",
+    }
+    for key in ("python", "kernelbench", "config", "environment", "weights", "ranks"):
+        objections[f"{role}.{key}"] = bool(getattr(side, key)) and "A dump cannot take it."
+    if problems := [Problem(field, text) for field, text in objections.items() if text]:
+        raise SpecError(*problems)
+
+
 def _check_server(spec: Spec, side: Side, role: str) -> None:
     objections = {
         "reference": role == "reference" and "A server can only be the candidate. Swap the sides.",
@@ -191,6 +209,8 @@ def _remote_side(sides: Sequence[ResolvedSide], check: str) -> str | None:
         return "a server"
     if check != "training" and any(side.spec.ranks for side in sides):
         return "several"
+    if any(side.spec.dump for side in sides):
+        return "a dump"
     if any(side.spec.bundle for side in sides):
         return "a bundle"
     return "in another environment" if any(side.spec.environment for side in sides) else None

@@ -140,6 +140,11 @@ class Side(Settings):
         description="For the reference: a file from `parity record`, to use in its place.",
         json_schema_extra=FILE,
     )
+    dump: Text | None = Field(
+        default=None,
+        description="For the candidate: a file or a folder of the tensors that it wrote out.",
+        json_schema_extra=FILE,
+    )
     weights: dict[str, WeightSource] = Field(
         default={}, description="For each renamed, transposed or fused parameter, its source."
     )
@@ -169,7 +174,7 @@ class Side(Settings):
 
     @property
     def label(self) -> str:
-        return self.name or PurePath(self.python or self.kernelbench or "default").name
+        return self.name or PurePath(self.python or self.kernelbench or self.dump or "default").name
 
 
 # Shared. Pydantic would copy a plain default for each spec, which is most of reading a small one.

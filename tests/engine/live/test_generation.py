@@ -52,13 +52,13 @@ def test_a_sound_generator_passes(mask):
 
 
 def test_a_fault_names_its_step_its_module_and_the_token_that_generate_changes():
-    case = decode(model := llama(), short_cache, IDS)
+    case = decode(model := llama(), short_cache, IDS, checks="decode")
     assert case.verdict == "fail"
     assert case.generation.first_failing_step == 6  # It is the first with 11 keys.
     assert case.diagnosis.module == "model.layers.1.self_attn"
     short_cache(faulty := copy.deepcopy(model))
     right, wrong = (
-        m.generate(IDS, max_new_tokens=12, do_sample=False, eos_token_id=None)[:, 6:]
+        m.generate(IDS, max_new_tokens=32, do_sample=False, eos_token_id=None)[:, 6:]
         for m in (model, faulty)
     )
     at, row = (right != wrong).T.nonzero()[0].tolist()

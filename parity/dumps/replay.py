@@ -1,0 +1,271 @@
+"""Judges each dumped tensor on what the dump itself has before it, so that no error piles up.
+
+The oracle and the reference are run with each paired value replaced by the dump's, once it has been
+noted. Every step then starts from the candidate's own numbers.
+"""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from parity.dumps.pairing import Match, distance, pair_values, whole_match
+from parity.dumps.values import Place, Value, trace_values, upstream, visit_pass
+from parity.judge.auto import judge
+from parity.judge.budget import judge_budget
+from parity.judge.dtypes import rounding_unit
+from parity.judge.evidence import Evidence
+from parity.judge.fixed import judge_fixed
+from parity.judge.rule import Rule
+from parity.judge.sample import Sample
+from parity.judge.statistics import Distance
+from parity.judge.statistics import distance as error_of
+from parity.judge.thresholds import CLEARLY_NEARER, ORDER_OF_SUMS
+from parity.report.base import Verdict
+from parity.report.tensors import TensorRow
+from parity.runners.request import Request
+from parity.runners.torch.calls import Invocation, layer_pattern
+from parity.runners.torch.instance import Instance
+
+# Setting a look-alike aside can uncover another. No dump that was tried needed a third round.
+_ROUNDS = 3
+# Neighbouring values of a residual stream are further apart than this share of their size.
+_GROSS = 0.1
+
+
+@dataclass(frozen=True)
+class Sides:
+    """`traced` is a fresh copy of the reference."""
+
+    traced: Instance
+    reference: Instance
+    oracle: Instance
+    request: Request
+    rule: Rule
+    #: Whose rounding the dump may have.
+    dtype: torch.dtype
+
+
+class Replay:
+    def __init__(self, sides: Sides, tensors: Mapping[str, Tensor]) -> None:
+        self.sides, self.tensors = sides, tensors
+        self.values = trace_values(sides.traced, sides.request)
+        self.matches = pair_values(self.values, tensors, self._biases())
+        #: Tensors that are near a value, but are not what the next modules were given.
+        self.look_alikes: dict[Value, Match] = {}
+        #: Values whose bias is missing in the dump, and is never added.
+        self.without_bias: list[Value] = []
+        self._settle()
+        if self.failing[1:] and not self.rows[self.failing[0]].relative < _GROSS:
+            self._pair_again(self.failing[0])
+            self._settle()
+        self._find_missing_biases()
+
+    def _settle(self) -> None:
+        self._pair_results()
+        self._judge()
+        for _ in range(_ROUNDS):
+            if not self._set_look_alikes_aside():
+                break
+
+    def _pair_again(self, first: Value) -> None:
+        """After a gross fault, the dump is like the reference only if that has the fault too."""
+        later = {value.place: value for value in self.values[self.values.index(first) + 1 :]}
+        earlier = {v: match for v, match in self.matches.items() if v.place not in later}
+
+        def visit(place: Place, maker: str, tensor: Tensor) -> None:
+            if (value := by_place.get(place)) is not None:
+                _put(value, self._found[value], tensor)
+            elif (value := later.get(place)) is not None and tensor.shape == value.shape:
+                value.sample = value.rows.sample(tensor.reshape(value.rows.count, -1))
+
+        by_place = {value.place: value for value in earlier}
+        visit_pass(self.sides.reference, replace(self.sides.request, grad=False), visit)
+        again = pair_values(self.values, self.tensors, self._biases())
+        self.matches = earlier | {v: match for v, match in again.items() if v.place in later}
+        self.look_alikes = {v: m for v, m in self.look_alikes.items() if v.place not in later}
+
+    def _biases(self) -> dict[Value, Tensor]:
+        found, modules = {}, dict(self.sides.traced.module.named_modules())
+        for value in self.values:
+            bias = getattr(modules[value.maker], "bias", None)
+            if isinstance(bias, Tensor) and bias.ndim == 1 and not value.place.is_input:
+                bias = bias.detach().cpu().to(torch.promote_types(bias.dtype, torch.float32))
+                if len(bias) == value.shape[-1]:
+                    found[value] = bias
+                elif value.shape[1:2] == bias.shape:
+                    found[value] = bias.view(-1, *[1] * (len(value.shape) - 2))
+        return found
+
+    @property
+    def unpaired(self) -> dict[str, Tensor]:
+        pieces = (piece for match in self.matches.values() for piece in match.pieces)
+        used = {name for piece in pieces for name in piece.reading.names}
+        return {n: t for n, t in self.tensors.items() if n not in used and t.is_floating_point()}
+
+    @property
+    def unjudged(self) -> list[Value]:
+        """The values on the way to the model's result that no paired one is computed from."""
+        left = upstream(v for v in self.values if v.is_result) - upstream(self.matches)
+        return [value for value in self.values if value in left]
+
+    def _pair_results(self) -> None:
+        """A result may be too wrong to be recognised, and still be known by its shape or NaNs."""
+        for value in (value for value in self.unjudged if value.is_result):
+            count, width = value.shape.numel(), value.shape[-1]
+            is_unique = all(v.is_result or v.shape.numel() != count for v in self.values)
+            for name, tensor in self.unpaired.items() if self.matches else ():
+                fits = tensor.numel() == count and tensor.shape[-1] == width
+                if fits and (is_unique or tensor.isnan().any()):
+                    self.matches[value] = whole_match(value, name, tensor)
+        self.matches = {v: self.matches[v] for v in self.values if v in self.matches}
+
+    def run(
+        self,
+        instance: Instance,
+        instead: Callable[[Value, Tensor], Tensor | None] | None = None,
+        calling: Callable[[Invocation], None] = lambda _: None,
+    ) -> dict[Value, Tensor]:
+        """What it computes for each paired value. It goes on with the dump's tensor, or with what
+        `instead` gives; None leaves it its own."""
+        by_place, computed = {value.place: value for value in self.matches}, {}
+
+        def visit(place: Place, maker: str, tensor: Tensor) -> None:
+            if (value := by_place.get(place)) is None or tensor.shape != value.shape:
+                return
+            own = computed[value] = tensor.detach().to("cpu", copy=True)
+            if (given := instead(value, own) if instead else self._found[value]) is not None:
+                _put(value, given, tensor)
+
+        visit_pass(instance, replace(self.sides.request, grad=False), visit, calling)
+        return computed
+
+    def _judge(self) -> None:
+        self._found = {value: match.tensor(value) for value, match in self.matches.items()}
+        self._exact = self._rounded = self.run(self.sides.oracle)
+        if self.sides.reference is not self.sides.oracle:
+            self._rounded = self.run(self.sides.reference)
+        reached = self._exact.keys() & self._rounded.keys()
+        self.matches = {v: match for v, match in self.matches.items() if v in reached}
+        rows = {v: self._row(v, self._exact[v], self._rounded[v]) for v in self.matches}
+        self.rows = {value: row for value, row in rows.items() if row}
+
+    def sample(self, value: Value) -> Sample:
+        return Sample(
+            name=self.matches[value].name,
+            kind="output",
+            reference=self._rounded[value],
+            candidate=self._found[value],
+            real=_real(value),
+        )
+
+    def _row(self, value: Value, exact: Tensor, rounded: Tensor) -> TensorRow | None:
+        sample, rule = replace(self.sample(value), reference=rounded), self.sides.rule
+        if rule.budget:
+            return judge_budget(sample, rule.budget, logits=value.is_result)
+        if closeness := rule.closeness(sample):
+            return judge_fixed(replace(sample, candidate=sample.candidate.to(rounded)), closeness)
+        dtype, noise = max(self.sides.dtype, sample.candidate.dtype, key=rounding_unit), Distance()
+        if dtype.itemsize > 2:
+            noise = error_of(rounded, exact, sample.real) * ORDER_OF_SUMS
+        return judge(sample, Evidence(oracle=exact, dtype=dtype, noise=noise))
+
+    @property
+    def failing(self) -> list[Value]:
+        return [value for value, row in self.rows.items() if row.verdict == Verdict.FAIL]
+
+    def _dump_follows(
+        self, value: Value, other: Mapping[Value, Tensor], doubted: Collection[Value] = ()
+    ) -> bool:
+        """Whether what the dump computed from `value` is nearer to the oracle's `other` pass. The
+        `doubted` are wrong in both, and may have been paired for being like the other's."""
+        reached = {value}
+        for later in self.values[self.values.index(value) + 1 :]:
+            if not reached.isdisjoint(later.sources):
+                reached.add(later)
+                if later in other:
+                    keep = slice(None) if later.rows.real is None else list(later.rows.real)
+                    found, first, second = (
+                        each[later].reshape(later.rows.count, -1)[keep].double()
+                        for each in (self._found, self._exact, other)
+                    )
+                    gaps = distance(found, first), distance(found, second)
+                    if max(gaps) > (2 if later in doubted else CLEARLY_NEARER) * min(gaps):
+                        return gaps[1] < gaps[0]
+        return False
+
+    def _set_look_alikes_aside(self) -> bool:
+        """A dump has tensors that are near a module's output without being it, such as a query
+        after its rotation. A wrong output would have gone on into the next modules."""
+        failing, kept_own = set(self.failing), []
+
+        def instead(value: Value, own: Tensor) -> Tensor | None:
+            if value in failing:  # It may have failed only by following a look-alike.
+                rounded = own + (self._rounded[value] - self._exact[value])
+                row = self._row(value, own, rounded.to(self._rounded[value]))
+                if row and row.verdict == Verdict.FAIL:
+                    kept_own.append(value)
+                    return None
+            return self._found[value]
+
+        other = self.run(self.sides.oracle, instead) if failing else {}
+        aside = [value for value in kept_own if self._dump_follows(value, other, kept_own)]
+        for value in aside:
+            self.look_alikes[value] = self.matches.pop(value)
+        if aside:
+            self._judge()
+        return bool(aside)
+
+    def _find_missing_biases(self) -> None:
+        early = {v: replace(m, bias=None) for v, m in self.matches.items() if m.bias is not None}
+        given = self._found | {value: match.tensor(value) for value, match in early.items()}
+        other = self.run(self.sides.oracle, lambda value, _: given[value]) if early else {}
+        self.without_bias = [value for value in early if self._dump_follows(value, other)]
+        if self.without_bias:
+            self.matches |= {value: early[value] for value in self.without_bias}
+            self._judge()
+
+    @cached_property
+    def stretches(self) -> dict[Value, list[Value]]:
+        """For each paired value, the unpaired ones that it is the first to be computed from."""
+        found, covered = {}, set(self.rows)
+        order = {value: at for at, value in enumerate(self.values)}
+        for value in self.rows:
+            new = upstream([value], covered.__contains__) - {value}
+            found[value] = sorted(new, key=order.__getitem__)
+            covered |= new
+        return found
+
+    def culprit(self, value: Value) -> str:
+        """The innermost module that holds everything that could have made `value` wrong."""
+        stretch = [each for each in self.stretches[value] if not each.is_simple]
+
+        def kind(each: Value) -> object:
+            return layer_pattern(each.place.call.name), *each.place[1:]
+
+        # If the dump has this tensor for other layers, it has it here, wrong beyond recognition.
+        dumped = {kind(each) for each in self.rows}
+        if lost := [each for each in stretch if kind(each) in dumped]:
+            return self._around([*(each for each in stretch if each in upstream(lost[:1]))])
+        return self._around([*stretch, value])
+
+    @staticmethod
+    def _around(values: list[Value]) -> str:
+        return ".".join(os.path.commonprefix([each.maker.split(".") for each in values]))  # noqa: RUF071
+
+
+def _put(value: Value, given: Tensor, tensor: Tensor) -> None:
+    if (real := _real(value)) is not None:
+        given = given.to(tensor).where(real.to(tensor.device), tensor)
+    # Through `data`, the change also reaches a residual that holds this tensor.
+    tensor.data = torch.empty_like(tensor).copy_(given)
+
+
+def _real(value: Value) -> Tensor | None:
+    if value.rows.real is None:
+        return None
+    real = torch.zeros(value.rows.count, value.sample.shape[1], dtype=torch.bool)
+    return real.index_fill_(0, torch.tensor(value.rows.real), True).view(value.shape)
