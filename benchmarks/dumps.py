@@ -47,8 +47,14 @@ FAULTS = {
     "another epsilon": ("0.output.LayerNorm", lambda m: setattr(m, "eps", 1e-2)),
     "a norm's weight ignored": ("4.attention.output.LayerNorm", lambda m: m.weight.fill_(1)),
     "ReLU for GELU": ("2.intermediate", lambda m: setattr(m, "intermediate_act_fn", nn.ReLU())),
-    "scores scaled twice": ("5.attention.self", lambda m: [p.mul_(0.18) for p in m.query.parameters()]),
-    "heads of v rotated": ("1.attention.self", lambda m: [p.copy_(p.roll(32, 0)) for p in m.value.parameters()]),
+    "scores scaled twice": (
+        "5.attention.self",
+        lambda m: [p.mul_(0.18) for p in m.query.parameters()],
+    ),
+    "heads of v rotated": (
+        "1.attention.self",
+        lambda m: [p.copy_(p.roll(32, 0)) for p in m.value.parameters()],
+    ),
     "noise in a weight": ("4.intermediate.dense", lambda m: _noisy(m.weight)),
     "a truncated weight": ("5.output.dense", lambda m: _int8(m.weight)),
 }
@@ -181,8 +187,8 @@ def timing():
                 oracle(ids)
             passes.append(time.process_time() - start)
         print(
-            f"{dtype}, {length} tokens, {len(tensors)} tensors: {report.verdict} in {seconds:.1f} s,",
-            f"{seconds / min(passes):.1f} times a float64 pass of {min(passes):.2f} s",
+            f"{dtype}, {length} tokens, {len(tensors)} tensors: {report.verdict}",
+            f"in {seconds:.1f} s, {seconds / min(passes):.1f} times a float64 pass of {min(passes):.2f} s",
             f"({report.cases[0].coverage.margin:.2g} of the limit)",
         )
 

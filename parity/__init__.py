@@ -17,7 +17,18 @@ if TYPE_CHECKING:
     from parity.watching import watch
 
 __version__ = VERSION
-__all__ = ["Report", "Spec", "SpecError", "Verdict", "assert_parity", "compare", "from_dump", "from_jax", "run", "watch"]
+__all__ = [
+    "Report",
+    "Spec",
+    "SpecError",
+    "Verdict",
+    "assert_parity",
+    "compare",
+    "from_dump",
+    "from_jax",
+    "run",
+    "watch",
+]
 
 _HOMES = {
     "Report": "parity.report.schema",

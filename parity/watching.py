@@ -126,7 +126,7 @@ class Watched:
             return
         given = Example(args=args, kwargs=kwargs)
         tracked = {name for name, tensor in given.tensors().items() if tensor.requires_grad}
-        defaults = {
+        defaults: dict[str, Any] = {
             "probes": "none",
             "mode": "train" if training else "eval",
             "checks": None if training or tracked or torch.is_grad_enabled() else "forward",

@@ -92,26 +92,27 @@ def check(pair: Pair, settings: DecodeSettings) -> Outcome:
             ):
                 worst[row.name] = row.model_copy(update={"kind": "decode_output"})
         outcome.rows = list(worst.values())
-        outcome.failure = comparison if comparison.failed else None
+        outcome.failure = comparison if comparison.failed else outcome.failure
 
-    model: Model | Decoder | None = pair.model
-    given = pair.example
-    if continuation := continue_prompts(pair, settings.tokens):
+    continuation = continue_prompts(pair, settings.tokens)
+    if pair.model:
+        further = trials(pair, pair.model, pair.example)
+    elif continuation:
+        further = trials(pair, continuation.decoder, continuation.example)
+    else:
+        raise SpecError.at(
+            "checks",
+            "decode needs a transformers model that generates, with room for two more tokens, and "
+            f"{pair.reference.name} is none. For a loop of your own, compare functions that run it.",
+        )
+    if continuation:
         start, steps = Trial(example=continuation.example), continuation.steps
         add(generated := pair.compare(_trial(continuation.decoder, start, "generation", steps)))
         describe_generation(pair, continuation, generated, outcome)
-        if model is None:
-            model, given = continuation.decoder, continuation.example
-    if model is None:
-        name = type(pair.reference.plain).__name__
-        raise SpecError.at(
-            "checks",
-            f"decode needs a transformers model that generates, with room for two more tokens, and "
-            f"{name} is none. For a loop of your own, compare two functions that run it.",
-        )
-    for trial in () if outcome.failed else trials(pair, model, given):
-        add(pair.compare(trial))
-        if outcome.failed:
+    # Diagnosis can shrink a spec's own steps, so a failure in those is the one to report.
+    for trial in further if pair.model or not outcome.failed else ():
+        add(comparison := pair.compare(trial))
+        if comparison.failed:
             break
     if outcome.failed and starts_from_other_weights(pair, instead := Outcome()):
         return instead

@@ -97,8 +97,8 @@ def _other_origin(pair: Pair, replay: Replay, *, known_inputs: bool) -> str | No
 
 def _is_other(replay: Replay, value: Value) -> bool:
     sample = replay.sample(value)
-    rows = (t.reshape(value.rows.count, -1).double() for t in (sample.reference, sample.candidate))
-    cosines = functional.cosine_similarity(*rows)[list(value.rows.real or range(value.rows.count))]
+    expected, found = value.real_rows(sample.reference), value.real_rows(sample.candidate)
+    cosines = functional.cosine_similarity(expected, found)
     is_given = value.place.call == ROOT and value.place.is_input
     return is_given or bool((cosines < OTHER_INPUT_COSINE).any())
 
@@ -160,5 +160,6 @@ def _diagnosis(replay: Replay, first: Value) -> Diagnosis:
     ]
     found = Diagnosis(module=replay.culprit(first), stage="forward", modules=chart, notes=notes)
     if first in replay.without_bias:
-        return found.model_copy(update={"cause": "it adds no bias", "cause_kind": "dropped-bias"})
+        cause = {"module": first.maker, "cause": "it adds no bias", "cause_kind": "dropped-bias"}
+        return found.model_copy(update=cause)
     return found

@@ -104,7 +104,9 @@ def _first_failing_step(continuation: Continuation, comparison: Comparison) -> i
     return steps[at] if at < len(steps) else None
 
 
-def _divergence(pair: Pair, continuation: Continuation, comparison: Comparison) -> Divergence | None:
+def _divergence(
+    pair: Pair, continuation: Continuation, comparison: Comparison
+) -> Divergence | None:
     runs, tokens = comparison.reference, continuation.tokens.cpu()
     found, rounded, exact = (
         result[_LOGITS][:, continuation.prompt - 1 :].cpu()

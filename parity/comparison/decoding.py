@@ -135,7 +135,9 @@ class Decoder:
         """With `choosing`, each step is followed by its own top token, and not by the example's."""
         arguments = self._arguments(example)
         order = self._order(arguments[self._ids], arguments.get(self._mask), steps[0])
-        sliced = [name for name in (self._ids, "position_ids", "token_type_ids") if name in arguments]
+        sliced = [
+            name for name in (self._ids, "position_ids", "token_type_ids") if name in arguments
+        ]
         for name in {*sliced, self._mask} & arguments.keys():
             arguments[name] = arguments[name].gather(1, order)
         carried: dict[str, Any] = {}
@@ -149,7 +151,7 @@ class Decoder:
             if "cache_position" in self._takes:
                 step["cache_position"] = torch.arange(start, end, device=order.device)
             if start and not self._has_encoder:  # An image, say, goes in with the prompt alone.
-                step |= {name: None for name in self._once(arguments, sliced)}
+                step |= dict.fromkeys(self._once(arguments, sliced))
             args = [step.pop(name) for name in example.names]
             returned = module(*args, **step | {"use_cache": True})
             carried = {self._cache: _cache_of(returned)}

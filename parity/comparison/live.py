@@ -40,7 +40,9 @@ def _twin(module: nn.Module) -> nn.Module:
 
 def autocast_dtype(model: Callable[..., Any]) -> torch.dtype | None:
     """What a call of `model`, made now, would be autocast to."""
-    if state := _UNWRAPPED in getattr(model, "__dict__", ()) and sys.modules.get("accelerate.state"):
+    if state := _UNWRAPPED in getattr(model, "__dict__", ()) and sys.modules.get(
+        "accelerate.state"
+    ):
         return _ACCELERATE_DTYPES.get(state.AcceleratorState().mixed_precision)
     kinds = ("cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu"))
     enabled = [kind for kind in kinds if torch.is_autocast_enabled(kind)]
@@ -50,7 +52,9 @@ def autocast_dtype(model: Callable[..., Any]) -> torch.dtype | None:
 class Follower:
     """Gives the reference the weights that the live model has now."""
 
-    def __init__(self, reference: Callable[..., Any], model: Callable[..., Any], spec: Spec) -> None:
+    def __init__(
+        self, reference: Callable[..., Any], model: Callable[..., Any], spec: Spec
+    ) -> None:
         self._reference, self._model = reference, model
         plain, live = as_module(reference), as_module(model)
         # Equal names count whatever their values; other names are paired while values are equal.

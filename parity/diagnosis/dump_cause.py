@@ -1,6 +1,7 @@
 """The cause of a dump's first wrong tensor. One module, with the inputs that it had in the dump,
 is studied as if it were a candidate that gives the dumped output."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from parity.comparison.pair import Pair, Plan
 from parity.diagnosis.clock import Clock
 from parity.diagnosis.steps import Investigation
 from parity.dumps.replay import Replay
-from parity.dumps.values import Value
+from parity.dumps.values import Value, around
 from parity.report.diagnosis import Diagnosis
 from parity.runners import tree
 from parity.runners.example import Example
@@ -73,7 +74,8 @@ def _alone(pair: Pair, replay: Replay, call: ModuleCall, value: Value) -> Pair:
 def with_cause(pair: Pair, found: Diagnosis, clock: Clock) -> Diagnosis:
     replay: Replay = pair.found["replay"]
     first = replay.failing[0]
-    for name in () if found.cause else dict.fromkeys((first.maker, found.module or "")):
+    widest = around([first.maker, *(v.maker for v in replay.stretches[first] if not v.is_simple)])
+    for name in () if found.cause else dict.fromkeys((found.module or "", first.maker, widest)):
         if (value := _output_of(replay, name, first)) is None:
             continue
         study = Investigation(pair, None, clock.share(0.6))
@@ -81,7 +83,11 @@ def with_cause(pair: Pair, found: Diagnosis, clock: Clock) -> Diagnosis:
             call = next(call for call in value.returned_by if call.name == name)
             study = Investigation(alone := _alone(pair, replay, call, value), None, study.clock)
             study.run(alone.original, shrink=False)
-        if study.found.get("cause"):
+        if cause := study.found.get("cause"):
+            # A cause says where in the module it applies.
+            words = {word.removesuffix(".weight") for word in re.findall(r"[\w.]+", cause)}
+            parts = [part for part, _ in alone.reference.plain.named_modules() if part in words]
+            name = ".".join(filter(None, (name, *parts))) if len(parts) == 1 else name
             explained = {key: study.found.get(key) for key in ("cause", "cause_kind", "pattern")}
             return found.model_copy(update=explained | {"module": name})
         found = found.model_copy(update={"pattern": found.pattern or study.found.get("pattern")})

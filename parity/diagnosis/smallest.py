@@ -204,7 +204,8 @@ class _Shrinker:
     def _trials(self, pair: Pair) -> Iterator[Trial]:
         failing = self.failure.trial
         if failing.calls and pair.model:
-            yield from (t for t in decode.trials(pair, pair.model) if t.probe == failing.probe)
+            trials = decode.trials(pair, pair.model, pair.example)
+            yield from (trial for trial in trials if trial.probe == failing.probe)
         elif isinstance(self.spec.probes, list):
             yield from trials_of(pair, PROBES[self.spec.probes[0]])
         else:

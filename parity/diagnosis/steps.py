@@ -19,7 +19,7 @@ from parity.diagnosis.compiled import narrow_by_backend, ran_compiled
 from parity.diagnosis.dropout import other_dropout
 from parity.diagnosis.effects import locate_effect
 from parity.diagnosis.failure import Failure, Pass, choose_failure
-from parity.diagnosis.inner_values import locate_by_values
+from parity.diagnosis.inner_values import inner_values, locate_by_values
 from parity.diagnosis.location import Location
 from parity.diagnosis.module_errors import ModuleErrors
 from parity.diagnosis.nan import first_nan
@@ -96,7 +96,8 @@ class Investigation:
         if self._has_modules:
             with self.step("the module"):
                 failure = self._locate(failure.timed(self.clock.share(0.6))).timed(self.clock)
-        elif self.pair.reference.abilities.modules and self.pair.candidate.abilities.inner_values:
+        shows_values = self._has_modules or self.pair.candidate.abilities.inner_values
+        if shows_values and self.pair.reference.abilities.modules:
             with self.step("the module"):
                 self._locate_by_values(failure.timed(self.clock.share(0.6)))
         elif not apart:
@@ -215,7 +216,9 @@ class Investigation:
         return failure
 
     def _locate_by_values(self, failure: Failure) -> None:
-        if failure.kind == "budget" or (found := locate_by_values(failure)) is None:
+        if self.found.get("module") or not (values := inner_values(failure)):
+            return
+        if failure.kind == "budget" or (found := locate_by_values(failure, values)) is None:
             self.notes.append("No one module stands out among the candidate's inner values.")
             return
         self.found["module"], value = found

@@ -36,16 +36,16 @@ def distance(first: Tensor, second: Tensor) -> float:
 
 
 def _gap(first: Tensor, second: Tensor) -> float:
-    """As `distance`, but a tensor with a wrong factor, however large, is still just related."""
-    if (gap := distance(first, second)) < RELATED:
+    """As `distance`, but a tensor that only has a wrong factor is near, however large that is."""
+    if (gap := distance(first, second)) < 2 * _SURE:
         return gap
-    is_scaled = distance(functional.normalize(first), functional.normalize(second)) < _SURE
-    return RELATED - _SURE if is_scaled else gap
+    scaled = distance(first * ((first * second).sum() / first.square().sum()), second)
+    return min(gap, _SURE + scaled) if scaled < _SURE else gap
 
 
 def _varies_alike(first: Tensor, second: Tensor) -> bool:
     """Columns that hardly change, as in a table of cosines, are near many others by chance."""
-    return len(first) < 4 or distance(first - first.mean(0), second - second.mean(0)) < RELATED
+    return len(first) < 4 or _gap(first - first.mean(0), second - second.mean(0)) < RELATED
 
 
 @dataclass(eq=False)
@@ -186,7 +186,9 @@ class _Index:
             for reading, start in self._look_up([rest])[0] if pieces else self._first[value]:
                 run = reading.sample[:, start : start + min(most, rest.shape[1])]
                 # A short run is only the end of a value. Elsewhere it would fit by chance.
-                if run.shape[1] < min(rest.shape[1], _KEY_COLUMNS):
+                is_short = run.shape[1] < min(rest.shape[1], _KEY_COLUMNS)
+                # Going back within a tensor would put heads that are out of order in order.
+                if is_short or any(p.reading is reading and p.start >= start for p in pieces):
                     continue
                 gap = _gap(run, own := rest[:, : run.shape[1]])
                 if gap < _SURE or (gap < furthest and _varies_alike(run, own)):

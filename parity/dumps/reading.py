@@ -85,7 +85,9 @@ def _members(archive: zipfile.ZipFile, suffixes: tuple[str, ...]) -> Iterator[tu
             yield from _under(PurePath(name), _tensors_in(io.BytesIO(archive.read(name)))).items()
 
 
-def one_pass(tensors: dict[str, Tensor], ids: list[Tensor]) -> tuple[dict[str, Tensor], bool | None]:
+def one_pass(
+    tensors: dict[str, Tensor], ids: list[Tensor]
+) -> tuple[dict[str, Tensor], bool | None]:
     """The tensors of the pass over these tokens, which are given with padding and without. Also
     whether the dump's own tokens are those; None if it has none."""
 

@@ -4,7 +4,6 @@ The oracle and the reference are run with each paired value replaced by the dump
 noted. Every step then starts from the candidate's own numbers.
 """
 
-import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from parity.dumps.pairing import Match, distance, pair_values, whole_match
-from parity.dumps.values import Place, Value, trace_values, upstream, visit_pass
+from parity.dumps.values import Place, Value, around, trace_values, upstream, visit_pass
 from parity.judge.auto import judge
 from parity.judge.budget import judge_budget
 from parity.judge.dtypes import rounding_unit
@@ -23,15 +22,17 @@ from parity.judge.rule import Rule
 from parity.judge.sample import Sample
 from parity.judge.statistics import Distance
 from parity.judge.statistics import distance as error_of
-from parity.judge.thresholds import CLEARLY_NEARER, ORDER_OF_SUMS
+from parity.judge.thresholds import CLEARLY_NEARER, ORDER_OF_SUMS, PRECISION_MULTIPLES
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.runners.request import Request
-from parity.runners.torch.calls import Invocation, layer_pattern
+from parity.runners.torch.calls import Invocation
 from parity.runners.torch.instance import Instance
 
 # Setting a look-alike aside can uncover another. No dump that was tried needed a third round.
 _ROUNDS = 3
+# Two numbers fitted to a column of fewer rows than this would explain much of any error.
+_FEWEST_ROWS = 8
 # Neighbouring values of a residual stream are further apart than this share of their size.
 _GROSS = 0.1
 
@@ -59,6 +60,9 @@ class Replay:
         #: Values whose bias is missing in the dump, and is never added.
         self.without_bias: list[Value] = []
         self._settle()
+        for correction in (self._pair_as_in_other_layers, self._pair_other_source):
+            if self.failing and correction(self.failing[0]):
+                self._settle()
         if self.failing[1:] and not self.rows[self.failing[0]].relative < _GROSS:
             self._pair_again(self.failing[0])
             self._settle()
@@ -70,6 +74,40 @@ class Replay:
         for _ in range(_ROUNDS):
             if not self._set_look_alikes_aside():
                 break
+
+    @property
+    def _dumped_kinds(self) -> set[object]:
+        return {value.kind for value, row in self.rows.items() if row.verdict == Verdict.PASS}
+
+    def _pair_as_in_other_layers(self, wrong: Value) -> bool:
+        """A wrong output may be more like the module's input, which no other layer's dump has."""
+        kinds = self._dumped_kinds
+        for value in () if wrong.kind in kinds else self.values:
+            is_next = wrong in value.sources and value.shape == wrong.shape
+            if is_next and value.kind in kinds and value not in self.matches:
+                self.matches[value] = self.matches.pop(wrong)
+                return True
+        return False
+
+    def _pair_other_source(self, wrong: Value) -> bool:
+        """The dump may have a module's right input, and yet the module was given another."""
+        sources = [value for value in wrong.sources if value in self.matches]
+        for source, match in pair_values(sources, self.unpaired, {}).items():
+            other = self._run_with({source: match})
+            if not self._fails(wrong, other[wrong]):
+                self.matches[source] = match
+                return True
+        return False
+
+    def _run_with(self, matches: Mapping[Value, Match]) -> dict[Value, Tensor]:
+        given = self._found | {value: match.tensor(value) for value, match in matches.items()}
+        return self.run(self.sides.oracle, lambda value, _: given[value])
+
+    def _fails(self, value: Value, exact: Tensor) -> bool:
+        """If the oracle had given `exact`, and the reference had erred as it did."""
+        rounded = exact + (self._rounded[value] - self._exact[value])
+        row = self._row(value, exact, rounded.to(self._rounded[value]))
+        return row is not None and row.verdict == Verdict.FAIL
 
     def _pair_again(self, first: Value) -> None:
         """After a gross fault, the dump is like the reference only if that has the fault too."""
@@ -159,7 +197,7 @@ class Replay:
             kind="output",
             reference=self._rounded[value],
             candidate=self._found[value],
-            real=_real(value),
+            real=value.real(),
         )
 
     def _row(self, value: Value, exact: Tensor, rounded: Tensor) -> TensorRow | None:
@@ -187,10 +225,8 @@ class Replay:
             if not reached.isdisjoint(later.sources):
                 reached.add(later)
                 if later in other:
-                    keep = slice(None) if later.rows.real is None else list(later.rows.real)
                     found, first, second = (
-                        each[later].reshape(later.rows.count, -1)[keep].double()
-                        for each in (self._found, self._exact, other)
+                        later.real_rows(each[later]) for each in (self._found, self._exact, other)
                     )
                     gaps = distance(found, first), distance(found, second)
                     if max(gaps) > (2 if later in doubted else CLEARLY_NEARER) * min(gaps):
@@ -203,12 +239,10 @@ class Replay:
         failing, kept_own = set(self.failing), []
 
         def instead(value: Value, own: Tensor) -> Tensor | None:
-            if value in failing:  # It may have failed only by following a look-alike.
-                rounded = own + (self._rounded[value] - self._exact[value])
-                row = self._row(value, own, rounded.to(self._rounded[value]))
-                if row and row.verdict == Verdict.FAIL:
-                    kept_own.append(value)
-                    return None
+            # It may have failed only by following a look-alike.
+            if value in failing and self._fails(value, own):
+                kept_own.append(value)
+                return None
             return self._found[value]
 
         other = self.run(self.sides.oracle, instead) if failing else {}
@@ -221,8 +255,7 @@ class Replay:
 
     def _find_missing_biases(self) -> None:
         early = {v: replace(m, bias=None) for v, m in self.matches.items() if m.bias is not None}
-        given = self._found | {value: match.tensor(value) for value, match in early.items()}
-        other = self.run(self.sides.oracle, lambda value, _: given[value]) if early else {}
+        other = self._run_with(early) if early else {}
         self.without_bias = [value for value in early if self._dump_follows(value, other)]
         if self.without_bias:
             self.matches |= {value: early[value] for value in self.without_bias}
@@ -240,32 +273,34 @@ class Replay:
         return found
 
     def culprit(self, value: Value) -> str:
-        """The innermost module that holds everything that could have made `value` wrong."""
-        stretch = [each for each in self.stretches[value] if not each.is_simple]
-
-        def kind(each: Value) -> object:
-            return layer_pattern(each.place.call.name), *each.place[1:]
-
+        """The innermost module that holds what is likely to have made `value` wrong."""
+        stretch, kinds = [v for v in self.stretches[value] if not v.is_simple], self._dumped_kinds
         # If the dump has this tensor for other layers, it has it here, wrong beyond recognition.
-        dumped = {kind(each) for each in self.rows}
-        if lost := [each for each in stretch if kind(each) in dumped]:
-            return self._around([*(each for each in stretch if each in upstream(lost[:1]))])
-        return self._around([*stretch, value])
+        if lost := [each for each in stretch if each.kind in kinds]:
+            value, earlier = lost[0], upstream(lost[:1])
+            stretch = [each for each in stretch if each in earlier]
+        elif self._is_off_by_channel(value):
+            stretch = []
+        # An activation is named only if the search for a cause finds another one.
+        return around([value.maker, *(v.maker for v in stretch if not self._is_bare(v))])
 
-    @staticmethod
-    def _around(values: list[Value]) -> str:
-        return ".".join(os.path.commonprefix([each.maker.split(".") for each in values]))  # noqa: RUF071
+    def _is_bare(self, value: Value) -> bool:
+        module = self.sides.reference.submodule(value.maker)
+        return not [*module.children(), *module.parameters()]
+
+    def _is_off_by_channel(self, value: Value) -> bool:
+        """Whether a gain and an offset for each channel explain it, as a module's own can."""
+        exact, rounded, found = (
+            value.real_rows(each[value]) for each in (self._exact, self._rounded, self._found)
+        )
+        x, error = exact - exact.mean(0), (found - exact) - (found - exact).mean(0)
+        left = error - x * ((x * error).sum(0) / x.square().sum(0)).nan_to_num()
+        rounding = (rounded - exact).norm() + rounding_unit(self.sides.dtype) * exact.norm()
+        return len(x) >= _FEWEST_ROWS and bool(left.norm() < PRECISION_MULTIPLES.rms / 2 * rounding)
 
 
 def _put(value: Value, given: Tensor, tensor: Tensor) -> None:
-    if (real := _real(value)) is not None:
+    if (real := value.real()) is not None:
         given = given.to(tensor).where(real.to(tensor.device), tensor)
     # Through `data`, the change also reaches a residual that holds this tensor.
     tensor.data = torch.empty_like(tensor).copy_(given)
-
-
-def _real(value: Value) -> Tensor | None:
-    if value.rows.real is None:
-        return None
-    real = torch.zeros(value.rows.count, value.sample.shape[1], dtype=torch.bool)
-    return real.index_fill_(0, torch.tensor(value.rows.real), True).view(value.shape)

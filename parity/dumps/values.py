@@ -1,6 +1,7 @@
 """The values that pass between the reference's modules, and what each is computed from."""
 
 import math
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from parity.core.errors import SideError
 from parity.runners import tree
 from parity.runners.example import Example
 from parity.runners.request import ModuleCall, Request
-from parity.runners.torch.calls import ROOT, Invocation, intercepted
+from parity.runners.torch.calls import ROOT, Invocation, intercepted, layer_pattern
 from parity.runners.torch.copying import is_plain
 from parity.runners.torch.instance import Instance
 from parity.runners.torch.internals import uncompiled, without_modes
@@ -63,8 +64,26 @@ class Value:
     is_simple: bool = False
     #: The model returns it.
     is_result: bool = False
-    #: The calls whose first output it is.
+    #: The calls whose first output it is, and those whose first input.
     returned_by: list[ModuleCall] = field(default_factory=list)
+    given_to: list[ModuleCall] = field(default_factory=list)
+
+    def real(self) -> Tensor | None:
+        """False at padding; None if there is none."""
+        if self.rows.real is None:
+            return None
+        real = torch.zeros(self.rows.count, self.sample.shape[1], dtype=torch.bool)
+        return real.index_fill_(0, torch.tensor(self.rows.real), True).view(self.shape)
+
+    def real_rows(self, tensor: Tensor) -> Tensor:
+        """A tensor of its shape as a float64 matrix, without padding."""
+        matrix = tensor.reshape(self.rows.count, -1).double()
+        return matrix if self.rows.real is None else matrix[list(self.rows.real)]
+
+    @property
+    def kind(self) -> object:
+        """The same for this value in every layer."""
+        return layer_pattern(self.place.call.name), *self.place[1:]
 
     @property
     def title(self) -> str:
@@ -74,7 +93,9 @@ class Value:
         return f"the {tensor} of {call.name or 'the model'}{again}"
 
 
-def upstream(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> set[Value]:
+def upstream(
+    values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
+) -> set[Value]:
     """These values and all that they are computed from, short of those at which to `stop`."""
     pending, found = list(values), set[Value]()
     while pending:
@@ -84,11 +105,18 @@ def upstream(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: 
     return found
 
 
+def around(names: Iterable[str]) -> str:
+    """The innermost module that holds all of these."""
+    return ".".join(os.path.commonprefix([name.split(".") for name in names]))  # noqa: RUF071
+
+
 def visit_pass(
     instance: Instance,
     request: Request,
     visit: Callable[[Place, str, Tensor], None],
     calling: Callable[[Invocation], None] = lambda _: None,
+    *,
+    backward: bool = False,
 ) -> None:
     """Make a pass, and show `visit` each tensor that goes into a module or comes out of one."""
     callers, stored = [""], {id(tensor) for tensor in instance.tensors.values()}
@@ -100,7 +128,7 @@ def visit_pass(
                 with without_modes():
                     visit(Place(call, is_input, number), callers[-1], tensor)
 
-    def around(invocation: Invocation) -> Any:
+    def watch(invocation: Invocation) -> Any:
         inputs = tree.tensors((invocation.args, invocation.kwargs))
         show(invocation.call, True, list(inputs.values())[:1])
         calling(invocation)
@@ -110,14 +138,17 @@ def visit_pass(
         callers.pop()
         return returned
 
-    def call(module: Any, inputs: Example) -> None:
+    def call(module: Any, inputs: Example) -> Any:
         # The fast path calls no submodule. The runner puts this setting back.
         torch.backends.mha.set_fastpath_enabled(False)
+        if backward:
+            return request.call(module, inputs)
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: _):
             request.call(module, inputs)
+        return None
 
-    with uncompiled(), intercepted(dict(instance.module.named_modules()), around):
-        instance.run(replace(request, call=call, backward=False))
+    with uncompiled(), intercepted(dict(instance.module.named_modules()), watch):
+        instance.run(replace(request, call=call, backward=backward))
 
 
 def _rows_of(shape: torch.Size, example: Example) -> Rows | None:
@@ -147,7 +178,8 @@ def _trace(instance: Instance, request: Request) -> list[Value]:
 
     def visit(place: Place, maker: str, tensor: Tensor) -> None:
         edge = tensor.grad_fn, tensor.output_nr
-        known, key = (by_node, edge) if tensor.grad_fn else (untracked, tensor)
+        known: Any = by_node if tensor.grad_fn else untracked
+        key = edge if tensor.grad_fn else tensor
         if key not in known and (rows := _rows_of(tensor.shape, request.example)):
             sample = rows.sample(tensor.reshape(rows.count, -1))
             value = Value(place, maker, tensor.shape, rows, sample, is_simple=True)
@@ -162,7 +194,9 @@ def _trace(instance: Instance, request: Request) -> list[Value]:
             value.is_simple |= place.call == ROOT and place.is_input
             known[key] = value
             values.append(value)
-        if key in known and not place.is_input:
+        if key in known and place.is_input:
+            known[key].given_to.append(place.call)
+        elif key in known:
             known[key].is_result |= place.call == ROOT
             known[key].returned_by += [place.call] * (place.number == 0)
 

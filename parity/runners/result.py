@@ -84,8 +84,8 @@ class Result:
     spreads: list[float] = field(default_factory=list)
     #: From a runner that cannot make the reruns now, and has them recorded.
     noise: NoiseEstimate | None = None
-    #: Under the side's own names. Where ranks disagree on one, each rank's.
-    inner_values: dict[str, list[Tensor]] = field(default_factory=dict)
+    #: Under the side's own names.
+    inner_values: dict[str, Tensor] = field(default_factory=dict)
     #: From several processes: what each holds of each tensor.
     shards: dict[Key, list[Shard]] = field(default_factory=dict)
 

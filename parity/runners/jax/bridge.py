@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.dlpack import from_dlpack
 
+from parity.runners.inner_values import WANTED
+from parity.runners.jax.inner_values import every_value
 from parity.runners.torch.internals import without_modes
 
 
@@ -72,6 +74,11 @@ def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         floats, vjp = (
             jax.vjp(of_tracked, *_pick(arrays, tracked)) if any(tracked) else (of_tracked(), None)
         )
+        if (wanted := WANTED.get()) is not None:
+            found = [(f"argument {at}", array) for at, array in enumerate(arrays)]
+            found += every_value(of_tracked, _pick(arrays, tracked))
+            wanted |= {name: to_torch(v) for name, v in found if _is_float(v) and v.ndim}
+            of_tracked(*_pick(arrays, tracked))  # Tracing has left tracers in `returned`.
         leaves, is_float = returned[0], list(map(_is_float, returned[0]))
         leaves = [
             to_torch(leaf) if isinstance(leaf, jax.Array) and not real else leaf

@@ -1,24 +1,7 @@
 """Has a session give every value of its graph. That stops ONNX Runtime from fusing operators, so
 it serves only to place a failure that a plain run has shown."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
-
-from torch import Tensor
-
-#: Where sessions are to put their values; None for a plain run.
-WANTED = ContextVar[dict[str, list[Tensor]] | None]("inner values", default=None)
-
-
-@contextmanager
-def inner_values_to(values: dict[str, list[Tensor]] | None) -> Iterator[None]:
-    token = WANTED.set(values)
-    try:
-        yield
-    finally:
-        WANTED.reset(token)
 
 
 def with_all_outputs(path: Path) -> tuple[bytes, dict[str, str]]:

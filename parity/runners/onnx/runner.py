@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from parity.runners.inner_values import inner_values_to
 from parity.runners.inputs import private_inputs
-from parity.runners.onnx.inner_values import inner_values_to
 from parity.runners.request import Request, Weights
 from parity.runners.result import Result
 from parity.runners.runner import Abilities, Runner

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from parity.core.errors import Refusal, describe
-from parity.runners.onnx.inner_values import WANTED, with_all_outputs
+from parity.runners.inner_values import WANTED
+from parity.runners.onnx.inner_values import with_all_outputs
 
 _DTYPES = {"float": torch.float32, "double": torch.float64}
 
@@ -63,7 +64,7 @@ class Session:
             wanted |= self._inner_values(feed)
         return [torch.from_numpy(array).to(self._device) for array in arrays]
 
-    def _inner_values(self, feed: dict[str, Any]) -> dict[str, list[Tensor]]:
+    def _inner_values(self, feed: dict[str, Any]) -> dict[str, Tensor]:
         graph, titles = with_all_outputs(self._path)
         settings = onnxruntime.SessionOptions()
         settings.log_severity_level = 4
@@ -73,7 +74,7 @@ class Session:
         arrays = self._open(graph, settings).run(list(titles), feed)
         named = feed | dict(zip(titles.values(), arrays, strict=True))
         return {
-            name: [torch.from_numpy(array)]
+            name: torch.from_numpy(array)
             for name, array in named.items()
             if isinstance(array, numpy.ndarray) and array.dtype.kind == "f"
         }

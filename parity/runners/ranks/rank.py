@@ -154,10 +154,10 @@ def _call(share: Share, module: Any, inputs: Example) -> Any:
 
 
 @contextmanager
-def _watching(module: nn.Module, values: dict[str, list[Tensor]]) -> Iterator[None]:
+def _watching(module: nn.Module, values: dict[str, Tensor]) -> Iterator[None]:
     def keep(name: str, tensor: Tensor) -> None:
         with without_modes():
-            values[name] = [tensors.plain_copy(tensor)]
+            values[name] = tensors.plain_copy(tensor)
 
     def around(invocation: Invocation) -> Any:
         name = f"{invocation.call.name} #{invocation.call.number}"
@@ -231,7 +231,7 @@ class Rank:
         call = partial(_call, shares[rank])
         request = replace(request, example=example, weights=weights, call=call, guarded=False)
         instance = runner.own_instance(request.dtype, weights, fresh=request.fresh)
-        values: dict[str, list[Tensor]] = {}
+        values: dict[str, Tensor] = {}
         with (
             nullcontext() if runner.finished is None else _unchanged(runner.finished, runner.train),
             _watching(instance.module, values) if request.inner_values else nullcontext(),

@@ -187,15 +187,13 @@ def _averaged(shards: list[Shard], groups: list[list[int]]) -> list[Shard]:
     ]
 
 
-def _inner_values(results: Sequence[Result]) -> dict[str, list[Tensor]]:
-    """A value that the ranks disagree on may be spread over them, along any axis."""
-    found: dict[str, list[Tensor]] = {}
+def _inner_values(results: Sequence[Result]) -> dict[str, Tensor]:
+    """Pairing finds shards of the last axis by itself, but not those of a batch or a sequence."""
+    found = {}
     for name in dict.fromkeys(name for result in results for name in result.inner_values):
-        parts: list[Tensor] = []
-        for part in (part for result in results for part in result.inner_values.get(name, ())):
-            if not any(torch.equal(part, other) for other in parts):
-                parts.append(part)
-        found[name] = parts
-        if parts[1:] and len({part.shape for part in parts}) == 1:
-            found |= {f"{name}, axis {at}": [torch.cat(parts, at)] for at in range(parts[0].ndim)}
+        parts = {n: r.inner_values[name] for n, r in enumerate(results) if name in r.inner_values}
+        found |= {f"{name} on rank {rank}": part for rank, part in parts.items()}
+        if len(shapes := {part.shape for part in parts.values()}) == 1:
+            axes = range(len(shapes.pop()) - 1)
+            found |= {f"{name}, axis {at}": torch.cat([*parts.values()], at) for at in axes}
     return found

@@ -121,7 +121,11 @@ def transpose(model):
         (on("model.layers.2.mlp", "act_fn", nn.GELU()), "model.layers.2.mlp.act_fn", "activation"),
         (on("model.layers.0.self_attn", "scaling", 0.2), "model.layers.0.self_attn", "score-scale"),
         (scale("model.embed_tokens", 8), "model.embed_tokens", "output-scale"),
-        (scale("model.layers.1.self_attn.o_proj", 1.01), "model.layers.1.self_attn.o_proj", "output-scale"),
+        (
+            scale("model.layers.1.self_attn.o_proj", 1.01),
+            "model.layers.1.self_attn.o_proj",
+            "output-scale",
+        ),
         (transpose, "model.layers.1.self_attn.q_proj", None),
         (scale("lm_head", -1), "lm_head", "output-scale"),
         (scale("model.layers.1.mlp.up_proj", torch.nan), "model.layers.1.mlp.up_proj", None),
@@ -129,11 +133,15 @@ def transpose(model):
 )
 def test_a_fault_has_its_module_and_cause(tmp_path, plant, module, cause):
     case = judged(tmp_path, scrambled(outputs(plant)))
-    assert (case.verdict, case.diagnosis and case.diagnosis.module) == ("fail", module), case.summary
+    assert (case.verdict, case.diagnosis and case.diagnosis.module) == ("fail", module), (
+        case.summary
+    )
     assert cause in (None, case.diagnosis.cause_kind), case.summary
 
 
-@pytest.mark.parametrize(("plant", "verdict"), [(None, "pass"), (scale("model.norm", 1.01), "fail")])
+@pytest.mark.parametrize(
+    ("plant", "verdict"), [(None, "pass"), (scale("model.norm", 1.01), "fail")]
+)
 def test_tokens_without_their_padding(tmp_path, plant, verdict):
     mask = (torch.arange(12) < torch.tensor([[12], [7]])).long()
     packed = {n: t[mask.bool()] for n, t in outputs(plant, args=(IDS, mask)).items()}
@@ -156,7 +164,9 @@ def test_a_bias_may_be_added_by_a_later_kernel_but_not_left_out(tmp_path, added)
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)), torch.randn(8, 16)
     product = x @ model[0].weight.T
-    case = judged(tmp_path, {"a": product, "b": model[1](product + added * model[0].bias)}, x, model)
+    case = judged(
+        tmp_path, {"a": product, "b": model[1](product + added * model[0].bias)}, x, model
+    )
     assert case.verdict == ("pass" if added else "fail")
     assert added or (case.diagnosis.module, case.diagnosis.cause_kind) == ("0", "dropped-bias")
 
@@ -219,8 +229,12 @@ def as_npz(found, path):
 
 def as_sglang(found, path):
     (folder := path / "TP0_PP0_Rank0_pid41").mkdir(parents=True)
-    for number, (ids, own) in enumerate([(IDS.flip(0), outputs(args=(IDS.flip(0),))), (IDS, found)]):
-        flat = {n: [t.flatten(0, 1), None] if "attn" in n else t.flatten(0, 1) for n, t in own.items()}
+    for number, (ids, own) in enumerate(
+        [(IDS.flip(0), outputs(args=(IDS.flip(0),))), (IDS, found)]
+    ):
+        flat = {
+            n: [t.flatten(0, 1), None] if "attn" in n else t.flatten(0, 1) for n, t in own.items()
+        }
         flat["model.forward_batch_info.input_ids"] = ids.flatten()
         torch.save(flat, folder / f"Pass{number:05}.pt")
 

@@ -71,7 +71,13 @@ def test_a_flax_port_passes_on_either_side(dtype, jax_is_the_reference):
 def test_flaxs_default_epsilon_is_named():
     report = parity.compare(Block(), port(epsilon=1e-6), X / 10)
     assert report.verdict == "fail"
-    assert report.diagnosis.cause_kind == "epsilon"
+    assert (report.diagnosis.module, report.diagnosis.cause_kind) == ("norm", "epsilon")
+
+
+def test_another_activation_is_placed_in_the_code_around_the_layers():
+    report = parity.compare(Block(), port(activation=linen.silu), X, probes="none")
+    assert report.diagnosis.module == ""
+    assert "the first wrong value is" in " ".join(report.diagnosis.notes)
 
 
 def test_a_wrong_custom_gradient_fails():
