@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -74,6 +75,7 @@ def compare(
     effort: str = "normal",
     ranks: int | None = None,
     accepted: str | os.PathLike[str] | None = None,
+    vary: Mapping[str, Sequence[Any]] | None = None,
     progress: _Say = False,
 ) -> Report:
     """Check that `candidate` computes what `reference` does, in outputs and in gradients.
@@ -83,7 +85,9 @@ def compare(
     Args:
         reference: The implementation that you trust: a module, or any callable.
         candidate: The one to check. It takes the same arguments and holds the same weights.
-        args: Positional arguments for both: a tuple, or one value.
+        args: Positional arguments for both: a tuple, or one value. Or a function that returns
+            them, whose parameters all have defaults: the search then calls it with other values,
+            and changes no shape or index itself.
         kwargs: Keyword arguments for both.
         dtype: What to compare in, such as `"bfloat16"` or `torch.half`. Default: the dtype of the
             weights, or else of the inputs; the narrower one if the two sides differ.
@@ -103,13 +107,16 @@ def compare(
         scope: `"auto"` judges the whole model, and each module that both sides have, on the same
             inputs. `"model"` and `"modules"` judge only the one or the other.
         contract: What the candidate promises, such as `{"dtypes": ["float16"], "shapes": "fixed",
-            "overwrites": ["logits"], "omits": ["pooler_output"]}`. Every key is optional.
+            "overwrites": ["logits"], "omits": ["pooler_output"], "detaches": ["accuracy"],
+            "outputs": ["out"], "quantizes": {"weight": "int8"}}`. Every key is optional.
         effort: How far the probes search: `"quick"` for each commit, `"normal"`, or `"thorough"`,
             which adds very large sizes, many calls and seeded random combinations.
         ranks: Run the candidate as so many processes of torch.distributed. It is then a function
             that each calls with a copy of the reference, and that returns that rank's module.
             In a group of your own, leave this out and call `compare` on every rank.
         accepted: A file from `parity accept`. The differences in it pass, until they grow.
+        vary: Values to try as well, by keyword of both sides or by parameter of that function:
+            `{"page": [4, 16], "label_smoothing": [0.1]}`.
         progress: During a long comparison, say every ten seconds what is running and how long is
             left: `True` for stderr, or a function that takes each line.
 
@@ -128,6 +135,7 @@ def compare(
     """
     from parity.checks.case import check_pair
     from parity.comparison.from_modules import pair_of_modules, title
+    from parity.comparison.inputs_function import InputsFunction, is_inputs_function
     from parity.comparison.pair import Pair
     from parity.diagnosis.accepted_cause import with_accepted_causes
     from parity.diagnosis.diagnoser import Diagnoser
@@ -155,15 +163,24 @@ def compare(
         "seed": seed,
         "diagnose": diagnose,
         "accepted": accepted,
+        "vary": vary or {},
     }
     spec = validate(Spec, options | {key: v for key, v in stated.items() if v is not None})
 
+    inputs = InputsFunction(args, spec.seed, kwargs or {}) if is_inputs_function(args) else None
+    if inputs:
+        with isolated():
+            args, kwargs = inputs.given()
     arguments = args if isinstance(args, tuple | list) else (args,)
+    # The values may be tensors, which a report cannot hold.
+    listed = {name: list(map(shown, values)) for name, values in spec.vary.items()}
+    spec, values = spec.model_copy(update={"vary": listed}), spec.vary
 
     def pair_with(other: Callable[..., Any], options: Spec) -> Pair:
         told = Progress(listener, provisional=True)
         try:
-            return pair_of_modules(reference, other, arguments, kwargs or {}, options, told)
+            pair = pair_of_modules(reference, other, arguments, kwargs or {}, options, told)
+            return replace(pair, inputs=inputs, vary=values)
         except SpecError:
             raise
         except Exception as error:
@@ -219,8 +236,8 @@ def assert_parity(
         args: Positional arguments for both: a tuple, or one value.
         kwargs: Keyword arguments for both.
         **options: `dtype`, `device`, `checks`, `tolerance`, `probes`, `seed`, `mode`, `weights`,
-            `diagnose`, `scope`, `contract`, `effort`, `ranks`, `accepted` and `progress`, as for
-            `compare`.
+            `diagnose`, `scope`, `contract`, `effort`, `ranks`, `accepted`, `vary` and `progress`,
+            as for `compare`.
 
     Returns:
         The passing report.

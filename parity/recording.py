@@ -34,6 +34,8 @@ _EXAMPLE_KEYS = [
     "kwargs",
     "names",
     "data",
+    "stored_as",
+    "results",
     "queries_and_keys",
     "real",
     "axes",

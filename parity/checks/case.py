@@ -7,7 +7,7 @@ from typing import Any
 
 from parity.checks import passes
 from parity.checks.accepted import check_accepted
-from parity.checks.contract import check_contract
+from parity.checks.contract import check_contract, with_results_in_arguments
 from parity.checks.outcome import Outcome
 from parity.checks.randomness import without_randomness
 from parity.checks.tf32 import name_own_tf32, without_tf32
@@ -27,10 +27,11 @@ from parity.core.errors import (
 from parity.core.registry import CHECKS, load
 from parity.judge.dtypes import dtype_name
 from parity.judge.verdict import decide
+from parity.probes.options import check_vary
 from parity.report.accepted import Accepted, Difference
 from parity.report.base import Verdict
 from parity.report.progress import Provisional
-from parity.report.schema import CaseError, CaseReport, Coverage, ProbeResult, SideReport
+from parity.report.schema import Branches, CaseError, CaseReport, Coverage, ProbeResult, SideReport
 from parity.report.summary import agreement, case_summary, what_passed
 from parity.runners.environment import describe_environment
 from parity.runners.tracing import notable_kernels
@@ -114,7 +115,9 @@ def _check(
         if pair.candidate.abilities.completions:
             outcomes.append(load(_SERVING)(pair))
         else:
+            pair = with_results_in_arguments(pair)
             check_contract(pair)
+            check_vary(pair)
             pair, comparable = without_randomness(pair, outcomes[0])
             if comparable and checks.keys() & {"forward", "backward"}:
                 pair = passes.with_possible_gradients(pair, outcomes[0])
@@ -203,6 +206,9 @@ def _report(
     for probe in (probe for outcome in outcomes for probe in outcome.probes):
         if probe.name not in probes or probe.status in ("fail", "not_run"):
             probes[probe.name] = probe
+    sides = {side: taken for outcome in outcomes for side, taken in outcome.branches.items()}
+    missed = sorted(side for side, taken in sides.items() if not taken)
+    branches = Branches(reached=len(sides) - len(missed), total=len(sides), missed=missed)
     apart = bool(pair.reference.environment or pair.candidate.environment)
     return CaseReport(
         **identity,
@@ -223,6 +229,7 @@ def _report(
             logic=any(outcome.logic for outcome in outcomes),
             not_checked={gap.what: gap.why for gap in left_out if not gap.tensor},
             gaps=sorted(gaps, key=lambda gap: not gap.leaves_doubt)[:_MOST_GAPS],
+            branches=branches if sides else None,
             modules=sum(outcome.modules for outcome in outcomes),
             margin=closest.ratio if closest else None,
             closest=closest.place if closest else None,

@@ -2,12 +2,17 @@
 
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
 
 import torch
 
 from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair, shapes_of
+from parity.comparison.quantised import quantisable
+from parity.comparison.reuse import ReferenceReuse
 from parity.comparison.runs import Runs
+from parity.comparison.trial import Trial
 from parity.core.errors import SpecError, unknown_name
 from parity.judge.dtypes import dtype_name
 from parity.report.base import Verdict
@@ -33,10 +38,52 @@ def check_contract(pair: Pair) -> None:
         sizes = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
         message = f"The inputs ({sizes}) do not fit: {objection}. Change either."
         raise SpecError.at(_field(pair, "shapes"), message)
-    if contract.omits:
+    if contract.omits or contract.detaches:
         given = pair.original.reference.result(False)
         names = [*given.outputs, *given.others, *given.objects, *given.of_kind("cache")]
         _check_names(pair, "omits", "output", contract.omits, names)
+        _check_names(pair, "detaches", "output", contract.detaches, names)
+    for pattern in contract.quantizes:
+        known = quantisable(pair.reference, pair.example)
+        if not any(fnmatchcase(name, pattern) for name in known):
+            message = unknown_name("argument or weight", pattern, known)
+            raise SpecError.at(_field(pair, "quantizes"), message)
+    if contract.outputs and not pair.candidate.abilities.parts:
+        message = "Only a Python function or module can be given such arguments. Remove this."
+        raise SpecError.at(_field(pair, "outputs"), message)
+
+
+def with_results_in_arguments(pair: Pair) -> Pair:
+    """Where the reference returns nothing, what it writes to its arguments is its result."""
+    given = pair.original.reference.result(False)
+    if given.outputs or given.others or not given.changed_inputs or pair.example.results:
+        return pair
+    example = replace(pair.example, results=tuple(given.changed_inputs))
+    candidate = pair.candidate
+    if candidate.contract.outputs:
+        candidate = replace(
+            candidate, contract=candidate.contract.model_copy(update={"outputs": []})
+        )
+    return replace(pair, example=example, candidate=candidate, reuse=ReferenceReuse())
+
+
+def find_detached_outputs(pair: Pair, outcome: Outcome) -> None:
+    """If gradients differ only because the candidate detaches some outputs, say that instead."""
+    if outcome.failure is not pair.original or not pair.original.candidate.backward:
+        return
+    expected, found = pair.original.reference.result(True), pair.original.candidate.result(True)
+    names = [n for n in found.detached if n in expected.outputs and n not in expected.detached]
+    if not names or len(found.detached) == len(found.outputs):
+        return
+    if not pair.compare(
+        Trial(example=replace(pair.example, omitted=tuple(names))), anew=True
+    ).failed:
+        message = (
+            f"it detaches {', '.join(names)}, which has a gradient in the reference; "
+            f"{line_to_add('detaches', [*pair.candidate.contract.detaches, *names])}"
+        )
+        outcome.failure, outcome.rows = None, [r for r in outcome.rows if r.verdict == Verdict.PASS]
+        outcome.find("gradients", Verdict.FAIL, message)
 
 
 def contract_advice(outcome: Outcome) -> Iterator[str]:
@@ -52,7 +99,7 @@ def contract_advice(outcome: Outcome) -> Iterator[str]:
         yield f"It is this wrong only in {failed[0].dtype}; {line}."
 
 
-def budget_advice(pair: Pair, outcome: Outcome) -> Iterator[str]:
+def quantisation_advice(pair: Pair, outcome: Outcome) -> Iterator[str]:
     """For a failing candidate that holds or computes in 8 bits, unlike the reference."""
 
     def is_quantised(runs: Runs) -> bool:
@@ -68,12 +115,14 @@ def budget_advice(pair: Pair, outcome: Outcome) -> Iterator[str]:
     if (
         outcome.failure
         and pair.rule.is_automatic
+        and not pair.original.evidence.quantised
         and is_quantised(pair.original.candidate)
         and not is_quantised(pair.original.reference)
     ):
         yield (
-            "The candidate looks quantised, and so inexact on purpose. Give it a budget, such "
-            "as `tolerance: {min_snr_db: 20}`, or `max_kl` or `min_top1` for logits."
+            "The candidate looks quantised, and so inexact on purpose. Say what it quantises, as "
+            "in `contract: {quantizes: {weight: {format: int8}}}`, and it is judged against a "
+            "textbook quantiser."
         )
 
 

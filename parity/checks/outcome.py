@@ -1,5 +1,6 @@
 """What a check gives back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,8 @@ class Outcome:
     module_results: list[ModuleResult] = field(default_factory=list)
     #: The row nearest its limit among those that are not reported, such as a probe's.
     closest: TensorRow | None = None
+    #: Each side of each of the reference's branches, and whether some input took it.
+    branches: dict[str, bool] = field(default_factory=dict)
     #: Whether the logic question was asked.
     logic: bool = False
     sensitivity: float | None = None
@@ -44,6 +47,7 @@ class Outcome:
     trigger: str | None = None
     trial: Trial | None = None
     change: Change | None = None
+    failing_probes: int = 0
     #: Raised by a side, after which the check went on with less.
     error: SideError | None = None
 
@@ -64,6 +68,11 @@ class Outcome:
         if evaluation.failure or (evaluation.modules.results and not evaluation.trial.probe):
             self.module_results = evaluation.modules.results
         self.consider(evaluation.modules.closest)
+
+    def reach(self, sides: Mapping[str, bool]) -> None:
+        self.branches |= {
+            side: taken or self.branches.get(side, False) for side, taken in sides.items()
+        }
 
     def leave_out(self, what: str, why: str, *, tensor: bool = False) -> None:
         self.gaps.append(Gap(what=what, why=why, tensor=tensor))

@@ -5,8 +5,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from parity.checks.contract import budget_advice, contract_advice
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from parity.checks.contract import contract_advice, find_detached_outputs, quantisation_advice
 from parity.checks.fallback import check_fallback
+from parity.checks.module_search import search_modules
 from parity.checks.outcome import Outcome
 from parity.checks.probing import run_probes
 from parity.checks.sensitivity import measure_sensitivity
@@ -22,6 +26,9 @@ from parity.judge.dtypes import dtype_name
 from parity.report.base import Verdict
 from parity.report.schema import Gap
 from parity.report.tensors import is_gradient
+from parity.runners.example import Example
+from parity.runners.request import Request
+from parity.runners.runner import Runner
 from parity.runners.torch.arguments import is_mask
 from parity.runners.torch.calls import layer_pattern
 from parity.runners.torch.copying import distinct
@@ -43,6 +50,7 @@ def check(pair: Pair, settings: object) -> Outcome:
     within = outcome.failed_module.name if outcome.failed_module else ""
     if outcome.failure and starts_from_other_weights(pair, instead := Outcome(), within):
         return instead
+    find_detached_outputs(pair, outcome)
     # Where a module has failed, a streamed model's own rows would cost many passes and add nothing.
     has_rows = not (scope.failed and pair.reference.is_streamed)
     _check_side_effects(pair, outcome)
@@ -68,8 +76,9 @@ def check(pair: Pair, settings: object) -> Outcome:
             original.reference.release_gradients()
     progress.found(outcome)
     run_probes(_to_probe(pair, outcome, scope), outcome, whole=pair)
+    search_modules(pair, scope.to_search, outcome)
     if pair.candidate.implementation.user_code:
-        outcome.notes += [*contract_advice(outcome), *budget_advice(pair, outcome)]
+        outcome.notes += [*contract_advice(outcome), *quantisation_advice(pair, outcome)]
     return outcome
 
 
@@ -150,7 +159,9 @@ def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:
             pair.original.reference.result(True)
             pair.original.candidate.result(True)
             pair.candidate.progress.expect(_AFTER_FIRST_PASSES * (time.monotonic() - start))
-            return pair
+            if not (backward and _is_for_inference(pair)):
+                return pair
+            reason = "the candidate has no backward pass"
         except SideError as error:
             lacks_one = _NO_BACKWARD.search(f"{type(error.cause).__name__} {error.cause}")
             if backward and (pair.plan.checks_named or not lacks_one):
@@ -160,16 +171,39 @@ def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:
     if backward:
         outcome.notes.append(f"Gradients went unchecked: {reason}.")
         trained = [name for name, t in pair.reference.weights.items() if t.requires_grad]
-        outcome.gaps += [
-            Gap(what=name, why=reason, tensor=True) for name in trained or ["gradients"]
-        ]
+        outcome.gaps += [Gap(what=name, why=reason, tensor=True) for name in trained]
+        outcome.leave_out("gradients", reason, tensor=not trained)
     return pair
+
+
+def _is_for_inference(pair: Pair) -> bool:
+    """Whether the candidate gives no gradient at all, and nothing says that it should."""
+    expected, found = pair.original.reference.result(True), pair.original.candidate.result(True)
+    tracked = [
+        n for n, t in found.outputs.items() if t.is_floating_point() and n not in found.detached
+    ]
+    marked = any(tensor.requires_grad for tensor in pair.example.tensors().values())
+    if tracked or found.gradients or not expected.gradients or not pair.candidate.abilities.parts:
+        return False
+    if marked or pair.plan.checks_named or pair.candidate.train:
+        return False
+    return not pair.candidate.call(_builds_a_graph, pair.example)
+
+
+def _builds_a_graph(side: Runner, example: Example) -> bool:
+    """Whether a layer with trainable weights prepares for backward, before the graph is cut."""
+    saved: list[None] = []
+    if any(tensor.requires_grad for tensor in side.instance().tensors.values()):
+        with saved_tensors_hooks(lambda _: saved.append(None), lambda _: torch.empty(0)):
+            side.run(Request(example=replace(example, data=()), grad=True))
+    return bool(saved)
 
 
 def starts_from_other_weights(pair: Pair, outcome: Outcome, module: str = "") -> bool:
     """With the name of a `module`, only its weights count."""
     differing = pair.candidate.weight_map.differing
     names = [name for name in differing if not module or name.startswith(f"{module}.")]
+    names = [name for name in names if name not in pair.original.evidence.quantised]
     if pair.candidate.abilities.rebuilds or pair.rule.budget or not names:
         return False
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
@@ -178,7 +212,7 @@ def starts_from_other_weights(pair: Pair, outcome: Outcome, module: str = "") ->
         Verdict.INCONCLUSIVE,
         f"the two sides start from different weights ({listed}), so their results say nothing "
         "of the implementation; load the reference's state_dict into the candidate or, if they are "
-        "quantised, give a budget such as `tolerance: {min_snr_db: 20}`",
+        "quantised, say so, as in `contract: {quantizes: {'*weight': {format: int8}}}`",
     )
     return True
 

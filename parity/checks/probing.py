@@ -1,30 +1,32 @@
-"""Runs a case's probes, until one of them fails."""
+"""Runs a case's probes. The first failure is studied, and the search goes on for others."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from parity.checks.contract import SHAPE_PROBES
 from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
-from parity.comparison.trial import Change, NotApplicable, Refused, Trial
+from parity.comparison.trial import Change, NotApplicable, Reached, Refused, Trial
 from parity.core.descriptors import Probe
-from parity.core.errors import SideError, Unsupported, describe
+from parity.core.errors import SideError, Unsupported, describe, is_out_of_memory
 from parity.core.registry import PROBES, load
 from parity.evaluate.evaluation import Evaluation
 from parity.evaluate.trial import evaluate
 from parity.probes.defaults import moved
 from parity.report.base import Verdict
-from parity.report.schema import Finding, ProbeResult
-from parity.report.summary import plural
+from parity.report.schema import Finding, Gap, ProbeResult
+from parity.report.summary import plural, tensor_title
 from parity.spec.contract import line_to_add
 
-Step = Trial | Change | Refused | Finding | str
+Step = Trial | Change | Refused | Reached | Finding | Gap | str
 Judge = Callable[[Pair, Trial], Evaluation]
 # How much of a search may be lost if the job is stopped.
 _TELL_SECONDS = 2.0
+# Past this many failing probes, one fault is most likely failing them all.
+_MOST_FAILURES = 4
 
 
 def steps_of(pair: Pair, probe: Probe) -> Iterable[Step]:
@@ -108,10 +110,39 @@ class _Search:
     def __init__(self, pair: Pair, outcome: Outcome, judge: Judge | None) -> None:
         self.pair, self.outcome, self._judge = pair, outcome, judge
 
+    @property
+    def _is_over(self) -> bool:
+        """Where the original inputs give wrong values, any others would too."""
+        outcome, pair = self.outcome, self.pair
+        if not outcome.failed:
+            return False
+        as_given = outcome.trial is None and (
+            outcome.failure
+            or any(f.check != "inputs" for f in outcome.findings if f.verdict == Verdict.FAIL)
+        )
+        slow = pair.costly or pair.reference.is_large or pair.plan.effort == "quick"
+        return bool(as_given or slow or self._judge) or outcome.failing_probes >= _MOST_FAILURES
+
+    def _fails_anew(self, judged: Evaluation) -> bool:
+        known = self.outcome.findings
+        return judged.failed and (
+            judged.failure is not None or any(f not in known for f in judged.findings)
+        )
+
+    @contextmanager
+    def _within_memory(self, probe: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self.outcome.leave_out(f"part of the probe {probe}", "it ran out of memory")
+            raise NotApplicable("it ran out of memory") from None
+
     def run_group(self, records: Sequence[_Record]) -> None:
         changes: _Pack = []
         for record in records:
-            if self.outcome.failed and not record.probe.explains:
+            if self._is_over and not record.probe.explains:
                 record.cut_short = True
             else:
                 changes += ((record, change) for change in self._run_steps(record))
@@ -126,23 +157,32 @@ class _Search:
         changes = []
         self.pair.candidate.progress.probe = record.probe.name
         try:
-            for step in steps_of(self.pair, record.probe):
-                if isinstance(step, str):
-                    self.outcome.notes.append(step)
-                elif isinstance(step, Change):
-                    changes.append(step)
-                elif isinstance(step, Refused):
-                    record.raised(step.label, step.error)
-                    record.narrowed = True
-                elif isinstance(step, Finding):
-                    self._take_finding(record, step)
-                else:
-                    self._run_alone(record, step)
-                if record.failure is not None:
-                    break
+            with self._within_memory(record.probe.name):
+                for step in steps_of(self.pair, record.probe):
+                    if isinstance(step, Change):
+                        changes.append(step)
+                    else:
+                        self._run_step(record, step)
+                    if record.failure is not None:
+                        break
         except (NotApplicable, SideError) as error:
             record.raised("", error)
         return changes
+
+    def _run_step(self, record: _Record, step: Step) -> None:
+        if isinstance(step, str):
+            self.outcome.notes.append(step)
+        elif isinstance(step, Gap):
+            self.outcome.gaps.append(step)
+        elif isinstance(step, Reached):
+            self.outcome.reach(step.sides)
+        elif isinstance(step, Refused):
+            record.raised(step.label, step.error)
+            record.narrowed = True
+        elif isinstance(step, Finding):
+            self._take_finding(record, step)
+        else:
+            self._run_alone(record, step)
 
     def _take_finding(self, record: _Record, finding: Finding) -> None:
         if finding.verdict == Verdict.PASS:
@@ -161,24 +201,29 @@ class _Search:
         if self._judge:
             return self._judge(self.pair, trial.of(name))
         closely = not all(record.probe.gross for record in records)
-        return evaluate(self.pair, trial.of(name), closely=closely)
+        with self._within_memory(name):
+            return evaluate(self.pair, trial.of(name), closely=closely)
 
     def _run_alone(self, record: _Record, step: Trial | Change) -> None:
         try:
-            trial = (
-                step.apply(Trial(example=self.pair.example)) if isinstance(step, Change) else step
-            )
+            with self._within_memory(record.probe.name):
+                given = Trial(example=self.pair.example)
+                trial = step.apply(given) if isinstance(step, Change) else step
             judged = self._judged([record], trial)
         except (NotApplicable, SideError) as error:
             record.raised(step.label, error)
         else:
             self._take(record, judged.trial.label, judged)
-            if judged.failed and isinstance(step, Change):
+            if self.outcome.trial is judged.trial and isinstance(step, Change):
                 self.outcome.change = step
 
     def _run_pack(self, pack: _Pack) -> None:
         together = None
-        if len(pack) > 1 and not self.outcome.failed and not self._judge:
+        pack, before = (
+            [each for each in pack if each[0].failure is None],
+            self.outcome.failing_probes,
+        )
+        if len(pack) > 1 and not self._is_over and not self._judge:
             trial, applied = Trial(example=self.pair.example), []
             for record, change in pack:
                 try:
@@ -189,16 +234,16 @@ class _Search:
             pack = applied
             with suppress(NotApplicable, SideError):
                 together = self._judged([r for r, _ in pack], trial) if pack[1:] else None
-        if together and together.is_complete and not together.failed:
+        if together and together.is_complete and not self._fails_anew(together):
             for record, change in pack:
                 self._take(record, change.label, together)
             return
         for record, change in pack:
-            if self.outcome.failed:
+            if self._is_over:
                 record.cut_short = not record.ratios
-            else:
+            elif record.failure is None:
                 self._run_alone(record, change)
-        if together and together.failed and not self.outcome.failed:
+        if together and self._fails_anew(together) and self.outcome.failing_probes == before:
             self._take_fewest(pack, together)
 
     def _take_fewest(self, pack: _Pack, failed: Evaluation) -> None:
@@ -211,16 +256,25 @@ class _Search:
             with suppress(NotApplicable, SideError):
                 for _, change in rest:
                     trial = change.apply(trial)
-                if rest[1:] and (judged := self._judged([r for r, _ in rest], trial)).failed:
+                if rest[1:] and self._fails_anew(
+                    judged := self._judged([r for r, _ in rest], trial)
+                ):
                     pack, failed = rest, judged
         self._take(pack[0][0], failed.trial.label, failed)
 
     def _take(self, record: _Record, label: str, judged: Evaluation) -> None:
-        self.outcome.add(judged)
+        outcome, failed, first = self.outcome, self._fails_anew(judged), not self.outcome.failed
+        if first or not judged.failure:
+            outcome.add(judged)
         record.ratios.append(judged.worst.ratio if judged.worst else 0.0)
-        if judged.failed:
-            record.failure, self.outcome.trial = label, judged.trial
-            self.outcome.trigger = judged.trial.trigger or None
+        if failed:
+            record.failure = label
+            outcome.failing_probes += 1
+            if first:
+                outcome.trial, outcome.trigger = judged.trial, judged.trial.trigger or None
+            elif judged.failure and judged.worst:
+                when = judged.trial.trigger or f"under the probe {record.probe.name}"
+                outcome.notes.append(f"It also fails {when}, in {tensor_title(judged.worst)}.")
         elif judged.refusal:
             record.raised(label, judged.refusal)
         else:
@@ -235,9 +289,11 @@ def _account_for(pair: Pair, outcome: Outcome, record: _Record) -> None:
         first, *more = record.refused
         others = f"; it also refused {plural(len(more), 'other trial')}" if more else ""
         outcome.leave_out(f"the probe {name}, on which it raised", first.rstrip(".") + others)
-    incomplete = result.status != "fail" and (record.narrowed or not record.ratios)
+    # Each value in `vary` was asked for.
+    in_part = record.narrowed or (name == "vary" and (record.refused or record.skipped))
+    incomplete = result.status != "fail" and (in_part or not record.ratios)
     if incomplete and not record.cut_short and name in pair.plan.required_probes:
-        detail = "; ".join(record.refused) or result.detail
+        detail = "; ".join(record.refused or record.skipped) or result.detail
         message = f"the probe {name} was asked for, and could not run ({detail})"
         if record.refused and name in SHAPE_PROBES:
             message += f"; {line_to_add('shapes', '{input: {axis: divisor}}')}"
@@ -256,7 +312,7 @@ def run_probes(pair: Pair, outcome: Outcome, *, whole: Pair, judge: Judge | None
     """`pair` may be the `whole` one cut down. A `judge` gets each change in a trial of its own."""
     records, running = [_Record(PROBES[name]) for name in pair.plan.probes], []
     for record in records:
-        if not pair.wants_probes:
+        if not pair.wants_probes and record.probe.name not in pair.plan.required_probes:
             record.skipped.append(
                 "a stated tolerance is for the original inputs; set probes to [auto] to run it"
             )

@@ -7,13 +7,16 @@ distributions can, and each must use one mask in forward and backward.
 import math
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from parity.checks.dropout_draws import compare_distributions
 from parity.checks.dropout_mask import check_mask_reuse
 from parity.checks.outcome import Outcome
+from parity.checks.samplers import compare_samplers, without_outputs
 from parity.comparison.pair import Pair
 from parity.comparison.runs import Runs
 from parity.core.errors import SideError
@@ -23,6 +26,9 @@ from parity.report.base import Verdict
 from parity.runners.example import Example
 from parity.runners.runner import Runner
 from parity.runners.torch.internals import DispatchMode, argument_names
+
+# One likely token may be drawn many times in a row: at a chance of 90%, 32 times once in 30.
+_SEEDS_FOR_TOKENS = 32
 
 
 class DropoutWatcher(DispatchMode):
@@ -54,10 +60,37 @@ def _dropout(pair: Pair, runs: Runs) -> list[float] | None:
     first = runs.result(False)
     if not first.drew_random:
         return None
-    second = outputs_of(runs.runner, pair.example, pair.seed + 1)
-    if all(name in second and identical(t, second[name]) for name, t in first.outputs.items()):
+    return runs.runner.call(_rates, pair.example) if _drawn(pair, runs) else None
+
+
+def _drawn(pair: Pair, runs: Runs) -> list[str]:
+    """The outputs that depend on the seed."""
+    first = runs.result(False).outputs
+    tokens = [name for name, tensor in first.items() if not tensor.is_floating_point()]
+    changed: set[str] = set()
+    for step in range(1, _SEEDS_FOR_TOKENS if tokens else 2):
+        example = pair.example.map_leaves(partial(_reseeded, pair.seed + step))
+        again = outputs_of(runs.runner, example, pair.seed + step)
+        changed |= {n for n, t in first.items() if n not in again or not identical(t, again[n])}
+        if changed >= set(tokens):
+            break
+    return [name for name in first if name in changed]
+
+
+def _reseeded(seed: int, name: str, leaf: Any) -> Any:
+    return leaf.clone_state().manual_seed(seed) if isinstance(leaf, torch.Generator) else leaf
+
+
+def _check_sampler(pair: Pair, outcome: Outcome, drawn: list[str]) -> tuple[Pair, bool] | None:
+    """None if no output is a drawn token. Any that is not drawn is then compared as usual."""
+    outputs = pair.original.reference.result(False).outputs
+    tokens = [name for name in drawn if not outputs[name].is_floating_point()]
+    if not tokens or not (pair.reference.abilities.calls and pair.candidate.abilities.calls):
         return None
-    return runs.runner.call(_rates, pair.example)
+    compare_samplers(pair, outcome, tokens)
+    for name in (name for name in drawn if name not in tokens):
+        outcome.leave_out(name, "it depends on what was drawn", tensor=True)
+    return without_outputs(pair, drawn), len(drawn) < len(outputs) and not outcome.failed
 
 
 def _rates(side: Runner, example: Example) -> list[float]:
@@ -98,6 +131,9 @@ def without_randomness(pair: Pair, outcome: Outcome) -> tuple[Pair, bool]:
     )
     if reference is None and not candidate:
         return pair, True
+    samples = reference is not None and not any(map(math.isfinite, reference))
+    if samples and (rest := _check_sampler(pair, outcome, _drawn(pair, pair.original.reference))):
+        return rest
     if pair.reference.train and (reference or candidate):
         _check_dropout(pair, outcome, reference or [], candidate or [])
         if outcome.failed:

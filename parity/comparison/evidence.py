@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from parity.comparison import reruns
+from parity.comparison.quantised import Formats, formats_of, quantisation_limits
 from parity.comparison.runs import ReferenceRuns, Runs
 from parity.comparison.wide_precision import WidePrecision
 from parity.core.errors import SideError, describe
@@ -39,7 +40,20 @@ class EvidenceCollector:
         #: With gradients and without, what has been measured. One run serves every tensor.
         self._measured: dict[bool, dict[Costly, Any]] = {True: {}, False: {}}
         self._wide_precision: dict[bool, WidePrecision] = {}
+        self._lost: dict[bool, dict[Key, Distance]] = {}
         self._with_casts: dict[bool, Result | None] = {}
+
+    @cached_property
+    def quantised(self) -> Formats:
+        """The formats of the reference's arguments and weights that the candidate quantises."""
+        if self._as_given:
+            return self._as_given().quantised
+        return formats_of(self.reference.runner, self.candidate.runner, self.trial.example)
+
+    def quantisation(self, key: Key, grad: bool) -> Distance | None:
+        if self.quantised and grad not in self._lost:
+            self._lost[grad] = quantisation_limits(self.reference, grad, self.quantised)
+        return self._lost.get(grad, {}).get(key)
 
     @cached_property
     def logic_refusal(self) -> str | None:
@@ -49,6 +63,8 @@ class EvidenceCollector:
                 f"the reference cannot run in float64 ({describe(error)}), so the oracle is the "
                 f"reference in {dtype_name(self.reference.oracle_dtype or self.dtype)}"
             )
+        if self.quantised:
+            return "the candidate quantises"
         if not self.candidate.runner.abilities.float64:
             return "the candidate cannot run in float64"
         try:
@@ -64,7 +80,7 @@ class EvidenceCollector:
         """What logic is asked in: float64 or, failing that in a 16-bit job, float32."""
         if self.logic_refusal is None:
             return torch.float64
-        if self.dtype.itemsize > 2 or self.candidate.runner.implementation.costly:
+        if self.dtype.itemsize > 2 or self.candidate.runner.implementation.costly or self.quantised:
             return None
         reference = self.reference.attempt(self.candidate.grad, torch.float32)
         candidate = self.candidate.attempt(self.candidate.grad, torch.float32)
@@ -209,6 +225,7 @@ class EvidenceCollector:
             dtype=self.dtype,
             wide=None if oracle is None else of(wide, wide_scale),
             bfloat16_casts=self._bfloat16_casts(key, grad),
+            quantisation=self.quantisation(key, grad),
             largest_gradient=self.scales.largest if sample.is_gradient else 0.0,
             # A planted fault is sure to be caught where logic catches it, whatever the noise.
             precision=self.trial.precision and not (known_exact and slow),

@@ -77,6 +77,8 @@ class CaseGroup:
                 grad=gradients and "backward" in case.family.checks,
             ),
             model=model,
+            inputs=None if case.spec.data.inputs or self._recording else model.inputs_function,
+            vary=case.spec.vary,
             reuse=self._reuse,
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from parity.comparison.inputs_function import InputsFunction
 from parity.core.settings import validate
 from parity.runners.devices import seed_generators
 from parity.runners.example import Example
@@ -24,6 +25,8 @@ class Model(ABC):
         self.case = case
         #: Said in the report: config keys that have no effect here, for example.
         self.notes: list[str] = []
+        #: Set by `example`, if the user's arguments are a function of sizes.
+        self.inputs_function: InputsFunction | None = None
 
     @abstractmethod
     def module(self, overrides: Mapping[str, Any]) -> nn.Module:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from parity.comparison.pair import Pair, Plan
+from parity.comparison.quantised import formats_within
 from parity.comparison.rows import Comparison
 from parity.judge.dtypes import dtype_name
 from parity.judge.thresholds import SAME_ARGUMENT
@@ -56,7 +57,7 @@ def module_pairs(
     request = replace(comparison.reference.request(grad), backward=traced)
     own_request = replace(comparison.candidate.request(grad), backward=False, weights={})
     contract = pair.candidate.contract
-    contract = Contract(dtypes=contract.dtypes if logic else [dtype_name(pair.dtype)])
+    dtypes = contract.dtypes if logic else [dtype_name(pair.dtype)]
     checks = {name: None for name in ("forward", "backward") if name == "forward" or backward}
     no_grad = not grad or comparison.has_no_grad_path
     while names:
@@ -77,6 +78,8 @@ def module_pairs(
                 continue
             example, matching = aligned
             candidate = pair.candidate.derive(part_runner, parts, call.name, plain=plain)
+            own = formats_within(comparison.evidence.quantised, call.name, example)
+            contract = Contract(dtypes=dtypes, quantizes=own)
             same_code = parts.has_same_code(call.name)
             yield ModulePair(
                 call,

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from parity.comparison.changeable import changeable_weights
+from parity.comparison.inputs_function import InputsFunction
 from parity.comparison.model import Model, draw_example
 from parity.comparison.reuse import ReferenceReuse
 from parity.comparison.rows import Comparison
@@ -88,6 +89,10 @@ class Pair:
     calls: Mapping[str, Caller] = field(default_factory=dict)
     #: The caller's modules before they were cast to the job's dtype, if weights were derived.
     unrounded: "Pair | None" = None
+    #: What made the inputs, if the user gave a function of sizes.
+    inputs: InputsFunction | None = None
+    #: Values to try, by parameter of that function or by keyword of both sides.
+    vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     #: From the model's own inputs to this pair's, if it is only part of the model.
     adapt: Callable[[Example], Example] = lambda example: example
     #: What one probe has found out about the inputs, for the others.
@@ -142,8 +147,9 @@ class Pair:
             raise NotApplicable(objection)
         checks, grad = self.plan.checks, self.plan.grad and trial.gradients
         backward = grad and "backward" in checks
-        if contract.omits and backward and self.reference.abilities.new_inputs:
-            trial = replace(trial, example=replace(trial.example, omitted=tuple(contract.omits)))
+        omitted = (*contract.omits, *contract.detaches)
+        if omitted and backward and self.reference.abilities.new_inputs:
+            trial = replace(trial, example=replace(trial.example, omitted=omitted))
             reuse = ReferenceReuse()  # The reference's gradients now depend on the candidate.
         how: dict[str, Any] = {"grad": grad, "backward": backward, "condense": self.condense}
         reference = reuse.instead_of(ReferenceRuns(self.reference, trial, **how))

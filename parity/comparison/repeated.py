@@ -1,5 +1,6 @@
 """Asks whether part of the candidate's error repeats, in as few runs as will settle it."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -92,7 +93,8 @@ class _Repeats:
 
     def _row_sizes(self, key: Key) -> Tensor | None:
         exact = self._comparison.reference.oracle(self._grad)[key]
-        if key.kind == "param_grad" or exact.ndim < 2:
+        # A quantiser's error in a row is the same in each run, and may be large.
+        if key.kind == "param_grad" or exact.ndim < 2 or self._comparison.evidence.quantised:
             return None
         form, scales = self._forms[key], self._comparison.evidence.scales
         # A gradient that is zero in exact arithmetic is all rounding.
@@ -141,6 +143,8 @@ class _Repeats:
         dtype = max(
             reference.runner.dtype, reference.result(self._grad)[key].dtype, key=rounding_unit
         )
+        if lost := self._comparison.evidence.quantisation(key, self._grad):
+            stored = math.hypot(stored, lost.rms)
         return ask_repeatable(self._draws[key], stored, dtype, allow_for_chance=chance)
 
     def _settled(self, key: Key, made: int) -> ErrorAndLimit | None:

@@ -45,7 +45,9 @@ def add_noise_rerun(
         if values is None or exact is None or values.shape != exact.shape:
             continue
         if values.is_floating_point():
-            error = _error(request.example, key, values, exact, outliers=key.kind == "param_grad")
+            error = error_against(
+                request.example, key, values, exact, outliers=key.kind == "param_grad"
+            )
             noise.errors[key] = noise.errors.get(key, Distance()) | error
         else:
             changed = values != exact.to(values.device)
@@ -61,7 +63,7 @@ def float32_noise(runner: Runner, request: Request, oracle: Result) -> dict[Key,
         with suppress(SideError):
             for key, t in runner.run(replace(request, perturbation=perturbation)).tensors.items():
                 if t is not None and (exact := oracle.tensors.get(key)) is not None:
-                    errors[key] = errors.get(key, Distance()) | _error(
+                    errors[key] = errors.get(key, Distance()) | error_against(
                         request.example, key, t, exact
                     )
     return errors
@@ -104,7 +106,7 @@ def stored_rounding(
             break
         for key, after in rerun.tensors.items():
             if after is not None and (before := base.tensors.get(key)) is not None:
-                effect[key] = effect.get(key, Distance()) | _error(
+                effect[key] = effect.get(key, Distance()) | error_against(
                     request.example, key, after, before
                 )
     return effect
@@ -126,7 +128,7 @@ def compared_part(example: Example, key: Key, values: Tensor, oracle: Tensor) ->
     return ordinary(values, oracle, real, output=key.kind == "output")
 
 
-def _error(
+def error_against(
     example: Example, key: Key, values: Tensor, oracle: Tensor, *, outliers: bool = True
 ) -> Distance:
     if not values.is_floating_point() or values.shape != oracle.shape or not values.numel():

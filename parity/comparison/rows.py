@@ -197,6 +197,10 @@ class Comparison:
         if key.kind == "input":
             scratch = key.name in self.trial.example.data[:1]
             return "only the reference works in place on it" if scratch else None
+        inputs = self.trial.example.tensors()
+        marked = [name for name, tensor in inputs.items() if tensor.requires_grad]
+        if key.kind == "input_grad" and marked and key.name not in marked:
+            return f"only {', '.join(marked[:3])} had requires_grad set"
         if key in found.tensors:
             derived = key.kind != "input_grad" and self._has_trained_copy(key, found)
         else:

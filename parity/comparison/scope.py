@@ -64,6 +64,8 @@ class Scope:
     #: Those of them that differ by little. If a module around one fails, nothing made up for it.
     slightly_off: list[FailedModule] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
+    #: The first of each kind that holds other code, and that agrees, as do its parts.
+    to_search: dict[str, Pair] = field(default_factory=dict)
     #: The whole model is large, and is still to be asked the further questions, cut down.
     postponed: bool = False
     #: By `layer_pattern`, the blocks of a large model that were judged and differ only in parts.
@@ -108,7 +110,7 @@ def judge_modules(
 def ask_further_questions(pair: Pair, comparison: Comparison) -> None:
     if pair.rule.is_automatic and not comparison.failed:
         comparison.merge(repeatable_rows(comparison, lambda: pair.changeable))
-    if pair.rule.is_automatic and not comparison.failed:
+    if pair.rule.is_automatic and not (comparison.failed or comparison.evidence.quantised):
         comparison.merge(weight_factor_rows(comparison))
 
 
@@ -133,8 +135,17 @@ def _judge_modules(
             with _gap_if_it_raises(name, scope), blocks.judging(name):
                 _judge_with_parts(module, name, around, scope, logic, is_block=name in blocks.names)
                 scope.compared += 1
+                if logic and comparison.trial.probe is None and not module.pair.plan.same_code:
+                    _keep_to_search(name, module.pair, scope)
             if scope.failed:
                 return
+
+
+def _keep_to_search(name: str, pair: Pair, scope: Scope) -> None:
+    doubted = any(is_under(gap.what.removesuffix(" alone"), [name]) for gap in scope.gaps)
+    known = any(is_under(layer_pattern(each), [layer_pattern(name)]) for each in scope.to_search)
+    if not (scope.failed or doubted or known or pair.reference.is_large):
+        scope.to_search[name] = pair
 
 
 class _Blocks:
@@ -222,9 +233,8 @@ def is_identical(comparison: Comparison) -> bool:
     return True
 
 
-def _judge_module(
-    pair: Pair, name: str, around: Sequence[tuple[Comparison, ModuleCall]], scope: Scope
-) -> None:
+def fails_alone(pair: Pair) -> bool:
+    """For the pair of one module."""
     comparison = pair.original
     comparison.rows[:] = [
         row
@@ -232,7 +242,14 @@ def _judge_module(
         if row.question in _NUMERICAL and (row.kind == "output" or is_gradient(row.kind))
     ]
     ask_further_questions(pair, comparison)
-    if not comparison.failed:
+    return comparison.failed
+
+
+def _judge_module(
+    pair: Pair, name: str, around: Sequence[tuple[Comparison, ModuleCall]], scope: Scope
+) -> None:
+    comparison = pair.original
+    if not fails_alone(pair):
         rows = [row.model_copy(update={"module": name}) for row in comparison.rows]
         passed = (row for row in (*rows, scope.closest) if row and row.verdict == Verdict.PASS)
         scope.closest = max(passed, key=severity, default=None)

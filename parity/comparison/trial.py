@@ -64,6 +64,13 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Reached:
+    """Each side of each of the reference's branches, and whether some input took it."""
+
+    sides: Mapping[str, bool]
+
+
+@dataclass(frozen=True)
 class Refused:
     """Inputs that a probe tried on the candidate itself, and that it raised on."""
 

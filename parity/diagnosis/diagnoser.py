@@ -9,6 +9,7 @@ from parity.diagnosis.clock import Clock
 from parity.diagnosis.difference import measure_difference
 from parity.diagnosis.steps import Investigation
 from parity.probes.history import DEPENDS
+from parity.probes.sizes.parameters import with_parameters
 from parity.report.base import Verdict
 from parity.report.diagnosis import Diagnosis
 from parity.report.progress import Provisional
@@ -84,6 +85,15 @@ class Diagnoser:
             investigation.run(outcome.failure or pair.original, shrink=shrink)
         if outcome and outcome.change and early:
             trigger = investigation.refine(outcome.change) or trigger
+        elif (
+            outcome
+            and outcome.failure
+            and early
+            and checked.pair.inputs
+            and not outcome.trial
+            and not trigger
+        ):
+            trigger = investigation.refine(with_parameters(checked.pair, {}))
         if module and module.name:
             investigation.place_in(module)
         seconds, difference = round(time.perf_counter() - start, 3), None

@@ -18,7 +18,7 @@ from parity.judge.rule import Rule
 from parity.judge.sample import ErrorAndLimit, Sample, against, closest
 from parity.judge.special import examine, has_special_values
 from parity.judge.statistics import Distance, Measured, distance, measure
-from parity.judge.thresholds import BFLOAT16_SHARE, NEAR, SLOPE_SIGMAS, SLOPE_UNITS
+from parity.judge.thresholds import BFLOAT16_SHARE, MOST_INT8_STEPS, NEAR, SLOPE_SIGMAS, SLOPE_UNITS
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
@@ -113,6 +113,16 @@ def _precision(
     noise = reference_error | evidence.noise
     baseline = Baseline.WORST_ERROR if evidence.noise.largest else Baseline.ERROR
     limit = Rule.precision_limit(measured.size, noise, dtype)
+    if lost := evidence.quantisation:
+        gap = measured.gaps[0]
+        rms, largest = math.hypot(limit.rms, lost.rms), math.hypot(limit.largest, lost.largest)
+        return closest(
+            [
+                ErrorAndLimit("precision", gap.rms, rms, wording.QUANTISED_RMS),
+                ErrorAndLimit("precision", gap.largest, largest, wording.QUANTISED_LARGEST),
+                _slope(sample, measured, noise, dtype, lost),
+            ]
+        )
     found = [against("precision", measured.gaps[0], limit, baseline)]
     casts = evidence.bfloat16_casts if dtype == torch.float16 else None
     if casts and (error := distance(casts.rounded, casts.unrounded, keep)).finite:
@@ -120,24 +130,25 @@ def _precision(
         allowed, origin = share * limit.baseline.rms, wording.bfloat16_limit(share, baseline)
         found.append(ErrorAndLimit("precision", error.rms, allowed, origin, failure))
     if dtype.itemsize <= 2:
-        found.append(_slope(sample, measured, noise, dtype))
+        found.append(_slope(sample, measured, noise, dtype, Distance()))
     return closest(found)
 
 
 def _slope(
-    sample: Sample, measured: Measured, noise: Distance, dtype: torch.dtype
+    sample: Sample, measured: Measured, noise: Distance, dtype: torch.dtype, lost: Distance
 ) -> ErrorAndLimit:
-    """Rounding errors average out over a tensor; a wrong factor of 1.01 does not."""
+    """Rounding errors average out over a tensor; a wrong factor of 1.01 does not. `lost` is what
+    quantisation explains."""
     error, size, unit = measured.gaps[0], measured.size, rounding_unit(dtype)
     if not size.rms or size.rms * unit < smallest_step(dtype):
         return ErrorAndLimit("slope", 0, 0, wording.SLOPE)
     # Errors along the last axis go together, and a few large elements carry the whole fit.
     rows = measured.count / (sample.reference.shape[-1] if sample.reference.ndim else 1)
     independent = max(1.0, min(rows, measured.count * (size.rms / size.largest) ** 2))
-    scatter = math.sqrt(max((error.rms / size.rms) ** 2 - error.slope**2, 0))
+    scatter = math.sqrt(max((error.rms**2 - lost.rms**2) / size.rms**2 - error.slope**2, 0))
     chance = max(scatter, noise.rms / size.rms, unit / 2) / math.sqrt(independent)
     units = SLOPE_UNITS["gradient" if sample.is_gradient else "output"]
-    limit = units * unit + 2 * abs(noise.slope) + SLOPE_SIGMAS * chance
+    limit = units * unit + 2 * abs(noise.slope) + SLOPE_SIGMAS * chance + lost.slope
     return ErrorAndLimit("slope", abs(error.slope), limit, wording.SLOPE)
 
 
@@ -155,6 +166,8 @@ def _judge_integers(sample: Sample, evidence: Evidence) -> TensorRow:
     unstable = sample.reference != oracle
     if evidence.unstable is not None:
         unstable |= evidence.unstable.to(wrong.device)
+    if sample.reference.dtype == torch.int8:  # Quantised values, which rounding moves by little.
+        unstable &= (sample.candidate.int() - sample.reference.int()).abs() <= MOST_INT8_STEPS
     wrong = wrong | wrong_when_wide if evidence.precision else wrong_when_wide
     differing = count(wrong & ~unstable)
     if differing:

@@ -48,6 +48,8 @@ class Evidence:
     wide_is_other_code: bool = False
     #: In a float16 job whose candidate casts to bfloat16, and whose reference does not.
     bfloat16_casts: Bfloat16Casts | None = None
+    #: If the candidate quantises: the most error that a sound quantiser would cause.
+    quantisation: Distance | None = None
     #: For a gradient, the RMS of the largest one of all.
     largest_gradient: float = 0.0
     #: False where the values are so extreme that only logic and finiteness mean anything.

@@ -52,6 +52,28 @@ KINK_FLIPS = 16
 # A choice that can be an output must flip wherever rounding could flip it. With this much more
 # margin, six draws miss such a place once in 5,000 times.
 CERTAIN_FLIP_MULTIPLE = 4
+# A fused kernel may round a quantiser's input, and its scale, where the reference does not, or the
+# other way round: a unit for each, and one for the result of their division.
+QUANTISER_INPUT_UNITS = 3
+# That moves an int8 code of 127 by up to this many steps.
+MOST_INT8_STEPS = 2
+
+# --- Quantised candidates ---
+
+# How many times a textbook quantiser's error a candidate's may be. On an int8 layer another sound
+# quantiser stood at 1.02, truncation at 1.9, and a zero point that is off by one at 3.5. A range
+# of 7 steps in the place of 7.5 costs 1.07. The largest element scatters far more than the RMS.
+QUANTISER_MULTIPLES = Distance(1.3, 3)
+# Runs with the quantiser's errors under other signs, which show how much the effect varies; and the
+# standard deviations allowed. With so few runs, chance passes that about once in 10,000 tensors.
+QUANTISER_DRAWS, QUANTISER_SIGMAS = 8, 6.0
+
+# --- Samplers ---
+
+# The chance that two equal distributions are told apart, over all rows and tokens of a case.
+SAMPLER_FALSE_ALARM = 1e-6
+# By effort. With 2,048 draws, a token that has a chance of 2% and is never drawn is found.
+SAMPLER_DRAWS = {"quick": 512, "normal": 2048, "thorough": 16384}
 
 # --- Logic: the widened runs ---
 

@@ -14,6 +14,7 @@ import torch
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.judge.statistics import size_of
+from parity.judge.thresholds import MASKED
 from parity.probes.values import is_unbounded, scaled, with_milder, with_scaled
 
 # The standard deviation of a row's scores that each probe aims at. Trained models reach the first.
@@ -104,7 +105,10 @@ def extreme(pair: Pair) -> Iterator[Trial]:
 
 def saturated(pair: Pair) -> Iterator[Trial]:
     if pair.model is None or not pair.model.case.family.one_architecture:
-        raise NotApplicable("an unknown module may rely on scores that are not this large")
+        if not (pair.reference.abilities.modules and any(map(is_projection, pair.changeable))):
+            raise NotApplicable("no weight is known to make queries or keys")
+        if any(-_SATURATED * 2**5 < constant <= MASKED for constant in pair.usage.constants):
+            raise NotApplicable("the reference's own mask value is too small for such scores")
     exact = pair.rule.is_automatic and (
         pair.original.evidence.logic_dtype or pair.dtype.itemsize > 2
     )

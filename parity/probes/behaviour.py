@@ -16,6 +16,7 @@ from parity.probes.values import other_values
 from parity.report.base import Verdict
 from parity.report.schema import Finding
 from parity.runners.example import Example, real_part
+from parity.runners.inputs import private_inputs
 from parity.runners.request import Request, call_once
 from parity.runners.result import Key
 from parity.runners.runner import Runner
@@ -94,7 +95,8 @@ def stale(pair: Pair) -> Iterator[Finding]:
 
     def twice(module: nn.Module, ready: Example) -> Any:
         module(*ready.args, **ready.kwargs)
-        for tensor, new in zip(ready.tensors().values(), other.tensors().values(), strict=True):
+        values = private_inputs(other)[0].tensors().values()
+        for tensor, new in zip(ready.tensors().values(), values, strict=True):
             if tensor.is_contiguous():
                 tensor.copy_(new)
         return call_once(module, ready)

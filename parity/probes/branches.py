@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from parity.comparison.pair import Pair
-from parity.comparison.trial import NotApplicable, Trial
+from parity.comparison.trial import NotApplicable, Reached, Trial
 from parity.core.errors import SideError
 from parity.probes.structure import with_structure_of
 from parity.probes.values import is_unbounded, with_data
@@ -80,12 +80,12 @@ def _sides(taken: Taken) -> set[_Side]:
 
 
 def _both_sides(reached: set[_Side], lone_input: bool) -> set[_Side]:
-    """Of several inputs, one may have to stay positive. A smooth function does not say otherwise."""
+    """Of several inputs, one may have to stay positive. A smooth function does not deny that."""
     branches = {branch for branch, _ in reached if lone_input or not branch.smooth}
     return {(branch, side) for branch in branches for side in ("below", "above")}
 
 
-def branches(pair: Pair) -> Iterator[Trial | str]:
+def branches(pair: Pair) -> Iterator[Trial | Reached]:
     tensors = pair.example.tensors()
     names = [name for name in pair.example.data if tensors[name].is_floating_point()]
     if (
@@ -100,10 +100,9 @@ def branches(pair: Pair) -> Iterator[Trial | str]:
     given, lone = watch(pair.example), len(names) == 1
     if not _both_sides(reached := _sides(given), lone):
         raise NotApplicable("the reference has no branch on floating-point values")
-    thresholds = sorted(
-        {each.threshold for each in given.sides if each.threshold and not each.smooth}
-    )
-    beside = {(b, f"just {s}") for b, s in _both_sides(reached, False) if b.threshold}
+    steps = [each for each in given.sides if each.threshold and not (each.smooth or each.epsilon)]
+    thresholds = sorted({each.threshold or 0.0 for each in steps})
+    beside = {(branch, f"just {side}") for branch in steps for side in ("below", "above")}
     targets = [names, *([name] for name in names[:_ALONE] if not lone)]
     found: list[tuple[Trial, set[_Side]]] = []
     for edit, chosen in ((e, t) for e in _edits(thresholds, pair.seed) for t in targets):
@@ -128,14 +127,9 @@ def branches(pair: Pair) -> Iterator[Trial | str]:
             break
         reached |= sides
         yield trial
-    if wanted := _both_sides(reached, False):
-        yield _summary(wanted, reached)
+    yield Reached({_described(*side): side in reached for side in _both_sides(reached, False)})
 
 
-def _summary(wanted: set[_Side], reached: set[_Side]) -> str:
-    text = f"The search took {len(wanted & reached)} of the {len(wanted)} sides of the reference's branches."
-    missed = sorted(
-        f"{branch.place}, {side} {'the other operand' if branch.threshold is None else f'{branch.threshold:g}'}"
-        for branch, side in wanted - reached
-    )
-    return f"{text} Never taken: {'; '.join(missed)}." if missed else text
+def _described(branch: Branch, side: str) -> str:
+    bound = "the other operand" if branch.threshold is None else f"{branch.threshold:g}"
+    return f"{branch.place}, {side} {bound}"

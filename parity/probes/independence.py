@@ -23,6 +23,17 @@ _AMPLIFIED = 4.0
 Region = Callable[[str, Tensor], Tensor | None]
 
 
+def _lines_up(disturbed: Tensor, same: Tensor) -> bool:
+    """Whether the output has the input's rows, and those that were not disturbed stayed the same.
+    Otherwise its axes are no batch and no positions, as a cache's are not."""
+    for axes in range(min(disturbed.ndim, same.ndim - 1), 0, -1):
+        rows = [t.cpu().reshape(*t.shape[:axes], -1) for t in (disturbed, same)]
+        kept = ~rows[0].any(-1)
+        if disturbed.shape[:axes] == same.shape[:axes] and kept.any() and not kept.all():
+            return bool(rows[1][kept].all())
+    return False
+
+
 def _leak(pair: Pair, region: Region) -> tuple[float, str]:
     others = other_values(pair.example, pair.seed).tensors()
 
@@ -41,13 +52,16 @@ def _leak(pair: Pair, region: Region) -> tuple[float, str]:
         pair.original.reference.result(False).outputs,
         outputs_of(pair.reference, example),
     )
+    disturbed = [
+        w for n in pair.example.data if (w := region(n, pair.example.tensors()[n])) is not None
+    ]
     still = {}
     for name, first in before.items():
         second = after.get(name)
         if second is not None and second.shape == first.shape and first.ndim > 1:
             # Whole rows only: single elements stay the same by chance in 16 bits.
             same = (first == second).all(-1, keepdim=True).expand(first.shape)
-            if same.any():
+            if same.any() and (pair.example.axes or any(_lines_up(w, same) for w in disturbed)):
                 still[name] = same
     if not still:
         raise NotApplicable("in the reference too, that change moves every output")
@@ -84,12 +98,24 @@ def causality(pair: Pair) -> Iterator[Finding]:
         return tensor.ndim - 1 if tensor.ndim > 1 else None
 
     excess, name = _leak(pair, _tail(pair, "position", guess, 2))
+    # A function of each position by itself is not causal either.
+    is_causal = excess <= 1 or pair.example.axes or _looks_back(pair, guess)
     yield finding(
         "causality",
         excess,
         "the later half of the positions changed",
-        f"it is not causal: a later position moves earlier ones of {name}, unlike the reference",
+        f"{'it is not causal' if is_causal else 'positions mix'}: a later position moves earlier "
+        f"ones of {name}, unlike the reference",
     )
+
+
+def _looks_back(pair: Pair, guess: Callable[[Tensor], int | None]) -> bool:
+    later = _tail(pair, "position", guess, 2)
+    try:
+        _leak(pair, lambda name, t: None if (where := later(name, t)) is None else ~where)
+    except NotApplicable:
+        return True
+    return False
 
 
 def padding(pair: Pair) -> Iterator[Finding]:

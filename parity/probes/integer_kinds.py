@@ -54,13 +54,13 @@ def must_not_repeat(name: str, tensor: Tensor, usage: Usage) -> bool:
 
 
 def with_integers(example: Example, values: dict[str, Tensor], kinds: dict[str, Kind]) -> Example:
-    """With these inputs replaced. An argument such as `max_seqlen` follows the longest group."""
+    """With these inputs replaced. An argument such as `max_seqlen` grows with the longest group."""
     tensors, numbers = example.tensors(), dict[str, int]()
     for name, new in values.items():
         if kinds.get(name) in ("offsets", "counts", "lengths") and new.numel() > 1:
             old, now = (t.diff() if kinds[name] == "offsets" else t for t in (tensors[name], new))
             numbers |= {
-                key: max(int(now.max()), number if number > int(old.max()) else 0)
+                key: max(int(now.max()), numbers.get(key, number))
                 for key, number in example.integers().items()
                 if "max" in key.lower() and old.numel() and number >= int(old.max())
             }

@@ -1,10 +1,12 @@
 """The probe of integer inputs: their large and their degenerate values."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import combinations, islice
 
 import torch
 from torch import Tensor
@@ -16,9 +18,11 @@ from parity.core.errors import SideError
 from parity.judge.statistics import identical
 from parity.probes.integer_kinds import Kind, integer_kinds, must_not_repeat, with_integers
 from parity.probes.masks import with_empty_row
+from parity.probes.validity import keep_order_of_lengths
 from parity.probes.values import other_values
 from parity.runners.example import Example
-from parity.runners.torch.usage import Usage
+from parity.runners.request import Request
+from parity.runners.torch.usage import Usage, watch
 
 # bfloat16 holds every integer up to 256, and float16 up to 2048. float16 and int16 end by 65536.
 _POSITIONS, _EXACT_IN_BFLOAT16 = (4095, 70001), 256
@@ -141,7 +145,14 @@ def _tensor_change(pair: Pair, name: str, kinds: dict[str, Kind], edit: Edit) ->
         old = trial.example.tensors()[name]
         if identical(values := new(old), old):
             raise NotApplicable(f"{name} is so already")
-        example = with_integers(trial.example, {name: values}, kinds)
+        # Self-attention is given the same offsets for queries and for keys.
+        twins = [
+            n
+            for n, t in trial.example.tensors().items()
+            if kinds.get(n) == "offsets" and identical(t, old)
+        ]
+        example = with_integers(trial.example, dict.fromkeys([name, *twins], values), kinds)
+        keep_order_of_lengths(pair, example)
         if kinds[name] == "lengths" or (example.real and name not in example.data):
             example = with_padding_of(example, trial.example, pair.reference)
         return replace(trial, example=example)
@@ -151,11 +162,47 @@ def _tensor_change(pair: Pair, name: str, kinds: dict[str, Kind], edit: Edit) ->
     )
 
 
+def _with_value(value: int, tensor: Tensor) -> Tensor:
+    flat = tensor.flatten().clone()
+    flat[len(flat) // 2 :: 3] = value
+    return flat.view(tensor.shape)
+
+
+def _is_sentinel(pair: Pair, name: str) -> bool:
+    """Whether the reference takes these integers as indices, and -1 otherwise than the last one."""
+    tensors = pair.example.tensors()
+
+    def result(value: int) -> list[Tensor] | None:
+        with suppress(SideError):
+            example = pair.example.with_values({name: _with_value(value, tensors[name])})
+            watch(pair.reference, example, grad=False)  # It checks indices before a device does.
+            found = pair.reference.run(Request(example=example)).tensors
+            return [tensor for tensor in found.values() if tensor is not None]
+        return None
+
+    shapes = [t.shape for t in (*tensors.values(), *pair.reference.weights.values()) if t.ndim]
+    # The index of a slot runs over the pages of a cache and their rows.
+    sizes = {
+        math.prod(shape[a:b])
+        for shape in shapes
+        for a, b in combinations(range(len(shape) + 1), 2)
+        if b - a < 3
+    }
+    if len(tensors[name].flatten()) < 2 or pair.reference.is_large or int(tensors[name].min()) < 0:
+        return False
+    if (special := result(-1)) is None or result(max(sizes)) is not None:
+        return False
+    bounds = [pair.usage.bounds[name]] if name in pair.usage.bounds else sorted(sizes)
+    lasts = (result(size - 1) for size in bounds if size > int(tensors[name].max()))
+    return not any(all(map(identical, special, last)) for last in lasts if last is not None)
+
+
 def _empty_sample(pair: Pair, name: str) -> Change:
     def apply(trial: Trial) -> Trial:
         lengths = trial.example.tensors()[name].clone()
         lengths[(-1,) * lengths.ndim] = 0
-        return with_empty_row(pair, trial, trial.example.with_values({name: lengths}))
+        keep_order_of_lengths(pair, example := trial.example.with_values({name: lengths}))
+        return with_empty_row(pair, trial, example)
 
     return Change(label=f"{name} with a 0", trigger=f"when one of {name} is 0", edit=apply)
 
@@ -188,6 +235,8 @@ def _start_change(name: str, start: int) -> Change:
 
 
 def integers(pair: Pair) -> Iterator[Change]:
+    if pair.inputs:
+        raise NotApplicable("the function that makes the inputs sets their integers")
     example = pair.example
     starts = [] if pair.known_model else [n for n in example.integers() if _START.search(n)]
     has_tensors = any(t.dtype in (torch.int32, torch.int64) for t in example.tensors().values())
@@ -198,6 +247,13 @@ def integers(pair: Pair) -> Iterator[Change]:
         if id(tensors[name]) not in seen and (name in example.data or not pair.known_model):
             seen.add(id(tensors[name]))
             yield from (_tensor_change(pair, name, kinds, e) for e in _edits(name, kind, pair))
+            if (
+                kind in ("indices", "positions")
+                and not pair.known_model
+                and _is_sentinel(pair, name)
+            ):
+                edit = ("with -1", f"{name} holds -1", partial(_with_value, -1))
+                yield _tensor_change(pair, name, kinds, edit)
             yield from [_empty_sample(pair, name)] if kind == "lengths" else ()
     yield from (quantised := list(_quantised(pair)))
     yield from (_start_change(name, start) for name in starts for start in _POSITIONS)

@@ -113,6 +113,8 @@ def padding(pair: Pair) -> Iterator[Trial | Change]:
     if pair.known_model:
         yield from redrawn.padding(pair)
         return
+    if pair.inputs:
+        raise NotApplicable("the function that makes the inputs sets their masks")
     # With `is_causal`, torch's layers take the mask on trust.
     hinted = any("causal" in key and value is True for key, value in pair.example.kwargs.items())
     masks = [

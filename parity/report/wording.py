@@ -19,6 +19,8 @@ class Baseline(StrEnum):
     WIDE_NOISE = "(the reference's float32 error + the rounding left in the widened candidate)"
 
 
+QUANTISED_RMS = "RMS error: a little over a textbook quantiser's, plus rounding"
+QUANTISED_LARGEST = "largest error: a few times a textbook quantiser's, plus rounding"
 SLOPE = "the fitted factor's distance from 1: rounding of a constant, plus chance"
 REPEATABLE = (
     "the error that changed inputs bring back: a share of the reference's error, plus the rounding "

@@ -23,6 +23,10 @@ class Example:
     #: The inputs that hold data, as opposed to masks and tables. Probes may change their values,
     #: and those that are floating point get gradients.
     data: tuple[str, ...] = ()
+    #: The inputs that are held as bytes, each with the dtype that a side gets it in.
+    stored_as: Mapping[str, str] = field(default_factory=dict)
+    #: The arguments that hold the outputs after a call, where the reference returns none.
+    results: tuple[str, ...] = ()
     #: The query and key inputs of a model that takes them ready made, for the attention probes.
     queries_and_keys: tuple[str, ...] = ()
     #: Picks and names the outputs to compare, from what the module returns. The one named `loss`
@@ -40,21 +44,24 @@ class Example:
     #: part only if it has a double backward of its own, unless that is `required`.
     second_order: tuple[str, ...] = ()
     second_order_required: bool = False
-    #: Outputs that the candidate need not give. They get no upstream gradient.
+    #: Outputs that the candidate need not give, or may detach. They get no upstream gradient.
     omitted: tuple[str, ...] = ()
     #: Said in the report.
     notes: tuple[str, ...] = ()
 
-    def _named(self) -> dict[str, Any]:
+    def named(self) -> dict[str, Any]:
         names = [*self.names, *(f"args.{i}" for i in range(len(self.names), len(self.args)))]
         return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
 
     def tensors(self) -> dict[str, Tensor]:
-        return tree.tensors(self._named())
+        return tree.tensors(self.named())
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(tree.leaves(self.named()))
 
     def integers(self) -> dict[str, int]:
         """The arguments that are Python integers."""
-        return {name: leaf for name, leaf in tree.leaves(self._named()) if type(leaf) is int}
+        return {name: leaf for name, leaf in self.arguments().items() if type(leaf) is int}
 
     def with_values(self, values: Mapping[str, Any]) -> "Example":
         """With the named arguments replaced. A tensor needs a gradient if the old one did."""
@@ -69,6 +76,12 @@ class Example:
             lambda name, leaf: leaf if isinstance(leaf, Tensor) else values.get(name, leaf)
         )
 
+    def with_arguments(self, values: Mapping[str, Any]) -> "Example":
+        """With whole arguments replaced, or added as keywords."""
+        named = list((self.named() | dict(values)).items())
+        args = tuple(value for _, value in named[: len(self.args)])
+        return replace(self, args=args, kwargs=dict(named[len(self.args) :]))
+
     def map(self, change: Callable[[str, Tensor], Tensor]) -> "Example":
         """This example with each tensor changed. One passed twice stays one tensor, since
         `query is key` selects a path in attention modules."""
@@ -82,7 +95,7 @@ class Example:
         return self.map_leaves(lambda n, leaf: once(n, leaf) if isinstance(leaf, Tensor) else leaf)
 
     def map_leaves(self, change: Callable[[str, Any], Any]) -> "Example":
-        values = list(tree.map_leaves(change, self._named()).values())
+        values = list(tree.map_leaves(change, self.named()).values())
         kwargs = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
         return replace(self, args=tuple(values[: len(self.args)]), kwargs=kwargs)
 
@@ -96,8 +109,9 @@ class Example:
 
 def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     """A floating-point tensor in `dtype`. A finite mask value stays finite in a narrower one."""
-    if dtype is None or tensor.dtype == dtype or not tensor.is_floating_point():
+    if dtype in (None, tensor.dtype) or not tensor.is_floating_point() or tensor.itemsize == 1:
         return tensor
+    assert dtype is not None
     limit = torch.finfo(dtype).max
     if limit < torch.finfo(tensor.dtype).max:
         wide = tensor if tensor.element_size() > 2 else tensor.float()

@@ -23,9 +23,13 @@ def private_inputs(example: Example, *, grad: bool = False) -> tuple[Example, di
         tensor = same_layout(tensor) if tensor.is_inference() else tensor.detach()
         if grad and wanted and (tensor.is_floating_point() or tensor.is_complex()):
             tensor = leaves[name] = tensor.requires_grad_()
+        if name in example.stored_as:
+            return same_layout(tensor).view(getattr(torch, example.stored_as[name]))
         return same_layout(tensor)
 
     def copy_object(name: str, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Generator):
+            return leaf.clone_state()
         # A cache object that one run has filled would change the next.
         if not hasattr(leaf, "__dict__") or isinstance(leaf, Tensor) or callable(leaf):
             return leaf

@@ -16,7 +16,10 @@ Caller = Callable[[Any, Example], Any]
 
 
 def call_once(module: Any, inputs: Example) -> Any:
-    return inputs.select(module(*inputs.args, **inputs.kwargs))
+    returned = module(*inputs.args, **inputs.kwargs)
+    if inputs.results:
+        returned = {name: t for name, t in inputs.tensors().items() if name in inputs.results}
+    return inputs.select(returned)
 
 
 class ModuleCall(NamedTuple):

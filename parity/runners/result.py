@@ -14,6 +14,7 @@ from parity.judge.statistics import Distance
 from parity.report.tensors import is_gradient
 from parity.runners import tree
 from parity.runners.example import Example
+from parity.runners.narrow_floats import decoded
 from parity.runners.request import ModuleCall
 from parity.runners.shards import Shard, furthest
 
@@ -54,6 +55,8 @@ class Result:
     others: dict[str, str] = field(default_factory=dict)
     objects: dict[str, str] = field(default_factory=dict)
     changed_inputs: list[str] = field(default_factory=list)
+    #: From a pass with gradients, the floating-point outputs that autograd does not track.
+    detached: list[str] = field(default_factory=list)
     #: By output, an input or an earlier output whose memory it shares.
     aliases: dict[str, str] = field(default_factory=dict)
     #: From a guarded run, the tensors next to which something was written.
@@ -129,7 +132,7 @@ class Result:
             elif _is_cache(leaf) and (held := _tensors_in(leaf, name, _DEPTH)):
                 # Not outputs: they get no upstream gradient, and a side may lay them out otherwise.
                 floats = ((n, t) for n, t in held.items() if t.is_floating_point() and t.numel())
-                self.tensors |= {Key("cache", n): t.detach().clone() for n, t in floats}
+                self.tensors |= {Key("cache", n): decoded(t.detach()).clone() for n, t in floats}
             elif leaf is not None:
                 self.objects[name] = type(leaf).__name__
         return outputs
@@ -151,7 +154,7 @@ class Result:
 
 
 def dense_and_real(tensor: Tensor) -> Tensor:
-    tensor = tensor.to_padded_tensor(0.0) if tensor.is_nested else tensor.to_dense()
+    tensor = decoded(tensor.to_padded_tensor(0.0) if tensor.is_nested else tensor.to_dense())
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 

@@ -28,7 +28,25 @@ def _shapes(value: object) -> object:
     )
 
 
-Divisors = dict[str, dict[int, Annotated[int, Field(ge=1), NotAFlag]]]
+Size = Annotated[int, Field(ge=1), NotAFlag]
+Divisors = dict[str, dict[int, Size]]
+
+
+class Quantisation(Settings):
+    format: Literal["int8", "int4", "float8_e4m3fn", "float8_e5m2", "mxfp4", "nvfp4"]
+    group: Size | tuple[Size, Size] | Literal["tensor"] | None = Field(
+        default=None,
+        description="What shares a scale: so many values of a row, a block of rows and columns, or "
+        "the whole `tensor`. Default: a row; 32 values in mxfp4, and 16 in nvfp4.",
+    )
+    zero_point: bool = Field(default=False, description="For integers: each group has an offset.")
+
+    @classmethod
+    def prepare(cls, value: Any) -> Any:
+        value = {"format": value} if not isinstance(value, Mapping | Quantisation) else value
+        if isinstance(value, Mapping) and "format" in value:
+            return {**value, "format": str(value["format"]).removeprefix("torch.")}
+        return value
 
 
 class Contract(Settings):
@@ -45,6 +63,19 @@ class Contract(Settings):
     )
     omits: Annotated[list[str], BeforeValidator(_listed)] = Field(
         default=[], description="Outputs of the reference that it need not give."
+    )
+    detaches: Annotated[list[str], BeforeValidator(_listed)] = Field(
+        default=[], description="Outputs that need no gradient, such as a logged metric."
+    )
+    outputs: Annotated[list[str], BeforeValidator(_listed)] = Field(
+        default=[],
+        description="Its arguments that receive the reference's results, in order. One that the "
+        "reference lacks is allocated, and filled with NaN.",
+    )
+    quantizes: dict[str, Quantisation] = Field(
+        default={},
+        max_length=1000,
+        description="By argument, weight or `layer.input`, with `*` as a wildcard: its format.",
     )
 
     def objection(

@@ -235,11 +235,10 @@ def resolve_checks(
 
 def named_probes(spec: Spec) -> tuple[str, ...]:
     """Those that the user asked for by name. `auto` in a list asks for whichever suit the case."""
-    names = () if isinstance(spec.probes, str) else spec.probes
+    names = [*(() if isinstance(spec.probes, str) else spec.probes), *["vary"][: len(spec.vary)]]
     return tuple(PROBES.find(name, "probes").name for name in names if name != "auto")
 
 
 def resolve_probes(spec: Spec) -> tuple[str, ...]:
-    if isinstance(spec.probes, str):
-        return tuple(PROBES) if spec.probes == "auto" else ()
-    return tuple(PROBES) if "auto" in spec.probes else tuple(dict.fromkeys(named_probes(spec)))
+    every = spec.probes == "auto" or (isinstance(spec.probes, list) and "auto" in spec.probes)
+    return tuple(PROBES) if every else tuple(dict.fromkeys(named_probes(spec)))

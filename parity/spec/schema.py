@@ -187,6 +187,10 @@ def _names(value: object) -> object:
     return value
 
 
+def _values(value: object) -> object:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
 def check_entries(checks: Iterable[str | dict[str, Any]]) -> Iterator[tuple[str, Any]]:
     """The name and settings of each entry of `checks`."""
     for entry in checks:
@@ -235,6 +239,15 @@ class Spec(Settings):
         "auto"
     )
     probes: Literal["auto", "none"] | list[str] = "auto"
+    vary: dict[
+        str,
+        Annotated[list[Any], BeforeValidator(_values), Field(min_length=1, max_length=_MOST_NAMES)],
+    ] = Field(
+        default={},
+        max_length=_MOST_NAMES,
+        description="Values to try as well: for a keyword that both sides take, or for a parameter "
+        "of the function that makes the arguments.",
+    )
     effort: Annotated[Literal["quick", "normal", "thorough"], AnyCase] = Field(
         default="normal", description="How far the probes search for an input that breaks it."
     )

@@ -20,6 +20,5 @@ ENTRIES = (
         options=Options,
         backward=False,
         float64=False,
-        lossy=True,
     ),
 )

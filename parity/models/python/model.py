@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parity.comparison.inputs_function import InputsFunction, is_inputs_function
 from parity.comparison.model import Model
 from parity.core.errors import Refusal, SpecError
 from parity.core.user_code import load_function
@@ -44,6 +45,9 @@ class PythonModel(Model):
             )
         module, args = as_module(made[0]), made[1]
         kwargs = dict(made[2]) if len(made) == 3 else {}
+        if is_inputs_function(args):
+            self.inputs_function = InputsFunction(args, self.case.spec.seed, kwargs)
+            args, kwargs = self.inputs_function.given()
         if isinstance(args, Mapping):
             kwargs |= args
             args = ()

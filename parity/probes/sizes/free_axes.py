@@ -16,6 +16,7 @@ from parity.core.errors import SideError
 from parity.judge.statistics import size_of
 from parity.probes.integer_kinds import integer_kinds
 from parity.probes.sizes.resizing import Place, resized
+from parity.probes.validity import check_valid
 from parity.runners.example import Example
 from parity.runners.torch.copying import distinct
 from parity.runners.torch.usage import Usage, call_with_constants, watch
@@ -24,8 +25,6 @@ from parity.runners.torch.usage import Usage, call_with_constants, watch
 STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
 # With more axes of one size than this, only the likely ways to split them are tried.
 _ALL_SUBSETS = 4
-# One operator costs Python about as much as this many elements cost it.
-_OPERATOR_COST = 4096
 
 
 @dataclass(frozen=True)
@@ -48,22 +47,6 @@ class FreeAxis:
     def at(self, size: int) -> dict[Place, int]:
         return {place: int(size * share) for place, share in self.places.items()}
 
-    def work(self, size: int, original: Usage) -> float:
-        """What the reference would cost at this size, from how its cost grew between the two that
-        it ran at. Each operator has its own power: the 4th, for attention over an image."""
-        costs = [[_OPERATOR_COST + cost for cost in each.costs] for each in (original, self.usage)]
-        pairs = list(zip(original.costs, self.usage.costs, strict=False))
-        fixed = _OPERATOR_COST * len(pairs)
-        if len(original.costs) != len(self.usage.costs):  # A loop over the axis adds operators.
-            pairs, fixed = [(sum(costs[0]), sum(costs[1]))], 0
-
-        def grown(given: float, tried: float) -> float:
-            power = math.log(tried / given, self.tried / self.size) if given and tried else 0
-            # Strides round sizes, so a power is rarely whole. Too high a cost is the safer error.
-            return given * (size / self.size) ** max(0, math.ceil(power - 0.25))
-
-        return fixed + sum(grown(*pair) for pair in pairs)
-
 
 def odd_multiple(step: int, least: int, other_than: int) -> int:
     """The first from `least` on. It is a multiple of no larger power of two."""
@@ -73,8 +56,9 @@ def odd_multiple(step: int, least: int, other_than: int) -> int:
 
 def accepted(pair: Pair, example: Example) -> Usage | None:
     """What the reference does with `example`; None if it raises, or reads it as another kind."""
-    with suppress(SideError):
+    with suppress(SideError, NotApplicable):
         usage = watch(pair.reference, example, grad=pair.plan.grad)
+        check_valid(pair, example)
         return usage if usage.ranks == pair.usage.ranks else None
     return None
 
@@ -91,9 +75,12 @@ def _free(pair: Pair, places: Mapping[Place, Fraction], size: int) -> FreeAxis |
         tried = odd_multiple(step, max(size * 3 // 4, 7), size)
         axis = FreeAxis(places, size, step, tried, pair.usage)
         with suppress(NotApplicable):
-            if usage := accepted(
-                pair, resized(pair.example, axis.at(tried), pair.usage, pair.seed)
-            ):
+            smaller = resized(pair.example, axis.at(tried), pair.usage, pair.seed)
+            if usage := accepted(pair, smaller):
+                if tried < size:  # A slice past the end reads all of a smaller input.
+                    with suppress(SideError):
+                        larger = axis.at(odd_multiple(step, size + 1, size))
+                        check_valid(pair, resized(pair.example, larger, pair.usage, pair.seed))
                 return replace(axis, usage=usage)
     return None
 
@@ -164,8 +151,8 @@ def _in_proportion(pair: Pair, size: int, groups: Mapping[int, list[Place]]) -> 
 
 
 def _is_built_for_size(pair: Pair, axis: FreeAxis) -> bool:
-    """Whether the reference holds the size as a constant, as in a softmax's scale, and the candidate
-    takes it from the shape. They then differ at twice the size, until that constant follows it."""
+    """Whether the reference holds the size as a constant, as in a softmax's scale, which the
+    candidate takes from the shape. At twice the size they differ until that constant follows."""
     kept = pair.usage.constants & axis.usage.constants
     doubled = {
         constant: constant * 2**power

@@ -109,7 +109,10 @@ def _integers(
         own = any(place.name == name for place in places)
         if kind in ("offsets", "counts") and own:
             raise NotApplicable(f"{name} would have to be drawn again")
-        if kind == "indices" or not (own or is_width):
+        # With queries and keys of other lengths, each has offsets of its own.
+        others = {size for each in example.data for size in tensors[each].shape} - {old}
+        elsewhere = kind == "offsets" and int(tensor[-1]) in others
+        if kind == "indices" or not (own or is_width or elsewhere):
             tensor = _rescaled(tensor, kind, bound, old, new)
         if kind == "indices" and must_not_repeat(name, tensors[name], usage):
             changed = own or bound == old

@@ -1,10 +1,16 @@
-"""Says in a phrase at which sizes a candidate fails, if one simple rule fits all those tried."""
+"""The sizes worth trying, and the simple rule, if any fits, for those at which it fails."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from parity.comparison.trial import NotApplicable
 
+#: Each list is tried in order, for the first size that is valid and affordable: one past the usual
+#: blocks; and past the largest ones, with a remainder that is worth a block.
+PAST_A_BLOCK = (129, 65, 33, 17)
+LONG = (4353, 2177, 1089, 545, 289)
+#: With `effort: thorough`: each side of the usual blocks, and past what a CUDA grid's axis holds.
+MORE = (2, 31, 32, 33, 63, 64, 65, 127, 128, 255, 256, 257, 1023, 1025, 8193, 2**16 + 1)
 _POWERS = [2**power for power in range(14)]
 
 

@@ -10,6 +10,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Refused, Trial
 from parity.core.errors import SideError
 from parity.probes import redrawn
+from parity.probes.sizes.cost import Measured, calls_as_given, is_affordable, python_calls
 from parity.probes.sizes.free_axes import (
     STEPS,
     FreeAxis,
@@ -19,19 +20,9 @@ from parity.probes.sizes.free_axes import (
     odd_multiple,
 )
 from parity.probes.sizes.resizing import Place, resized
-from parity.probes.sizes.rules import rule_for
+from parity.probes.sizes.rules import LONG, MORE, PAST_A_BLOCK, rule_for
+from parity.probes.validity import check_valid
 from parity.runners.example import Example
-from parity.runners.request import Request
-
-# Each list is tried in order, for the first size that the reference takes and that is affordable.
-# One past the usual blocks; and past the largest ones, with a remainder that is worth a block.
-_PAST_A_BLOCK = (129, 65, 33, 17)
-_LONG = (4353, 2177, 1089, 545, 289)
-# With `effort: thorough`: each side of the usual blocks, and past what a CUDA grid's axis holds.
-_MORE = (2, 31, 32, 33, 63, 64, 65, 127, 128, 255, 256, 257, 1023, 1025, 8193, 2**16 + 1)
-# The most work for one pass, by effort: in pointwise operations on one element, of which a core
-# does about 2^28 a second in float64; or, if that is more, as a multiple of the original pass.
-_WORK = {"quick": (2**24, 3), "normal": (2**24, 3), "thorough": (2**28, 16)}
 
 
 def _title(place: Place, example: Example) -> str:
@@ -53,6 +44,7 @@ class _Search:
     axis: FreeAxis
     #: The free axes in front, such as a batch, which are cut to 1 to pay for a large size.
     leading: list["_Search"]
+    _calls: int = 0
 
     @property
     def title(self) -> str:
@@ -80,9 +72,10 @@ class _Search:
                 break
             size = odd_multiple(step, self.axis.tried, self.axis.size)
             try:
-                example = self._example(self.axis.at(size))
-                guarded = pair.candidate.implementation.user_code
-                pair.candidate.run(Request(example=example, guarded=guarded))
+                calls = python_calls(pair, self._example(self.axis.at(size)))
+                # As they would be at the size at which the reference was watched.
+                growth = (self.axis.tried - self.axis.size) / (size - self.axis.size)
+                self._calls = round(calls_as_given(pair) + (calls - calls_as_given(pair)) * growth)
                 break
             except SideError as error:
                 found[step] = Refused(f"{self.title} at {size}", error)
@@ -108,6 +101,7 @@ class _Search:
             example = trial.example
             for each in [places, *cut] if cheaply else [places]:
                 example = resized(example, each, pair.usage, pair.seed)
+            check_valid(pair, example)
             example = with_padding_of(example, trial.example, pair.reference)
             return replace(trial, example=example, guarded=True)
 
@@ -132,10 +126,11 @@ class _Search:
         return rule and f"only when {self.title} {rule}"
 
     def _affordable(self, size: int, times: int = 1) -> bool:
-        most, multiple = _WORK[self.pair.plan.effort]
-        saved = math.prod(max(1.0, each.axis.size / each.step) for each in self.leading)
-        work = self.axis.work(size, self.pair.usage) / saved
-        return work <= times * max(most, multiple * self.axis.work(self.axis.size, self.pair.usage))
+        saved = times * math.prod(max(1.0, each.axis.size / each.step) for each in self.leading)
+        pair, axis = self.pair, self.axis
+        given = Measured(axis.size, pair.usage, calls_as_given(pair))
+        tried = Measured(axis.tried, axis.usage, max(self._calls, 0))
+        return is_affordable(given, tried, size, pair.plan.effort, saved)
 
     def _large(self, sizes: Iterable[int], above: int) -> Iterator[int]:
         for size in dict.fromkeys(map(self._fitted, sizes)):
@@ -150,9 +145,7 @@ class _Search:
     @cached_property
     def past_a_block(self) -> int | None:
         size = self.axis.size
-        return next(
-            self._large(_PAST_A_BLOCK if size < _PAST_A_BLOCK[0] else [size + 1], size), None
-        )
+        return next(self._large(PAST_A_BLOCK if size < PAST_A_BLOCK[0] else [size + 1], size), None)
 
     @property
     def _can_be_long(self) -> bool:
@@ -180,9 +173,9 @@ class _Search:
             yield self.change(odd_multiple(self.step, least, size), part=True)
         large = [] if is_leading and pair.reference.is_large else [self.past_a_block]
         if not is_leading and self._can_be_long:
-            large.append(next(self._large(_LONG, self.past_a_block or size), None))
+            large.append(next(self._large(LONG, self.past_a_block or size), None))
         if effort == "thorough":
-            large += self._large(_MORE, 0)
+            large += self._large(MORE, 0)
         for each in dict.fromkeys(large):
             yield from [self.change(each, cheaply=not is_leading)] if each and each != size else ()
 
@@ -190,6 +183,8 @@ class _Search:
 def _searches(pair: Pair) -> list[_Search]:
     if pair.candidate.contract.shapes == "fixed":
         raise NotApplicable("its contract fixes the shapes")
+    if pair.inputs:
+        raise NotApplicable("the function that makes the inputs sets their sizes")
     if "sizes" not in pair.found:
         tensors, leading = pair.example.tensors(), list[_Search]()
         searches = [_Search(pair, axis, leading) for axis in free_axes(pair)]

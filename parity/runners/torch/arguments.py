@@ -1,18 +1,18 @@
 """Reads an unknown module's arguments: what they are called, and which of them hold data."""
 
-import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from parity.judge.dtypes import dtype_name
 from parity.judge.masks import mask_fill
 from parity.runners.example import Example
-from parity.runners.torch.copying import Function
-from parity.runners.torch.internals import before_compiling
+from parity.runners.narrow_floats import is_narrow
+from parity.runners.torch.signatures import parameter_names
 
 _TOKEN_NAME = re.compile(r"(^|[._])(input_ids|tokens?|ids|idx|token_ids|x|input|src)$")
 _SAMPLE = 4096
@@ -22,30 +22,28 @@ def example_of(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     example = Example(
         args=tuple(args), kwargs=dict(kwargs), names=positional_names(module, len(args), kwargs)
     )
+    narrow = {n: dtype_name(t.dtype) for n, t in example.tensors().items() if is_narrow(t.dtype)}
+    if narrow:
+        example = example.map(lambda n, t: t.detach().view(torch.uint8) if n in narrow else t)
     tensors = example.tensors()
     data = [
         name
         for position, (name, tensor) in enumerate(tensors.items())
-        if _is_data(name, tensor.detach(), first=position == 0)
+        if (name in narrow or _is_data(name, tensor.detach(), first=position == 0))
         and not (position and _is_sine(tensor.detach(), tensors.values()))
     ]
     ready_made = [n for n in data if re.fullmatch(r"[qk]|query|key|queries|keys", n, re.IGNORECASE)]
     has_weights = next(module.parameters(), None) is not None
     return replace(
-        example, data=tuple(data), queries_and_keys=() if has_weights else tuple(ready_made)
+        example,
+        data=tuple(data),
+        stored_as=narrow,
+        queries_and_keys=() if has_weights else tuple(ready_made),
     )
 
 
 def positional_names(module: nn.Module, count: int, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
-    inner: Any = before_compiling(module)
-    function: Callable[..., Any] = inner.function if isinstance(inner, Function) else inner.forward
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # A function written in C.
-        return ()
-    positional = [
-        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    ]
+    positional = parameter_names(module)
     return () if kwargs.keys() & positional[:count] else tuple(positional[:count])
 
 

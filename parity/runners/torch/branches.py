@@ -35,6 +35,9 @@ _SYMMETRIC = {
     "huber_loss": "delta",
 }
 _SATURATING = {"sigmoid", "tanh", "silu", "gelu", "mish", "erf", "softplus", "log_sigmoid_forward"}
+_NORMS = {"native_layer_norm", "native_group_norm", "_fused_rms_norm"}
+# Those of norms in use. A smaller one only guards a division by 0, which the probe of zeros tries.
+_EPSILONS = (1e-7, 1e-3)
 # Past this, each of those is within 1% of a straight line.
 _SATURATED = 5.0
 # A bound this large only keeps values within a dtype's range.
@@ -50,6 +53,8 @@ class Branch(NamedTuple):
     threshold: float | None
     #: Nothing is compared there: a smooth function only becomes flat, or straight.
     smooth: bool = False
+    #: The threshold is added, and matters only to values that are as small.
+    epsilon: bool = False
 
 
 @dataclass
@@ -88,7 +93,18 @@ class _Watcher(DispatchMode):
                 self._see(name, values, threshold, smooth=False)
             for threshold in (-_SATURATED, 0.0, _SATURATED) if name in _SATURATING else ():
                 self._see(name, values, threshold, smooth=True)
+            if name == "add" or name in _NORMS:
+                self._see_epsilon(name, values, arguments_with_defaults(func, args, kwargs))
         return func(*args, **kwargs)
+
+    def _see_epsilon(self, operator: str, values: Tensor, named: dict[str, Any]) -> None:
+        epsilon = named["other" if operator == "add" else "eps"]
+        if type(epsilon) is float and _EPSILONS[0] <= epsilon <= _EPSILONS[1] and values.ndim:
+            sizes = values.abs() if operator == "add" else values.float().square().mean(-1)
+            found = {"below": (sizes > 0) & (sizes < epsilon), "above": sizes > epsilon}
+            branch = Branch(_place("epsilon"), epsilon, epsilon=True)
+            sides = self.taken.sides.setdefault(branch, set())
+            sides.update(side for side, where in found.items() if where.any())
 
     def _see(self, operator: str, values: Tensor, threshold: Any, *, smooth: bool) -> None:
         is_number = not isinstance(threshold, Tensor) or threshold.numel() == 1

@@ -16,8 +16,10 @@ from parity.judge.thresholds import (
     KINK_FLIPS,
     NEAR_TIE_FLOAT32_UNITS,
     NEAR_TIE_UNITS,
+    QUANTISER_INPUT_UNITS,
 )
 from parity.runners.devices import generator
+from parity.runners.narrow_floats import is_narrow
 from parity.runners.torch.internals import DispatchMode, argument_names, in_backward
 
 # By operator, the argument that decides. The result depends on it only through the choice.
@@ -27,8 +29,14 @@ _DECIDES = {
 }
 # These return values and their indices.
 _SELECTS = re.compile(r"(topk|sort|max|min|(adaptive_)?max_pool\dd(_with_indices)?)$")
+# With a cast to a narrow float, these are how a quantiser picks its codes.
+_ROUNDS = frozenset({"round", "round_", "bucketize"})
 #: The choices that a router makes.
 RANKING = frozenset({"topk", "sort", "argmax", "argmin"})
+
+
+def _narrows(name: str, args: Any, kwargs: Any) -> bool:
+    return is_narrow(args[0].dtype if name == "copy_" else kwargs.get("dtype"))
 
 
 class Ranking(NamedTuple):
@@ -66,6 +74,7 @@ class FlippedChoices(DispatchMode):
         super().__init__()
         of_sums = NEAR_TIE_FLOAT32_UNITS * rounding_unit(torch.float32)
         self._margin = NEAR_TIE_UNITS * rounding_unit(dtype) + of_sums
+        self._step_margin = QUANTISER_INPUT_UNITS * rounding_unit(dtype) + of_sums
         self._rank_margin = of_sums if wide_ranks else self._margin
         # Two draws in a row move each value in opposite directions, so one of them crosses the tie.
         self._source, self._sign = generator(seed, "choices", draw // 2), (-1) ** draw
@@ -76,6 +85,15 @@ class FlippedChoices(DispatchMode):
             at = _DECIDES[name]
             moved = self._moved(name, args[at], kink=in_backward())
             return func(*args[:at], moved, *args[at + 1 :], **kwargs)
+        if name in _ROUNDS or (name in ("_to_copy", "copy_") and _narrows(name, args, kwargs)):
+            at = int(name == "copy_")
+            moved = self._at_a_step(args[at])
+            return func(
+                *args[:at],
+                args[0].copy_(moved) if name == "round_" else moved,
+                *args[at + 1 :],
+                **kwargs,
+            )
         if name in ("relu", "relu_"):
             # Its backward reads the choice from its result.
             moved = self._moved(name, args[0], kink=True)
@@ -86,6 +104,16 @@ class FlippedChoices(DispatchMode):
             return result
         values, indices = func(self._moved(name, args[0], kink="pool" in name), *args[1:], **kwargs)
         return values.where(indices != result[1], result[0]), indices
+
+    def _at_a_step(self, tensor: Tensor) -> Tensor:
+        """A quantiser's input, as another sound kernel may have rounded it before. None grows past
+        the largest, which is often the end of the format's range."""
+        if not tensor.is_floating_point() or tensor.itemsize == 1 or not tensor.numel():
+            return tensor
+        signs = torch.randint(2, tensor.shape, generator=self._source, device="cpu") * 2 - 1
+        most = tensor.abs().max()
+        moved: Tensor = tensor + tensor * signs.to(tensor) * (self._sign * self._step_margin)
+        return moved.clamp(-most, most)
 
     def _moved(self, operator: str, tensor: Tensor, *, kink: bool) -> Tensor:
         # Whole numbers are exact: masks, counts, and the zeros of a ReLU.

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from parity.judge.statistics import identical
 from parity.report.progress import Progress
-from parity.runners.aliases import find_aliases
 from parity.runners.devices import current_device, generator_state, seed_generators, synchronize
 from parity.runners.example import Example
 from parity.runners.inputs import private_inputs, snapshot, upstream_gradient
@@ -29,6 +28,7 @@ from parity.runners.torch.gradients import WeightGradients, take_gradient
 from parity.runners.torch.half_products import fast_half_products
 from parity.runners.torch.internals import DispatchMode, is_compiled
 from parity.runners.torch.memory_guard import MemoryGuard
+from parity.runners.torch.passed_inputs import PassedInputs
 from parity.runners.torch.patches import Patches, patched
 from parity.runners.torch.rounding import OtherRounding
 from parity.runners.torch.streaming import Stream
@@ -68,6 +68,8 @@ class Instance:
     is_large: bool = False
     full_precision: bool = False
     dropout: bool = True
+    #: It returns the arguments that it has written to, by `contract.outputs`.
+    returns_arguments: bool = False
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -117,7 +119,7 @@ class Instance:
                 tensor.grad = None  # A backward pass that raised has left some behind.
         guard = MemoryGuard(request.zeroed) if request.guarded else None
         inputs = inputs.map(guard.enclose) if guard else inputs
-        passed = {name: (t, t.detach().clone()) for name, t in inputs.tensors().items()}
+        passed = PassedInputs(inputs, returned=self.returns_arguments or bool(example.results))
         seed_generators(self.seed if request.seed is None else request.seed, self.device)
         random_state = generator_state(self.device)
         gradients = WeightGradients(self.map, self.plain, request.condense)
@@ -135,17 +137,19 @@ class Instance:
             with self.running("forward"), torch.set_grad_enabled(request.grad):
                 returned = request.call(module, inputs)
                 synchronize(self.device)
-                outputs = result.add_outputs(returned)
-            result.drew_random = generator_state(self.device) != random_state
+                outputs = passed.without_stale_graphs(result.add_outputs(returned), returned)
+            result.drew_random = generator_state(self.device) != random_state or passed.drew_random
+            if request.grad:
+                result.detached = [
+                    name
+                    for name, t in outputs.items()
+                    if t.is_floating_point() and not t.requires_grad
+                ]
             if request.backward:
                 with self.running("backward"):
                     self._backward(outputs, leaves, example, result, guard, gradients)
-        result.aliases = find_aliases(inputs.tensors(), outputs)
         result.overrun = guard.overrun() if guard else []
-        for name, (tensor, before) in passed.items():
-            if not identical(tensor, before):
-                result.changed_inputs.append(name)
-                result.tensors[Key("input", name)] = tensor.detach()
+        passed.note_effects(result, outputs)
         return result
 
     def _streaming(self, gradients: WeightGradients) -> AbstractContextManager[None]:

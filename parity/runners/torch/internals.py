@@ -1,5 +1,6 @@
 """Every use of an interface that torch keeps private. Check this file when torch is upgraded."""
 
+import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -217,6 +218,28 @@ def norm_decompositions() -> dict[str, Callable[..., Any]]:
 def arguments_with_defaults(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     defaults = {each.name: each.default_value for each in operator._schema.arguments}
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def operator_parameters(function: Any) -> dict[str, inspect.Parameter]:
+    """From the schema of an operator, or of a `custom_op`; empty for any other function."""
+    operator = getattr(function, "_opoverload", function)
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        operator = getattr(operator, "default", None)
+    if not isinstance(operator, torch._ops.OpOverload):
+        return {}
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    return {
+        each.name: inspect.Parameter(
+            each.name,
+            kinds[each.kwarg_only],
+            default=each.default_value if each.has_default_value() else inspect.Parameter.empty,
+        )
+        for each in operator._schema.arguments
+    }
+
+
+def is_view_of(tensor: Tensor, other: Tensor) -> bool:
+    return tensor is other or tensor._base is other
 
 
 def argument_names(operator: Any) -> list[str]:

@@ -22,6 +22,7 @@ from parity.runners.torch.copying import Template, is_plain, private_copy, set_m
 from parity.runners.torch.dropout import zero_rates
 from parity.runners.torch.instance import Instance
 from parity.runners.torch.patches import Patches
+from parity.runners.torch.result_arguments import ResultArguments
 from parity.runners.torch.streaming import can_be_streamed
 from parity.runners.torch.weights.links import push
 from parity.runners.torch.weights.mapping import WeightMap, weights_of
@@ -57,6 +58,8 @@ class TorchRunner(Runner):
         return self.run_on(instance, request)
 
     def run_on(self, instance: Instance, request: Request) -> Result:
+        if self.contract.outputs and not request.module:
+            self._result_arguments.prepare(request.example)
         with ExitStack() as stack:
             trace = stack.enter_context(traced()) if request.trace else Trace()
             instructions = (
@@ -66,6 +69,10 @@ class TorchRunner(Runner):
         result.events, result.operators = trace.events, trace.operators
         result.instructions = instructions
         return result
+
+    @cached_property
+    def _result_arguments(self) -> ResultArguments:
+        return ResultArguments(self.contract.outputs, self.plain, self.device)
 
     def forget(self) -> None:
         self._original, self._replaced = {}, None
@@ -124,6 +131,8 @@ class TorchRunner(Runner):
                 self._capturing_patches() as patches,
             ):
                 module, weight_map = self._make(wanted)
+        if self.contract.outputs:
+            self._result_arguments.adapt(module)
         if not self.dropout:
             zero_rates(module)
         # A function may change settings only the first time that it is called.
@@ -144,6 +153,7 @@ class TorchRunner(Runner):
             is_large=self.is_large or self.part_of_large,
             full_precision=self.full_precision,
             dropout=self.dropout,
+            returns_arguments=bool(self.contract.outputs),
         )
 
     def _capturing_patches(self) -> AbstractContextManager[Patches]:

@@ -75,6 +75,8 @@ class Usage:
     constants: set[float] = field(default_factory=set)
     #: What each operator costs, in pointwise operations on one element.
     costs: list[float] = field(default_factory=list)
+    #: The most elements in any tensor that it is given or makes.
+    largest: int = 0
     #: By output, its number of axes.
     ranks: dict[str, int] = field(default_factory=dict)
 
@@ -114,6 +116,7 @@ class _Watcher(DispatchMode):
         self._see_values(name, args)
         if not func.is_view and results and not results[0].is_nested:
             usage.costs.append(_cost(name, args, results[0]))
+            usage.largest = max(usage.largest, results[0].numel())
         return result
 
     def _see_values(self, name: str, args: Any) -> None:
@@ -208,4 +211,5 @@ def watch(runner: Runner, example: Example, *, grad: bool) -> Usage:
             return call_once(module, inputs)
 
     outputs = instance.run(Request(example=example, grad=grad, call=call)).outputs
-    return replace(watcher.usage, ranks={name: t.ndim for name, t in outputs.items()})
+    largest = max([watcher.usage.largest, *(t.numel() for t in example.tensors().values())])
+    return replace(watcher.usage, largest=largest, ranks={n: t.ndim for n, t in outputs.items()})

@@ -78,7 +78,12 @@ class Widening(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is _VIEW_AS_DTYPE and args[0].dtype != args[1]:
+        widened = self._narrow | {self._dtype}
+        if (
+            func is _VIEW_AS_DTYPE
+            and args[0].dtype != args[1]
+            and {args[0].dtype, args[1]} & widened
+        ):
             raise Refusal("it reinterprets the bits of a tensor")
         if func is _CONSTANT:
             # One number is a constant, whose rounding the logic limit allows for.

@@ -1,0 +1,28 @@
+"""The parameters of a side: a module, a function, or an operator of `torch.ops`."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from parity.runners.torch.copying import Function
+from parity.runners.torch.internals import before_compiling, operator_parameters
+
+
+def parameters_of(module: nn.Module) -> dict[str, inspect.Parameter]:
+    """Empty for a function that is written in C."""
+    inner: Any = before_compiling(module)
+    function = inner.function if isinstance(inner, Function) else inner.forward
+    try:
+        return operator_parameters(function) or dict(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return {}
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    """Of those that can be given by position."""
+    return [
+        name
+        for name, each in parameters_of(module).items()
+        if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
