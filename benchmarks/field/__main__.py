@@ -22,7 +22,18 @@ from benchmarks.detection.tables import share, table
 from benchmarks.field.entries import Entry
 from parity.engine import preload
 
-GROUPS = ("trained", "libraries", "unseen", "reported", "further", "hidden", "fresh")
+GROUPS = (
+    "trained",
+    "libraries",
+    "unseen",
+    "reported",
+    "further",
+    "hidden",
+    "fresh",
+    "engines",
+    "recent",
+    "third_party",
+)
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ def case_error(error: BaseException) -> CaseError:
     trace = "".join(cause.__notes__ if isinstance(cause, Relayed) else format_exception(cause))
     if is_out_of_memory(cause):
         message = f"it ran out of memory; lower the batch or the length ({message[:200]})"
+    if getattr(error, "side", None) == "candidate" and "required positional argument" in message:
+        message += "; if it writes its result to one, name that, as in `contract: {outputs: [out]}`"
     return CaseError(
         side=error.side if isinstance(error, Raised) else None,
         stage=error.stage if isinstance(error, Raised) else "spec" if explained else "judging",
@@ -115,8 +117,8 @@ def _check(
         if pair.candidate.abilities.completions:
             outcomes.append(load(_SERVING)(pair))
         else:
-            pair = with_results_in_arguments(pair)
             check_contract(pair)
+            pair = with_results_in_arguments(pair)
             check_vary(pair)
             pair, comparable = without_randomness(pair, outcomes[0])
             if comparable and checks.keys() & {"forward", "backward"}:

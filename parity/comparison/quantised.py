@@ -80,7 +80,7 @@ def _quantising(runs: ReferenceRuns, request: Request, formats: Formats, draw: i
             is_filter = name in every_name and values.ndim == 4
             if how := formats[name]:
                 rows = values.flatten(1) if is_filter else values
-                error = (quantised(rows, how) - rows).view_as(values)
+                error = (quantised(rows, how, all_codes=draw > 0) - rows).view_as(values)
             else:
                 error = values * DERIVED_WEIGHT_UNITS * rounding_unit(side.dtype)
             source = generator(side.seed, "quantiser", name, draw)
@@ -111,12 +111,12 @@ def _quantising(runs: ReferenceRuns, request: Request, formats: Formats, draw: i
 
 def _limit(errors: list[Distance], count: int) -> Distance:
     """The first of `errors` is the textbook quantiser's own."""
-    sizes, slopes = [e.rms for e in errors], [e.slope for e in errors[1:]]
+    sizes, slopes = [e.rms for e in errors[1:]], [e.slope for e in errors[1:]]
     size = math.sqrt(fmean(each**2 for each in sizes))
     # The RMS of `count` independent values varies by this much at the least.
     scatter = max(pstdev(sizes), size / math.sqrt(2 * count))
     return Distance(
-        QUANTISER_MULTIPLES.rms * max(size, sizes[0]) + QUANTISER_SIGMAS * scatter,
+        QUANTISER_MULTIPLES.rms * max(size, errors[0].rms) + QUANTISER_SIGMAS * scatter,
         QUANTISER_MULTIPLES.largest * max(each.largest for each in errors),
         2 * max(abs(errors[0].slope), abs(fmean(slopes))) + QUANTISER_SIGMAS * pstdev(slopes),
     )

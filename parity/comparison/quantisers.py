@@ -35,7 +35,7 @@ def _to_float4(values: Tensor) -> Tensor:
     )
 
 
-def _round_trip(groups: Tensor, how: Quantisation) -> Tensor:
+def _round_trip(groups: Tensor, how: Quantisation, all_codes: bool) -> Tensor:
     largest = groups.abs().amax((-3, -1), keepdim=True)
     if how.format in _BITS and how.zero_point:
         low = groups.amin((-3, -1), keepdim=True).clamp(max=0)
@@ -43,8 +43,9 @@ def _round_trip(groups: Tensor, how: Quantisation) -> Tensor:
         zero = (-low / (scale := _nonzero((high - low) / steps))).round()
         return (((groups / scale).round() + zero).clamp(0, steps) - zero) * scale
     if how.format in _BITS:
-        scale = _nonzero(largest / (2 ** (_BITS[how.format] - 1) - 1))
-        return (groups / scale).round() * scale
+        most = 2 ** (_BITS[how.format] - 1) - 1
+        scale = _nonzero(largest / (most + all_codes / 2))
+        return (groups / scale).round().clamp(max=most) * scale
     if how.format == "mxfp4":  # A power of two that puts the largest value between 4 and 8.
         scale = (_nonzero(largest).log2().floor() - 2).exp2()
         return _to_float4(groups / scale) * scale
@@ -56,8 +57,11 @@ def _round_trip(groups: Tensor, how: Quantisation) -> Tensor:
     return _to_float8(groups / scale, how.format) * scale
 
 
-def quantised(tensor: Tensor, how: Quantisation) -> Tensor:
-    """The values that come back from that format, in float32 or wider. A row is the last axis."""
+def quantised(tensor: Tensor, how: Quantisation, *, all_codes: bool = False) -> Tensor:
+    """The values that come back from that format, in float32 or wider. A row is the last axis.
+
+    With `all_codes`, int8 has a scale of 127.5 steps, as in torchao: the largest value rounds too.
+    """
     wide = torch.atleast_2d(tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32)))
     matrices = (
         wide.reshape(1, 1, -1) if how.group == "tensor" else wide.reshape(-1, *wide.shape[-2:])
@@ -65,5 +69,5 @@ def quantised(tensor: Tensor, how: Quantisation) -> Tensor:
     height, width = matrices.shape[-2:]
     group = None if how.group == "tensor" else how.group or _GROUPS.get(how.format)
     rows, columns = group if isinstance(group, tuple) else (1, group or width)
-    groups = _round_trip(_groups(matrices, min(rows, height), min(columns, width)), how)
+    groups = _round_trip(_groups(matrices, min(rows, height), min(columns, width)), how, all_codes)
     return groups.flatten(-2).flatten(-3, -2)[..., :height, :width].reshape(tensor.shape)

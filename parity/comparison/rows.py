@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from parity.comparison.evidence import EvidenceCollector
+from parity.comparison.filters import without_open_choices
 from parity.comparison.runs import ReferenceRuns, Runs
 from parity.comparison.ties import Ties
 from parity.judge.budget import is_logits, judge_budget
@@ -286,6 +287,20 @@ class Comparison:
         """The verdict on `sample`, or on what it would be with the candidate's values scaled."""
         if scale != 1:
             sample = replace(sample, candidate=sample.candidate * scale)
+        row = self._judge(sample, grad, scale)
+        if (
+            row
+            and row.verdict != Verdict.PASS
+            and (rest := without_open_choices(self.reference, sample))
+        ):
+            seen, row = row.ratio, self._judge(rest, grad, scale)
+            if scale == 1 and row and row.verdict == Verdict.PASS:
+                why = "the reference's choice there is a tie, or within rounding of one"
+                what = f"the edge of what {sample.name} keeps"
+                self.gaps.append(Gap(what=what, why="it differs", seen=seen, cleared_by=why))
+        return row
+
+    def _judge(self, sample: Sample, grad: bool, scale: float) -> TensorRow | None:
         if not self.trial.values:
             return judge_finite(sample)
         if self.trial.tied and (row := self._ties.judge(sample, grad)):

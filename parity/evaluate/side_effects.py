@@ -31,9 +31,11 @@ def side_effects(comparison: Comparison) -> Iterator[Finding]:
         what = ", ".join(
             "the upstream gradient" if n == UPSTREAM else f"its input {n}" for n in names
         )
-        yield _failure(
-            f"it changes {what}, and the reference does not; {line_to_add('overwrites', names)}"
+        in_place = reference.result(False).outputs and not candidate.result(False).outputs
+        line = line_to_add(
+            *(("outputs", names) if in_place else ("overwrites", [*allowed, *names]))
         )
+        yield _failure(f"it changes {what}, and the reference does not; {line}")
 
 
 def shared_memory(comparison: Comparison) -> Iterator[Finding]:

@@ -35,6 +35,9 @@ def _lines_up(disturbed: Tensor, same: Tensor) -> bool:
 
 
 def _leak(pair: Pair, region: Region) -> tuple[float, str]:
+    for name, how in pair.original.evidence.quantised.items():
+        if how and not isinstance(how.group, int | None) and not name.endswith("weight"):
+            raise NotApplicable(f"the rows of {name} share a scale")
     others = other_values(pair.example, pair.seed).tensors()
 
     def disturb(name: str, tensor: Tensor) -> Tensor:

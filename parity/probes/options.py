@@ -88,7 +88,7 @@ def _other_values(parameter: inspect.Parameter) -> list[Any]:
 def _own_signature(side: Runner) -> list[str]:
     """Its parameters, unless the function that takes them is the reference's own."""
     module, plain = (before_compiling(each) for each in (side.instance().module, side.plain))
-    shared = type(module).forward is type(plain).forward and "forward" not in vars(module)
+    shared = inspect.getattr_static(module, "forward") is inspect.getattr_static(plain, "forward")
     return [] if shared and not isinstance(module, Function) else list(parameters_of(module))
 
 

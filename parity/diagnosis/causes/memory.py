@@ -5,6 +5,8 @@ from dataclasses import replace
 from parity.diagnosis.failure import Failure
 from parity.judge.statistics import identical
 from parity.runners.example import Example
+from parity.runners.inputs import private_inputs
+from parity.runners.narrow_floats import decoded
 from parity.runners.request import Request
 from parity.runners.torch.memory_guard import NEW_TENSORS
 from parity.spec.contract import UPSTREAM
@@ -77,9 +79,26 @@ def state_cause(failure: Failure) -> str | None:
     return None
 
 
+def _never_updated(failure: Failure) -> str | None:
+    """Each result that is wrong is still what its argument held."""
+    example, runs = failure.trial.example, failure.comparison.candidate
+    outputs, inputs = runs.result(failure.grad).outputs, private_inputs(example)[0].tensors()
+    names = dict(zip(outputs, runs.runner.contract.outputs or example.results, strict=False))
+    wrong = [row.name for row in failure.failed_rows if row.kind == "output"]
+    for name in wrong:
+        before = [inputs[name]] if name in example.results else inputs.values()
+        if name not in names or not any(identical(outputs[name], decoded(t)) for t in before):
+            return None
+    return f"it never updates {' or '.join(names[name] for name in wrong)}" if wrong else None
+
+
 def memory_cause(failure: Failure) -> str | None:
     candidate = failure.pair.candidate
     if not (candidate.implementation.user_code and failure.pair.reference.abilities.new_inputs):
         return None
     # A kernel that ignores strides reads stray memory too, so that is asked first.
-    return _layout(failure) or (_stray_read(failure) if candidate.abilities.modules else None)
+    return (
+        _never_updated(failure)
+        or _layout(failure)
+        or (_stray_read(failure) if candidate.abilities.modules else None)
+    )

@@ -14,7 +14,7 @@ from parity.runners.instructions import is_users
 from parity.runners.request import Request
 from parity.runners.runner import Runner
 from parity.runners.torch.instance import Instance
-from parity.runners.torch.internals import DispatchMode, arguments_with_defaults
+from parity.runners.torch.internals import DispatchMode, arguments_with_defaults, in_backward
 
 # By operator, the arguments that its first is compared with.
 _COMPARED_WITH = {
@@ -80,8 +80,10 @@ class _Watcher(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__.rstrip("_"), kwargs or {}
-        values = args[0] if args else None
-        if isinstance(values, Tensor) and values.is_floating_point() and not values.is_nested:
+        values: Any = args[0] if args else None
+        is_float = isinstance(values, Tensor) and values.is_floating_point() and values.itemsize > 1
+        # The backward of torch's own clamp only repeats the comparison that its forward made.
+        if is_float and not values.is_nested and not (in_backward() and _place("") == ""):
             thresholds: list[Any] = list(_KINKS.get(name, ()))
             if name in _COMPARED_WITH or name in _SYMMETRIC:
                 named = arguments_with_defaults(func, args, kwargs)

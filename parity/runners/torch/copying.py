@@ -175,7 +175,9 @@ class Template:
     def _uncopyable(self, tensors: dict[int, Tensor]) -> dict[int, Any]:
         shared = {}
         for child in self._children:
-            for _, value in _attributes(child):
+            # Quantised weights too, which no pass writes to.
+            special = (t for t in child.parameters(recurse=False) if id(t) not in tensors)
+            for value in (*(value for _, value in _attributes(child)), *special):
                 try:
                     if not isinstance(value, types.MethodType):
                         copy.deepcopy(value, dict(tensors))

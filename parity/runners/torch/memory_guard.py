@@ -31,6 +31,7 @@ def _extent(tensor: Tensor) -> int:
 
 def _can_enclose(tensor: Tensor) -> bool:
     ordinary = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    ordinary &= "float4" not in str(tensor.dtype)  # It cannot be filled.
     return ordinary and tensor.numel() > 0 and not tensor.is_meta and 0 not in tensor.stride()
 
 

@@ -13,7 +13,7 @@ from parity.runners.example import Example
 from parity.runners.inputs import private_inputs
 from parity.runners.torch.copying import private_copy
 from parity.runners.torch.internals import without_modes
-from parity.runners.torch.signatures import parameter_names
+from parity.runners.torch.signatures import parameter_names, parameters_of
 
 _FIELD = "contract.outputs"
 
@@ -58,6 +58,13 @@ class ResultArguments:
     def adapt(self, module: nn.Module) -> None:
         own, theirs = parameter_names(module), parameter_names(self._reference)
         kernel: Callable[..., Any] = module.forward
+        every = parameters_of(module)
+        takes_any = any(
+            each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in every.values()
+        )
+        for name in self._names if every and not takes_any else ():
+            if name not in every:
+                raise SpecError.at(_FIELD, unknown_name("argument", name, every))
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             expected = self.expected(Example(args=args, kwargs=kwargs))
@@ -67,7 +74,7 @@ class ResultArguments:
                 raise SpecError.at(_FIELD, f"It names {counts} tensors. Name one for each.")
             given, named = list(args), dict(kwargs)
             # With as many arguments as the kernel takes, none is missing, whatever their names.
-            complete = len(own) == len(args) + len(kwargs)
+            complete = len(own) == len(args) + len(kwargs) and set(self._names) <= set(own)
             missing = {
                 name: _unwritten(like, self._device)
                 for name, like in zip(self._names, results.values(), strict=True)
@@ -79,9 +86,7 @@ class ResultArguments:
             named |= missing
             by_name = dict(zip(own or theirs, given, strict=False)) | named
             for name in self._names:
-                if name not in by_name:
-                    raise SpecError.at(_FIELD, unknown_name("argument", name, own or by_name))
-                if not isinstance(by_name[name], Tensor):
+                if not isinstance(by_name.get(name), Tensor):
                     raise Refusal(f"{name} is to receive a result, and is not a tensor")
             kernel(*given, **named)
             written = dict(zip(results, (by_name[name] for name in self._names), strict=True))

@@ -51,6 +51,8 @@ class OtherRounding(DispatchMode):
         self._source = generator(seed, "rounding", draw)
         # In 16 bits, kernels sum in float32, whose noise is lost in the rounding of their results.
         self._noisy = dtype.itemsize > 2
+        # A reference may go to float64 to be exact, and no kernel is expected to follow it there.
+        self._narrows = dtype != torch.float64
         parts: dict[str, Callable[..., Any]] = {
             "_softmax": self._softmax,
             "_safe_softmax": self._softmax,
@@ -73,6 +75,8 @@ class OtherRounding(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if self._narrows and kwargs.get("dtype") == torch.float64:
+            kwargs = {**kwargs, "dtype": torch.float32}
         if name in self._parts:
             with suppress(Exception), self:  # An overload that the parts do not fit runs whole.
                 return self._parts[name](*args, **kwargs)

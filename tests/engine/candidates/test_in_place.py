@@ -49,10 +49,15 @@ def test_int8_is_judged_against_its_budget(budget, verdict):
     assert (case.verdict, case.coverage.logic) == (verdict, False), case.summary
 
 
+def test_int8_needs_no_budget():
+    case = case_of(tiny("gpt2", candidate="int8"))
+    assert case.verdict == "pass", case.summary
+    assert case.coverage.modules
+
+
 @pytest.mark.parametrize(
     ("candidate", "keys", "message"),
     [
-        ("int8", {}, "needs a budget"),
         (
             {"name": "int8", "exclude": ["layer.0.up"]},
             {"tolerance": {"min_snr_db": 20}},

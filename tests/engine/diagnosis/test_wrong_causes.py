@@ -52,10 +52,10 @@ def test_under_a_budget_the_module_that_adds_most_is_named():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
-def test_a_quantised_candidate_is_told_of_budgets():
+def test_a_quantised_candidate_is_told_of_the_contract():
     int8 = torch.ao.quantization.quantize_dynamic(stack(), {nn.Linear})
     report = parity.compare(stack(), int8, randn(8, 32), checks=["forward"])
-    assert report.verdict == "fail" and "budget" in str(report)
+    assert report.verdict == "fail" and "quantizes" in str(report)
 
 
 def test_a_factor_that_holds_at_one_size_alone_is_only_a_note():

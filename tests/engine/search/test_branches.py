@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import parity
 from tests.engine.search.planted import found_by, randn, with_backward
@@ -58,10 +59,12 @@ def test_a_side_that_no_input_reaches_is_named_by_its_line():
 
     case = parity.assert_parity(reference, lambda x: x.sigmoid(), randn(4, 8)).cases[0]
     line = reference.__code__.co_firstlineno + 1
-    assert (
-        f"The search took 2 of the 4 sides of the reference's branches. Never taken: clamp at "
-        f"test_branches.py:{line}, above 2; relu at test_branches.py:{line}, below 0."
-    ) in case.notes
+    branches = case.coverage.branches
+    assert (branches.reached, branches.total) == (2, 4)
+    assert branches.missed == [
+        f"clamp at test_branches.py:{line}, above 2",
+        f"relu at test_branches.py:{line}, below 0",
+    ]
 
 
 def test_an_input_that_no_branch_asks_about_stays_positive():
@@ -81,3 +84,40 @@ def test_a_constant_that_matches_a_size_ties_it_only_if_that_explains_the_differ
 
     found_by("widths", lambda x: x * 0.125, make, (randn(8, 64),), diagnose=False)
     parity.assert_parity(lambda x: x * 0.125, lambda x: x * x.shape[1] ** -0.5, randn(8, 64))
+
+
+class Norm(nn.Module):
+    def forward(self, x):
+        return (x.float() * (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+
+
+class FusedNorm(nn.Module):
+    def __init__(self, epsilon):
+        super().__init__()
+        self.epsilon = epsilon
+
+    def forward(self, x):
+        return kernel(lambda x: F.rms_norm(x, x.shape[-1:], eps=self.epsilon))(x)
+
+
+@pytest.mark.parametrize(("epsilon", "module"), [(1e-6, None), (1e-4, "3"), (1e-7, "3")])
+def test_a_deep_module_is_searched_on_inputs_of_its_own(epsilon, module):
+    torch.manual_seed(0)
+    before = [nn.Embedding(50, 64), nn.LayerNorm(64), nn.Linear(64, 64)]
+    reference, candidate = (
+        nn.Sequential(*before, each).eval() for each in (Norm(), FusedNorm(epsilon))
+    )
+    report = parity.compare(reference, candidate, torch.randint(50, (2, 8)), dtype="bfloat16")
+    assert report.verdict == ("fail" if module else "pass"), report.summary
+    assert module is None or report.diagnosis.module == module
+
+
+def test_a_window_that_is_longer_than_the_input():
+    def windowed(window):
+        def mix(x):
+            at = torch.arange(len(x))
+            return ((at[:, None] - at).abs() < window).to(x.dtype) @ x
+
+        return mix
+
+    found_by("lengths", windowed(700), lambda bad: windowed(701 if bad else 700), (randn(8, 4),))

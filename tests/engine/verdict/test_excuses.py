@@ -52,7 +52,12 @@ def test_a_crash_is_never_a_refusal(compare, error, trigger):
         return F.silu(x)
 
     case = compare(F.silu, kernel, torch.randn(8, 32)).cases[0]
-    assert (case.verdict, case.error.side) == ("error", "candidate")
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) and not trigger(
+        torch.zeros(1).double()
+    ):
+        assert "it ran out of memory" in case.coverage.not_checked.values()
+    else:
+        assert (case.verdict, case.error.side) == ("error", "candidate")
 
 
 def test_a_list_of_probes_runs_under_a_stated_tolerance(compare):
