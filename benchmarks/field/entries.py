@@ -11,7 +11,8 @@ class Sides:
 
     reference: Callable[..., Any]
     candidate: Callable[..., Any]
-    args: tuple[Any, ...] = ()
+    #: The arguments, or a function of sizes that makes them.
+    args: tuple[Any, ...] | Callable[..., tuple[Any, ...]] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     #: Further keywords, such as `checks`, `mode` or `contract`.
     options: Mapping[str, Any] = field(default_factory=dict)
