@@ -1,6 +1,6 @@
 """Judges dumps that really come from ONNX Runtime's optimised graph and from Flax.
 
-python -m benchmarks.dumps onnx | flax | time
+python -m benchmarks.dumps [onnx] [flax] [fresh] [time]
 """
 
 import copy
@@ -58,6 +58,34 @@ FAULTS = {
     "noise in a weight": ("4.intermediate.dense", lambda m: _noisy(m.weight)),
     "a truncated weight": ("5.output.dense", lambda m: _int8(m.weight)),
 }
+
+
+def _swap(first, second):
+    for one, other in zip(first.parameters(), second.parameters(), strict=True):
+        one.data, other.data = other.data, one.data
+
+
+def _activation(kind):
+    return lambda module: setattr(module, "intermediate_act_fn", kind)
+
+
+#: Written once the naming of modules had been tuned on those, and before any of these was run.
+FRESH = {
+    "a bias added twice": ("0.intermediate.dense", lambda m: m.bias.mul_(2)),
+    "SiLU for GELU": ("4.intermediate", _activation(nn.SiLU())),
+    "keys and values swapped": ("2.attention.self", lambda m: _swap(m.key, m.value)),
+    "a norm's bias dropped": ("3.output.LayerNorm", lambda m: m.bias.zero_()),
+    "a norm with 1 + weight": ("1.output.LayerNorm", lambda m: m.weight.add_(1)),
+    "the last block of inputs lost": ("3.output.dense", lambda m: m.weight[:, -64:].zero_()),
+    "one head's output lost": ("0.attention.output.dense", lambda m: m.weight[:, :32].zero_()),
+    "keys 20% too large": ("4.attention.self", lambda m: [p.mul_(1.2) for p in m.key.parameters()]),
+    "a weight through float8": (
+        "5.intermediate.dense",
+        lambda m: m.weight.copy_(m.weight.to(torch.float8_e5m2)),
+    ),
+    "half of the rows halved": ("2.attention.output.dense", lambda m: m.weight[192:].mul_(0.5)),
+}
+FAULTS = FRESH if "fresh" in sys.argv else FAULTS
 
 
 def planted(model, fault):
@@ -119,8 +147,9 @@ def flax_dump(model, args, folder, dtype="float32"):
             attended = linen.MultiHeadAttention(12, name="attention")(x, mask=visible)
             x = linen.LayerNorm(next(epsilons), name="attention_norm")(x + attended)
             inner = linen.Dense(1536, name="up")(x)
-            is_relu = isinstance(self.source.intermediate.intermediate_act_fn, nn.ReLU)
-            inner = linen.relu(inner) if is_relu else linen.gelu(inner, approximate=False)
+            kind = type(self.source.intermediate.intermediate_act_fn)
+            other = {nn.ReLU: linen.relu, nn.SiLU: linen.silu}.get(kind)
+            inner = other(inner) if other else linen.gelu(inner, approximate=False)
             return linen.LayerNorm(next(epsilons), name="norm")(
                 x + linen.Dense(384, name="down")(inner)
             )
