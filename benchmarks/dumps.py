@@ -7,6 +7,7 @@ import copy
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy
@@ -189,7 +190,8 @@ def score(title, make):
 
 def timing():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    for dtype, length in ((torch.float32, 128), (torch.bfloat16, 128), (torch.bfloat16, 512)):
+    # The first case also pays for parity's imports.
+    for length, dtype in product((32, 128, 512), (torch.float32, torch.bfloat16)):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
         text = (Path(__file__).parents[1] / "docs/verdicts.md").read_text()
         ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
@@ -217,7 +219,8 @@ def timing():
             passes.append(time.process_time() - start)
         print(
             f"{dtype}, {length} tokens, {len(tensors)} tensors: {report.verdict}",
-            f"in {seconds:.1f} s, {seconds / min(passes):.1f} times a float64 pass of {min(passes):.2f} s",
+            f"in {seconds:.1f} s, {seconds / min(passes):.1f} times",
+            f"a float64 pass of {min(passes):.2f} s",
             f"({report.cases[0].coverage.margin:.2g} of the limit)",
         )
 

@@ -103,7 +103,7 @@ def check(pair: Pair, settings: DecodeSettings) -> Outcome:
         raise SpecError.at(
             "checks",
             "decode needs a transformers model that generates, with room for two more tokens, and "
-            f"{pair.reference.name} is none. For a loop of your own, compare functions that run it.",
+            f"{pair.reference.name} is none. For your own loop, compare functions that run it.",
         )
     if continuation:
         start, steps = Trial(example=continuation.example), continuation.steps

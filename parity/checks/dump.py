@@ -44,11 +44,11 @@ def check(pair: Pair) -> Outcome:
 
 def _replay(pair: Pair, tensors: dict[str, torch.Tensor]) -> Replay:
     side, request = pair.reference, Request(example=pair.example)
-    traced, reference = side.instance(fresh=True), side.instance()
+    reference = side.instance(fresh=True)
 
     def replay(dtype: torch.dtype) -> Replay:
         oracle = side.instance(dtype, streamed=True)
-        return Replay(Sides(traced, reference, oracle, request, pair.rule, pair.dtype), tensors)
+        return Replay(Sides(reference, reference, oracle, request, pair.rule, pair.dtype), tensors)
 
     try:
         return replay(torch.float64)

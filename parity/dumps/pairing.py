@@ -171,11 +171,11 @@ class _Index:
         keys = torch.cat([self._keys(sample[:, :_KEY_COLUMNS], 1) for sample in samples])
         scores = keys @ self._all_keys.T / keys.square().sum(1, keepdim=True)
         best = scores.topk(min(_NEAREST, len(self._starts)))
-        # A key is a small sample, so it is held to less than the cosine of `RELATED`.
-        return [
-            [self._starts[at] for score, at in zip(*row, strict=True) if score > 0.3]
-            for row in zip(best.values.tolist(), best.indices.tolist(), strict=True)
-        ]
+        # A key is a small sample, so it is held to less than the cosine of `RELATED`. Beside a key
+        # that is as good as equal, only others like it are worth comparing.
+        least = torch.where(best.values[:, :1] > 1 - _SURE**2, 1 - _SURE, 0.3)
+        kept = zip(best.indices, best.values > least, strict=True)
+        return [[self._starts[at] for at in row[keep].tolist()] for row, keep in kept]
 
     def _cover(self, value: Value, most: int, furthest: float) -> Match | None:
         """From the first column on, the nearest runs of at `most` so many columns."""
@@ -183,7 +183,8 @@ class _Index:
         rest = value.sample
         while rest.shape[1] and len(pieces) < _MOST_PIECES:
             found = []
-            for reading, start in self._look_up([rest])[0] if pieces else self._first[value]:
+            starts = self._look_up([rest])[0] if pieces else self._first[value]
+            for reading, start in starts[: _NEAREST if most == value.sample.shape[1] else 2]:
                 run = reading.sample[:, start : start + min(most, rest.shape[1])]
                 # A short run is only the end of a value. Elsewhere it would fit by chance.
                 is_short = run.shape[1] < min(rest.shape[1], _KEY_COLUMNS)

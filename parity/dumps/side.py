@@ -63,12 +63,15 @@ class DumpFile(Recipe):
         if spec.checks and spec.checks != ["forward"]:
             raise SpecError.at("checks", "A dump has only a forward pass. Leave the key out.")
         dtype, weights = written_in(self._tensors.values()), as_module(reference).parameters()
-        held = max((w.dtype for w in weights if is_plain(w)), key=rounding_unit, default=None)
+        largest = max(filter(is_plain, weights), key=Tensor.numel, default=None)
+        held = None if largest is None else largest.dtype
         narrower = rounding_unit(dtype) > rounding_unit(held or torch.float32)
         if narrower and "dtype" not in spec.model_fields_set:
             spec = spec.model_copy(update={"dtype": dtype_name(dtype)})
             reference = _with_weights_in(as_module(reference), dtype)
-        pair = pair_with(reference, reference, spec)
+            held = dtype
+        # A second copy of a large model would take as long as judging the dump.
+        pair = pair_with(reference, nn.LayerNorm(1, dtype=held) if held else nn.Identity(), spec)
         own: dict[str, Any] = {"name": self._name, "implementation": IMPLEMENTATION}
         return replace(
             pair,

@@ -189,7 +189,7 @@ def _averaged(shards: list[Shard], groups: list[list[int]]) -> list[Shard]:
 
 def _inner_values(results: Sequence[Result]) -> dict[str, Tensor]:
     """Pairing finds shards of the last axis by itself, but not those of a batch or a sequence."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name in dict.fromkeys(name for result in results for name in result.inner_values):
         parts = {n: r.inner_values[name] for n, r in enumerate(results) if name in r.inner_values}
         found |= {f"{name} on rank {rank}": part for rank, part in parts.items()}
