@@ -14,9 +14,9 @@ from torch import Tensor
 
 from parity.comparison.tensor_files import MAX_UNPACKED_BYTES, read_array
 from parity.core.errors import SpecError, describe
+from parity.dumps import SUFFIXES
 from parity.runners import tree
 
-_SUFFIXES = (".safetensors", ".npz", ".npy", ".pt", ".pth")
 # SGLang writes a file for each pass, and notes the tokens in it.
 _PASS = re.compile(r"Pass\d+")
 
@@ -30,7 +30,7 @@ def read_dump(path: str, field: str) -> dict[str, Tensor]:
             if reading == top:
                 with top.open("rb") as file:
                     tensors = _tensors_in(file, outermost=True)
-            elif reading.suffix in _SUFFIXES and reading.is_file():
+            elif reading.suffix in SUFFIXES and reading.is_file():
                 if not reading.resolve().is_relative_to(top.resolve()):
                     raise ValueError("it is a link to a file outside the folder")
                 with reading.open("rb") as file:
@@ -44,7 +44,7 @@ def read_dump(path: str, field: str) -> dict[str, Tensor]:
             "safetensors, numpy.savez or torch.save, or a folder of npy files.",
         ) from None
     if not any(tensor.is_floating_point() for tensor in tensors.values()):
-        kinds = f" in a file that ends in {', '.join(_SUFFIXES)}" if top.is_dir() else ""
+        kinds = f" in a file that ends in {', '.join(SUFFIXES)}" if top.is_dir() else ""
         raise SpecError.at(field, f"{top.name} holds no floating-point tensor{kinds}.")
     return tensors
 
@@ -70,7 +70,7 @@ def _tensors_in(file: IO[bytes], *, outermost: bool = False) -> dict[str, Tensor
         if sum(member.file_size for member in archive.infolist()) > most:
             raise ValueError(f"it unpacks to over the limit of {most:,} bytes")
         if not any(name.endswith("data.pkl") for name in archive.namelist()):
-            return dict(_members(archive, _SUFFIXES if outermost else (".npy",)))
+            return dict(_members(archive, SUFFIXES if outermost else (".npy",)))
     file.seek(0)
     loaded = tree.tensors(torch.load(file, map_location="cpu", weights_only=True))
     dense = {name: t.detach() for name, t in loaded.items() if t.layout == torch.strided}

@@ -281,6 +281,9 @@ class Replay:
             stretch = [each for each in stretch if each in earlier]
         elif self._is_off_by_channel(value):
             stretch = []
+        else:  # A bias that is added late is added here.
+            paired = (each for each in value.sources if each in self.matches)
+            stretch += [each for each in paired if self.matches[each].bias is not None]
         # An activation is named only if the search for a cause finds another one.
         return around([value.maker, *(v.maker for v in stretch if not self._is_bare(v))])
 

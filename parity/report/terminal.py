@@ -86,6 +86,8 @@ def _pass_details(report: Report) -> Iterator[str]:
     for case in report.cases[:1] if len(report.cases) == 1 else ():
         for finding in case.findings if case.coverage.total else ():
             yield from _wrapped(" " * 6, finding.message)
+        for label, text in _dump(case):
+            yield from _wrapped(f"      {label.lower()}: ", text)
         yield from _wrapped("      differs in: ", _setup_difference(case))
         for probe in case.probes:
             if probe.status == "refused":
@@ -98,6 +100,17 @@ def _pass_details(report: Report) -> Iterator[str]:
         others = f" and {len(names) - 1} more" if names[1:] else ""
         whose = "" if len(names) == len(report.cases) else f"{names[0]}{others}: "
         yield from _wrapped("      note: ", whose + note)
+
+
+def _dump(case: CaseReport) -> list[tuple[str, str]]:
+    def listed(names: list[str]) -> str:
+        more = f" and {len(names) - _TABLE_ROWS} more" if names[_TABLE_ROWS:] else ""
+        return ", ".join(names[:_TABLE_ROWS]) + more
+
+    if case.dump is None:
+        return []
+    modules = [name for stretch in case.dump.uncovered for name in stretch.modules if name]
+    return [("Unpaired", listed(case.dump.unpaired)), ("Not in the dump", listed(modules))]
 
 
 def _speed_ups(report: Report) -> Iterator[str]:
@@ -192,6 +205,7 @@ def _case(case: CaseReport) -> Iterator[str]:
     for probe in case.probes:
         if probe.status == "fail" and not any(f.message == probe.detail for f in case.findings):
             fields += _field("Probe", f"{probe.name} ({probe.detail}); passes as given")
+    fields += [line for label, text in _dump(case) for line in _field(label, text)]
     fields += _field("Settings", _setup_difference(case))
     for finding in case.findings:
         if finding.message not in case.summary:

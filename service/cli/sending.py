@@ -1,10 +1,13 @@
 """Sends specs to a server, with the local files that they name."""
 
 import os
+import tempfile
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from parity.dumps import SUFFIXES
 from parity.spec.imports import imported
 from parity.spec.paths import LocalPath, local_paths, with_paths
 from parity.spec.schema import Spec
@@ -23,18 +26,15 @@ def send_specs(
 ) -> dict[str, Any]:
     """Returns the job. Data files are uploaded, and Python files attached with what they import.
 
-    If the server will not take code, local code is named by its absolute path, as folders always
-    are. That works if the server shares it. A path that does not exist here is left as it is.
+    If the server will not take code, local code is named by its absolute path, as folders other
+    than a dump are. That works if the server shares it. A path that does not exist here is left as it is.
     """
     found = {
         local: path
         for local in local_paths(specs, folder)
         if os.path.exists(path := local.under(folder))  # noqa: PTH110 (never raises)
     }
-    paths = {
-        local: client.upload(path) if path.is_file() and not local.is_code else _at(local, path)
-        for local, path in found.items()
-    }
+    paths = {local: _sent(client, local, path) for local, path in found.items()}
     scripts = {
         local: path for local, path in found.items() if local.is_code and path.suffix == ".py"
     }
@@ -51,6 +51,19 @@ def send_specs(
             return client.submit(_with(specs, paths), query, key)
         except Rejected as second:
             raise SetupError(f"{refusal}\n{second}") from None
+
+
+def _sent(client: Client, local: LocalPath, path: Path) -> str:
+    if path.is_dir() and local.field == "candidate.dump":
+        with tempfile.TemporaryDirectory() as scratch:
+            archive = Path(scratch, f"{path.name}.zip")
+            with zipfile.ZipFile(archive, "w") as packed:
+                for file in sorted(each for each in path.rglob("*") if each.suffix in SUFFIXES):
+                    # With no date in it, the same dump is the same upload.
+                    name = zipfile.ZipInfo(file.relative_to(path).as_posix())
+                    packed.writestr(name, file.read_bytes())
+            return client.upload(archive)
+    return client.upload(path) if path.is_file() and not local.is_code else _at(local, path)
 
 
 def _attachments(

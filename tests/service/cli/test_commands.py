@@ -166,6 +166,16 @@ def test_submit_uploads_the_specs_data_and_the_job_runs_on_it(server, tmp_path):
     assert first["id"] == second["id"] and len(history["jobs"]) == 2
 
 
+def test_submit_uploads_a_folder_that_is_a_dump(server, tmp_path):
+    spec = {"model": "sdpa", "inputs": {"seq_len": 4}, "candidate": {"dump": "dump"}}
+    (tmp_path / "dump").mkdir()
+    numpy.save(tmp_path / "dump/stray.npy", numpy.random.default_rng(0).random((3, 5)))
+    done = parity("submit", write(tmp_path, spec), "--json", server=server.url)
+    report = Report.model_validate_json(done.stdout)
+    assert report.spec["candidate"]["dump"].startswith("upload:")
+    assert (report.verdict, report.cases[0].dump.unpaired) == ("inconclusive", ["stray"])
+
+
 def test_an_accepted_difference_passes_and_says_so(server, tmp_path):
     failed = server.run(FAILING)
     (tmp_path / "report.json").write_text(json.dumps(failed["report"]))
