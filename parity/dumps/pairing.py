@@ -265,6 +265,6 @@ def _before_bias(value: Value, match: Match, bias: Tensor | None) -> Match:
 
 def whole_match(value: Value, name: str, tensor: Tensor) -> Match:
     """For a tensor that is known to be this value, however unlike it."""
-    sample = value.rows.sample(tensor.reshape(value.rows.count, -1))
-    reading = Reading([name], tensor, value.rows.count, "", sample)
-    return Match([Piece(reading, 0, sample.shape[1], 1.0)])
+    matrix = tensor.reshape(-1, value.sample.shape[1])
+    reading = Reading([name], tensor, len(matrix), "", value.rows.sample(matrix))
+    return Match([Piece(reading, 0, matrix.shape[1], 1.0)])

@@ -4,25 +4,35 @@ The oracle and the reference are run with each paired value replaced by the dump
 noted. Every step then starts from the candidate's own numbers.
 """
 
-from collections.abc import Callable, Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parity.dumps.pairing import Match, distance, pair_values, whole_match
-from parity.dumps.values import Place, Value, around, trace_values, upstream, visit_pass
+from parity.dumps.values import Place, Rows, Value, around, trace_values, upstream, visit_pass
 from parity.judge.auto import judge
 from parity.judge.budget import judge_budget
-from parity.judge.dtypes import rounding_unit
+from parity.judge.dtypes import rounding_unit, smallest_step
 from parity.judge.evidence import Evidence
 from parity.judge.fixed import judge_fixed
 from parity.judge.rule import Rule
-from parity.judge.sample import Sample
+from parity.judge.sample import ErrorAndLimit, Sample
 from parity.judge.statistics import Distance
 from parity.judge.statistics import distance as error_of
-from parity.judge.thresholds import CLEARLY_NEARER, ORDER_OF_SUMS, PRECISION_MULTIPLES
+from parity.judge.thresholds import (
+    CLEARLY_NEARER,
+    ONE_ROUNDING,
+    ORDER_OF_SUMS,
+    PRECISION_MULTIPLES,
+    STEP_MULTIPLE,
+    STEP_ROUNDINGS,
+)
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.runners.request import Request
@@ -33,6 +43,8 @@ from parity.runners.torch.instance import Instance
 _ROUNDS = 3
 # Two numbers fitted to a column of fewer rows than this would explain much of any error.
 _FEWEST_ROWS = 8
+# The size of so many rounding errors varies by about 3% from one draw to the next.
+_FEWEST_ELEMENTS = 512
 # Neighbouring values of a residual stream are further apart than this share of their size.
 _GROSS = 0.1
 
@@ -151,14 +163,25 @@ class Replay:
         return [value for value in self.values if value in left]
 
     def _pair_results(self) -> None:
-        """A result may be too wrong to be recognised, and still be known by its shape or NaNs."""
-        for value in (value for value in self.unjudged if value.is_result):
-            count, width = value.shape.numel(), value.shape[-1]
-            is_unique = all(v.is_result or v.shape.numel() != count for v in self.values)
-            for name, tensor in self.unpaired.items() if self.matches else ():
-                fits = tensor.numel() == count and tensor.shape[-1] == width
-                if fits and (is_unique or tensor.isnan().any()):
-                    self.matches[value] = whole_match(value, name, tensor)
+        """A result may be too wrong to be recognised, and still be known by its width or NaNs."""
+        for value in (value for value in self.unjudged if value.is_result and self.matches):
+            width, rows = value.shape[-1], value.rows
+            is_unique = all(v.is_result or v.shape[-1] != width for v in self.values)
+            # A serving engine computes logits for the last token of each prompt only.
+            ends = (
+                {at // value.shape[-2]: at for at in rows.real or range(rows.count)}
+                if len(value.shape) == 3
+                else {}
+            )
+            for name, tensor in self.unpaired.items():
+                if tensor.shape[-1:] != (width,) or not (is_unique or tensor.isnan().any()):
+                    continue
+                if tensor.numel() == width * len(ends) < value.shape.numel():
+                    value.rows = Rows(rows.count, tuple(ends.values()))
+                elif tensor.numel() not in (value.shape.numel(), width * len(rows.real or ())):
+                    continue
+                self.matches[value] = whole_match(value, name, tensor)
+                break
         self.matches = {v: self.matches[v] for v in self.values if v in self.matches}
 
     def run(
@@ -185,7 +208,8 @@ class Replay:
         self._found = {value: match.tensor(value) for value, match in self.matches.items()}
         self._exact = self._rounded = self.run(self.sides.oracle)
         if self.sides.reference is not self.sides.oracle:
-            self._rounded = self.run(self.sides.reference)
+            with _plain_attention():
+                self._rounded = self.run(self.sides.reference)
         reached = self._exact.keys() & self._rounded.keys()
         self.matches = {v: match for v, match in self.matches.items() if v in reached}
         rows = {v: self._row(v, self._exact[v], self._rounded[v]) for v in self.matches}
@@ -209,7 +233,11 @@ class Replay:
         dtype, noise = max(self.sides.dtype, sample.candidate.dtype, key=rounding_unit), Distance()
         if dtype.itemsize > 2:
             noise = error_of(rounded, exact, sample.real) * ORDER_OF_SUMS
-        return judge(sample, Evidence(oracle=exact, dtype=dtype, noise=noise))
+        row = judge(sample, Evidence(oracle=exact, dtype=dtype, noise=noise))
+        if dtype.itemsize > 2 or not row.ratio <= 1:
+            return row
+        typical = _typical_row(value, sample, exact, dtype)
+        return sample.row(typical) if typical and typical.ratio > row.ratio else row
 
     @property
     def failing(self) -> list[Value]:
@@ -300,6 +328,36 @@ class Replay:
         left = error - x * ((x * error).sum(0) / x.square().sum(0)).nan_to_num()
         rounding = (rounded - exact).norm() + rounding_unit(self.sides.dtype) * exact.norm()
         return len(x) >= _FEWEST_ROWS and bool(left.norm() < PRECISION_MULTIPLES.rms / 2 * rounding)
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """A sound port may round its scores to 16 bits, which torch's fused attention does not."""
+    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
+
+
+def _typical_row(
+    value: Value, sample: Sample, oracle: Tensor, dtype: torch.dtype
+) -> ErrorAndLimit | None:
+    """One step rounds only a few times, and a median hardly varies. So this limit can be tighter
+    than the one on a whole model's error."""
+    exact, rounded, found = map(value.real_rows, (oracle, sample.reference, sample.candidate))
+    if len(exact) < _FEWEST_ROWS or exact.numel() < _FEWEST_ELEMENTS:
+        return None
+    size, own, error = (
+        float(t.norm(dim=1).nanmedian()) / math.sqrt(t.shape[1])
+        for t in (exact, rounded - exact, found - exact)
+    )
+    rounding = ONE_ROUNDING * (rounding_unit(dtype) * size + smallest_step(dtype))
+    limit = math.hypot(STEP_MULTIPLE * own, STEP_ROUNDINGS * rounding)
+    origin = f"{STEP_MULTIPLE:g} times the reference's error in a typical row"
+    return ErrorAndLimit("precision", error, limit, origin) if math.isfinite(limit) else None
 
 
 def _put(value: Value, given: Tensor, tensor: Tensor) -> None:

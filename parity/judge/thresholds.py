@@ -155,6 +155,9 @@ USED_WEIGHT_UNITS = 4
 
 # In float32, another runtime's order of summation is taken to triple the error of one step.
 ORDER_OF_SUMS = 3.0
+# In 16 bits, the limit on the median row's error is so many times the reference's, and so many
+# further roundings: a sum over eight ranks costs 2.3, and a GELU made of single operators about 3.
+STEP_MULTIPLE, STEP_ROUNDINGS = 2.0, 3.0
 # Of two passes, a dumped tensor follows the one that it is this many times nearer to. They then
 # differ by half of its rounding error, which is far more than chance gives over a whole tensor.
 CLEARLY_NEARER = 1.1

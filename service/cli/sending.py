@@ -26,8 +26,8 @@ def send_specs(
 ) -> dict[str, Any]:
     """Returns the job. Data files are uploaded, and Python files attached with what they import.
 
-    If the server will not take code, local code is named by its absolute path, as folders other
-    than a dump are. That works if the server shares it. A path that does not exist here is left as it is.
+    If the server will not take code, local code is named by its absolute path, as is any folder but
+    a dump. That works if the server shares it. A path that does not exist here is left as it is.
     """
     found = {
         local: path

@@ -171,6 +171,27 @@ def test_a_bias_may_be_added_by_a_later_kernel_but_not_left_out(tmp_path, added)
     assert added or (case.diagnosis.module, case.diagnosis.cause_kind) == ("0", "dropped-bias")
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "fail"), (-1, "fail")])
+def test_logits_of_the_last_token_only(tmp_path, factor, verdict):
+    found = outputs(scale("lm_head", factor))
+    case = judged(tmp_path, found | {"lm_head": found["lm_head"][:, -1]}, diagnose=False)
+    assert (case.verdict, case.dump.unpaired) == (verdict, [])
+
+
+@pytest.mark.parametrize(("noise", "verdict"), [(0, "pass"), (0.01, "fail")])
+def test_a_sum_over_ranks_in_bfloat16_passes_and_a_small_fault_in_it_fails(
+    tmp_path, noise, verdict
+):
+    def over_ranks(model):
+        layer = model.model.layers[1].mlp.down_proj
+        weight = layer.weight + noise * layer.weight.std() * torch.randn_like(layer.weight)
+        parts = weight.chunk(8, 1)
+        layer.forward = lambda x: sum(a @ w.T for a, w in zip(x.chunk(8, -1), parts, strict=True))
+
+    case = judged(tmp_path, outputs(over_ranks, torch.bfloat16), diagnose=False)
+    assert case.verdict == verdict, case.summary
+
+
 def test_a_rank_whose_copy_differs_fails(tmp_path):
     sides = outputs(), outputs(scale("lm_head", 1.01))
     found = {f"rank{rank}/{n}": t for rank, own in enumerate(sides) for n, t in own.items()}
