@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from importlib import import_module
@@ -74,6 +75,15 @@ def _perform(task: tuple[str, int, str]) -> Result:
     )
 
 
+def _in_own_process(task: tuple[str, int, str]) -> Result:
+    """So that one large model's memory is gone before the next, and a crash ends only its case."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        try:
+            return pool.submit(_perform, task).result()
+        except Exception as error:
+            return Result(*task, "error", None, repr(error), None, 0.0)
+
+
 def _is_right(result: Result, entry: Entry) -> bool:
     return result.verdict == ("fail" if entry.fault else "pass")
 
@@ -132,9 +142,8 @@ def main() -> None:
     known = {(result.name, result.seed, result.probes): result for result in stored}
     torch.set_num_threads(1)
     preload()
-    # A process for each case, so that one large model's memory is gone before the next.
-    with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:
-        for result in pool.imap(_perform, [task for task in tasks if task not in known]):
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for result in pool.map(_in_own_process, [task for task in tasks if task not in known]):
             known[result.name, result.seed, result.probes] = result
             with path.open("a") as file:
                 print(json.dumps(asdict(result)), file=file)
