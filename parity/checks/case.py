@@ -25,7 +25,6 @@ from parity.core.errors import (
     printable,
 )
 from parity.core.registry import CHECKS, load
-from parity.dumps.side import DumpRunner
 from parity.judge.dtypes import dtype_name
 from parity.judge.verdict import decide
 from parity.probes.options import check_vary
@@ -117,7 +116,7 @@ def _check(
     try:
         if pair.candidate.abilities.completions:
             outcomes.append(load(_SERVING)(pair))
-        elif isinstance(pair.candidate, DumpRunner):
+        elif pair.candidate.abilities.dump:
             outcomes.append(dump.check(pair))
         else:
             check_contract(pair)

@@ -111,7 +111,14 @@ def check(pair: Pair, settings: DecodeSettings) -> Outcome:
         describe_generation(pair, continuation, generated, outcome)
     # Diagnosis can shrink a spec's own steps, so a failure in those is the one to report.
     for trial in further if pair.model or not outcome.failed else ():
-        add(comparison := pair.compare(trial))
+        if (comparison := pair.compare(trial)).failed and pair.model is None:
+            alike = dict.fromkeys(("reference", "candidate"), trial.calls["candidate"])
+            if not (comparison := pair.compare(replace(trial, calls=alike), anew=True)).failed:
+                outcome.notes.append(
+                    f"The reference's own cache differs from its full pass ({trial.probe}), and "
+                    "the candidate's agrees with it."
+                )
+        add(comparison)
         if comparison.failed:
             break
     if outcome.failed and starts_from_other_weights(pair, instead := Outcome()):

@@ -32,7 +32,9 @@ class DumpRunner(Runner):
 
     @property
     def abilities(self) -> Abilities:
-        return Abilities(gradients=False, float64=False, new_inputs=False, new_weights=False)
+        return Abilities(
+            gradients=False, float64=False, new_inputs=False, new_weights=False, dump=True
+        )
 
     def _run(self, request: Request) -> Result:
         raise self.cannot("be run; it is a dump")

@@ -66,6 +66,8 @@ class Abilities:
     inner_values: bool = False
     #: It runs no pass, and only continues prompts: it is a `ServerRunner`.
     completions: bool = False
+    #: It runs nothing, and only holds the tensors of one pass: it is a `DumpRunner`.
+    dump: bool = False
 
     @property
     def calls(self) -> bool:

@@ -89,6 +89,26 @@ def test_a_near_tie_passes_and_says_so_and_a_fault_beside_it_fails():
     assert (faulty.verdict, faulty.generation.first_failing_step) == ("fail", 6)
 
 
+@pytest.mark.parametrize(("shared", "verdict"), [(True, "pass"), (False, "fail")])
+def test_steps_that_the_reference_gets_wrong_too_are_no_fault_of_the_candidate(shared, verdict):
+    def reverses_three_tokens(layer, args, kwargs):
+        if kwargs["hidden_states"].shape[1] == 3:
+            return args, {**kwargs, "hidden_states": kwargs["hidden_states"].flip(1)}
+        return None
+
+    def plant(model):
+        model.model.layers[1].self_attn.register_forward_pre_hook(
+            reverses_three_tokens, with_kwargs=True
+        )
+
+    model = llama()
+    if shared:
+        plant(model)
+    case = decode(model, sdpa if shared else plant, IDS, diagnose=False)
+    assert case.verdict == verdict, case.summary
+    assert any("reference's own cache" in note for note in case.notes) == shared
+
+
 def test_a_model_that_does_not_generate_is_refused():
     with pytest.raises(parity.SpecError, match="transformers model that generates"):
         parity.compare(nn.SiLU(), nn.SiLU(), torch.randn(3), checks="decode")
