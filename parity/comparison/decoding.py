@@ -89,7 +89,8 @@ class Decoder:
     def _arguments(self, example: Example) -> dict[str, Any]:
         # A wrapper's own signature may name nothing.
         names = example.names if len(example.names) == len(example.args) else self._takes
-        return dict(zip(names, example.args, strict=False)) | dict(example.kwargs)
+        given = {name: value for name, value in example.kwargs.items() if value is not None}
+        return dict(zip(names, example.args, strict=False)) | given
 
     def continued(self, example: Example, new: Tensor) -> Example:
         """The full pass over the prompts, padded on the left as `generate` wants, and `new`."""
@@ -133,7 +134,7 @@ class Decoder:
         choosing: bool = False,
     ) -> Any:
         """With `choosing`, each step is followed by its own top token, and not by the example's."""
-        arguments = self._arguments(example)
+        arguments = {k: v for k, v in self._arguments(example).items() if v is not None}
         order = self._order(arguments[self._ids], arguments.get(self._mask), steps[0])
         sliced = [
             name for name in (self._ids, "position_ids", "token_type_ids") if name in arguments
@@ -152,7 +153,7 @@ class Decoder:
                 step["cache_position"] = torch.arange(start, end, device=order.device)
             if start and not self._has_encoder:  # An image, say, goes in with the prompt alone.
                 step |= dict.fromkeys(self._once(arguments, sliced))
-            args = [step.pop(name) for name in example.names]
+            args = [step.pop(name, None) for name in example.names]
             returned = module(*args, **step | {"use_cache": True})
             carried = {self._cache: _cache_of(returned)}
             outputs.append(example.select(returned))

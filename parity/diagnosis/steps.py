@@ -96,11 +96,13 @@ class Investigation:
         if self._has_modules:
             with self.step("the module"):
                 failure = self._locate(failure.timed(self.clock.share(0.6))).timed(self.clock)
-        shows_values = self._has_modules or self.pair.candidate.abilities.inner_values
+        # A JAX function is a torch module with nothing in it.
+        calls_jax = self._has_modules and "jax" in self._whole.original.candidate.events
+        shows_values = calls_jax or self.pair.candidate.abilities.inner_values
         if shows_values and self.pair.reference.abilities.modules:
             with self.step("the module"):
                 self._locate_by_values(failure.timed(self.clock.share(0.6)))
-        elif not apart:
+        elif not (apart or self._has_modules):
             self.notes.append(
                 "A side is not a torch module in this process, so no module is named."
             )

@@ -19,7 +19,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples/live"
     [("training", "All 2 cases pass"), ("generation", "PASS"), ("dump", "exact (erf) GELU")],
 )
 def test_an_example_runs(capsys, name, words):
-    runpy.run_path(EXAMPLES / f"{name}.py")
+    runpy.run_path(f"{EXAMPLES}/{name}.py")
     assert words in " ".join(capsys.readouterr().out.split())
 
 

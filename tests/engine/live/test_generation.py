@@ -46,7 +46,7 @@ def decode(model, optimize, *args, **options):
 
 @pytest.mark.parametrize("mask", [None, [[1] * 6, [0, 0, 1, 1, 1, 1]], [[1] * 6, [1] * 4 + [0, 0]]])
 def test_a_sound_generator_passes(mask):
-    case = decode(llama(), sdpa, IDS, *([torch.tensor(mask)] if mask else []), probes="auto")
+    case = decode(llama(), sdpa, IDS, mask and torch.tensor(mask), probes="auto")
     assert case.verdict == "pass", case.summary
     assert (case.generation.steps, case.generation.divergence) == (12, None)
 
