@@ -1,7 +1,7 @@
 """What a check gives back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from parity.comparison.pair import Pair
@@ -10,6 +10,7 @@ from parity.comparison.scope import FailedModule
 from parity.comparison.trial import Change, Trial
 from parity.core.errors import SideError
 from parity.evaluate.evaluation import Evaluation
+from parity.evaluate.side_effects import Overwritten
 from parity.judge.verdict import decide
 from parity.report.accepted import Accepted
 from parity.report.base import Verdict
@@ -48,6 +49,7 @@ class Outcome:
     trial: Trial | None = None
     change: Change | None = None
     failing_probes: int = 0
+    overwritten: Overwritten = field(default_factory=Overwritten)
     #: Raised by a side, after which the check went on with less.
     error: SideError | None = None
 
@@ -56,9 +58,20 @@ class Outcome:
         if row and (self.closest is None or row.ratio > self.closest.ratio):
             self.closest = row
 
+    def new_findings(self, evaluation: Evaluation) -> list[Finding]:
+        written = evaluation.overwritten
+        said = written.findings if written.names <= self.overwritten.names else []
+        return [each for each in evaluation.findings if each not in (*self.findings, *said)]
+
     def add(self, evaluation: Evaluation) -> None:
         """Keep what one trial showed. Its rows are reported only if they are of a failure."""
-        self.findings += [each for each in evaluation.findings if each not in self.findings]
+        new, written = self.new_findings(evaluation), evaluation.overwritten
+        if not written.names <= self.overwritten.names:
+            old = (*self.overwritten.findings, *written.findings)
+            self.overwritten = replace(written, names=written.names | self.overwritten.names)
+            self.findings = [each for each in (*self.findings, *new) if each not in old]
+            new = self.overwritten.findings
+        self.findings += new
         self.gaps += evaluation.gaps
         if evaluation.failure:
             self.failure, self.failed_module = evaluation.failure, evaluation.failed_module

@@ -183,11 +183,16 @@ def _is_for_inference(pair: Pair) -> bool:
         n for n, t in found.outputs.items() if t.is_floating_point() and n not in found.detached
     ]
     marked = any(tensor.requires_grad for tensor in pair.example.tensors().values())
-    if tracked or found.gradients or not expected.gradients or not pair.candidate.abilities.parts:
+    wanted = marked or pair.plan.checks_named or pair.candidate.train
+    if wanted or not expected.gradients or not pair.candidate.abilities.parts:
         return False
-    if marked or pair.plan.checks_named or pair.candidate.train:
-        return False
-    return not pair.candidate.call(_builds_a_graph, pair.example)
+    # Rounding a layer's input stops the gradient there, though the bias after it still gets one.
+    quantised = pair.original.evidence.quantised
+    if any(name.rpartition(".")[2] == "input" for name in quantised):
+        return any(k not in found.gradients and k.name not in quantised for k in expected.gradients)
+    return not (tracked or found.gradients) and not pair.candidate.call(
+        _builds_a_graph, pair.example
+    )
 
 
 def _builds_a_graph(side: Runner, example: Example) -> bool:

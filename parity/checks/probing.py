@@ -124,10 +124,7 @@ class _Search:
         return bool(as_given or slow or self._judge) or outcome.failing_probes >= _MOST_FAILURES
 
     def _fails_anew(self, judged: Evaluation) -> bool:
-        known = self.outcome.findings
-        return judged.failed and (
-            judged.failure is not None or any(f not in known for f in judged.findings)
-        )
+        return judged.failed and bool(judged.failure or self.outcome.new_findings(judged))
 
     @contextmanager
     def _within_memory(self, probe: str) -> Iterator[None]:

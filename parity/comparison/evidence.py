@@ -227,6 +227,7 @@ class EvidenceCollector:
             bfloat16_casts=self._bfloat16_casts(key, grad),
             quantisation=self.quantisation(key, grad),
             largest_gradient=self.scales.largest if sample.is_gradient else 0.0,
+            nearby_gradient=self.scales.nearby(*key) if sample.is_gradient else 0.0,
             # A planted fault is sure to be caught where logic catches it, whatever the noise.
             precision=self.trial.precision and not (known_exact and slow),
             wide_is_other_code=not self.trial.precision and self.runs_other_code,

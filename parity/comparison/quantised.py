@@ -40,6 +40,8 @@ from parity.spec.contract import Quantisation
 #: By name. None for a weight that the reference holds dequantised, and so only rounded.
 Formats = Mapping[str, Quantisation | None]
 _INPUT = "input"
+# The first draws are the two usual scales as they are, each with its own bias.
+_UNSIGNED = 2
 
 
 def quantisable(reference: Runner, example: Example) -> dict[str, int]:
@@ -80,12 +82,12 @@ def _quantising(runs: ReferenceRuns, request: Request, formats: Formats, draw: i
             is_filter = name in every_name and values.ndim == 4
             if how := formats[name]:
                 rows = values.flatten(1) if is_filter else values
-                error = (quantised(rows, how, all_codes=draw > 0) - rows).view_as(values)
+                error = (quantised(rows, how, half_step=draw > 0) - rows).view_as(values)
             else:
                 error = values * DERIVED_WEIGHT_UNITS * rounding_unit(side.dtype)
             source = generator(side.seed, "quantiser", name, draw)
             signs = torch.randint(2, error.shape, generator=source, device="cpu") * 2 - 1
-            error = error * signs.to(error) if draw or not how else error
+            error = error * signs.to(error) if draw >= _UNSIGNED or not how else error
         return tensor + error.to(request.dtype or tensor.dtype)
 
     def around(invocation: Invocation) -> Any:
@@ -110,15 +112,15 @@ def _quantising(runs: ReferenceRuns, request: Request, formats: Formats, draw: i
 
 
 def _limit(errors: list[Distance], count: int) -> Distance:
-    """The first of `errors` is the textbook quantiser's own."""
-    sizes, slopes = [e.rms for e in errors[1:]], [e.slope for e in errors[1:]]
+    drawn, usual = errors[_UNSIGNED:], errors[0] | errors[1]
+    sizes, slopes = [each.rms for each in drawn], [each.slope for each in drawn]
     size = math.sqrt(fmean(each**2 for each in sizes))
     # The RMS of `count` independent values varies by this much at the least.
     scatter = max(pstdev(sizes), size / math.sqrt(2 * count))
     return Distance(
-        QUANTISER_MULTIPLES.rms * max(size, errors[0].rms) + QUANTISER_SIGMAS * scatter,
+        QUANTISER_MULTIPLES.rms * max(size, usual.rms) + QUANTISER_SIGMAS * scatter,
         QUANTISER_MULTIPLES.largest * max(each.largest for each in errors),
-        2 * max(abs(errors[0].slope), abs(fmean(slopes))) + QUANTISER_SIGMAS * pstdev(slopes),
+        2 * max(usual.slope, abs(fmean(slopes))) + QUANTISER_SIGMAS * pstdev(slopes),
     )
 
 

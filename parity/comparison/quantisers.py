@@ -35,7 +35,7 @@ def _to_float4(values: Tensor) -> Tensor:
     )
 
 
-def _round_trip(groups: Tensor, how: Quantisation, all_codes: bool) -> Tensor:
+def _round_trip(groups: Tensor, how: Quantisation, half_step: bool) -> Tensor:
     largest = groups.abs().amax((-3, -1), keepdim=True)
     if how.format in _BITS and how.zero_point:
         low = groups.amin((-3, -1), keepdim=True).clamp(max=0)
@@ -44,8 +44,8 @@ def _round_trip(groups: Tensor, how: Quantisation, all_codes: bool) -> Tensor:
         return (((groups / scale).round() + zero).clamp(0, steps) - zero) * scale
     if how.format in _BITS:
         most = 2 ** (_BITS[how.format] - 1) - 1
-        scale = _nonzero(largest / (most + all_codes / 2))
-        return (groups / scale).round().clamp(max=most) * scale
+        scale = _nonzero(largest / (most + half_step / 2))
+        return (groups / scale).round().clamp(-most, most) * scale
     if how.format == "mxfp4":  # A power of two that puts the largest value between 4 and 8.
         scale = (_nonzero(largest).log2().floor() - 2).exp2()
         return _to_float4(groups / scale) * scale
@@ -57,10 +57,10 @@ def _round_trip(groups: Tensor, how: Quantisation, all_codes: bool) -> Tensor:
     return _to_float8(groups / scale, how.format) * scale
 
 
-def quantised(tensor: Tensor, how: Quantisation, *, all_codes: bool = False) -> Tensor:
+def quantised(tensor: Tensor, how: Quantisation, *, half_step: bool = False) -> Tensor:
     """The values that come back from that format, in float32 or wider. A row is the last axis.
 
-    With `all_codes`, int8 has a scale of 127.5 steps, as in torchao: the largest value rounds too.
+    With `half_step`, int8 has a scale of 127.5 steps, as in torchao: the largest value rounds too.
     """
     wide = torch.atleast_2d(tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32)))
     matrices = (
@@ -69,5 +69,5 @@ def quantised(tensor: Tensor, how: Quantisation, *, all_codes: bool = False) -> 
     height, width = matrices.shape[-2:]
     group = None if how.group == "tensor" else how.group or _GROUPS.get(how.format)
     rows, columns = group if isinstance(group, tuple) else (1, group or width)
-    groups = _round_trip(_groups(matrices, min(rows, height), min(columns, width)), how, all_codes)
+    groups = _round_trip(_groups(matrices, min(rows, height), min(columns, width)), how, half_step)
     return groups.flatten(-2).flatten(-3, -2)[..., :height, :width].reshape(tensor.shape)

@@ -21,6 +21,7 @@ from parity.comparison.rows import Comparison
 from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.judge.repeatable import Draws, ask_repeatable, ask_same_row, error_sketch, row_norms
+from parity.judge.rule import is_zero_gradient
 from parity.judge.sample import ErrorAndLimit
 from parity.judge.statistics import identical
 from parity.judge.thresholds import (
@@ -86,10 +87,23 @@ class _Repeats:
             if key in judged and not identical(reference[key], candidate[key]):
                 form = self._forms[key] = ErrorForm(comparison, key, grad)
                 if form.count:
-                    self._draws[key] = Draws(form.size, form.count, [], [], self._row_sizes(key))
+                    self._draws[key] = Draws(
+                        self._size(key), form.count, [], [], self._row_sizes(key)
+                    )
                     self._add(key, oracle, reference, candidate)
                     if max(self._ask(key, 0.0).ratio, ask_same_row(self._draws[key]).ratio) <= 1:
                         del self._draws[key], self._forms[key]
+
+    def _size(self, key: Key) -> float:
+        """A gradient that is zero in exact arithmetic has the rounding of those beside it."""
+        size, comparison = self._forms[key].size, self._comparison
+        if not key.is_gradient:
+            return size
+        scales, dtype = (
+            comparison.evidence.scales,
+            comparison.reference.oracle(self._grad)[key].dtype,
+        )
+        return scales.nearby(*key) if is_zero_gradient(size, scales.largest, dtype) else size
 
     def _row_sizes(self, key: Key) -> Tensor | None:
         exact = self._comparison.reference.oracle(self._grad)[key]

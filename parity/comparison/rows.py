@@ -198,6 +198,8 @@ class Comparison:
         if key.kind == "input":
             scratch = key.name in self.trial.example.data[:1]
             return "only the reference works in place on it" if scratch else None
+        if key.is_gradient and key.name in self.evidence.quantised:
+            return "it is quantised"
         inputs = self.trial.example.tensors()
         marked = [name for name, tensor in inputs.items() if tensor.requires_grad]
         if key.kind == "input_grad" and marked and key.name not in marked:

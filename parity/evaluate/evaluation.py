@@ -7,6 +7,7 @@ from parity.comparison.rows import Comparison, severity
 from parity.comparison.scope import FailedModule, Scope
 from parity.comparison.trial import Trial
 from parity.core.errors import SideError
+from parity.evaluate.side_effects import Overwritten
 from parity.judge.verdict import decide
 from parity.report.base import Verdict
 from parity.report.schema import Finding, Gap
@@ -20,6 +21,8 @@ class Evaluation:
     #: A measurement for each tensor: the whole model's, or those of a module that failed alone.
     rows: Sequence[TensorRow] = ()
     findings: Sequence[Finding] = ()
+    #: It is among the findings too.
+    overwritten: Overwritten = field(default_factory=Overwritten)
     gaps: Sequence[Gap] = ()
     modules: Scope = field(default_factory=Scope)
     #: For diagnosis, the comparison that failed; and its module, if it is not the whole model's.

@@ -1,6 +1,7 @@
 """What a candidate does to memory, and to its process, besides giving its result."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from parity.comparison.rows import Comparison
 from parity.report.base import Verdict
@@ -13,29 +14,48 @@ def _failure(message: str) -> Finding:
 
 
 def side_effects(comparison: Comparison) -> Iterator[Finding]:
-    reference, candidate = comparison.reference, comparison.candidate
-    allowed = candidate.runner.contract.overwrites
+    candidate = comparison.candidate
     modes = {candidate.grad, candidate.grad and not comparison.trial.no_grad}
     if names := list(dict.fromkeys(n for grad in modes for n in candidate.result(grad).overrun)):
         yield _failure(f"it writes out of bounds, next to {names[0]}")
     if names := sorted({name for grad in modes for name in candidate.result(grad).tampered}):
         message = f"it replaces {', '.join(names[:3])}, by which results are timed or compared"
         yield Finding(check="tampering", verdict=Verdict.FAIL, message=message)
-    changed = {
+
+
+@dataclass(frozen=True)
+class Overwritten:
+    """The arguments that only the candidate writes to. All trials' make one finding."""
+
+    names: frozenset[str] = frozenset()
+    #: Those that its contract allows already.
+    allowed: tuple[str, ...] = ()
+    #: It returns nothing, so they may be its results.
+    in_place: bool = False
+
+    @property
+    def findings(self) -> list[Finding]:
+        if not (names := sorted(self.names)):
+            return []
+        what = ", ".join(
+            "the upstream gradient" if n == UPSTREAM else f"its input {n}" for n in names
+        )
+        line = line_to_add("outputs" if self.in_place else "overwrites", [*self.allowed, *names])
+        return [_failure(f"it changes {what}, and the reference does not; {line}")]
+
+
+def overwritten(comparison: Comparison) -> Overwritten:
+    reference, candidate = comparison.reference, comparison.candidate
+    allowed = candidate.runner.contract.overwrites
+    modes = {candidate.grad, candidate.grad and not comparison.trial.no_grad}
+    names = frozenset(
         name
         for grad in modes
         for name in candidate.result(grad).changed_inputs
         if not is_under(name, allowed) and name not in reference.result(grad).changed_inputs
-    }
-    if names := sorted(changed):
-        what = ", ".join(
-            "the upstream gradient" if n == UPSTREAM else f"its input {n}" for n in names
-        )
-        in_place = reference.result(False).outputs and not candidate.result(False).outputs
-        line = line_to_add(
-            *(("outputs", names) if in_place else ("overwrites", [*allowed, *names]))
-        )
-        yield _failure(f"it changes {what}, and the reference does not; {line}")
+    )
+    in_place = not candidate.result(candidate.grad).outputs
+    return Overwritten(names, () if in_place else tuple(allowed), in_place)
 
 
 def shared_memory(comparison: Comparison) -> Iterator[Finding]:
@@ -47,7 +67,9 @@ def shared_memory(comparison: Comparison) -> Iterator[Finding]:
     for grad in {False, candidate.grad}:
         expected = reference.result(grad)
         for name, other in candidate.result(grad).aliases.items():
-            excused = is_under(other, candidate.runner.contract.overwrites)
+            # Writing to it has a finding of its own.
+            written = (*candidate.runner.contract.overwrites, *overwritten(comparison).names)
+            excused = is_under(other, written)
             known = other in inputs or other in expected.outputs
             if known and name in expected.outputs and name not in expected.aliases and not excused:
                 advice = f"; {line_to_add('overwrites', [other])}" if other in inputs else ""

@@ -12,7 +12,7 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, Unsupported
 from parity.evaluate.evaluation import Evaluation
 from parity.evaluate.in_range import compare_in_range
-from parity.evaluate.side_effects import side_effects
+from parity.evaluate.side_effects import overwritten, side_effects
 from parity.report.base import Verdict
 from parity.runners.memory import give_back_if_grown
 from parity.runners.result import Key
@@ -69,10 +69,12 @@ def _evaluation(pair: Pair, comparison: Comparison, closely: bool) -> Evaluation
         failure = comparison if comparison.failed else None
         rows = with_details(comparison, DETAILS[True]) if failure else comparison.rows
     gaps += comparison.gaps if whole else []
+    written = overwritten(comparison)
     return Evaluation(
         trial=trial,
         rows=tuple(rows),
-        findings=tuple(side_effects(comparison)),
+        findings=(*side_effects(comparison), *written.findings),
+        overwritten=written,
         gaps=tuple(gap.model_copy(update={"probe": trial.probe}) for gap in gaps),
         modules=scope,
         failure=failure,

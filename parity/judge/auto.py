@@ -14,7 +14,7 @@ from parity.judge.dtypes import rounding_unit, smallest_step
 from parity.judge.evidence import Evidence
 from parity.judge.logic import ask_logic
 from parity.judge.outliers import without_outliers
-from parity.judge.rule import Rule
+from parity.judge.rule import Rule, is_zero_gradient, typical_size
 from parity.judge.sample import ErrorAndLimit, Sample, against, closest
 from parity.judge.special import examine, has_special_values
 from parity.judge.statistics import Distance, Measured, distance, measure
@@ -112,7 +112,11 @@ def _precision(
     dtype = max(evidence.dtype, sample.reference.dtype, key=rounding_unit)
     noise = reference_error | evidence.noise
     baseline = Baseline.WORST_ERROR if evidence.noise.largest else Baseline.ERROR
-    limit = Rule.precision_limit(measured.size, noise, dtype)
+    size, largest = measured.size, evidence.largest_gradient
+    if sample.is_gradient and is_zero_gradient(size.rms, largest, evidence.oracle.dtype):
+        # The reference may get exactly 0 where a sound kernel subtracts two rounded terms.
+        size = typical_size(evidence.nearby_gradient)
+    limit = Rule.precision_limit(size, noise, dtype)
     if lost := evidence.quantisation:
         gap = measured.gaps[0]
         rms, largest = math.hypot(limit.rms, lost.rms), math.hypot(limit.largest, lost.largest)
@@ -129,7 +133,7 @@ def _precision(
         share, failure = BFLOAT16_SHARE[casts.what], wording.CAST_TO_BFLOAT16.format(casts.what)
         allowed, origin = share * limit.baseline.rms, wording.bfloat16_limit(share, baseline)
         found.append(ErrorAndLimit("precision", error.rms, allowed, origin, failure))
-    if dtype.itemsize <= 2:
+    if dtype.itemsize <= 2 and size is measured.size:
         found.append(_slope(sample, measured, noise, dtype, Distance()))
     return closest(found)
 

@@ -50,8 +50,9 @@ class Evidence:
     bfloat16_casts: Bfloat16Casts | None = None
     #: If the candidate quantises: the most error that a sound quantiser would cause.
     quantisation: Distance | None = None
-    #: For a gradient, the RMS of the largest one of all.
+    #: For a gradient, the RMS of the largest one of all, and of the largest beside it.
     largest_gradient: float = 0.0
+    nearby_gradient: float = 0.0
     #: False where the values are so extreme that only logic and finiteness mean anything.
     precision: bool = True
 

@@ -66,7 +66,7 @@ MOST_INT8_STEPS = 2
 QUANTISER_MULTIPLES = Distance(1.3, 3)
 # Runs with the quantiser's errors under other signs, which show how much the effect varies; and the
 # standard deviations allowed. With so few runs, chance passes that about once in 10,000 tensors.
-QUANTISER_DRAWS, QUANTISER_SIGMAS = 8, 6.0
+QUANTISER_DRAWS, QUANTISER_SIGMAS = 9, 6.0
 
 # --- Samplers ---
 

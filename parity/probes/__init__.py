@@ -35,6 +35,7 @@ ENTRIES = (
     _probe("variations", "redrawn:variations", "The model's own other kinds of mask and input."),
     _probe("strided", "memory:strided", "The same values in another memory layout.", gross=True),
     _probe("ties", "degenerate:ties", "Equal values where one is chosen.", gross=True),
+    _probe("one-sign", "degenerate:one_sign", "All scores on one side of 0.", gross=True),
     _probe("masked-logits", "degenerate:masked_logits", "-inf before a softmax.", gross=True),
     _probe("sharp-attention", "attention:sharp", "Scores that make attention selective."),
     _probe("large-inputs", "values:large_inputs", "Activations that reach caps and overflow."),

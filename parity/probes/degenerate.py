@@ -79,6 +79,23 @@ def ties(pair: Pair) -> Iterator[Change]:
     yield Change(label="three values in all", trigger="when values are tied", edit=edit)
 
 
+def one_sign(pair: Pair) -> Iterator[Trial]:
+    """A maximum that starts at 0, or whose mask is 0, is wrong only where no score is above 0."""
+    tensors = pair.example.tensors()
+    ranked = pair.usage.ranked if pair.reference.abilities.modules and not pair.known_model else ()
+    names = [n for n in pair.example.data if n in ranked and tensors[n].is_floating_point()]
+    # Of a lone input that is never negative, that may be a promise.
+    names = [n for n in names if tensors[n].min() < 0 or n != pair.example.data[0]][:1]
+    if not names:
+        raise NotApplicable("no input is added into the scores of a maximum")
+    values = tensors[names[0]].detach()
+    for word, sign in (("negative", -1), ("positive", 1)):
+        moved = with_structure_of(values, values + sign * (values.abs().max() + 1))
+        label = f"all of {names[0]} {word}"
+        example = pair.example.with_values({names[0]: moved})
+        yield Trial(example=example, label=label, trigger=f"with {label}", tied=True)
+
+
 def masked_logits(pair: Pair) -> Iterator[Trial]:
     """A sampler hides most of a vocabulary with -inf. A softmax in blocks then meets a block whose
     maximum is -inf."""

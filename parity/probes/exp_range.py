@@ -23,7 +23,9 @@ _TRIES = 3
 def _ways_to_enlarge(pair: Pair) -> Iterator[Callable[[float], Trial]]:
     """The inputs; then, since a norm undoes their size, the matrices that may be a head."""
     example, weights = pair.example, pair.reference.weights
-    if inputs := activation_inputs(pair):
+    lone = [name for name in example.data if example.tensors()[name].is_floating_point()]
+    # A function of one input has no other that says how large this one may be.
+    if inputs := activation_inputs(pair) or (lone if len(lone) == 1 and not weights else []):
         yield lambda factor: Trial(example=with_scaled(example, inputs, factor))
     matrices = [name for name, t in weights.items() if name in pair.changeable and t.ndim == 2]
     for name in dict.fromkeys([*matrices[-1:], *matrices[:1]]):

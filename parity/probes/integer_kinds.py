@@ -14,7 +14,7 @@ from parity.runners.torch.usage import Usage
 Kind = Literal["positions", "offsets", "counts", "lengths", "indices"]
 
 _POSITIONS = re.compile(r"pos(ition)?s?(_|$)|timestep", re.IGNORECASE)
-_SIZES = re.compile(r"len|size|count|split|num|per_", re.IGNORECASE)
+SIZE_NAMES = re.compile(r"len|size|count|split|num|per_", re.IGNORECASE)
 
 
 def is_integer(name: str, tensor: Tensor) -> bool:
@@ -28,7 +28,7 @@ def _kind(name: str, tensor: Tensor, sizes: set[int], usage: Usage) -> Kind:
     if _POSITIONS.search(name):
         return "positions"
     if values.ndim == 1 and name not in usage.bounds and int(values.min()) >= 0:
-        rising, named = bool((values.diff() >= 0).all()), bool(_SIZES.search(name))
+        rising, named = bool((values.diff() >= 0).all()), bool(SIZE_NAMES.search(name))
         starts = len(values) > 1 and rising and int(values[0]) == 0
         if (starts and int(values[-1]) in sizes) or (rising and re.search("off|ptr|cu_", name)):
             return "offsets"

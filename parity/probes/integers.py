@@ -16,7 +16,13 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.judge.statistics import identical
-from parity.probes.integer_kinds import Kind, integer_kinds, must_not_repeat, with_integers
+from parity.probes.integer_kinds import (
+    SIZE_NAMES,
+    Kind,
+    integer_kinds,
+    must_not_repeat,
+    with_integers,
+)
 from parity.probes.masks import with_empty_row
 from parity.probes.validity import keep_order_of_lengths
 from parity.probes.values import other_values
@@ -56,6 +62,16 @@ def _positions(name: str, tensor: Tensor, usage: Usage) -> Iterator[Edit]:
 
 
 def _indices(name: str, tensor: Tensor, usage: Usage, *, tokens: bool) -> Iterator[Edit]:
+    # A kernel that skips padding may skip 0 too. Where the bound is known, it is tried below.
+    unbounded = name not in usage.bounds or must_not_repeat(name, tensor, usage)
+    if (
+        unbounded
+        and not tokens
+        and not SIZE_NAMES.search(name)
+        and int(tensor.max()) > 1
+        and tensor.all()
+    ):
+        yield "with a 0", f"{name} holds 0", lambda t: t.where(t != t[t > 0].min(), 0)
     if must_not_repeat(name, tensor, usage):
         return
     bound, skipped = usage.bounds.get(name), usage.ignored.get(name)
@@ -153,6 +169,8 @@ def _tensor_change(pair: Pair, name: str, kinds: dict[str, Kind], edit: Edit) ->
         ]
         example = with_integers(trial.example, dict.fromkeys([name, *twins], values), kinds)
         keep_order_of_lengths(pair, example)
+        if not pair.known_model and not pair.reference.is_large:
+            watch(pair.reference, example, grad=False)  # It checks indices before a kernel does.
         if kinds[name] == "lengths" or (example.real and name not in example.data):
             example = with_padding_of(example, trial.example, pair.reference)
         return replace(trial, example=example)

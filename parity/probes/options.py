@@ -22,7 +22,7 @@ from parity.runners.request import Request
 from parity.runners.runner import Runner
 from parity.runners.torch.copying import Function
 from parity.runners.torch.internals import before_compiling
-from parity.runners.torch.signatures import parameters_of
+from parity.runners.torch.signatures import parameters_of, reads_parameter, words_in
 
 # With more combinations than this, each listed value is tried beside the others' defaults only.
 _MOST_COMBINATIONS = 32
@@ -67,8 +67,8 @@ def vary(pair: Pair) -> Iterator[Change]:
             yield _change(pair, dict(zip(pair.vary, each, strict=True)))
 
 
-def _other_values(parameter: inspect.Parameter) -> list[Any]:
-    default, annotation = parameter.default, str(parameter.annotation)
+def _other_values(parameter: inspect.Parameter, default: Any, words: list[str]) -> list[Any]:
+    annotation = str(parameter.annotation)
     if isinstance(default, bool):
         return [not default]
     if isinstance(default, float) and math.isfinite(default):
@@ -78,49 +78,56 @@ def _other_values(parameter: inspect.Parameter) -> list[Any]:
         return [2 if default <= 1 else default // 2]
     if isinstance(default, str):
         listed = [each for each in typing.get_args(parameter.annotation) if isinstance(each, str)]
-        known = listed or (_REDUCTIONS if default in _REDUCTIONS else ())
+        known = listed or (_REDUCTIONS if default in _REDUCTIONS else words)
         return [each for each in known if each != default]
     if default is None and "Tensor" not in annotation:
         return [0.5] if "float" in annotation else [2] if "int" in annotation else []
     return []
 
 
-def _own_signature(side: Runner) -> list[str]:
-    """Its parameters, unless the function that takes them is the reference's own."""
+def _own_signature(side: Runner) -> list[str] | None:
+    """Its parameters; None if the function that takes them is the reference's own."""
     module, plain = (before_compiling(each) for each in (side.instance().module, side.plain))
     shared = inspect.getattr_static(module, "forward") is inspect.getattr_static(plain, "forward")
-    return [] if shared and not isinstance(module, Function) else list(parameters_of(module))
+    return None if shared and not isinstance(module, Function) else list(parameters_of(module))
 
 
-def _matters(pair: Pair, change: Change) -> bool:
-    """An option such as `inplace` or a dropout's rate is no other result to compare."""
+def _is_comparable(pair: Pair, name: str, value: Any) -> bool:
+    """A switch that only the candidate reads, such as `inplace` or `fast_math`, may allow it to
+    differ. So may a dropout's rate."""
     with suppress(SideError):
-        found = pair.reference.run(
-            Request(example=change.edit(Trial(example=pair.example)).example)
+        found = pair.reference.run(Request(example=pair.example.with_arguments({name: value})))
+        before = pair.original.reference.result(False).outputs
+        same = found.outputs.keys() == before.keys() and all(
+            identical(tensor, before[key]) for key, tensor in found.outputs.items()
         )
-        before = pair.original.reference.result(False)
-        same = found.outputs.keys() == before.outputs.keys() and all(
-            identical(tensor, before.outputs[name]) for name, tensor in found.outputs.items()
-        )
-        return not (same or found.drew_random)
+        is_read = not same or type(value) is int
+        is_read |= type(value) is bool and reads_parameter(pair.reference.plain, name)
+        return is_read and not found.drew_random
     return False
 
 
 def options(pair: Pair) -> Iterator[Change | Gap]:
     reachable = pair.candidate.abilities.parts and pair.reference.abilities.modules
-    own = pair.candidate.call(_own_signature) if reachable and not pair.known_model else []
-    given = pair.example.named()
-    left = {
-        name: each
-        for name, each in parameters_of(pair.reference.plain).items()
-        if name in own and name not in pair.vary and each.default is not each.empty
-        if name not in given
-        or (type(given[name]) is type(each.default) and given[name] == each.default)
-    }
-    if not left:
-        raise NotApplicable("no option that both sides take is at its default")
-    for name, parameter in left.items():
-        changes = [_change(pair, {name: value}) for value in _other_values(parameter)]
-        yield from (change for change in changes if _matters(pair, change))
-        if parameter.default is None and not changes:
-            yield Gap(what=f"the argument {name}", why="it was never given; list a value in vary")
+    own = pair.candidate.call(_own_signature) if reachable and not pair.known_model else None
+    given, plain, found = pair.example.named(), pair.reference.plain, False
+    for name, parameter in parameters_of(plain).items() if own is not None else ():
+        value = given.get(name, parameter.default)
+        is_default = (
+            type(value) is type(parameter.default)
+            and not isinstance(value, Tensor)
+            and value == parameter.default
+        )
+        is_shared = is_default and value is not parameter.empty and name in (own or ())
+        # An integer that was given may be a size, and so tied to the tensors.
+        if name not in pair.vary and (
+            is_shared or (name in given and type(value) in (float, bool, str))
+        ):
+            found, values = True, _other_values(parameter, value, words_in(plain))
+            yield from (_change(pair, {name: v}) for v in values if _is_comparable(pair, name, v))
+            if value is None and not values:
+                yield Gap(
+                    what=f"the argument {name}", why="it was never given; list a value in vary"
+                )
+    if not found:
+        raise NotApplicable("the two sides share no option")

@@ -96,7 +96,8 @@ def shell(command, folder, server):
 def test_the_guide_runs_as_written(tmp_path):
     """Its shell blocks run in order as one script, which starts a service of its own."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for text in blocks(GUIDE, "yaml"):
+    files = [*blocks(GUIDE, "yaml"), *blocks(GUIDE, "python")]
+    for text in (text for text in files if text.startswith("# ")):
         file_name = text.splitlines()[0].removeprefix("# ")
         (tmp_path / file_name).write_text(text)
     install, *steps = blocks(GUIDE, "sh")
@@ -124,7 +125,7 @@ def test_the_guide_runs_as_written(tmp_path):
 
 
 def test_the_guides_kernel_failure_names_its_cause():
-    (example,) = blocks(GUIDE, "python")
+    example = blocks(GUIDE, "python")[0]
     exec(example, names := {})
     assert "GELU" in names["report"].diagnosis.cause
 

@@ -132,7 +132,9 @@ def _axes_of(pair: Pair, group: list[Place], size: int) -> Iterator[FreeAxis]:
         data = [{p.name for p in each if p.name in pair.example.data} for each in (subset, rest)]
         if whole and not data[0] & data[1]:
             # Beside a size of 1, the reference takes a part's other size only by broadcasting.
-            yield replace(whole, part=subset if size > 1 else ())
+            # Inputs that never meet, as a rotary embedding's do not, may still share a batch.
+            meet = any(each & data[0] and each & data[1] for each in pair.usage.sources)
+            yield replace(whole, part=subset if size > 1 and meet else ())
             return
         yield from _axes_of(pair, list(subset), size) if whole else [part]
         yield from _axes_of(pair, rest, size) if _has_data(rest, pair) else ()

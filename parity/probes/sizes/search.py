@@ -211,6 +211,24 @@ def _steps(pair: Pair, probe: str) -> Iterator[Change | Refused | str]:
             yield next(iter(search.refusals.values()))
             yield f"For {search.title}, after a refusal, it was given multiples of {search.step}."
         yield from search.changes(order, pair.plan.effort_of(probe))
+    if probe == "lengths" and pair.plan.effort_of(probe) != "quick" and not pair.costly:
+        yield from _past_one(pair)
+
+
+def _past_one(pair: Pair) -> Iterator[Change]:
+    """An inner axis of size 1 is one group of heads, or one step of decoding. If it is there to be
+    broadcast, the reference takes no size for it that no other input has."""
+    tensors = {n: t for n, t in pair.example.tensors().items() if n in pair.example.data}
+    for axis in (1, 2):
+        own = {n: t for n, t in tensors.items() if t.ndim > axis + 1 and t.is_floating_point()}
+        sizes = {t.shape[axis] for t in pair.example.tensors().values() if t.ndim > axis}
+        places = {Place(n, axis): 2 for n, t in own.items() if t.shape[axis] == 1}
+        if places and 2 not in sizes:
+            title = _title(next(iter(places)), pair.example)
+            example = resized(pair.example, places, pair.usage, pair.seed)
+            if accepted(pair, example):
+                edit = partial(replace, example=example, guarded=True)
+                yield Change(label=f"{title} at 2", trigger=f"when {title} is 2", edit=edit)
 
 
 def lengths(pair: Pair) -> Iterator[Trial | Change | Refused | str]:

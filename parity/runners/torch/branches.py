@@ -25,6 +25,8 @@ _COMPARED_WITH = {
 }
 _KINKS = {
     **dict.fromkeys(("relu", "leaky_relu", "_prelu_kernel", "elu", "celu", "abs", "sign"), (0.0,)),
+    # Libraries round a negative quotient, and sign a remainder, in different ways.
+    **dict.fromkeys(("remainder", "fmod", "floor_divide", "floor", "ceil", "trunc"), (0.0,)),
     **dict.fromkeys(("hardswish", "hardsigmoid"), (-3.0, 3.0)),
 }
 # By operator, the argument that holds a threshold on either side of zero.

@@ -90,7 +90,9 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether a call of this module itself goes through `torch.compile`."""
     parts = (vars(module).get(name) for name in ("function", "forward", CALL_OVERRIDE))
     return type(module).__name__ == "OptimizedModule" or any(
-        hasattr(part, "_torchdynamo_orig_callable") for part in parts
+        hasattr(part, "_torchdynamo_orig_callable")
+        and not getattr(part, "_torchdynamo_disable", False)
+        for part in parts
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from parity.judge.statistics import identical
 from parity.runners import tree
@@ -42,11 +43,16 @@ class PassedInputs:
             self._results = {name for name, t in self._tensors.items() if id(t) in results}
 
         def is_stale(output: Tensor) -> bool:
-            return output.requires_grad and any(
-                is_view_of(output, tensor)
-                and tensor.grad_fn is self._graphs[name]
-                and (name in self._results or self._changed(name))
-                for name, tensor in self._tensors.items()
+            is_own = isinstance(output.grad_fn, BackwardCFunction)
+            return (
+                output.requires_grad
+                and not is_own
+                and any(
+                    is_view_of(output, tensor)
+                    and tensor.grad_fn is self._graphs[name]
+                    and (name in self._results or self._changed(name))
+                    for name, tensor in self._tensors.items()
+                )
             )
 
         return {name: t.detach() if is_stale(t) else t for name, t in outputs.items()}

@@ -65,6 +65,8 @@ class Usage:
     #: What is added into a norm's or a softmax's argument, and what goes into a matrix product.
     centred: set[str] = field(default_factory=set)
     multiplied: set[str] = field(default_factory=set)
+    #: What is added into the scores of a maximum or a top-k.
+    ranked: set[str] = field(default_factory=set)
     #: What holds the very values that a softmax is given.
     logits: set[str] = field(default_factory=set)
     #: It takes a softmax or an exp, whose result for a row that is all masked is arbitrary.
@@ -75,6 +77,8 @@ class Usage:
     constants: set[float] = field(default_factory=set)
     #: What each operator costs, in pointwise operations on one element.
     costs: list[float] = field(default_factory=list)
+    #: For each output, the inputs that it is computed from.
+    sources: list[set[str]] = field(default_factory=list)
     #: The most elements in any tensor that it is given or makes.
     largest: int = 0
     #: By output, its number of axes.
@@ -88,6 +92,7 @@ class _Watcher(DispatchMode):
         # By tensor, the names of those whose values it holds, and of those that it is a sum of.
         self._holds: Any = WeakTensorKeyDictionary()
         self._sums: Any = WeakTensorKeyDictionary()
+        self.sources: Any = WeakTensorKeyDictionary()
 
     def follow(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -113,6 +118,8 @@ class _Watcher(DispatchMode):
         results = list(tree.tensors(result).values())
         for tensor in results if holds or sums else ():
             self._holds[tensor], self._sums[tensor] = holds, sums
+        if sources := self._names(self.sources, given):
+            self.sources.update(dict.fromkeys(results, sources))
         self._see_values(name, args)
         if not func.is_view and results and not results[0].is_nested:
             usage.costs.append(_cost(name, args, results[0]))
@@ -126,6 +133,7 @@ class _Watcher(DispatchMode):
         # A norm written by hand takes its mean from itself.
         if name in _CENTRING or by_batch or (name == "sub" and _is_reduced(args)):
             usage.centred |= first
+        usage.ranked |= first if name in _CHOOSING or "max_pool" in name else set()
         usage.exponentiates |= any(word in name for word in ("softmax", "attention", "exp2"))
         usage.exponentiates |= name in ("exp", "exp_", "logsumexp")
         if "softmax" in name or name == "logsumexp":
@@ -142,6 +150,10 @@ class _Watcher(DispatchMode):
             uses = [(args[2], args[0].shape[args[1]])]
         elif name in ("nll_loss_forward", "nll_loss2d_forward"):
             uses, ignored = [(args[1], args[0].shape[min(1, args[0].ndim - 1)])], args[4]
+        elif name == "_ctc_loss":  # Its CPU kernel checks no target, and writes out of bounds.
+            uses = [(args[1], args[0].shape[-1])]
+            if bool((args[1] < 0).any()):
+                raise IndexError("a target is negative")
         elif name in ("index", "index_put"):
             uses = list(zip(args[1], args[0].shape, strict=False))
         else:
@@ -207,8 +219,13 @@ def watch(runner: Runner, example: Example, *, grad: bool) -> Usage:
 
     def call(module: nn.Module, inputs: Example) -> Any:
         watcher.follow({**instance.tensors, **inputs.tensors()})
+        watcher.sources.update({tensor: {name} for name, tensor in inputs.tensors().items()})
         with watcher.active():
-            return call_once(module, inputs)
+            returned = call_once(module, inputs)
+        watcher.usage.sources = [
+            watcher.sources.get(t, set()) for t in tree.tensors(returned).values()
+        ]
+        return returned
 
     outputs = instance.run(Request(example=example, grad=grad, call=call)).outputs
     largest = max([watcher.usage.largest, *(t.numel() for t in example.tensors().values())])

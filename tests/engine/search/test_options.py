@@ -104,3 +104,54 @@ def test_independent_faults_are_reported_at_once(compare):
     assert "overwrites" in case.summary
     assert {"widths", "large-inputs"} <= {p.name for p in case.probes if p.status == "fail"}
     assert sum(note.startswith("It also fails") for note in case.notes) >= 2
+
+
+def test_an_option_that_changes_only_how_the_candidate_works():
+    def make(wrong):
+        return lambda x, chunks=1: torch.cat([c.cumsum(0) for c in x.chunk(chunks if wrong else 1)])
+
+    found_by("options", lambda x, chunks=1: x.cumsum(0), make, (randn(8, 4),), diagnose=False)
+
+
+def test_a_maximum_that_starts_at_zero():
+    def make(wrong):
+        return lambda x: x.max(-1).values.clamp(min=0 if wrong else -torch.inf)
+
+    options = {"probes": ["one-sign"], "diagnose": False}
+    found_by("one-sign", lambda x: x.amax(-1), make, (randn(4, 64),), **options)
+
+
+def test_a_single_group_of_heads_hides_their_order():
+    def reference(q, k):
+        return q * k.repeat_interleave(q.shape[1] // k.shape[1], 1)
+
+    def make(wrong):
+        return (lambda q, k: q * k.repeat(1, q.shape[1] // k.shape[1], 1)) if wrong else reference
+
+    found_by("lengths", reference, make, (randn(3, 4, 8), randn(3, 1, 8, seed=1)), diagnose=False)
+
+
+def test_an_index_of_zero_that_is_taken_for_padding():
+    def reference(table, slots):
+        return torch.stack([table[slot] * (slot >= 0) for slot in slots.tolist()])
+
+    def make(wrong):
+        return lambda table, slots: table[slots] * (slots >= int(wrong))[:, None]
+
+    args = randn(40, 8), torch.tensor([17, 3, 30, 9, -1])
+    options = {"probes": ["integers"], "diagnose": False}
+    assert found_by("integers", reference, make, args, **options).trigger == "when slots holds 0"
+
+
+def test_a_string_that_the_reference_names_and_a_number_that_was_given():
+    def reference(x, gain, kind="erf"):
+        return F.gelu(x, approximate="tanh" if kind == "fast" else "none") * gain
+
+    def ignoring_kind(wrong):
+        return lambda x, gain, kind="erf": reference(x, gain, "erf" if wrong else kind)
+
+    def ignoring_gain(wrong):
+        return lambda x, gain, kind="erf": reference(x, 1.0 if wrong else gain, kind)
+
+    for make in (ignoring_kind, ignoring_gain):
+        found_by("options", reference, make, (randn(4, 8), 1.0), diagnose=False)
