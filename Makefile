@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test test-long install lint examples gpu-check oldest resolve bench-detection bench-field bench-speed bench-soak
+.PHONY: run test test-long install lint examples gpu-check oldest resolve bench-detection bench-field bench-generated bench-speed bench-soak
 
 run: install
 	$(BIN)/parity serve $(ARGS)
@@ -45,6 +45,9 @@ bench-detection: install
 
 bench-field: install
 	$(BIN)/python -m benchmarks.field $(ARGS)
+
+bench-generated: install
+	$(BIN)/python -m benchmarks.generated $(ARGS)
 
 bench-speed: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
