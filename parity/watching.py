@@ -79,7 +79,7 @@ class Watched:
         optimize = self._options.pop("optimize", None)
         self._candidate = Optimized(optimize) if optimize else model
         self._follower = Follower(reference, model, Spec(model="compare") if optimize else spec)
-        self._spec = spec.model_dump(mode="json")
+        self._spec = spec.model_dump(mode="json", exclude={"vary"})  # It may hold tensors.
         self._count, self._cases = 0, dict[int, CaseReport]()
         self._installed = ExitStack()
 

@@ -85,7 +85,7 @@ def with_cause(pair: Pair, found: Diagnosis, clock: Clock) -> Diagnosis:
             study.run(alone.original, shrink=False)
         if cause := study.found.get("cause"):
             # A cause says where in the module it applies.
-            words = {word.removesuffix(".weight") for word in re.findall(r"[\w.]+", cause)}
+            words = {re.sub(r"\.(weight|bias)$", "", word) for word in re.findall(r"[\w.]+", cause)}
             parts = [part for part, _ in alone.reference.plain.named_modules() if part in words]
             name = ".".join(filter(None, (name, *parts))) if len(parts) == 1 else name
             explained = {key: study.found.get(key) for key in ("cause", "cause_kind", "pattern")}
