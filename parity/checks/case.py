@@ -102,7 +102,10 @@ def _check(
     progress = pair.candidate.progress
     shown: Pair | None = None  # The real sides, if `pair` has had accepted modules replaced.
 
+    unfinished: list[Outcome] = []
+
     def found(outcome: Outcome) -> None:
+        unfinished[:] = unfinished or [outcome]
         if progress.provisional:
             # Passing rows are most of a report, and say nothing that its coverage does not.
             report = summarised(_report(pair, identity, [*outcomes, outcome], None))
@@ -155,7 +158,11 @@ def _check(
         progress.device_failed |= is_device_fault(raised)
         if (probe := progress.probe) and not pair.candidate.abilities.completions:
             advice = "a contract on shapes, or a list of probes, narrows the search"
-            message = f"{error.message.rstrip('.')}; this was under the probe {probe}, and {advice}"
+            trial = f"{probe} ({progress.trial})" if progress.trial else probe
+            message = f"{error.message.rstrip('.')}; this was under the probe {trial}, and {advice}"
+            outcomes += [
+                each for each in unfinished if all(each is not other for other in outcomes)
+            ]
             error = error.model_copy(update={"message": message})
     if (deferred := outcomes[0].error) and not any(outcome.failed for outcome in outcomes):
         outcomes, error = [Outcome()], case_error(deferred)

@@ -14,13 +14,11 @@ from parity.comparison.reuse import ReferenceReuse
 from parity.comparison.runs import Runs
 from parity.comparison.trial import Trial
 from parity.core.errors import SpecError, unknown_name
-from parity.judge.dtypes import dtype_name
 from parity.report.base import Verdict
 from parity.runners import tree
 from parity.spec.contract import UPSTREAM, is_under, line_to_add
 
 SHAPE_PROBES = ("lengths", "widths")
-_GROSS = 0.5
 _QUANTISING = re.compile(r"quantiz|_int_mm|_scaled_mm|int[48]pack|aten::round")
 
 
@@ -87,16 +85,11 @@ def find_detached_outputs(pair: Pair, outcome: Outcome) -> None:
 
 
 def contract_advice(outcome: Outcome) -> Iterator[str]:
-    """For a candidate that is wrong only in another dtype or shape than it was given."""
+    """For a candidate that is wrong only at another size than it was given."""
     if (failure := outcome.failure) is None:
         return
-    failed = [row for row in outcome.rows if row.verdict == Verdict.FAIL]
     if failure.trial.probe in SHAPE_PROBES and not failure.candidate.runner.contract.shapes:
         yield f"It is wrong only at another size; {line_to_add('shapes', 'fixed')}."
-    # The real run passed, so it cannot have an error this large.
-    if failed and all(row.question == "logic" and not row.relative < _GROSS for row in failed):
-        line = line_to_add("dtypes", [dtype_name(failure.reference.runner.dtype)])
-        yield f"It is this wrong only in {failed[0].dtype}; {line}."
 
 
 def quantisation_advice(pair: Pair, outcome: Outcome) -> Iterator[str]:

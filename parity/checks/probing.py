@@ -152,7 +152,8 @@ class _Search:
     def _run_steps(self, record: _Record) -> list[Change]:
         """Run all but the changes, which wait for those of the other probes in the group."""
         changes = []
-        self.pair.candidate.progress.probe = record.probe.name
+        progress = self.pair.candidate.progress
+        progress.probe, progress.trial = record.probe.name, ""
         try:
             with self._within_memory(record.probe.name):
                 for step in steps_of(self.pair, record.probe):
@@ -195,6 +196,7 @@ class _Search:
 
     def _judged(self, records: Sequence[_Record], trial: Trial) -> Evaluation:
         self.pair.candidate.progress.probe = name = records[0].probe.name
+        self.pair.candidate.progress.trial = trial.label
         if self._judge:
             return self._judge(self.pair, trial.of(name))
         closely = not all(record.probe.gross for record in records)
@@ -328,7 +330,11 @@ def run_probes(pair: Pair, outcome: Outcome, *, whole: Pair, judge: Judge | None
     for done, group in enumerate(groups, 1):
         failed = outcome.failed
         probed = whole if pair is whole or _needs_rebuilding(whole, group) else pair
-        _Search(probed, outcome, judge).run_group(group)
+        try:
+            _Search(probed, outcome, judge).run_group(group)
+        except Exception:  # The case ends, with what has been found.
+            outcome.probes += [record.result() for each in groups[: done - 1] for record in each]
+            raise
         newly_failed, now = outcome.failed and not failed, time.monotonic()
         outcome.pair = probed if newly_failed and probed is not whole else outcome.pair
         progress.expect((now - start) / done * (len(groups) - done))

@@ -20,11 +20,11 @@ from parity.checks.samplers import compare_samplers, without_outputs
 from parity.comparison.pair import Pair
 from parity.comparison.runs import Runs
 from parity.core.errors import SideError
-from parity.judge.statistics import identical
 from parity.probes.behaviour import outputs_of
 from parity.report.base import Verdict
 from parity.runners.example import Example
 from parity.runners.runner import Runner
+from parity.runners.spread import is_unchanged
 from parity.runners.torch.internals import DispatchMode, argument_names
 
 # One likely token may be drawn many times in a row: at a chance of 90%, 32 times once in 30.
@@ -71,7 +71,11 @@ def _drawn(pair: Pair, runs: Runs) -> list[str]:
     for step in range(1, _SEEDS_FOR_TOKENS if tokens else 2):
         example = pair.example.map_leaves(partial(_reseeded, pair.seed + step))
         again = outputs_of(runs.runner, example, pair.seed + step)
-        changed |= {n for n, t in first.items() if n not in again or not identical(t, again[n])}
+        changed |= {
+            n
+            for n, t in first.items()
+            if not is_unchanged(runs.runner, pair.example, {n: t}, again)
+        }
         if changed >= set(tokens):
             break
     return [name for name in first if name in changed]
@@ -117,7 +121,7 @@ def _is_free_of_chance(pair: Pair) -> bool:
             # Dropping a layer is rare, so one other seed may not show it.
             for step in range(1, 9 if first.drew_random else 2):
                 again = outputs_of(runs.runner, pair.example, pair.seed + step)
-                if not all(identical(t, again.get(n, t)) for n, t in first.outputs.items()):
+                if not is_unchanged(runs.runner, pair.example, first.outputs, again):
                     return False
         return True
     return False

@@ -15,23 +15,30 @@ from torch import Tensor
 
 from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
-from parity.comparison.reruns import compared_part
 from parity.comparison.reuse import ReferenceReuse
+from parity.comparison.rows import severity
+from parity.comparison.scope import ask_further_questions
 from parity.core.errors import SideError
-from parity.judge.statistics import Distance, distance, size_of
+from parity.judge.rule import LOGIC_LIMIT
+from parity.judge.statistics import distance, size_of
 from parity.judge.thresholds import MOVED_BY_TF32
 from parity.report.base import Verdict
+from parity.report.summary import tensor_title
 from parity.runners.isolation import narrow_products
-from parity.runners.request import Perturbation
 from parity.runners.result import Key
-from parity.runners.torch.tf32 import UNIT
+from parity.spec.contract import line_to_add
 
 _ON_CUDNN = re.compile("convolution|rnn|lstm|gru")
 
 
 def without_tf32(pair: Pair, outcome: Outcome) -> Pair:
     """The pair whose values are to be compared."""
-    if pair.dtype != torch.float32 or not pair.rule.is_automatic or not _may_use_tf32(pair):
+    if pair.dtype != torch.float32 or not pair.rule.is_automatic:
+        return pair
+    if pair.candidate.contract.tf32:
+        outcome.notes.append("By its contract, the candidate was held to TF32's precision.")
+        return _at_tf32(pair)
+    if not _may_use_tf32(pair):
         return pair
     reference, candidate = (
         replace(side, full_precision=True) for side in (pair.reference, pair.candidate)
@@ -41,11 +48,9 @@ def without_tf32(pair: Pair, outcome: Outcome) -> Pair:
         if moved := [role for role in ("reference", "candidate") if _moves(pair, exact, role)]:
             outcome.notes.append(
                 f"TF32 is on, and changes the results of the {' and the '.join(moved)}. So they "
-                "were checked with it off, and the outputs once more with it on, at its precision."
+                "were checked with it off, and once more with it on, at its precision."
             )
-            if pair.plan.grad:
-                outcome.leave_out("gradients with TF32 on", "only that they are finite")
-            _check_real_run(pair, exact, outcome)
+            _check_real_run(pair, outcome)
             return exact
     return pair
 
@@ -67,51 +72,59 @@ def _alike(tensor: Tensor, other: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.numel() > 0 and other.shape == tensor.shape
 
 
-def _check_real_run(pair: Pair, exact: Pair, outcome: Outcome) -> None:
-    grad, reference = pair.plan.grad, exact.original.reference
-    request = replace(reference.request(False), perturbation=Perturbation("tf32", 0))
-    emulated, plain = exact.reference.run(request).tensors, reference.result(False).tensors
-    wanted = exact.original.candidate.result(grad).tensors
-    for key, real in pair.original.candidate.result(grad).tensors.items():
-        if real is None or (other := wanted.get(key)) is None or not _alike(real, other):
-            continue
-        if (other.isfinite() & ~real.isfinite()).any():
-            outcome.find("tf32", Verdict.FAIL, f"with TF32 on, {key.name} is not finite")
-        elif key.kind == "output" and (truth := plain.get(key)) is not None:
-            noise = _typical_gap(pair, key, emulated[key], truth) + UNIT * size_of(truth)
-            limit = pair.rule.precision_limit(Distance(), Distance(noise), pair.dtype).rms
-            if (ratio := _typical_gap(pair, key, real, other) / limit) > 1:
-                message = f"with TF32 on, {key.name} moves {ratio:.3g} times as far as TF32 allows"
-                outcome.find("tf32", Verdict.FAIL, message, ratio)
+def _at_tf32(pair: Pair) -> Pair:
+    """With a reference whose own error is that of TF32, in outputs and in gradients."""
+    reference = replace(pair.reference, emulates_tf32=True)
+    return replace(pair, reference=reference, reuse=ReferenceReuse())
 
 
-def _typical_gap(pair: Pair, key: Key, values: Tensor | None, exact: Tensor) -> float:
-    """The median, since TF32 may flip a router's choice for a few rows."""
-    assert values is not None
-    keep, error = compared_part(pair.example, key, exact, exact), (values - exact).abs()
-    error = error if keep is None else error[keep.expand_as(error)]
-    return float(error.nanmedian()) if error.numel() else 0.0
+def _check_real_run(pair: Pair, outcome: Outcome) -> None:
+    # A fault of logic is there with TF32 off too, and is studied there.
+    rows = (row for row in _at_tf32(pair).original.rows if row.question in ("precision", "finite"))
+    if (worst := max(rows, key=severity, default=None)) and worst.verdict == Verdict.FAIL:
+        how = (
+            f"moves {worst.ratio:.3g} times as far as TF32 allows"
+            if worst.question == "precision"
+            else "is not finite"
+        )
+        outcome.find(
+            "tf32", Verdict.FAIL, f"with TF32 on, {tensor_title(worst)} {how}", worst.ratio
+        )
 
 
 def name_own_tf32(pair: Pair, outcome: Outcome) -> None:
-    """After a failure: say so if the candidate turned TF32 on itself, and passes without it."""
-    failure = outcome.failure
-    if failure is None or pair.dtype != torch.float32 or not pair.candidate.abilities.modules:
+    """After a failure of precision: say so if it is of the size and the kind that TF32 causes."""
+    failure, rows = outcome.failure, [row for row in outcome.rows if row.verdict == Verdict.FAIL]
+    if failure is not pair.original or pair.dtype != torch.float32 or pair.reference.emulates_tf32:
+        return
+    if not pair.rule.is_automatic or not pair.reference.abilities.modules:
         return
     with suppress(SideError):
-        with pair.candidate.running("forward"):
-            own = narrow_products()
-        grad, runs = failure.candidate.grad, failure.candidate
-        if not own or any(row.question == "logic" and row.ratio > 1 for row in failure.rows):
-            return
-        real = runs.result(grad).tensors
-        exact = runs.runner.run(runs.request(grad, torch.float32)).tensors
-        oracle = failure.reference.oracle(grad).tensors
-        if _error(real, oracle) > MOVED_BY_TF32 > _error(exact, oracle):
-            outcome.notes.append(
-                "TF32 explains the gap: the candidate turns it on, and agrees with it off. If "
-                "that is meant, turn it on before the comparison, for both sides."
-            )
+        real = pair.original.candidate.result(pair.plan.grad).tensors
+        oracle = pair.original.reference.oracle(pair.plan.grad).tensors
+        sized = (
+            rows
+            and all(row.question == "precision" for row in rows)
+            and _error(real, oracle) > MOVED_BY_TF32
+        )
+        if (
+            sized
+            and not _differs_in_float64(pair)
+            and not (lossy := _at_tf32(pair)).original.failed
+        ):
+            ask_further_questions(lossy, lossy.original)
+            if not lossy.original.failed:
+                line = line_to_add("tf32", "true")
+                outcome.notes.append(f"TF32 explains the gap, or a fault that is as small; {line}.")
+
+
+def _differs_in_float64(pair: Pair) -> bool:
+    original, grad = pair.original, pair.plan.grad
+    wide = original.candidate.attempt(grad, torch.float64)
+    return (
+        wide is not None
+        and _error(wide.tensors, original.reference.oracle(grad).tensors) > LOGIC_LIMIT
+    )
 
 
 def _error(found: Mapping[Key, Tensor | None], exact: Mapping[Key, Tensor | None]) -> float:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from parity.comparison.rows import Comparison
 from parity.core.errors import SideError
-from parity.judge.statistics import identical, measure
+from parity.judge.statistics import measure
 from parity.judge.thresholds import STALE_COPY_SHARE
 from parity.report.base import Verdict
 from parity.runners.request import Request
+from parity.runners.spread import is_unchanged
 from parity.runners.torch.weights.mapping import is_learnt
 
 
@@ -57,4 +58,4 @@ def _follows(original: Comparison, names: frozenset[str]) -> bool:
     except SideError:
         return False
     before = original.candidate.result(False).outputs
-    return any(name in before and not identical(t, before[name]) for name, t in after.items())
+    return not is_unchanged(original.candidate.runner, original.trial.example, before, after)

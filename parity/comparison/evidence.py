@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,13 @@ from parity.judge.evidence import Bfloat16Casts, Costly, Evidence, Unmeasured
 from parity.judge.sample import Sample
 from parity.judge.scales import GradientScales
 from parity.judge.statistics import Distance, measure
-from parity.judge.thresholds import EXACT_RUN_UNITS, FLOAT32_RUN_NOISE, FLOAT64_RUN_NOISE
+from parity.judge.thresholds import (
+    EXACT_RUN_UNITS,
+    FLOAT32_RUN_NOISE,
+    FLOAT64_RUN_NOISE,
+    MISREAD_SHARE,
+    REAL_RUN_SHARE,
+)
 from parity.report.tensors import TensorRow
 from parity.runners.result import Key, Result
 from parity.runners.torch.internals import has_profiler
@@ -40,6 +46,7 @@ class EvidenceCollector:
         #: With gradients and without, what has been measured. One run serves every tensor.
         self._measured: dict[bool, dict[Costly, Any]] = {True: {}, False: {}}
         self._wide_precision: dict[bool, WidePrecision] = {}
+        self._misread: dict[torch.dtype, bool] = {}
         self._lost: dict[bool, dict[Key, Distance]] = {}
         self._with_casts: dict[bool, Result | None] = {}
 
@@ -73,7 +80,32 @@ class EvidenceCollector:
             return f"the candidate cannot run in float64 ({describe(refusal)})"
         if half := sorted(set(narrow) - {"float32"}):
             return f"part of the candidate stays in {half[0]} in a float64 run"
+        if self._misreads(torch.float64):
+            return "the candidate takes float64 and gives other results, as if it misread it"
         return None
+
+    def _misreads(self, dtype: torch.dtype) -> bool:
+        """An extension may cast any pointer to `half*`. Then only its widened run is far off."""
+        if self._as_given:
+            return self._as_given()._misreads(dtype)
+        if dtype not in self._misread:
+            grad, wide = self.candidate.grad, self.candidate.attempt(self.candidate.grad, dtype)
+            runs = (wide.tensors if wide else {}, self.candidate.result(grad).tensors)
+            self._misread[dtype] = False
+            for key, exact in self.reference.oracle(grad).tensors.items():
+                both = [t for each in runs if (t := each.get(key)) is not None]
+                if exact is None or not exact.is_floating_point() or not exact.numel():
+                    continue
+                if len(both) == 2 and all(t.shape == exact.shape for t in both):
+                    keep = reruns.compared_part(self.trial.example, key, exact, exact)
+                    found = measure(
+                        exact, *(t.to(exact.device) for t in both), keep=keep, locate=False
+                    )
+                    far = not found.gaps[0].rms <= MISREAD_SHARE * found.size.rms
+                    self._misread[dtype] |= (
+                        far and found.gaps[1].rms < REAL_RUN_SHARE * found.size.rms
+                    )
+        return self._misread[dtype]
 
     @cached_property
     def logic_dtype(self) -> torch.dtype | None:
@@ -84,7 +116,13 @@ class EvidenceCollector:
             return None
         reference = self.reference.attempt(self.candidate.grad, torch.float32)
         candidate = self.candidate.attempt(self.candidate.grad, torch.float32)
-        return torch.float32 if reference and candidate and not candidate.narrow_dtypes else None
+        if (
+            not (reference and candidate)
+            or candidate.narrow_dtypes
+            or self._misreads(torch.float32)
+        ):
+            return None
+        return torch.float32
 
     @cached_property
     def runs_other_code(self) -> bool:
@@ -93,17 +131,20 @@ class EvidenceCollector:
             return False
         runs, runner = self.candidate, self.candidate.runner
         real, wide = (runs.result(runs.grad, d) for d in (None, dtype))
-        if real.operators != wide.operators or runner.implementation.costly:
+        if runner.implementation.costly or (self._as_given and self._as_given().runs_other_code):
             return True
-        if self._as_given is not None and self._as_given().runs_other_code:
-            return True
-        if real.instructions == wide.instructions:
+        if (real.operators, real.instructions) == (wide.operators, wide.instructions):
             return False
-        # The first of the two runs may have filled a cache.
+        # The first of the two runs may have filled a cache, or tuned a kernel.
         with suppress(SideError):
-            again = (replace(runs.request(runs.grad, d), instructions=True) for d in (None, dtype))
+            watched = partial(
+                replace,
+                instructions=bool(real.instructions or wide.instructions),
+                trace=real.operators != wide.operators,
+            )
+            again = (watched(runs.request(runs.grad, d)) for d in (None, dtype))
             real, wide = map(runner.run, again)
-        return real.instructions != wide.instructions
+        return (real.operators, real.instructions) != (wide.operators, wide.instructions)
 
     @cached_property
     def why_logic_is_open(self) -> str | None:

@@ -19,7 +19,7 @@ from parity.report.progress import Progress
 from parity.runners.devices import resolve_device
 from parity.runners.example import cast
 from parity.runners.torch.arguments import example_of
-from parity.runners.torch.copying import Function, Template, as_module, is_plain
+from parity.runners.torch.copying import Function, Template, as_module, holds_a_graph, is_plain
 from parity.runners.torch.internals import before_compiling, is_compiled
 from parity.runners.torch.runner import ModuleRunner
 from parity.runners.torch.weights.links import push
@@ -84,6 +84,8 @@ def pair_of_modules(
         example = replace(example, notes=(note,))
     dtype = forced or dtypes[0] or _most_common(data, lambda t: t.dtype) or torch.float32
     example, contract = example.to(dtype=forced), spec.candidates[0].contract
+    if holds_a_graph(modules[1]):
+        contract = contract.model_copy(update={"shapes": "fixed", "dtypes": [dtype_name(dtype)]})
     check_contract_dtype(contract, dtype_name(dtype), "contract")
 
     requested, borrowed = spec.candidates[0].weights, Borrowed()

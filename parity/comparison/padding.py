@@ -18,6 +18,7 @@ from parity.core.errors import SideError
 from parity.runners.example import Example
 from parity.runners.request import Request
 from parity.runners.runner import Runner
+from parity.runners.spread import changed_elements, is_unchanged
 
 _PADDING = re.compile(r"pad|len(gth)?s?$|^((attention|attn|key|src|input)_)?mask$")
 _LABELS = re.compile("label|target")
@@ -154,7 +155,8 @@ def _moves(example: Example, source: Tensor, target: Tensor, reference: Runner) 
     )
     for name, first in _by_position(example, before, target).items():
         if (spread := _spread(target, first)) is not None and after[name].shape == first.shape:
-            moved = (first != after[name]) & first.isfinite() & after[name].isfinite()
+            moved = changed_elements(reference, example, first, after[name])
+            moved &= first.isfinite() & after[name].isfinite()
             if (moved & spread).any():
                 return True
     return False
@@ -163,7 +165,7 @@ def _moves(example: Example, source: Tensor, target: Tensor, reference: Runner) 
 def _gives_same(example: Example, other: Example, reference: Runner) -> bool:
     """A layer that works token by token may take the mask, and leave padding to its caller."""
     one, two = (reference.run(Request(example=each)).outputs for each in (example, other))
-    return all(name in two and torch.equal(tensor, two[name]) for name, tensor in one.items())
+    return is_unchanged(reference, example, one, two)
 
 
 def _is_padding(marking: _Marking, example: Example, reference: Runner) -> bool:
@@ -200,7 +202,8 @@ def _without_padded_labels(example: Example, padded: Tensor, reference: Runner) 
         before, after = (
             reference.run(Request(example=e)).outputs for e in (each, _disturbed(each, padded))
         )
-        return any(t.ndim == 0 and not torch.equal(t, after[name]) for name, t in before.items())
+        losses = {name: tensor for name, tensor in before.items() if tensor.ndim == 0}
+        return not is_unchanged(reference, each, losses, after)
 
     def ignoring(where: Tensor) -> Example:
         # By leaf and not by tensor, since the labels are often the very tensor of the tokens.

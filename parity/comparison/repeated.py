@@ -34,6 +34,7 @@ from parity.judge.thresholds import (
 from parity.report.tensors import TensorRow
 from parity.runners.request import Perturbation
 from parity.runners.result import Key, Result
+from parity.runners.torch.tf32 import LIKE_TF32
 
 _CONSTANT_DRAWS = 3
 
@@ -157,6 +158,7 @@ class _Repeats:
         dtype = max(
             reference.runner.dtype, reference.result(self._grad)[key].dtype, key=rounding_unit
         )
+        dtype = LIKE_TF32 if reference.runner.emulates_tf32 else dtype
         if lost := self._comparison.evidence.quantisation(key, self._grad):
             stored = math.hypot(stored, lost.rms)
         return ask_repeatable(self._draws[key], stored, dtype, allow_for_chance=chance)

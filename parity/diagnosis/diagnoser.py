@@ -41,7 +41,8 @@ class Diagnoser:
     def diagnose(self, checked: Checked) -> CaseReport:
         """The report with its diagnosis. Raises nothing, and never changes the verdict."""
         pair, report, outcome = checked.pair, checked.report, checked.failure
-        if report.diagnosis:  # A server's check makes its own.
+        # A server's check makes its own.
+        if report.diagnosis or pair.candidate.progress.device_failed:
             return report
         if not outcome and not (pair.rule.budget and report.verdict == Verdict.PASS):
             return report

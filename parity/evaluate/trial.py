@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import torch
-
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import DETAILS, with_details
 from parity.comparison.rows import Comparison
@@ -16,6 +14,7 @@ from parity.evaluate.side_effects import overwritten, side_effects
 from parity.report.base import Verdict
 from parity.runners.memory import give_back_if_grown
 from parity.runners.result import Key
+from parity.runners.spread import is_unchanged
 
 
 def evaluate(pair: Pair, trial: Trial, *, closely: bool = True) -> Evaluation:
@@ -87,7 +86,4 @@ def _reference_has_state(pair: Pair, comparison: Comparison) -> bool:
     if pair.known_model or not pair.reference.abilities.modules:
         return False
     fresh = runs.runner.run(replace(runs.request(False), fresh=True)).outputs
-    return any(
-        name in fresh and not torch.allclose(tensor, fresh[name], equal_nan=True)
-        for name, tensor in runs.result(False).outputs.items()
-    )
+    return not is_unchanged(runs.runner, pair.example, runs.result(False).outputs, fresh)

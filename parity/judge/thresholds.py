@@ -185,6 +185,12 @@ OWN_NOISE_SHARE = 0.5**0.5
 # Two runs of one kernel that adds in a random order differ by a few rounding units. Values from
 # another call differ by their whole size.
 TWO_CALLS_UNITS, TWO_CALLS_SHARE = 32, 1e-3
+# Calls that show how far a side's own results differ; and the multiple of that which is no change,
+# as for any error of the reference's.
+SPREAD_CALLS, SPREAD_MULTIPLE = 3, 4.0
+# A widened run that is off by this share of a result, which the real run has to within the second,
+# has misread its arguments. A fault that was in both runs would be of one size in both.
+MISREAD_SHARE, REAL_RUN_SHARE = 0.25, 0.03
 
 # --- Training and dropout ---
 

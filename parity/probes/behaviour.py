@@ -20,6 +20,7 @@ from parity.runners.inputs import private_inputs
 from parity.runners.request import Request, call_once
 from parity.runners.result import Key
 from parity.runners.runner import Runner
+from parity.runners.spread import is_unchanged
 
 
 def movement(
@@ -71,7 +72,7 @@ def finding(probe: str, excess: float, passed: str, failed: str) -> Finding:
 def repeat(pair: Pair) -> Iterator[Finding]:
     first = pair.original.candidate.result(False).outputs
     expected = pair.original.reference.result(False).outputs
-    if movement(pair, expected, outputs_of(pair.reference, pair.example, pair.seed + 1))[0]:
+    if movement(pair, expected, outputs_of(pair.reference, pair.example, pair.seed + 1))[0] > 1:
         raise NotApplicable("the reference itself changes from call to call")
     excess, name = max(
         movement(pair, first, outputs_of(pair.candidate, pair.example, pair.seed + n))
@@ -104,7 +105,9 @@ def stale(pair: Pair) -> Iterator[Finding]:
     dense = pair.example.map(lambda _, t: t.contiguous() if t.layout == torch.strided else t)
     first = pair.original.candidate.result(False).outputs
     second = pair.candidate.run(Request(example=dense, call=twice)).outputs
-    same = [name for name, t in first.items() if name in second and identical(t, second[name])]
+    same = [
+        n for n, t in first.items() if is_unchanged(pair.candidate, pair.example, {n: t}, second)
+    ]
     stuck = [n for n in same if n in before and movement(pair, {n: before[n]}, changed)[0] > 2]
     yield finding(
         "stale-result",

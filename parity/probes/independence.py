@@ -14,6 +14,7 @@ from parity.comparison.trial import NotApplicable
 from parity.probes.behaviour import finding, movement, outputs_of
 from parity.probes.values import is_unbounded, other_values, scaled, with_data
 from parity.report.schema import Finding
+from parity.runners.spread import changed_elements
 
 # Larger, and an algorithm that is sound but spreads its rounding error, such as a convolution by
 # FFT, would move the other outputs past the precision limit.
@@ -63,7 +64,8 @@ def _leak(pair: Pair, region: Region) -> tuple[float, str]:
         second = after.get(name)
         if second is not None and second.shape == first.shape and first.ndim > 1:
             # Whole rows only: single elements stay the same by chance in 16 bits.
-            same = (first == second).all(-1, keepdim=True).expand(first.shape)
+            moved = changed_elements(pair.reference, pair.example, first, second)
+            same = ~moved.any(-1, keepdim=True).expand(first.shape)
             if same.any() and (pair.example.axes or any(_lines_up(w, same) for w in disturbed)):
                 still[name] = same
     if not still:

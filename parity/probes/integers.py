@@ -28,6 +28,7 @@ from parity.probes.validity import keep_order_of_lengths
 from parity.probes.values import other_values
 from parity.runners.example import Example
 from parity.runners.request import Request
+from parity.runners.spread import is_unchanged
 from parity.runners.torch.usage import Usage, watch
 
 # bfloat16 holds every integer up to 256, and float16 up to 2048. float16 and int16 end by 65536.
@@ -190,12 +191,12 @@ def _is_sentinel(pair: Pair, name: str) -> bool:
     """Whether the reference takes these integers as indices, and -1 otherwise than the last one."""
     tensors = pair.example.tensors()
 
-    def result(value: int) -> list[Tensor] | None:
+    def result(value: int) -> dict[str, Tensor] | None:
         with suppress(SideError):
             example = pair.example.with_values({name: _with_value(value, tensors[name])})
             watch(pair.reference, example, grad=False)  # It checks indices before a device does.
             found = pair.reference.run(Request(example=example)).tensors
-            return [tensor for tensor in found.values() if tensor is not None]
+            return {str(key): tensor for key, tensor in found.items() if tensor is not None}
         return None
 
     shapes = [t.shape for t in (*tensors.values(), *pair.reference.weights.values()) if t.ndim]
@@ -212,7 +213,9 @@ def _is_sentinel(pair: Pair, name: str) -> bool:
         return False
     bounds = [pair.usage.bounds[name]] if name in pair.usage.bounds else sorted(sizes)
     lasts = (result(size - 1) for size in bounds if size > int(tensors[name].max()))
-    return not any(all(map(identical, special, last)) for last in lasts if last is not None)
+    return not any(
+        is_unchanged(pair.reference, pair.example, special, last) for last in lasts if last
+    )
 
 
 def _empty_sample(pair: Pair, name: str) -> Change:

@@ -18,6 +18,7 @@ from parity.probes.mask_reading import Mask, read_masks
 from parity.probes.sizes.search import past_a_block
 from parity.runners.devices import generator
 from parity.runners.example import Example
+from parity.runners.spread import changed_elements
 
 
 def _positions(mask: Mask) -> Tensor:
@@ -84,7 +85,9 @@ def with_empty_row(pair: Pair, trial: Trial, example: Example) -> Trial:
     are compared only if the reference takes care to give zeros."""
     before, after = (outputs_of(pair.reference, each) for each in (trial.example, example))
     zeros = all(
-        t.shape == before[key].shape and not t[t != before[key]].any() for key, t in after.items()
+        t.shape == before[key].shape
+        and not t[changed_elements(pair.reference, pair.example, before[key], t)].any()
+        for key, t in after.items()
     )
     return replace(trial, example=example, values=zeros or not pair.usage.exponentiates)
 

@@ -15,11 +15,11 @@ from torch import Tensor
 from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.core.errors import SideError, SpecError, shown, unknown_name
-from parity.judge.statistics import identical
 from parity.probes.sizes.parameters import example_with, shrunk
 from parity.report.schema import Gap
 from parity.runners.request import Request
 from parity.runners.runner import Runner
+from parity.runners.spread import is_unchanged
 from parity.runners.torch.copying import Function
 from parity.runners.torch.internals import before_compiling
 from parity.runners.torch.signatures import parameters_of, reads_parameter, words_in
@@ -98,9 +98,8 @@ def _is_comparable(pair: Pair, name: str, value: Any) -> bool:
     with suppress(SideError):
         found = pair.reference.run(Request(example=pair.example.with_arguments({name: value})))
         before = pair.original.reference.result(False).outputs
-        same = found.outputs.keys() == before.keys() and all(
-            identical(tensor, before[key]) for key, tensor in found.outputs.items()
-        )
+        same = found.outputs.keys() == before.keys()
+        same = same and is_unchanged(pair.reference, pair.example, before, found.outputs)
         is_read = not same or type(value) is int
         is_read |= type(value) is bool and reads_parameter(pair.reference.plain, name)
         return is_read and not found.drew_random

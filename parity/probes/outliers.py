@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
-from parity.judge.statistics import identical, measure
+from parity.judge.statistics import measure
 from parity.probes.behaviour import finding, outputs_of
 from parity.probes.values import activation_inputs, with_data
 from parity.report.schema import Finding
+from parity.runners.spread import is_unchanged
 
 # Sun et al., "Massive Activations in Large Language Models", found from 1,000 to over 10,000.
 _OUTLIER = 1024.0
@@ -68,7 +70,8 @@ def low_scores(pair: Pair) -> Iterator[Trial | Finding]:
         )
         expected = [outputs_of(pair.reference, each) for each in (level, low)]
         names = [n for n, t in expected[0].items() if t.is_floating_point() and t.any()]
-        if not (names := [n for n in names if identical(expected[0][n], expected[1][n])]):
+        same = partial(is_unchanged, pair.reference, pair.example, second=expected[1])
+        if not (names := [n for n in names if same({n: expected[0][n]})]):
             continue
         found, label = (
             outputs_of(pair.candidate, low),

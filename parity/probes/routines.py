@@ -21,6 +21,7 @@ from parity.probes.values import other_values
 from parity.runners import tree
 from parity.runners.example import Example
 from parity.runners.inputs import private_inputs
+from parity.runners.torch.copying import holds_a_graph
 
 
 def trains_weights(pair: Pair) -> bool:
@@ -87,12 +88,14 @@ def _retained(module: nn.Module, call: Call, inputs: Example) -> Any:
 
 def routines(pair: Pair) -> Iterator[Routine]:
     other = other_values(pair.example, pair.seed)
-    yield Routine(
-        "another call before the result is used",
-        partial(_then_another, other),
-        "a later call overwrites the {} that it returned",
-        "a call between forward and backward changes the gradient of {}",
-    )
+    # A captured graph has one place for its result, and its callers know that.
+    if not (pair.candidate.abilities.modules and holds_a_graph(pair.candidate.instance().module)):
+        yield Routine(
+            "another call before the result is used",
+            partial(_then_another, other),
+            "a later call overwrites the {} that it returned",
+            "a call between forward and backward changes the gradient of {}",
+        )
     with suppress(NotApplicable, SideError):
         changes = [each for each in integers(pair) if each.aspects and not pair.known_model]
         for change in changes[:1]:
@@ -118,8 +121,6 @@ def disturbance(runs: Runs, routine: Routine) -> tuple[float, str]:
         return routine.run(module, partial(request.call, module), inputs)
 
     alone = runs.result(runs.grad).tensors
-    if not runs.runner.is_large:  # A gradient may be the side's own buffer.
-        alone = {key: t if t is None else t.clone() for key, t in alone.items()}
     followed = runs.runner.run(replace(request, call=within)).tensors
     share, worst = (
         max(TWO_CALLS_UNITS * rounding_unit(runs.runner.dtype), TWO_CALLS_SHARE),

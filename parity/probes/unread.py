@@ -8,9 +8,9 @@ from torch import Tensor
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
-from parity.judge.statistics import identical
 from parity.probes.behaviour import outputs_of
 from parity.probes.validity import read_as_given
+from parity.runners.spread import is_unchanged
 
 _CACHE = re.compile(r"cache|buffer|pool|pages|blocks", re.IGNORECASE)
 # In each format of one byte that has a NaN, but for the `fnuz` ones, which have it at 128.
@@ -40,7 +40,7 @@ def unread(pair: Pair) -> Iterator[Trial]:
         filled = {name: tensor.clone().masked_fill_(spare.to(tensor.device), fill)}
         # NumPy and kernels read without an operator.
         after = outputs_of(pair.reference, example.with_values(filled))
-        if all(key in after and identical(t, after[key]) for key, t in before.items()):
+        if is_unchanged(pair.reference, example, before, after):
             values |= filled
     if not values:
         raise NotApplicable("the reference reads all of its inputs")

@@ -74,6 +74,8 @@ class Progress:
     provisional: bool = False
     case: int = 0
     probe: str | None = None
+    #: What that probe's trial has changed.
+    trial: str = ""
     block: str | None = None
     first_verdict: str | None = None
     #: A check calls it with its unfinished `Outcome`.

@@ -35,10 +35,9 @@ class Perturbation(NamedTuple):
     rounding: the operators round as another sound implementation's might, and near ties may flip.
     rounding, ranks kept: the same, where a top-k or a sort is decided in float32.
     choices: only the near ties. constants: each constant and table is off by one rounding.
-    tf32: every float32 product is made in TF32.
     """
 
-    kind: Literal["rounding", "rounding, ranks kept", "choices", "constants", "tf32"]
+    kind: Literal["rounding", "rounding, ranks kept", "choices", "constants"]
     draw: int
     #: Whose rounding it is. Default: the job's.
     dtype: torch.dtype | None = None

@@ -15,6 +15,7 @@ from parity.core.errors import Crash, SideError, SpecError, Unsupported, is_cras
 from parity.judge.dtypes import dtype_name, float64_device
 from parity.report.progress import Progress
 from parity.report.schema import Environment
+from parity.runners.example import Example
 from parity.runners.request import Request, Weights, call_once
 from parity.runners.result import Result
 from parity.runners.torch.copying import distinct
@@ -95,6 +96,8 @@ class Runner(ABC):
     dropout: bool = True
     #: It runs without TF32, unless it turns that on itself.
     full_precision: bool = False
+    #: Its float32 products keep only TF32's bits, as those of the other side may.
+    emulates_tf32: bool = False
     #: Its config and options, for the report; and its overrides of the training check's optimiser.
     settings: dict[str, Any] = field(default_factory=dict)
     optimizer: Mapping[str, Any] = field(default_factory=dict)
@@ -108,6 +111,8 @@ class Runner(ABC):
     environment: Environment | None = None
     #: How many passes it has been asked for.
     passes: int = 0
+    #: How far two calls of it differ, once that has been measured. See `spread.py`.
+    spread: float | None = None
 
     @property
     @abstractmethod
@@ -147,6 +152,9 @@ class Runner(ABC):
     ) -> "Runner":
         """The same for another runner, whose plain module is like `plain`."""
         return function(self, *arguments)
+
+    def check_indices(self, example: Example) -> None:  # noqa: B027
+        """Raises `SideError` if the call would send its device an index that is out of range."""
 
     def forget(self) -> None:  # noqa: B027
         """Drop any state that earlier passes left, where that is possible."""

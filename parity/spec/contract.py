@@ -72,6 +72,9 @@ class Contract(Settings):
         description="Its arguments that receive the reference's results, in order. One that the "
         "reference lacks is allocated, and filled with NaN.",
     )
+    tf32: bool = Field(
+        default=False, description="Its float32 products are in TF32, as `tl.dot`'s are."
+    )
     quantizes: dict[str, Quantisation] = Field(
         default={},
         max_length=1000,

@@ -8,6 +8,7 @@ from parity.runners.example import Example
 from parity.runners.inputs import private_inputs
 from parity.runners.narrow_floats import decoded
 from parity.runners.request import Request
+from parity.runners.spread import is_unchanged
 from parity.runners.torch.memory_guard import NEW_TENSORS
 from parity.spec.contract import UPSTREAM
 
@@ -18,11 +19,8 @@ _GONE = 1 / 20
 def _gives_same(failure: Failure, first: Request, second: Request) -> bool:
     failure.clock.check()
     one, other = (failure.pair.candidate.run(request).tensors for request in (first, second))
-    return all(
-        identical(tensor, twin)
-        for key, tensor in one.items()
-        if tensor is not None and (twin := other.get(key)) is not None
-    )
+    found = [{str(key): t for key, t in each.items() if t is not None} for each in (one, other)]
+    return is_unchanged(failure.pair.candidate, failure.trial.example, found[0], found[1])
 
 
 def _stray_read(failure: Failure) -> str | None:

@@ -81,6 +81,14 @@ def held(value: object, seen: set[int]) -> Iterator[tuple[str, nn.Module | Tenso
                 yield from held(part, seen)
 
 
+def parts_within(value: object, seen: set[int]) -> Iterator[object]:
+    for _, part in parts_of(value):
+        if id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            yield from parts_within(part, seen)
+
+
 def holds(value: object) -> bool:
     return isinstance(value, nn.Module | Tensor) or any(True for _ in held(value, set()))
 

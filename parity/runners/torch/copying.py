@@ -14,7 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parity.runners.torch.closures import PLAIN, fill, functions_in, held, holds, shell
+from parity.runners.torch.closures import (
+    PLAIN,
+    fill,
+    functions_in,
+    held,
+    holds,
+    parts_within,
+    shell,
+)
 from parity.runners.torch.internals import CALL_OVERRIDE, REGISTERS, copy_hooks, tensor_registers
 
 _CONTAINERS = frozenset({dict, OrderedDict, set, list})
@@ -107,6 +115,17 @@ def is_plain(tensor: Tensor) -> bool:
     return ordinary and tensor.is_floating_point() and tensor.element_size() > 1
 
 
+def _is_graph(value: object) -> bool:
+    """Each accelerator names its own: `CUDAGraph`, `XPUGraph`, `NPUGraph`."""
+    return type(value).__name__.endswith("Graph") and hasattr(value, "replay")
+
+
+def holds_a_graph(module: nn.Module) -> bool:
+    """Whether it replays a captured graph, which works on the addresses that it was captured on."""
+    values = [value for child in modules_of(module) for _, value in _attributes(child)]
+    return any(_is_graph(part) for value in values for part in (value, *parts_within(value, set())))
+
+
 class Template:
     """A module that will be copied many times, and whose structure will not change."""
 
@@ -133,11 +152,15 @@ class Template:
         self._scripted = any(isinstance(c, torch.jit.ScriptModule) for c in self._children)
         #: Attributes that refuse to be copied, such as a runtime's session. Copies share them.
         self._shared: dict[int, Any] = {}
+        #: Copies then share all but its parameters, which the graph reads where they were.
+        self.is_captured = holds_a_graph(module)
 
     def copy(self, convert: Callable[[str, Tensor], Tensor]) -> nn.Module:
         """A copy in which each stored tensor's values are `convert(name, tensor)`."""
         tensors = {
-            id(tensor): _like(tensor, convert(name, tensor.detach()))
+            id(tensor): tensor
+            if self.is_captured and not isinstance(tensor, nn.Parameter)
+            else _like(tensor, convert(name, tensor.detach()))
             for name, tensor in self.tensors.items()
             if type(tensor) in (Tensor, nn.Parameter)
         }

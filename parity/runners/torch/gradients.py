@@ -43,7 +43,8 @@ def condensed(values: Tensor, group: int) -> Tensor:
 
 def take_gradient(tensor: Tensor) -> Tensor | None:
     gradient, tensor.grad = tensor.grad, None
-    return None if gradient is None else dense_and_real(gradient.detach())
+    # A copy, since a CUDA graph writes its next gradient to the same memory.
+    return None if gradient is None else dense_and_real(gradient.detach()).clone()
 
 
 class WeightGradients:

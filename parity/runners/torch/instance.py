@@ -19,6 +19,7 @@ from parity.runners.request import Perturbation, Request
 from parity.runners.result import Key, Result
 from parity.runners.runner import running
 from parity.runners.torch.autograd_graph import input_gradients, reaches_other_tensors
+from parity.runners.torch.autotuning import without_retuning
 from parity.runners.torch.calls import Invocation, intercepted
 from parity.runners.torch.choices import FlippedChoices
 from parity.runners.torch.constants import RoundedConstants
@@ -32,7 +33,7 @@ from parity.runners.torch.passed_inputs import PassedInputs
 from parity.runners.torch.patches import Patches, patched
 from parity.runners.torch.rounding import OtherRounding
 from parity.runners.torch.streaming import Stream
-from parity.runners.torch.tf32 import Tf32Products
+from parity.runners.torch.tf32 import LIKE_TF32, Tf32Products
 from parity.runners.torch.weights.links import pull
 from parity.runners.torch.weights.mapping import WeightMap, is_learnt, weights_of
 from parity.runners.torch.widening import Bfloat16Watcher, Widening
@@ -43,7 +44,6 @@ _PERTURBING: Mapping[str, tuple[Callable[[torch.dtype, int, int], DispatchMode],
     "rounding, ranks kept": (partial(FlippedChoices, wide_ranks=True), OtherRounding),
     "choices": (FlippedChoices,),
     "constants": (RoundedConstants,),
-    "tf32": (Tf32Products,),
 }
 
 
@@ -68,6 +68,7 @@ class Instance:
     is_large: bool = False
     full_precision: bool = False
     dropout: bool = True
+    emulates_tf32: bool = False
     #: It returns the arguments that it has written to, by `contract.outputs`.
     returns_arguments: bool = False
 
@@ -94,6 +95,7 @@ class Instance:
             switched(self.switches),
             in_widened_run() if self.dtype == torch.float32 else nullcontext(),
             patched(self.patches),
+            without_retuning() if self.dtype or self.progress.probe else nullcontext(),
             nullcontext() if self.dropout or self._is_compiled else WithoutDropout(),
         ):
             yield
@@ -102,6 +104,8 @@ class Instance:
         self, result: Result, keep_bfloat16: bool = False
     ) -> AbstractContextManager[None]:
         """A context in which the module computes in this instance's dtype."""
+        if self.dtype is None and self.emulates_tf32:
+            return Tf32Products().active()
         if self.dtype is None:
             return Bfloat16Watcher(result).active() if keep_bfloat16 else nullcontext()
         scores = self.role == "reference"
@@ -167,7 +171,7 @@ class Instance:
         with ExitStack() as stack:
             for mode in _PERTURBING[perturbation.kind] if perturbation else ():
                 assert perturbation is not None
-                dtype = perturbation.dtype or self.job_dtype
+                dtype = perturbation.dtype or (LIKE_TF32 if self.emulates_tf32 else self.job_dtype)
                 stack.enter_context(mode(dtype, self.seed, perturbation.draw).active())
             yield
 

@@ -19,8 +19,9 @@ _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empt
 _BEFORE, _LEAST_AFTER, _MOST_AFTER = 256, 1024, 2**18
 # A kernel with no mask overruns by less than one block of rows, and few blocks are larger.
 _BLOCK = 128
-# Margins are kept until the pass ends, so only this many of them are.
-_MOST_KEPT = 256
+# Margins are kept until the pass ends, each with its whole tensor, so only this many are. Triton
+# allocates 256 MB for each configuration that it times.
+_MOST_KEPT, _MOST_KEPT_BYTES = 256, 2**27
 #: In `zeroed`, every tensor that the side makes without filling it.
 NEW_TENSORS = "new tensors"
 
@@ -41,7 +42,7 @@ class MemoryGuard(DispatchMode):
     def __init__(self, zeroed: Collection[str] = ()) -> None:
         """The tensors named in `zeroed` get zeros in the place of NaN."""
         super().__init__()
-        self._zeroed = zeroed
+        self._zeroed, self._kept_bytes = zeroed, 0
         self._margins: list[tuple[str, Tensor, float]] = []
 
     def _like(self, name: str, tensor: Tensor, before: int, *, zeroed: bool) -> Tensor:
@@ -50,7 +51,7 @@ class MemoryGuard(DispatchMode):
         extent = _extent(tensor)
         after = min(_LEAST_AFTER + _BLOCK * max(tensor.stride()[-2:], default=0), _MOST_AFTER)
         whole = tensor.new_full((before + extent + after,), fill)
-        if len(self._margins) < 2 * _MOST_KEPT:
+        if len(self._margins) < 2 * _MOST_KEPT and self._kept_bytes <= _MOST_KEPT_BYTES:
             self._margins += [(name, whole[:before], fill), (name, whole[-after:], fill)]
         # Not a view, since autograd restricts what may be done to one.
         inner = tensor.new_empty(0)
@@ -67,6 +68,7 @@ class MemoryGuard(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket.__name__ in _UNINITIALISED and _can_enclose(result):
+            self._kept_bytes += result.nbytes
             name = f"a new tensor of shape {list(result.shape)}"
             # No margin before it: autograd relies on a new tensor starting its storage.
             return self._like(name, result, 0, zeroed=NEW_TENSORS in self._zeroed)

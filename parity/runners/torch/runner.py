@@ -1,25 +1,29 @@
 """The runners for a torch module in this process. `built.py` has the one for a spec's side."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from parity.core.errors import Raised, SideError, Unsupported, describe, is_out_of_memory
 from parity.judge.dtypes import float64_device
 from parity.runners.devices import current_device, seed_generators
-from parity.runners.example import cast
+from parity.runners.example import Example, cast
 from parity.runners.instructions import noting_instructions
 from parity.runners.isolation import Switches, switched
+from parity.runners.memory import give_back
 from parity.runners.request import Request, Weights
 from parity.runners.result import Result
 from parity.runners.runner import Abilities, Runner, running
 from parity.runners.torch.copying import Template, is_plain, private_copy, set_mode
 from parity.runners.torch.dropout import zero_rates
+from parity.runners.torch.indices import IndexCheck
 from parity.runners.torch.instance import Instance
 from parity.runners.torch.patches import Patches
 from parity.runners.torch.result_arguments import ResultArguments
@@ -28,6 +32,9 @@ from parity.runners.torch.weights.links import push
 from parity.runners.torch.weights.mapping import WeightMap, weights_of
 from parity.runners.tracing import Trace, traced
 
+_NO_OPERATOR = re.compile(
+    r"NotImplementedError|not (implemented|supported)|(doesn't|does not) support"
+)
 _ByDtype = dict[torch.dtype | None, Instance]
 
 
@@ -54,8 +61,37 @@ class TorchRunner(Runner):
     def _make(self, wanted: Wanted) -> tuple[nn.Module, WeightMap]: ...
 
     def _run(self, request: Request) -> Result:
+        if not request.module:
+            self.check_indices(request.example)
+        try:
+            return self._run_in_place(request)
+        except Raised as error:
+            lacking = is_out_of_memory(error.cause) or _NO_OPERATOR.search(describe(error))
+            if (
+                not lacking
+                or request.dtype is None
+                or self.device.type == "cpu"
+                or self.placement.oracle_on_host
+            ):
+                raise
+            if self.role != "reference":  # Its kernels are the device's, so it is only not widened.
+                raise SideError(self.role, error.stage, Unsupported(describe(error))) from None
+        self.placement = replace(self.placement, oracle_on_host=True)
+        self.forget()
+        give_back()
+        return self._run_in_place(request)
+
+    def _run_in_place(self, request: Request) -> Result:
         instance = self.instance(request.dtype, request.weights, fresh=request.fresh, streamed=True)
         return self.run_on(instance, request)
+
+    @cached_property
+    def _index_check(self) -> IndexCheck:
+        return IndexCheck(self)
+
+    def check_indices(self, example: Example) -> None:
+        if self.role == "reference" and self.device.type != "cpu":
+            self._index_check.check(example)
 
     def run_on(self, instance: Instance, request: Request) -> Result:
         if self.contract.outputs and not request.module:
@@ -153,6 +189,7 @@ class TorchRunner(Runner):
             is_large=self.is_large or self.part_of_large,
             full_precision=self.full_precision,
             dropout=self.dropout,
+            emulates_tf32=self.emulates_tf32,
             returns_arguments=bool(self.contract.outputs),
         )
 
@@ -179,7 +216,15 @@ class ModuleRunner(TorchRunner):
 
     @property
     def abilities(self) -> Abilities:
-        return Abilities(gradients=True, float64=True, rebuilds=False, function=True, modules=True)
+        free = not self._source.is_captured
+        return Abilities(
+            gradients=True,
+            float64=free,
+            new_weights=free,
+            rebuilds=False,
+            function=True,
+            modules=True,
+        )
 
     @cached_property
     def _source(self) -> Template:

@@ -1,13 +1,17 @@
 """TF32 on any device: float32 products whose operands keep 10 bits of their 23."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parity.runners.torch.internals import DispatchMode
 
-UNIT = 2.0**-11
+#: It keeps as many bits.
+LIKE_TF32 = torch.float16
 _DROPPED = 2**13
 # The positions of each product's two operands.
 _OPERANDS = {
@@ -23,13 +27,19 @@ def as_tf32(tensor: Tensor, *, nearest: bool = True) -> Tensor:
 
 
 class Tf32Products(DispatchMode):
-    def __init__(self, *_: object) -> None:
-        super().__init__()
+    """It truncates, which errs more than rounding does. Attention is computed step by step."""
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with sdpa_kernel(SDPBackend.MATH), super().active():
+            yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = _OPERANDS.get(func.overloadpacket.__name__, ())
         args = [
-            as_tf32(value) if at in operands and value.dtype == torch.float32 else value
+            as_tf32(value, nearest=False)
+            if at in operands and value.dtype == torch.float32
+            else value
             for at, value in enumerate(args)
         ]
         return func(*args, **(kwargs or {}))

@@ -215,6 +215,7 @@ def call_with_constants(changes: Mapping[float, float], module: Any, inputs: Exa
 
 def watch(runner: Runner, example: Example, *, grad: bool) -> Usage:
     """One pass of a new copy. With `grad`, fused layers show their parts. Raises `SideError`."""
+    runner.check_indices(example)
     instance, watcher = runner.instance(fresh=True), _Watcher()
 
     def call(module: nn.Module, inputs: Example) -> Any:

@@ -24,13 +24,14 @@ def test_the_candidate_is_never_called_in_another_dtype():
     assert seen == {torch.float16}
 
 
-def test_a_kernel_that_misreads_another_dtype_fails_with_the_line_to_add(compare):
+def test_a_kernel_that_misreads_another_dtype_is_judged_in_its_own(compare):
     def kernel(x):
         return F.silu(x if x.dtype == torch.float16 else x.flip(-1))
 
     sides = F.silu, kernel, torch.randn(8, 32).half()
-    assert "`contract: {dtypes: [float16]}`" in compare(*sides).cases[0].notes[-1]
-    assert compare(*sides, contract={"dtypes": ["float16"]}).verdict == "pass"
+    coverage = parity.assert_parity(*sides).cases[0].coverage
+    assert "misread" in coverage.not_checked["logic below rounding"]
+    assert compare(F.gelu, *sides[1:]).verdict == "fail"
 
 
 @pytest.mark.parametrize(

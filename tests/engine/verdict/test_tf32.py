@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import parity
+from parity.runners.torch.tf32 import as_tf32
 from tests.engine.blocks import NoFloat64
+from tests.engine.search.planted import with_backward
 from tests.engine.verdict.models import native_code
 
 
@@ -69,6 +71,20 @@ def test_a_kernel_that_always_uses_tf32_fails_and_is_told_so():
     report = parity.compare(torch.matmul, kernel, (X[0], X[1].T), probes="none")
     assert report.verdict == "fail"
     assert "TF32" in report.summary
+    assert "contract: {tf32: true}" in " ".join(report.cases[0].notes)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "fail")])
+def test_the_contract_allows_tf32_in_a_kernel_and_still_checks_its_gradients(
+    compare, factor, verdict
+):
+    def product(a, b):
+        assert a.dtype == torch.float32
+        return as_tf32(a, nearest=False) @ as_tf32(b, nearest=False)
+
+    kernel = with_backward(product, lambda up, a, b: (product(up, b.T) * factor, product(a.T, up)))
+    report = compare(torch.mm, kernel, (X[0], X[1].T), contract={"tf32": True})
+    assert report.verdict == verdict, report.summary
 
 
 def test_a_candidate_that_turns_tf32_on_is_told_so(tmp_path):
