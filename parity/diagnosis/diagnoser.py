@@ -47,7 +47,8 @@ class Diagnoser:
             found = with_cause(pair, report.diagnosis, Clock(CASE_SECONDS / 3))
             found = found.model_copy(update={"seconds": round(time.perf_counter() - start, 3)})
             return summarised(report.model_copy(update={"diagnosis": found}))
-        if report.diagnosis or report.dump:  # A server's check makes its own.
+        # A server's check makes its own.
+        if report.diagnosis or report.dump or pair.candidate.progress.device_failed:
             return report
         if not outcome and not (pair.rule.budget and report.verdict == Verdict.PASS):
             return report
