@@ -66,7 +66,7 @@ def demand_of(
     """`module` may be on the meta device."""
     weights = list(module.parameters())
     data = next((example.tensors()[name] for name in example.data), torch.empty(0))
-    rows = data.numel() // (data.shape[-1] if data.is_floating_point() and data.numel() else 1)
+    rows = data.numel() // (data.shape[-1] if data.is_floating_point() and data.numel() > 1 else 1)
     return Demand(
         weights=sum(weight.numel() for weight in weights),
         largest=max((weight.numel() for weight in weights), default=0),

@@ -52,7 +52,9 @@ def _zeroed(label: str, trigger: str, zero: Callable[[Tensor], Tensor]) -> Chang
 def zeros(pair: Pair) -> Iterator[Change]:
     yield _zeroed("rows and blocks of zeros", "when a row or a block is all zeros", _with_zeros)
     if not pair.known_model and not pair.reference.is_large:
-        yield _zeroed("all zeros", "when the inputs are all zeros", torch.zeros_like)
+        # In a trial of its own, since it would hide what any other change does.
+        every = _zeroed("all zeros", "when the inputs are all zeros", torch.zeros_like)
+        yield replace(every, aspects=frozenset())
 
 
 def ties(pair: Pair) -> Iterator[Change]:

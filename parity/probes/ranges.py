@@ -55,7 +55,7 @@ class _Watcher(DispatchMode):
         super().__init__()
         self.ranges = ValueRanges()
         self._squares: Tensor | None = None
-        self._squared = 0.0
+        self._squared = self._peak = 0.0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -74,6 +74,10 @@ class _Watcher(DispatchMode):
             ranges.fused_norm = max(ranges.fused_norm, float(first.abs().max()))
         elif name in _SOFTMAXES:  # The least values may be a mask.
             ranges.softmax = max(ranges.softmax, float(first.max()))
+        elif name in ("amax", "max"):
+            self._peak = float(first.max())
+        elif name == "exp":  # A softmax that is written by hand takes the maximum off first.
+            ranges.softmax, self._peak = max(ranges.softmax, self._peak), 0.0
         elif name in _EXPONENTIALS:
             ranges.exponential = max(ranges.exponential, float(first.max()))
         elif name in _PRODUCTS and result.numel():

@@ -4,7 +4,7 @@ another kernel that torch cannot see."""
 import dis
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -24,6 +24,17 @@ def is_users(frame: FrameType) -> bool:
     """Not the code of torch, Python or parity, whose paths depend on what else has happened."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     return package not in _RUNTIMES and not package.startswith("namedtuple_")
+
+
+@contextmanager
+def profiled(on_event: Callable[[FrameType, str, Any], object]) -> Iterator[None]:
+    """Tells of each call of a function, and each return."""
+    before = sys.getprofile()
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
 
 
 @lru_cache(maxsize=4096)

@@ -1,7 +1,6 @@
 """What a trial would cost at another size, from how the cost grew between two that were run."""
 
 import math
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from parity.comparison.pair import Pair
 from parity.core.errors import SideError
 from parity.runners.example import Example
+from parity.runners.instructions import profiled
 from parity.runners.request import Request, call_once
 from parity.runners.runner import Runner
 from parity.runners.torch.usage import Usage
@@ -44,12 +44,8 @@ def _python_calls(side: Runner, example: Example) -> int:
         count += event in ("call", "c_call")
 
     def call(module: Any, inputs: Example) -> Any:
-        before = sys.getprofile()
-        sys.setprofile(seen)
-        try:
+        with profiled(seen):
             return call_once(module, inputs)
-        finally:
-            sys.setprofile(before)
 
     side.run(Request(example=example, call=call, guarded=True))
     return count

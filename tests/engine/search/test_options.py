@@ -155,3 +155,27 @@ def test_a_string_that_the_reference_names_and_a_number_that_was_given():
 
     for make in (ignoring_kind, ignoring_gain):
         found_by("options", reference, make, (randn(4, 8), 1.0), diagnose=False)
+
+
+def test_an_optional_tensor_that_was_given_is_left_out():
+    def make(wrong):
+        return lambda x, gate=None: x * gate if gate is not None else x * (2 if wrong else 1)
+
+    args = randn(4, 8), randn(4, 8, seed=1)
+    case = found_by("options", make(False), make, args, diagnose=False)
+    assert case.trigger == "with gate=None"
+
+
+def test_a_softmax_written_by_hand_is_taken_past_the_range_of_exp():
+    def make(wrong):
+        def normalised(x):
+            weights = (x - (0 if wrong else x.amax(-1, keepdim=True).detach())).exp()
+            return weights / weights.sum(-1, keepdim=True)
+
+        return normalised
+
+    found_by("exp-range", make(False), make, (randn(4, 8),), probes=["exp-range"], diagnose=False)
+
+
+def test_a_first_argument_that_is_one_number():
+    parity.assert_parity(torch.mul, lambda gain, x: x * gain, (torch.tensor(2.5), randn(4, 8)))

@@ -61,7 +61,7 @@ def _distance(weight: Tensor, original: Tensor) -> float:
     if weight.shape != original.shape:
         return torch.inf
     original = original.detach().float().cpu()
-    return float((weight.float().cpu() - original).norm() / original.norm())
+    return float((weight.detach().float().cpu() - original).norm() / original.norm())
 
 
 def stated_formats(side: Runner) -> dict[str, dict[str, Any] | None]:
