@@ -192,7 +192,7 @@ class EvidenceCollector:
 
     @cached_property
     def scales(self) -> GradientScales:
-        return GradientScales(self.reference.oracle(True).tensors)
+        return GradientScales(self.reference.oracle(self.candidate.grad).tensors)
 
     def judge(self, sample: Sample, grad: bool, scale: float = 1.0) -> TensorRow:
         """The verdict on `sample`, in which the candidate's values are `scale` times its own."""

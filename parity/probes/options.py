@@ -119,7 +119,7 @@ def _other_values(parameter: inspect.Parameter, default: Any, takers: list[CodeT
         listed = [each for each in typing.get_args(parameter.annotation) if isinstance(each, str)]
         constants = (leaf for each in takers for _, leaf in tree.leaves(each.co_consts))
         words = list(dict.fromkeys(c for c in constants if isinstance(c, str) and c.isidentifier()))
-        known = listed or (_REDUCTIONS if default in _REDUCTIONS else words)
+        known = listed or dict.fromkeys([*words, *(_REDUCTIONS if default in _REDUCTIONS else ())])
         return [each for each in known if each != default]
     if default is None and "Tensor" not in annotation:
         return [0.1] if "float" in annotation else [2] if "int" in annotation else []

@@ -144,14 +144,14 @@ def test_an_index_of_zero_that_is_taken_for_padding():
 
 
 def test_a_string_that_the_reference_names_and_a_number_that_was_given():
-    def reference(x, gain, kind="erf"):
+    def reference(x, gain, kind="none"):
         return F.gelu(x, approximate="tanh" if kind == "fast" else "none") * gain
 
     def ignoring_kind(wrong):
-        return lambda x, gain, kind="erf": reference(x, gain, "erf" if wrong else kind)
+        return lambda x, gain, kind="none": reference(x, gain, "none" if wrong else kind)
 
     def ignoring_gain(wrong):
-        return lambda x, gain, kind="erf": reference(x, 1.0 if wrong else gain, kind)
+        return lambda x, gain, kind="none": reference(x, 1.0 if wrong else gain, kind)
 
     for make in (ignoring_kind, ignoring_gain):
         found_by("options", reference, make, (randn(4, 8), 1.0), diagnose=False)

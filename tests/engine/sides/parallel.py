@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import parity
 from examples.ranks.parallel import SumInBackward, SumInForward, mesh_of, shard, summed
 from parity.diagnosis import steps
+from tests.engine.blocks import twin
 
 
 class Mlp(nn.Module):
@@ -163,7 +164,7 @@ def main(rank, folder):
             found[f"{name}, finished"] = report.cases[0].model_dump(mode="json")
             found[f"{name}, finished"]["unchanged"] = unchanged
     if rank == 0:  # Nothing here communicates, so it must not wait for the other rank.
-        found["alone"] = parity.compare(reference, Model(), X, probes="none").verdict
+        found["alone"] = parity.compare(reference, twin(reference), X, probes="none").verdict
     Path(folder, f"{rank}.json").write_text(json.dumps(found))
     dist.barrier()
     dist.destroy_process_group()
