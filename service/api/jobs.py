@@ -14,6 +14,7 @@ from parity.spec.reader import MAX_BYTES
 from ..context import Service
 from ..errors import ApiError
 from ..jobs import attachments, lifecycle, queries
+from ..jobs.data_files import code_among, data_as_uploads
 from ..jobs.needs import Label, Needs, VersionRange
 from ..jobs.progress import get_progress
 from ..jobs.submission import Submission, submit
@@ -107,9 +108,9 @@ async def submit_job(
         body = await read_body(request, MAX_BYTES, "a spec")
 
     def accept() -> Job:
-        if attached:
-            check_may_attach(service, caller)
         specs, cases = specs_in(body, content_type)
+        if code_among(attachments.checked_names(f.name for f in attached), cases):
+            check_may_attach(service, caller)
         if query.callback is not None:
             check_callback(query.callback)
         submission = Submission(
@@ -122,7 +123,7 @@ async def submit_job(
             submitter=caller.name,
             callback=query.callback,
         )
-        return submit(service, submission)
+        return submit(service, data_as_uploads(submission))
 
     job = await request.app.state.waiters.wait(request, await run_in_threadpool(accept), query.wait)
     response = await run_in_threadpool(_detail, service, job)

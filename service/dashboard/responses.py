@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Annotated, Any
 from urllib.parse import parse_qsl, urlencode
@@ -20,8 +21,13 @@ from parity.spec.reader import MAX_BYTES
 
 from ..access.scopes import Scope
 from ..access.tokens import Caller
+from ..context import Service
 from ..errors import ApiError
 from ..jobs.planning import digest
+from ..jobs.queries import select_job
+from ..jobs.submission import Submission, submit
+from ..store.records import Job
+from ..store.tables import jobs
 from ..web.multipart import MAX_FIELDS, read_multipart
 from ..web.problems import ProblemDetails, as_problem
 from ..web.requests import StrictQuery, read_body
@@ -138,6 +144,12 @@ async def _read_form(request: Request) -> MultiDict:
 PostedForm = Annotated[MultiDict, Depends(_read_form)]
 
 
-def form_key(posted: MultiDict, content: object) -> str | None:
-    """An idempotency key, the same for as long as the page and what it submits are."""
-    return digest([posted["once"], content]) if posted.get("once") else None
+def submit_form(service: Service, posted: MultiDict, submission: Submission) -> Job:
+    """A form that is sent twice starts one job. Once that has ended, the form starts another: Back
+    brings the same page again."""
+    key = posted.get("once") and digest([posted["once"], submission.fingerprint])
+    with service.database.read() as connection:
+        ended = jobs.c.finished_at.is_not(None)
+        while key and (earlier := select_job(connection, jobs.c.idempotency_key == key, ended)):
+            key = digest([key, earlier.id])
+    return submit(service, replace(submission, idempotency_key=key or None))

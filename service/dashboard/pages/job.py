@@ -18,8 +18,9 @@ from ...forges import approval
 from ...jobs import attachments, lifecycle
 from ...jobs import queries as stored
 from ...jobs.baseline import compare_with_baseline
+from ...jobs.data_files import describe_files, uploads_in
 from ...jobs.progress import get_progress
-from ...jobs.submission import Submission, submit
+from ...jobs.submission import Submission
 from ...store.records import Job, State, Tags
 from ...web.guard import CurrentService, Reader, Submitter, check_may_attach
 from .. import queries
@@ -28,12 +29,12 @@ from ..links import ServedLinks
 from ..responses import (
     PageQuery,
     PostedForm,
-    form_key,
     page,
     page_router,
     public_address,
     redirect,
     root,
+    submit_form,
 )
 from ..views.cases import headline_case, worst_first
 from ..views.log import last_lines
@@ -64,12 +65,15 @@ def job_page(
         listed = matching[(query.page - 1) * _CASES :][:_CASES]
         first = headline_case(rows) if job.state.final else None
         spec, environment = queries.setup_of(connection, job.id)
+        submitted = stored.get_specs(connection, job.id)
+        attached = attachments.get_files(connection, job.id)
         values.update(
             case=first and stored.get_case(connection, job.id, first.index),
             comparison=compare_with_baseline(connection, job) if job.verdict else None,
             measured=queries.measurements(connection, job.id, [row.index for row in listed]),
-            submitted=stored.get_specs(connection, job.id),
-            attached=attachments.get_files(connection, job.id),
+            submitted=submitted,
+            sandboxed=bool(attached),
+            attached=describe_files(connection, {**uploads_in(connection, submitted), **attached}),
         )
     return page(
         request,
@@ -139,10 +143,9 @@ def run_again(
             tags=Tags.model_validate(job.model_dump()),
             needs=needs,
             files=files,
-            idempotency_key=form_key(posted, id),
             submitter=caller.name,
         )
-        again = submit(service, submission)
+        again = submit_form(service, posted, submission)
     return redirect(request, f"/jobs/{again.id}")
 
 

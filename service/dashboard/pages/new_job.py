@@ -1,6 +1,6 @@
 """Submitting a job: from a form that is built from the model's schema, or as pasted YAML."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple
@@ -10,6 +10,7 @@ from pydantic import Field
 from starlette.datastructures import MultiDict
 
 from parity.core.errors import Problem, SpecError, unknown_name
+from parity.spec.cases import Case
 from parity.spec.loading import checked_specs
 from parity.spec.reader import read_documents
 
@@ -19,20 +20,20 @@ from ...catalog import ModelEntry, describe_models
 from ...context import Service
 from ...errors import ApiError
 from ...jobs import queries as stored
-from ...jobs.attachments import Files, checked_names, get_files, store_files
-from ...jobs.submission import Outlook, Submission, check_specs, submit
-from ...web.guard import CurrentService, Reader, Submitter, check_may_attach
-from ...web.multipart import File
+from ...jobs.attachments import Files, get_files
+from ...jobs.data_files import data_as_uploads, describe_files, uploads_as_files
+from ...jobs.submission import Outlook, Submission, check_specs
+from ...web.guard import CurrentService, Reader, Submitter
+from .. import form_files
 from ..examples import EXAMPLES
 from ..responses import (
-    FILES,
     PageQuery,
     PostedForm,
-    form_key,
     page,
     page_router,
     public_address,
     redirect,
+    submit_form,
 )
 from ..templating import as_yaml
 from ..views import form
@@ -63,6 +64,8 @@ class Draft:
     outlook: Outlook
     #: Attached to pasted YAML.
     files: Files
+    #: Whether those in the chooser were refused, and so are not among `files`.
+    files_refused: bool = False
 
 
 class Checked(NamedTuple):
@@ -76,36 +79,41 @@ def _models() -> dict[str, ModelEntry]:
     return {model.name: model for model in describe_models()}
 
 
+def _may_send_code(service: Service, caller: Caller) -> bool:
+    return service.settings.run_uploads and caller.scope.allows(Scope.CODE)
+
+
 def _problems(
-    service: Service, body: str | Mapping[str, Any], files: Files | None = None
+    service: Service, caller: Caller, body: str | Mapping[str, Any], files: Files
 ) -> Checked:
+    cases: Sequence[Case] = ()
     try:
         specs, cases = checked_specs(read_documents(body) if isinstance(body, str) else [body])
-        submission = Submission(specs=specs, cases=cases, files=files or {})
+        form_files.check_code_is_allowed(service, caller, files, cases)
+        submission = data_as_uploads(Submission(specs=specs, cases=cases, files=files))
         return Checked(submission, [], check_specs(service, submission))
     except SpecError as error:
-        return Checked(None, list(error.problems), Outlook())
-
-
-def _attached(service: Service, caller: Caller, posted: MultiDict) -> Files:
-    """New files are stored at once, and the form then carries their ids: a browser forgets the
-    chosen files when the form comes back with an error."""
-    kept = dict(each.rpartition(" ")[::2] for each in posted.getlist("attached"))
-    new = [(each.name, each.content) for each in posted.getlist(FILES) if isinstance(each, File)]
-    if kept or new:
-        check_may_attach(service, caller)
-    files = {**kept, **store_files(service, new)}
-    return dict(zip(checked_names(files), files.values(), strict=True))
+        where = "below" if isinstance(body, str) else 'after "Edit as YAML"'
+        problems = form_files.pointing_to_chooser(
+            error.problems,
+            cases,
+            files,
+            code=_may_send_code(service, caller),
+            where=f'under "Attached files", {where}',
+        )
+        return Checked(None, problems, Outlook())
 
 
 def _yaml_draft(service: Service, caller: Caller, posted: MultiDict) -> Draft:
     text = posted.get("spec", "").replace("\r\n", "\n")
+    files: Files = {}
     try:
-        files = _attached(service, caller, posted)
-    except (ApiError, SpecError) as error:
-        problem = Problem("", getattr(error, "detail", str(error)))
-        return Draft(posted, None, [], text, None, [problem], Outlook(), {})
-    return Draft(posted, None, [], text, *_problems(service, text, files), files)
+        files = form_files.listed_files(posted)
+        files = form_files.with_chosen(service, caller, posted, files)
+    except SpecError as error:
+        problems = list(error.problems)
+        return Draft(posted, None, [], text, None, problems, Outlook(), files, files_refused=True)
+    return Draft(posted, None, [], text, *_problems(service, caller, text, files), files)
 
 
 def _draft(service: Service, caller: Caller, posted: MultiDict) -> Draft:
@@ -117,7 +125,7 @@ def _draft(service: Service, caller: Caller, posted: MultiDict) -> Draft:
     fields = [each for section in sections for each in section.fields]
     names, values = [each.name for each in fields], {key: posted.getlist(key) for key in posted}
     body, problems = form.read_spec(model, fields, values)
-    submission, _, outlook = checked = _problems(service, body)
+    submission, _, outlook = checked = _problems(service, caller, body, {})
     problems += checked.problems
     # A check stops at its first problems. Without the fields that have them, it finds the next.
     while checked.problems:
@@ -130,7 +138,7 @@ def _draft(service: Service, caller: Caller, posted: MultiDict) -> Draft:
         if not wrong & values.keys():
             break
         values = {key: texts for key, texts in values.items() if key not in wrong}
-        checked = _problems(service, form.read_spec(model, fields, values)[0])
+        checked = _problems(service, caller, form.read_spec(model, fields, values)[0], {})
     return Draft(
         posted, model, sections, body, submission, list(dict.fromkeys(problems)), outlook, {}
     )
@@ -140,6 +148,9 @@ def _show(
     request: Request, caller: Caller, draft: Draft, problems: list[Problem], status: int = 200
 ) -> Response:
     names = [each.name for section in draft.sections for each in section.fields]
+    service: Service = request.app.state.service
+    with service.database.read() as connection:
+        attached = describe_files(connection, draft.files)
     return page(
         request,
         caller,
@@ -151,8 +162,8 @@ def _show(
         errors=form.place_problems(problems, names),
         refused=status != 200,
         posted=request.method == "POST",
-        may_attach=request.app.state.service.settings.run_uploads
-        and caller.scope.allows(Scope.CODE),
+        attached=attached,
+        may_send_code=_may_send_code(service, caller),
         command=form.curl(
             public_address(request), draft.body, draft.files, token=bool(caller.name)
         ),
@@ -165,16 +176,16 @@ def new_job_page(
 ) -> Response:
     files: Files = {}
     if query.job is not None:
-        start = {"spec": as_yaml(_earlier_spec(service, query.job, query.smallest))}
+        spec = _earlier_spec(service, query.job, query.smallest)
         with service.database.read() as connection:
             files = get_files(connection, stored.find_job(connection, query.job).id)
+            spec, files = uploads_as_files(connection, spec, files)
+        start = {"spec": as_yaml(spec)}
     elif query.example:
         start = {"spec": next(each.text for each in EXAMPLES if each.verdict == query.example)}
     else:
         start = {} if query.yaml else {"model": query.model or next(iter(_models()))}
-    posted = MultiDict(
-        [*start.items(), *(("attached", f"{name} {id}") for name, id in files.items())]
-    )
+    posted = MultiDict([*start.items(), *form_files.as_fields(files)])
     return _show(request, caller, _draft(service, caller, posted), [])
 
 
@@ -226,8 +237,7 @@ def run(
     if draft.problems or draft.submission is None:
         return _show(request, caller, draft, draft.problems, 422)
     try:
-        key = form_key(posted, draft.submission.fingerprint)
-        job = submit(service, replace(draft.submission, submitter=caller.name, idempotency_key=key))
+        job = submit_form(service, posted, replace(draft.submission, submitter=caller.name))
     except SpecError as error:
         return _show(request, caller, draft, list(error.problems), 422)
     except ApiError as error:  # Shown in the form, so that what was typed is not lost.

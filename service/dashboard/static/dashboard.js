@@ -35,10 +35,6 @@ async function copy(button) {
 
 document.addEventListener("click", (event) => {
   const { target } = event;
-  if (target.dataset.press) {
-    event.preventDefault();
-    document.getElementById(target.dataset.press).click();
-  }
   if (target.closest("[data-switch-theme]")) switchTheme();
   if (target.dataset.copy) copy(target);
   for (const menu of document.querySelectorAll(".menu[open]")) menu.open = menu.contains(target);
@@ -80,61 +76,6 @@ function startDownload() {
   link?.removeAttribute("data-start");
   link?.click();
 }
-
-// What is typed into the form is kept for this tab, to outlast another candidate, Back and signing in.
-const editor = () => document.querySelector("[data-draft]");
-const controls = (within) => [...within.querySelectorAll("[name]:not([type=hidden], [type=file], [name=attached], button)")];
-const keyOf = (control) => control.name + (control.type === "checkbox" ? ` ${control.value}` : "");
-const stateOf = (control) => (control.type === "checkbox" ? "checked" : "value");
-
-function draft(update) {
-  const key = `parity-draft-${editor().dataset.draft}`;
-  try {
-    if (update) sessionStorage.setItem(key, JSON.stringify(update));
-    return JSON.parse(sessionStorage.getItem(key)) ?? {};
-  } catch {
-    return {}; // Storage is switched off.
-  }
-}
-
-const typed = () => Object.fromEntries(controls(editor()).map((c) => [keyOf(c), c[stateOf(c)]]));
-
-function restore(within) {
-  const kept = draft();
-  const changed = controls(within).filter((c) => (kept[keyOf(c)] ?? c[stateOf(c)]) !== c[stateOf(c)]);
-  for (const control of changed) control[stateOf(control)] = kept[keyOf(control)];
-  // One event is enough to have the form checked again.
-  changed[0]?.dispatchEvent(new Event("input", { bubbles: true }));
-}
-
-document.addEventListener("input", ({ target, isTrusted }) => {
-  if (target.closest("[data-draft]") && (isTrusted || target.matches("select"))) {
-    draft({ ...draft(), [keyOf(target)]: target[stateOf(target)] });
-  }
-});
-
-addEventListener("pageshow", () => {
-  if (!editor()) return;
-  const kind = editor().dataset.draft;
-  const filled = editor().dataset.posted || /[?&](job|example)=/.test(location.search);
-  const returning = performance.getEntriesByType("navigation")[0].type !== "navigate";
-  const fromEditor = !filled && /\/new([?/]|$)/.test(document.referrer);
-  // A posted form has an address that cannot be opened again.
-  const address = new URLSearchParams(kind === "yaml" ? { yaml: 1 } : { model: kind });
-  if (editor().dataset.posted) history.replaceState(null, "", `${editor().getAttribute("action")}?${address}`);
-  if (!returning && !fromEditor && !document.referrer.includes("/sign-in")) return draft(typed());
-  restore(editor());
-  const side = controls(editor()).find((c) => c.name.endsWith(".name") && c.value);
-  side?.dispatchEvent(new Event("change", { bubbles: true }));
-});
-
-document.addEventListener("htmx:oobAfterSwap", ({ detail }) => {
-  // The chosen files are stored by now, and listed.
-  const chooser = detail.target.id === "attached" && document.getElementById("field-file");
-  const listed = chooser && [...document.querySelectorAll("#attached label")].map((each) => each.textContent.trim());
-  if (chooser && [...chooser.files].every((file) => listed.includes(file.name))) chooser.value = "";
-  if (detail.target.id === "options") restore(document.getElementById("options"));
-});
 
 document.addEventListener("submit", (event) => {
   const form = event.target;

@@ -114,7 +114,7 @@ def test_the_dashboard_takes_files_and_offers_to_accept_their_difference(shared,
         page.get_by_role("button", name="Download known.json").click()
     download.value.save_as(tmp_path / "known.json")
     page.get_by_role("link", name="Edit").click()
-    expect(page.get_by_label("kernel.py", exact=True)).to_be_checked()
+    expect(page.get_by_role("checkbox", name="kernel.py")).to_be_checked()
     page.get_by_label("Spec").fill(page.get_by_label("Spec").input_value() + "accepted: known.json")
     page.get_by_label("Attached files").set_input_files(tmp_path / "known.json")
     page.get_by_role("button", name="Run", exact=True).click()
