@@ -11,7 +11,7 @@ from parity import __version__
 from parity.spec.schema import Spec
 
 from .access.tokens import tokens_in_use
-from .api import jobs, models, operations, repro, uploads
+from .api import commits, jobs, models, operations, repro, uploads
 from .api.hooks import hooks_router
 from .api.metrics import TimeRequests, make_registry
 from .api.waiting import Waiters
@@ -50,7 +50,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.metrics = make_registry(service)
     add_handlers(app)
     app.add_middleware(TimeRequests, registry=app.state.metrics)
-    for part in (jobs, repro, uploads, models, operations):
+    for part in (jobs, commits, repro, uploads, models, operations):
         app.include_router(part.router)
     app.include_router(hooks_router(service))
     mount_dashboard(app, service)

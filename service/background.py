@@ -9,6 +9,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from .context import Service
 from .forges.deliveries import resume_deferred
 from .forges.statuses import send_statuses
+from .jobs.history import standings
 from .logs import log
 from .notify.callbacks import send_callbacks
 from .settings import WebhookSettings
@@ -26,6 +27,7 @@ def start_webhook_tasks(
     # Separate threads, so that a slow receiver of callbacks cannot delay a commit's status.
     repeat(0.5, stopped, lambda: send_statuses(service))
     repeat(0.5, stopped, lambda: send_callbacks(service, settings))
+    repeat(0.5, stopped, lambda: _refresh_standings(service, stopped))
     repeat(2, stopped, lambda: resume_deferred(service))
     repeat(3600, stopped, lambda: _delete_old_webhooks(service))
 
@@ -46,6 +48,12 @@ def repeat(seconds: float, stopped: threading.Event, *tasks: Callable[[], object
             stopped.wait(seconds)
 
     threading.Thread(target=loop, daemon=True).start()
+
+
+def _refresh_standings(service: Service, stopped: threading.Event) -> None:
+    # The pause lets other writers in: SQLite's retry every 0.1 s, and are not served in turn.
+    while standings.refresh(service.database) and not stopped.wait(0.1):
+        pass
 
 
 def _delete_old_webhooks(service: Service) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,11 @@ class Client:
             lambda: self._http.post("/v1/jobs", params=query, headers=headers, **body)
         )
 
+    def send_parents(self, repository: str | None, parents: Mapping[str, Sequence[str]]) -> None:
+        text = "\n".join(" ".join([commit, *own]) for commit, own in parents.items())
+        query = {"repository": repository} if repository else {}
+        self._request(lambda: self._http.post("/v1/commits", params=query, content=text))
+
     def job(self, job_id: str, wait: float) -> dict[str, Any]:
         return self._request(lambda: self._http.get(f"/v1/jobs/{job_id}", params={"wait": wait}))
 
@@ -118,7 +123,11 @@ class Client:
             body = response.json()
         except ValueError:
             body = None
-        if not response.is_success or not isinstance(body, dict) or "id" not in body:
+        if (
+            not response.is_success
+            or not isinstance(body, dict)
+            or not body.keys() & {"id", "commits"}
+        ):
             raise Refusal(f"{self.url} gave no usable answer. {_detail(response)}")
         return body
 

@@ -1,6 +1,7 @@
 """Sends specs to a server, with the local files that they name."""
 
 import os
+import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from parity.spec.schema import Spec
 
 from ..client import Client, Rejected
 from ..errors import SetupError
+from ..jobs.history.graph import HASH, LOG_COMMAND, parents_in
 
 
 def send_specs(
@@ -51,6 +53,21 @@ def send_specs(
             return client.submit(_with(specs, paths), query, key)
         except Rejected as second:
             raise SetupError(f"{refusal}\n{second}") from None
+
+
+def send_parents(client: Client, folder: Path, repository: str | None, commit: str) -> bool:
+    """Sends the ancestors of `commit`, from the clone that `folder` is in. False if it cannot."""
+    if not HASH.fullmatch(commit):
+        return False
+    # For a pull request, CI may have checked out only its merge, which names it as a parent.
+    command = ["git", *LOG_COMMAND, "--ignore-missing", commit, "HEAD", "--"]
+    try:
+        log = subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
+        parents = parents_in(log.decode(errors="replace"))
+        client.send_parents(repository, parents)
+    except (OSError, subprocess.CalledProcessError, Rejected):
+        return False
+    return any(name.startswith(commit.lower()) for name in parents)
 
 
 def _attachments(

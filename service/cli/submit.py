@@ -69,13 +69,16 @@ def submit(
     from ..client import Client
     from .ci import ci_tags
     from .progress import ProgressLine
-    from .sending import send_specs
+    from .sending import send_parents, send_specs
 
     progress = ProgressLine(quiet)
     client = Client(server, os.environ.get("PARITY_TOKEN"), patience, progress.say)
     options = {"repository": repository, "commit": commit, "branch": branch, "callback": callback}
     query = ci_tags().model_dump(exclude_none=True) | {k: v for k, v in options.items() if v}
     query |= {"label": label or [], "requires": requires or []}
+    tagged = query.get("commit")
+    if tagged and not send_parents(client, folder, query.get("repository"), tagged):
+        progress.say(f"The parents of {tagged} could not be sent, so history cannot place it.")
     job = send_specs(
         client, specs, folder, attach or [], query, idempotency_key or os.urandom(16).hex()
     )

@@ -8,7 +8,10 @@ from markupsafe import Markup
 from parity.report.base import Verdict
 from parity.report.schema import CaseReport, Report
 
-from ..store.records import Tags
+from ..jobs.history.results import origins
+from ..jobs.planning import short_list
+from ..store.columns import now
+from ..store.records import Job, Tags
 from .links import FileLinks
 from .templating import STATIC, environment
 from .views.cases import case_row, findings, headline_case, worst_first
@@ -18,7 +21,8 @@ from .views.tensors import headline_tensor, ordered
 _CASES, _PANELS_OF_FIRST_CASE = 12, 4
 
 
-def standalone_page(report: Report, tags: Tags | None = None) -> str:
+def standalone_page(report: Report, job: Job | None = None) -> str:
+    """`job` is None for a report that was made without the service."""
     rows = [case_row(case) for case in report.cases]
     by_index = {case.index: case for case in report.cases}
     first = headline_case(rows)
@@ -32,7 +36,10 @@ def standalone_page(report: Report, tags: Tags | None = None) -> str:
     page = environment().get_template("export.html")
     text = page.render(
         report=report,
-        code=_code(tags) if tags else "",
+        job=job,
+        name=job.name if job else _name(report),
+        made=job.created_at if job else now(),
+        code=_code(job) if job else "",
         rows=rows,
         listed=worst_first(rows),
         measured=by_index,
@@ -52,6 +59,20 @@ def _tensors_with_panels(case: CaseReport, first: bool) -> list[int]:
         return []
     others = [n for n, row in ordered(case.tensors) if row.detail and n != lead[0]]
     return [lead[0], *others][: _PANELS_OF_FIRST_CASE if first else 1]
+
+
+def _name(report: Report) -> str:
+    """As a job with these specs would be named."""
+    specs = report.spec if isinstance(report.spec, list) else [report.spec]
+    places = origins(specs)
+    return (
+        short_list(
+            (places[case.index].spec.get("name") if case.index < len(places) else None)
+            or case.model
+            for case in report.cases
+        )
+        or "Report"
+    )
 
 
 def _code(tags: Tags) -> str:

@@ -1,8 +1,9 @@
 """Database queries that only the dashboard needs."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -11,17 +12,15 @@ from parity.report.base import Part, Verdict
 from parity.report.measurements import Memory, Speed
 from parity.report.schema import Environment
 
-from ..jobs.baseline import compare_with_baseline
-from ..jobs.history import CANCELLED_AFTER_FAILING, standing
-from ..jobs.queries import SEARCHED, job_number, list_jobs, select_job
+from ..jobs.history.baseline import compare_with_baseline
+from ..jobs.queries import has_text, job_number, select_job
 from ..store.database import Database
 from ..store.records import Job
-from ..store.tables import cases, documents, jobs
+from ..store.tables import cases, documents, jobs, spec_runs, stale_standings, standings
 
 Conditions = list[sa.ColumnElement[bool]]
 # Below every database's limit on the values in one statement.
 _FEW_MATCHES = 900
-_TROUBLED = jobs.c.verdict.in_(sorted(set(Verdict) - {Verdict.PASS})), CANCELLED_AFTER_FAILING
 
 
 class Measurements(Part, extra="ignore"):
@@ -47,21 +46,17 @@ def with_status(status: str | None, stalled: Collection[str] = ()) -> Conditions
     return [has_it, jobs.c.id.not_in(stalled)] if stalled else [has_it]
 
 
-def matching(connection: sa.Connection, text: str | None) -> Conditions:
+def matching(text: str | None, words: sa.ColumnElement[str] = jobs.c.words) -> Conditions:
     """Jobs that have every word of `text`; `#12` is a job's number."""
     found: Conditions = []
     for word in (text or "").split():
         if word.startswith("#") and (number := job_number(word[1:])) is not None:
             found.append(jobs.c.number == number)
             continue
-        # SQLite's LIKE already ignores case, and is several times as fast without lower().
-        plain = connection.dialect.name == "sqlite"
         dtype = next((n for n, aliases in DTYPES.items() if word.lower() in (n, *aliases)), None)
-        columns = (jobs.c[key] for key in SEARCHED if not (dtype and key == "traits"))
-        tests = [(c.contains if plain else c.icontains)(word, autoescape=True) for c in columns]
-        # As a whole word, or float16 would find bfloat16.
-        tests += [(" " + jobs.c.traits).contains(f" {dtype}")] if dtype else []
-        found.append(sa.or_(*tests))
+        # A dtype as a whole word, or float16 would find bfloat16.
+        trait = has_text(" " + jobs.c.traits, f" {dtype}" if dtype else word)
+        found.append(has_text(words, word) | trait)
     return found
 
 
@@ -84,42 +79,74 @@ def measurements(
     return {index: Measurements.model_validate_json(outline) for index, outline in rows}
 
 
-def setup_of(connection: sa.Connection, job_id: str) -> tuple[object, Environment]:
-    """The resolved spec and the environment, as far as they are known yet."""
-    query = sa.select(documents.c.resolved, documents.c.environment)
-    spec, environment = connection.execute(query.where(documents.c.job_id == job_id)).one()
-    return spec or {}, Environment.model_validate_json(environment or "{}")
+def spec_of(connection: sa.Connection, job_id: str) -> Any:
+    """With its defaults; empty until it is known."""
+    query = sa.select(documents.c.resolved).where(documents.c.job_id == job_id)
+    return connection.scalar(query) or {}
 
 
-def standings(
-    connection: sa.Connection, where: Conditions, before: int | None, *, failing: bool
-) -> Iterator[tuple[int, Job]]:
-    """For each spec with a job that meets `where`, the latest first: the number of its newest such
-    job, and the run that says how it stands. With `failing`, only where that is no pass."""
-    newest = sa.func.max(jobs.c.number)
-    query = sa.select(newest).where(jobs.c.number > 0, *where).group_by(jobs.c.history_key)
+def environment_of(connection: sa.Connection, job_id: str) -> Environment:
+    query = sa.select(documents.c.environment).where(documents.c.job_id == job_id)
+    return Environment.model_validate_json(connection.scalar(query) or "{}")
+
+
+def spec_at(connection: sa.Connection, job_id: str, position: int) -> object:
+    """One of a list's resolved specs."""
+    query = sa.select(documents.c.resolved[position]).where(documents.c.job_id == job_id)
+    return connection.scalar(query)
+
+
+_SPEC_RUNS = spec_runs.join(jobs)
+_DESCRIBED = (
+    *(spec_runs.c[name] for name in ("name", "model", "reference", "candidate", "branch")),
+    *(spec_runs.c.margin, jobs.c.repository, jobs.c.traits, jobs.c.state, jobs.c.created_at),
+)
+
+
+def list_specs(
+    connection: sa.Connection, text: str | None, before: int | None, limit: int, *, failing: bool
+) -> Sequence[Any]:
+    """The latest first, each with the run that shows how it stands."""
+    same = (spec_runs.c[name] == standings.c[name] for name in ("history_key", "number"))
+    query = sa.select(
+        *standings.c["history_key", "place", "number", "verdict", "doubt", "troubled"]
+    )
+    query = query.add_columns(*_DESCRIBED).join_from(standings, _SPEC_RUNS, sa.and_(*same))
+    if where := matching(text, sa.func.coalesce(spec_runs.c.words, jobs.c.words)):
+        keys = sa.select(spec_runs.c.history_key).select_from(_SPEC_RUNS).where(*where)
+        query = query.where(standings.c.history_key.in_(keys.correlate(None)))
     if failing:
-        keys = sa.union(
-            *(sa.select(jobs.c.history_key).where(each).correlate(None) for each in _TROUBLED)
-        )
-        query = query.where(jobs.c.history_key.in_(keys))
-    query = query if before is None else query.having(newest < before)
-    for number in connection.scalars(query.order_by(newest.desc())).all():
-        for job in list_jobs(connection, [jobs.c.number == number]):
-            result = standing(connection, job)
-            if not failing or list_jobs(connection, [jobs.c.id == result.id, sa.or_(*_TROUBLED)]):
-                yield number, result
+        query = query.where(standings.c.troubled == sa.true())
+    if before is not None:
+        query = query.where(standings.c.place < before)
+    return connection.execute(query.order_by(standings.c.place.desc()).limit(limit)).all()
+
+
+def count_stale_specs(connection: sa.Connection) -> int:
+    count = sa.func.count(stale_standings.c.history_key.distinct())
+    return connection.execute(sa.select(count)).scalar_one()
+
+
+def newest_run(connection: sa.Connection, key: str) -> Any:
+    query = sa.select(*_DESCRIBED).select_from(_SPEC_RUNS).where(spec_runs.c.history_key == key)
+    return connection.execute(query.order_by(spec_runs.c.number.desc()).limit(1)).first()
 
 
 def novelties(database: Database, listed: Iterable[Job]) -> dict[str, Novelty | None]:
     """Whether each failed job's failure is new."""
-    return {job.id: _novelty(database, job.id) for job in listed if job.verdict == Verdict.FAIL}
+    failed = {job.number: job.id for job in listed if job.verdict == Verdict.FAIL}
+    query = sa.select(spec_runs.c.number, sa.func.max(standings.c.revision))
+    query = query.outerjoin(standings, standings.c.history_key == spec_runs.c.history_key)
+    query = query.where(spec_runs.c.number.in_(failed)).group_by(spec_runs.c.number)
+    with database.read() as connection:
+        revisions = connection.execute(query).all()
+    return {failed[n]: _novelty(database, failed[n], revision) for n, revision in revisions}
 
 
-# Cached: the answer is fixed once a job ends, and computing it reads every case of two jobs.
+# The answer can change when another commit is run, and the spec's `revision` then does too.
 @lru_cache(maxsize=10_000)
-def _novelty(database: Database, job_id: str) -> Novelty | None:
+def _novelty(database: Database, job_id: str, revision: int | None) -> Novelty | None:
     with database.read() as connection:
         job = select_job(connection, jobs.c.id == job_id)
-        comparison = compare_with_baseline(connection, job) if job else None
-    return Novelty(comparison.label, comparison.baseline.number) if comparison else None
+        found = compare_with_baseline(connection, job) if job else None
+    return Novelty(found.label, found.baseline.number) if found and found.baseline else None

@@ -59,6 +59,7 @@ def environment(root: str = "") -> Environment:
         version=__version__,
         ABSENT=wording.ABSENT,
         KINDS=wording.KINDS,
+        NO_BRANCH=wording.NO_BRANCH,
         NOTHING_SMALLER=NOTHING_SMALLER,
         SYMBOLS=wording.SYMBOLS,
         VERDICTS=cases.VERDICTS,

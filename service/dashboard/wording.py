@@ -9,6 +9,8 @@ from parity.report.schema import CaseReport, SideReport
 from parity.report.tensors import Element
 
 ABSENT = "\N{EN DASH}"
+#: Stands for the runs without a branch. No branch has a space in its name.
+NO_BRANCH = "no branch"
 TIMES = "\N{MULTIPLICATION SIGN}"
 #: Each status has its own shape, so that none depends on colour alone.
 SYMBOLS = {

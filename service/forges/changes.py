@@ -9,6 +9,7 @@ from typing import Literal
 import sqlalchemy as sa
 
 from ..context import Service
+from ..jobs.history.parents import Witness, store_parents
 from ..jobs.lifecycle import cancel_within, lock_job
 from ..jobs.needs import Needs
 from ..jobs.submission import Submission, submit_within
@@ -79,6 +80,9 @@ def start(
         callback=repository.callback or None,
     )
     job = submit_within(service, connection, submission)
+    if source.replaces:
+        # Until a worker has fetched the commit, or if none ever does.
+        store_parents(connection, repository.name, {source.commit: [source.replaces]}, Witness.PUSH)
     queue_status(connection, repository, job)
     return job
 

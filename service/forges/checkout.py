@@ -6,6 +6,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import tenacity
 
 from parity.core.errors import Refusal
 
+from ..jobs.history.graph import LOG_COMMAND, MOST_COMMITS, Parents, parents_in
 from ..notify.exchange import UNANSWERED, Rejected
 from .app_tokens import token_for
 from .repositories import Repository
@@ -27,6 +29,9 @@ _RETRY_FETCH = tenacity.Retrying(
 )
 # Deep enough to reach a commit that a few later pushes have followed.
 _FALLBACK_DEPTH = 200
+# A server that cannot leave the files out sends those of every ancestor, which may take long.
+_ANCESTORS_SECONDS = 30
+_FETCH = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules")
 _KEPT_GIT_VARIABLES = ("GIT_SSL_", "GIT_SSH", "GIT_EXEC_PATH", "GIT_CONFIG_GLOBAL")
 
 
@@ -42,7 +47,7 @@ class _Git:
                 "repository, with Contents: read and Commit statuses: write."
             ) from None
         login = base64.b64encode(f"{repository.protocol.git_user}:{token}".encode()).decode()
-        self._secrets = (token, login)
+        self._secrets, self.printed = (token, login), ""
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
         # Passed through the environment, so that the token is in no URL, command line or file.
         config = {
@@ -71,13 +76,13 @@ class _Git:
             self._environment[f"GIT_CONFIG_VALUE_{number}"] = value
 
     def error_of(self, *arguments: str) -> str | None:
-        """None if the command succeeds."""
+        """None if the command succeeds. What it printed is then in `printed`."""
         try:
             process = subprocess.Popen(
                 ["git", *arguments],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
             )
@@ -85,7 +90,7 @@ class _Git:
             raise Refusal("The worker has no git to fetch the commit with. Install it.") from None
         with process:
             try:
-                _, output = process.communicate(timeout=self._deadline - time.monotonic())
+                printed, output = process.communicate(timeout=self._deadline - time.monotonic())
             except subprocess.TimeoutExpired:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -93,6 +98,7 @@ class _Git:
                     f"Fetching the commit took over {self._seconds:g} s (PARITY_FETCH_TIMEOUT)."
                 ) from None
         if process.returncode == 0:
+            self.printed = printed.decode(errors="replace")
             return None
         text = output.decode(errors="replace")
         for secret in self._secrets:
@@ -105,9 +111,26 @@ class _Git:
         if error := self.error_of(*arguments):
             raise Refusal(f"Cannot check the commit out: {error}")
 
+    def parents(self, commit: str) -> Parents:
+        """Of the commit, and of those of its ancestors that have been fetched."""
+        self.run(*LOG_COMMAND, commit)
+        return parents_in(self.printed)
 
-def check_out(repository: Repository, source: Source, folder: Path, seconds: float) -> None:
-    """Put the commit's files in the empty `folder`. Raises `Refusal` with the cause."""
+    def hurry(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+
+def check_out(
+    repository: Repository,
+    source: Source,
+    folder: Path,
+    seconds: float,
+    are_known: Callable[[Sequence[str]], bool] = lambda _: True,
+) -> Parents:
+    """Put the commit's files in the empty `folder`. Raises `Refusal` with the cause.
+
+    Returns its parents and, unless those `are_known`, its ancestors' too.
+    """
     with tempfile.TemporaryDirectory(prefix="git-", dir=folder.parent) as store:
         git = _Git(repository, Path(store), seconds)
         hashing = "sha1" if len(source.commit) == 40 else "sha256"
@@ -116,14 +139,23 @@ def check_out(repository: Repository, source: Source, folder: Path, seconds: flo
         if error := _RETRY_FETCH(_fetch, git, url, source):
             raise Refusal(f"Cannot fetch {source.commit[:7]}: {error}")
         git.run("-C", str(folder), "--work-tree=.", "read-tree", "--reset", "-u", source.commit)
+        parents = git.parents(source.commit)
+        if not are_known(parents.get(source.commit, ())):
+            # Without them the order of commits is unknown, which is no reason to fail the job.
+            with suppress(Refusal):
+                git.hurry(_ANCESTORS_SECONDS)
+                git.run(
+                    *_FETCH, "--filter=tree:0", f"--depth={MOST_COMMITS}", "--", url, source.commit
+                )
+                parents = git.parents(source.commit)
+        return parents
 
 
 def _fetch(git: _Git, url: str, source: Source) -> str | None:
     """Returns git's error, or None on success."""
-    fetch = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules")
-    error = git.error_of(*fetch, "--depth=1", "--", url, source.commit)
+    error = git.error_of(*_FETCH, "--depth=1", "--", url, source.commit)
     # Some servers refuse a fetch by hash. Fetch the ref's recent history instead.
     if error and "unadvertised" in error:
-        git.error_of(*fetch, f"--depth={_FALLBACK_DEPTH}", "--", url, source.ref)
+        git.error_of(*_FETCH, f"--depth={_FALLBACK_DEPTH}", "--", url, source.ref)
         return git.error_of("cat-file", "-e", source.commit) and error
     return error

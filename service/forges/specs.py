@@ -15,6 +15,7 @@ from parity.spec.schema import Spec
 from ..context import Service
 from ..hosts import is_listed
 from ..jobs.confinement import access_needed, is_interpreter
+from ..jobs.history.parents import Witness, store_parents, witnessed
 from ..jobs.needs import Access, offers_path
 from ..jobs.routing import live_workers
 from ..settings import WebhookSettings, read_settings
@@ -40,7 +41,17 @@ def fetch_specs(service: Service, job: Job, folder: Path) -> Fetched:
         offers = [worker.offer for worker in live_workers(service, connection)]
     if repository is None:
         raise Refusal(f"{source.repository} is no longer registered.")
-    check_out(repository, source, folder, read_settings(WebhookSettings).fetch_timeout)
+
+    def are_known(commits: Sequence[str]) -> bool:
+        with service.database.read() as connection:
+            found = witnessed(connection, source.repository, commits, Witness.CLONE)
+        # A job that has its cases has been here before, in its first shard.
+        return bool(job.cases_total) or found.issuperset(commits)
+
+    seconds = read_settings(WebhookSettings).fetch_timeout
+    parents = check_out(repository, source, folder, seconds, are_known)
+    with service.database.write() as connection:
+        store_parents(connection, source.repository, parents, Witness.CLONE)
     specs = read_checkout_specs(folder, repository.spec, service.settings.allowed_folders, offers)
     needs = access_needed(expand(specs), None, offers, service.settings.allowed_folders)
     # To wait for what no worker allows would hide the mistake, so that is left to be refused.

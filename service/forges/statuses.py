@@ -9,14 +9,16 @@ import sqlalchemy as sa
 from parity.report.base import Verdict
 
 from ..context import Service
-from ..jobs.baseline import compare_with_baseline
+from ..jobs.history.baseline import BaselineComparison, around, compare_with_baseline
+from ..jobs.history.branch import on_branch
+from ..jobs.history.index import HISTORY_LOCK
 from ..jobs.planning import digest
-from ..jobs.queries import list_jobs
+from ..jobs.queries import get_job, list_jobs
 from ..notify.exchange import Rejected, ask
 from ..notify.outbox import ClaimedMessage, NewMessage, enqueue
 from ..notify.sender import Request, pause_asked, send_due
 from ..store.records import Job, State
-from ..store.tables import jobs
+from ..store.tables import jobs, messages, spec_runs, stale_statuses
 from .app_tokens import token_for
 from .protocols.base import Status, StatusOutcome
 from .repositories import Repository, find_repository, get_repository
@@ -61,6 +63,49 @@ def queue_final_status(connection: sa.Connection, job: Job) -> None:
     source = Source.of(job)
     if source and (repository := find_repository(connection, source.repository)):
         queue_status(connection, repository, job)
+        connection.execute(stale_statuses.insert(), {"job_id": job.id})
+
+
+def revise_statuses(service: Service) -> None:
+    """A commit that ends after its descendants may turn out to have brought their failure. This
+    follows the job's own transaction, which cannot see a job that ends at the same moment."""
+    oldest = sa.select(stale_statuses.c.job_id).limit(1)
+    while True:
+        with service.database.read() as connection:
+            if connection.scalar(oldest) is None:
+                return
+        with service.database.write(HISTORY_LOCK) as connection:
+            if job_id := connection.scalar(oldest):
+                connection.execute(stale_statuses.delete().where(stale_statuses.c.job_id == job_id))
+                _revise_from(connection, get_job(connection, job_id))
+
+
+def _revise_from(connection: sa.Connection, ended: Job) -> None:
+    source = Source.model_validate(ended.source)
+    repository = find_repository(connection, source.repository)
+    # Any other branch's commits are compared with the base, not with each other.
+    if repository is None or ended.branch != source.base_branch:
+        return
+    spec = spec_runs.c.history_key == ended.history_key
+    branch = around(connection, ended, [spec, on_branch(ended.branch)])
+    own = branch.commit_of[ended.number]
+    for commit in branch.commits:
+        run = commit.runs[-1]
+        if (commit is own or commit.follows(own)) and run.verdict not in (None, Verdict.PASS):
+            job = get_job(connection, run.id)
+            if job.source and job.state == State.DONE:
+                text = _verdict(connection, job, repository.protocol.description_length)
+                if _is_outdated(connection, repository, job, text):
+                    queue_status(connection, repository, job)
+
+
+def _is_outdated(connection: sa.Connection, repository: Repository, job: Job, text: str) -> bool:
+    """Whether the commit's status is this job's, and says something else."""
+    subject = _subject(repository, Source.model_validate(job.source))
+    query = messages.select().where(messages.c.subject == subject).order_by(messages.c.id.desc())
+    last = connection.execute(query.limit(1)).first()
+    wanted = fit_line(text, repository.protocol.description_length)
+    return bool(last and last.job_id == job.id and json.loads(last.body)["description"] != wanted)
 
 
 def send_statuses(service: Service) -> None:
@@ -90,6 +135,7 @@ def send_statuses(service: Service) -> None:
         )
 
     send_due(service, "status", make_request)
+    revise_statuses(service)
 
 
 def fit_line(text: str, length: int) -> str:
@@ -102,15 +148,26 @@ def _verdict(connection: sa.Connection, job: Job, length: int) -> str:
     lead, summary = str(job.verdict).upper(), job.summary or ""
     note = ""
     if job.verdict != Verdict.PASS and (comparison := compare_with_baseline(connection, job)):
-        base = fit_line(comparison.baseline.branch or "", 30)
-        if comparison.new:
-            counts = f"{len(comparison.new)} new, {len(comparison.known)} known on {base}"
-            note = f" ({counts})" if comparison.known else " (new)"
-        elif comparison.known:
-            note = f" (known on {base})"
+        note = _label(comparison)
     if job.module and f" at {job.module}" not in fit_line(f"{lead}{note}: {summary}", length):
         lead += f" at {job.module}"
     return f"{lead}{note}: {summary}"
+
+
+def _label(comparison: BaselineComparison) -> str:
+    if comparison.baseline is None:
+        return " (order of commits unknown)"
+    base, count = fit_line(comparison.baseline.branch or "", 30), len(comparison.suspects) + 1
+    new = f"new in the last {count} commits" if comparison.suspects else "new"
+    if comparison.new and comparison.known:
+        return f" ({len(comparison.new)} {new}, {len(comparison.known)} known on {base})"
+    return f" ({new})" if comparison.new else f" (known on {base})" if comparison.known else ""
+
+
+def _subject(repository: Repository, source: Source) -> str:
+    return digest(
+        [repository.key, source.commit, repository.protocol.status_per_ref and source.ref]
+    )
 
 
 def _add_to_outbox(
@@ -133,7 +190,7 @@ def _add_to_outbox(
         kind="status",
         job_id=job.id if job else None,
         title=f"{repository.name}@{source.commit[:7]} {outcome}",
-        subject=digest([repository.key, source.commit, forge.status_per_ref and source.ref]),
+        subject=_subject(repository, source),
         # Forges apply their rate limits per token.
         destination=digest([repository.api_url, repository.token.get_secret_value()])[:16],
         address=forge.status_path(repository.name, source.commit),

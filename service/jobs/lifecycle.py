@@ -20,6 +20,7 @@ from ..logs import job_context, log
 from ..store.columns import now
 from ..store.records import Job, State
 from ..store.tables import cases, documents, jobs, shards
+from .history.index import index_job
 from .progress import FOUND
 from .queries import get_case, get_outlines, list_cases, no_such_job, select_job
 from .routing import dispatch
@@ -141,6 +142,7 @@ def _end(service: Service, connection: sa.Connection, job: Job, **columns: Any) 
     connection.execute(shards.delete().where(shards.c.job_id == job.id))
     update = jobs.update().where(jobs.c.id == job.id).values(finished_at=now(), **columns)
     ended = Job.model_validate(connection.execute(update.returning(jobs)).one())
+    index_job(connection, job.id)
     for hook in service.finish_hooks if job.parent_id is None else ():
         hook(connection, ended)
     return ended

@@ -63,10 +63,10 @@ def describe_job(specs: Sequence[Spec], cases: Sequence[Case]) -> dict[str, Any]
     return {
         "models": "\n".join(["", *models, ""]) if models[1:] else None,
         "traits": ", ".join(dict.fromkeys(traits)),
-        "name": _short_list(spec.name or spec.model_name for spec in specs),
-        "model": _short_list(models),
-        "reference": _short_list(case.reference.label for case in cases),
-        "candidate": _short_list(case.candidate.label for case in cases),
+        "name": short_list(spec.name or spec.model_name for spec in specs),
+        "model": short_list(models),
+        "reference": short_list(case.reference.label for case in cases),
+        "candidate": short_list(case.candidate.label for case in cases),
         "cases_total": len(cases),
     }
 
@@ -97,7 +97,7 @@ def digest(data: object) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
-def _short_list(names: Iterable[str]) -> str:
+def short_list(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
     return ", ".join(distinct[:3]) + more

@@ -1,5 +1,6 @@
 """Reading jobs. Each function parses only as much of a report as its caller asks for."""
 
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -15,25 +16,13 @@ from parity.report.schema import CaseReport
 from ..context import Service
 from ..errors import ApiError
 from ..store.records import CaseRow, Job, State, Tags
-from ..store.tables import cases, documents, jobs, logs
+from ..store.tables import cases, documents, jobs, logs, spec_runs
 from .needs import Needs
 from .routing import read_needs
 
 Condition = sa.ColumnElement[bool]
 #: Leaves out the jobs that only make another job's reproduction.
 _LISTED = jobs.c.parent_id.is_(None)
-SEARCHED = (
-    "name",
-    "model",
-    "models",
-    "candidate",
-    "traits",
-    "summary",
-    "repository",
-    "branch",
-    "commit",
-    "id",
-)
 
 
 class JobFilter(Tags):
@@ -44,20 +33,32 @@ class JobFilter(Tags):
     search: str | None = Field(
         default=None,
         max_length=200,
-        description="Text in the name, dtypes, checks, summary, tags or id.",
+        description="Text in the name, dtypes, checks, summary, modules, tags or id.",
     )
 
     def conditions(self) -> list[Condition]:
         wanted = self.model_dump(include=set(JobFilter.model_fields), exclude_none=True)
         text = wanted.pop("search", "").strip()
-        model = wanted.pop("model", None)
-        found = [jobs.c[key] == value for key, value in wanted.items()]
+        model, key = wanted.pop("model", None), wanted.pop("history_key", None)
+        found = [jobs.c[name] == value for name, value in wanted.items()]
         if model is not None:
             among = jobs.c.models.contains(f"\n{model}\n", autoescape=True)
             found.append((jobs.c.model == model) | among)
         if text:
-            found.append(sa.or_(*(jobs.c[k].icontains(text, autoescape=True) for k in SEARCHED)))
+            found.append(has_text(jobs.c.words, text) | has_text(jobs.c.traits, text))
+        if key is not None:
+            in_list = sa.select(spec_runs.c.number).where(spec_runs.c.history_key == key)
+            found.append((jobs.c.history_key == key) | jobs.c.number.in_(in_list))
         return found
+
+
+def folded(text: str) -> str:
+    """For search. The databases themselves ignore case only in ASCII, or by their locale."""
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def has_text(words: sa.ColumnElement[str], text: str) -> Condition:
+    return words.contains(folded(text), autoescape=True)
 
 
 def no_such_job(job_id: str) -> ApiError:
@@ -141,11 +142,17 @@ def get_needs(connection: sa.Connection, job_id: str) -> Needs:
     return read_needs(connection.scalar(query) or "{}")
 
 
-def list_cases(connection: sa.Connection, job_id: str) -> list[CaseRow]:
+def list_cases(connection: sa.Connection, job_id: str, *where: Condition) -> list[CaseRow]:
     """The results so far, parsing none of their reports."""
     columns = (cases.c[name] for name in CaseRow.model_fields)
-    query = sa.select(*columns).where(cases.c.job_id == job_id).order_by(cases.c.index)
+    query = sa.select(*columns).where(cases.c.job_id == job_id, *where).order_by(cases.c.index)
     return [CaseRow(**row) for row in connection.execute(query).mappings()]
+
+
+def case_rows(
+    connection: sa.Connection, job_id: str, indices: Collection[int]
+) -> dict[int, CaseRow]:
+    return {row.index: row for row in list_cases(connection, job_id, cases.c.index.in_(indices))}
 
 
 def get_case(connection: sa.Connection, job_id: str, index: int) -> CaseReport | None:

@@ -9,6 +9,7 @@ from ..logs import log
 from ..store.columns import now
 from ..store.deadline import without_deadline
 from ..store.tables import jobs, sessions, shards, uploads
+from .history.standings import note_deleted_jobs
 
 # Rows per transaction: few, so that the first run on a large database blocks nobody for long.
 _BATCH = 200
@@ -35,6 +36,9 @@ def prune(service: Service, days: float) -> tuple[int, int]:
     """Delete jobs that ended, and uploads last used, more than `days` ago. Returns both counts."""
     cutoff = now() - timedelta(days=days)
     removed = _delete(service, jobs, jobs.c.finished_at < cutoff)
+    if removed:
+        with service.database.write() as connection:
+            note_deleted_jobs(connection)
     with service.database.read() as connection:
         unfinished = sa.select(jobs.c.created_at).where(jobs.c.finished_at.is_(None))
         oldest = connection.scalar(unfinished.order_by(jobs.c.created_at).limit(1))

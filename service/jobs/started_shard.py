@@ -19,6 +19,7 @@ from ..store.tables import cases, documents, jobs, logs, shards
 from ..store.workflows import Assignment, assignments
 from . import planning
 from .attachments import Files, get_files
+from .history.index import index_job
 from .lifecycle import finish, lock_job, publish_end, store_cases
 from .needs import Access, Needs, check_memory
 from .progress import FOUND, without_found
@@ -122,6 +123,7 @@ class StartedShard:
                 connection.execute(jobs.update().where(jobs.c.id == job.id).values(described))
                 connection.execute(shards.update().where(self._row).values(columns))
                 planning.add_shards(connection, job.id, needs, rest)
+                index_job(connection, job.id)
         self.specs = [spec.to_data() for spec in specs]
         self.remaining = [case.index for case in first]
         return read_needs(columns["needs"])

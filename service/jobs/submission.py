@@ -25,6 +25,7 @@ from ..store.uploads import PREFIX, mark_used
 from . import planning
 from .attachments import Files
 from .confinement import access_needed, check_hosts, check_paths
+from .history.index import index_job
 from .model_sizes import check_sizes
 from .needs import Access, Needs, check_memory
 from .routing import dispatch, live_workers
@@ -188,6 +189,7 @@ def _store(
         "files": submission.files or None,
     }
     connection.execute(documents.insert(), document | spec_columns(submission.specs))
+    index_job(connection, job.id)
     parts = planning.split(cases)
     planning.add_shards(connection, job.id, needs, parts if parts else [None])
     if submission.callback is not None:

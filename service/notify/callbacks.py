@@ -13,7 +13,7 @@ from parity.core.errors import shown
 from ..context import Service
 from ..errors import ApiError
 from ..hosts import MAX_URL_LENGTH, host_and_port, is_listed
-from ..jobs.baseline import compare_with_baseline
+from ..jobs.history.baseline import compare_with_baseline
 from ..settings import WebhookSettings, read_settings
 from ..store.records import Job
 from ..store.tables import callbacks

@@ -1,7 +1,5 @@
 """Jobs, cases and workers, as they are read from the database."""
 
-from collections import Counter
-from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -55,7 +53,7 @@ class Job(Tags, _Headline):
     module: str | None = Field(description="Where the first failing case starts to differ.")
     cases_total: int
     cases_done: int
-    history_key: str = Field(description="The same for all runs of one spec.")
+    history_key: str = Field(description="The same for all runs of one spec, or of one list.")
     submitter: str | None = Field(description="The name of the token that submitted it.")
     created_at: datetime
     started_at: datetime | None
@@ -75,16 +73,6 @@ class CaseRow(Record):
     module: str | None
     parameters: dict[str, Any]
     seconds: float
-
-
-def by_name(rows: Iterable[Any]) -> dict[tuple[str, int], Any]:
-    """Key a job's cases for matching with another's: by name, and by count where names repeat."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for row in rows:
-        seen[row.name] += 1
-        named[row.name, seen[row.name]] = row
-    return named
 
 
 class Activity(Record):

@@ -13,6 +13,11 @@ def _job_id(primary_key: bool = False) -> Column[str]:
     return Column("job_id", SafeText, job, nullable=False, primary_key=primary_key)
 
 
+def _job_number() -> Column[int]:
+    job = sa.ForeignKey("jobs.number", ondelete="CASCADE")
+    return Column("number", Serial, job, primary_key=True, autoincrement=False)
+
+
 # Short columns only, to keep lists and searches fast. Long values go in `documents` or `cases`.
 jobs = sa.Table(
     "jobs",
@@ -48,6 +53,14 @@ jobs = sa.Table(
     # If it has several models, each of them between two line breaks.
     Column("models", SafeText),
     Column("traits", SafeText),
+    # What a search reads, in folded case. Null until the job is in the tables of history.
+    Column("words", SafeText),
+    sa.Index(
+        "jobs_to_index",
+        "number",
+        sqlite_where=sa.text("words IS NULL"),
+        postgresql_where=sa.text("words IS NULL"),
+    ),
     sa.Index(
         "jobs_by_parent",
         "parent_id",
@@ -101,6 +114,83 @@ cases = sa.Table(
     Column("outline", SafeText, nullable=False),
     Column("tensors", sa.LargeBinary, nullable=False),
 )
+
+# One spec's part of a job. This table and the next four belong to `jobs/history`.
+spec_runs = sa.Table(
+    "spec_runs",
+    metadata,
+    _job_number(),
+    Column("history_key", SafeText, primary_key=True),
+    Column("position", sa.Integer, nullable=False),
+    # Empty for a job without one.
+    Column("branch", SafeText, nullable=False),
+    Column("verdict", SafeText),
+    Column("margin", sa.Double),
+    Column("cases", sa.Integer, nullable=False),
+    *(Column(n, SafeText, nullable=False) for n in ("name", "model", "reference", "candidate")),
+    # Null if the spec is the whole job, whose own words then count.
+    Column("words", SafeText),
+    sa.Index("spec_runs_by_history", "history_key", "number"),
+    sa.Index("spec_runs_by_branch", "history_key", "branch", "number"),
+)
+
+# The cases of jobs that have ended. `Result` explains the columns.
+results = sa.Table(
+    "results",
+    metadata,
+    _job_number(),
+    Column("case", sa.Integer, primary_key=True, autoincrement=False),
+    *(Column(n, SafeText, nullable=False) for n in ("history_key", "key", "variant", "verdict")),
+    Column("module", SafeText),
+    Column("margin", sa.Double),
+    *(Column(n, SafeText, nullable=False) for n in ("setup", "tolerance", "searched", "accepted")),
+    sa.Index("results_by_history", "history_key", "number", "key", "verdict"),
+)
+
+commits = sa.Table(
+    "commits",
+    metadata,
+    # In lower case; empty for jobs without one.
+    Column("repository", SafeText, primary_key=True),
+    Column("commit", SafeText, primary_key=True),
+    # With spaces between them.
+    Column("parents", SafeText, nullable=False),
+    Column("witness", sa.Integer, nullable=False),
+    sa.Index("commits_by_witness", "repository", "witness"),
+)
+
+standings = sa.Table(
+    "standings",
+    metadata,
+    Column("history_key", SafeText, primary_key=True),
+    # Sorts specs by their newest job, and then as they stand in it.
+    Column("place", sa.BigInteger, nullable=False),
+    Column("repository", SafeText, nullable=False),
+    # The job that shows the verdict.
+    Column("number", sa.BigInteger, nullable=False),
+    Column("verdict", SafeText),
+    Column("doubt", SafeText),
+    Column("troubled", sa.Boolean, nullable=False),
+    # If so, no order of commits can change it.
+    Column("always_passed", sa.Boolean, nullable=False),
+    # Differs each time that it is worked out.
+    Column("revision", sa.BigInteger, nullable=False),
+    sa.Index("standings_by_place", "place"),
+    sa.Index("standings_by_trouble", "troubled", "place"),
+    sa.Index("standings_by_repository", "repository", "always_passed"),
+)
+
+stale_standings = sa.Table(
+    "stale_standings",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("history_key", SafeText, nullable=False),
+    sa.Index("stale_standings_by_history", "history_key"),
+    sqlite_autoincrement=True,
+)
+
+# Webhooks' jobs that have just ended, and so may change what later commits' statuses should say.
+stale_statuses = sa.Table("stale_statuses", metadata, _job_id(primary_key=True))
 
 # A shard is the part of a job that one worker runs. Its row is deleted when it is finished.
 shards = sa.Table(

@@ -8,7 +8,7 @@ from parity.report.measurements import Training
 from parity.report.summary import plural, tensor_title
 from parity.report.tensors import TensorRow
 
-from ...store.records import Job
+from ...jobs.history.branch import Run
 from ..wording import KINDS, times
 from .plot import Mark, Plot, RatioAxis, Tick, few_ticks, spread, verdict_of, worst_of_bins
 
@@ -95,7 +95,7 @@ def step_errors(training: Training) -> Plot:
 
 
 def trend(
-    runs: Sequence[Job], flagged: Mapping[str, str], link: Callable[[Job], str], branch: str | None
+    runs: Sequence[Run], flagged: Mapping[str, str], link: Callable[[Run], str], branch: str | None
 ) -> Plot:
     """`runs` are finished, oldest first; the line joins those on `branch`. A run that measured
     nothing is drawn at the bottom."""

@@ -1,6 +1,8 @@
 """Any two jobs side by side."""
 
 from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
 from typing import Annotated
 
 from fastapi import Query, Request, Response
@@ -8,11 +10,12 @@ from pydantic import Field
 
 from ...errors import ApiError
 from ...jobs import queries as stored
-from ...jobs.changes import CHANGES, case_changes
+from ...jobs.history.changes import CHANGES, CaseChange, case_changes
+from ...jobs.history.results import Result
 from ...web.guard import CurrentService, Reader
 from .. import queries
 from ..responses import PageQuery, page, page_router
-from ..views.differences import differences
+from ..views.differences import between_specs, differences
 from ..views.side_by_side import modules_beside, tensors_beside
 
 router = page_router()
@@ -24,6 +27,10 @@ class CompareQuery(PageQuery):
     b: str | None = Field(default=None, max_length=100)
     #: The index in B of the case whose tensors are shown.
     case: int | None = Field(default=None, ge=0)
+
+
+def _sides(changes: Sequence[CaseChange]) -> tuple[list[Result | None], list[Result | None]]:
+    return [each.before for each in changes], [each.after for each in changes]
 
 
 @router.get("/compare")
@@ -42,14 +49,24 @@ def compare(
             values = {"query": query, "pair": None, "problem": error.detail}
             return page(request, caller, "compare.html", error.status, **values)
         changes = sorted(case_changes(connection, *pair), key=lambda c: CHANGES.index(c.kind))
-        both = [(c.before, c.after) for c in changes if c.before and c.after]
-        rows = min(both, key=lambda each: each[1].index != query.case, default=())
-        reports = [
-            stored.get_case(connection, job.id, row.index)
-            for job, row in zip(pair, rows, strict=False)
+        listed = changes[:_CHANGES]
+        rows = [
+            stored.case_rows(connection, job.id, [each.case for each in own if each])
+            for job, own in zip(pair, _sides(listed), strict=True)
         ]
-        specs, environments = zip(*(queries.setup_of(connection, j.id) for j in pair), strict=True)
-    counts, shown = Counter(change.kind for change in changes), list(filter(None, reports))
+        chosen = (each for each in changes if each.after and each.after.case == query.case)
+        detailed = [*islice(chosen, 1), *listed][:1]
+        shown = [
+            stored.get_case(connection, job.id, each.case) if each else None
+            for job, own in zip(pair, _sides(detailed), strict=True)
+            for each in own
+        ]
+        specs = [stored.get_specs(connection, job.id) for job in pair]
+        # Filled in, a default that changed between two releases shows too. That is slow for a list.
+        if not any(each and each[1:] for each in specs):
+            specs = [queries.spec_of(connection, job.id) for job in pair]
+        environments = [queries.environment_of(connection, job.id) for job in pair]
+    counts = Counter(change.kind for change in changes)
     return page(
         request,
         caller,
@@ -57,12 +74,13 @@ def compare(
         query=query,
         pair=pair,
         problem=None,
-        changes=changes[:_CHANGES],
+        changes=listed,
+        rows=rows,
         counts={kind: counts[kind] for kind in CHANGES if counts[kind]},
         shown=shown,
         tensors=tensors_beside(*shown) if shown else [],
         modules=modules_beside(*shown) if shown else [],
-        specs=differences(*specs) if all(specs) else None,
+        specs=between_specs(*specs) if all(specs) else None,
         environments=differences(*(each.model_dump() for each in environments))
         if all(each.versions for each in environments)
         else None,

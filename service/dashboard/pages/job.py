@@ -17,8 +17,9 @@ from ...errors import ApiError
 from ...forges import approval
 from ...jobs import attachments, lifecycle
 from ...jobs import queries as stored
-from ...jobs.baseline import compare_with_baseline
 from ...jobs.data_files import describe_files, uploads_in
+from ...jobs.history.baseline import compare_with_baseline
+from ...jobs.history.results import origins
 from ...jobs.progress import get_progress
 from ...jobs.submission import Submission
 from ...store.records import Job, State, Tags
@@ -41,6 +42,8 @@ from ..views.log import last_lines
 
 router = page_router()
 _CASES, _LOG_TAIL, _LOG_PAGE = 25, 100, 5000
+# Of a longer list, the page shows only the spec of the case that it details.
+_SPECS = 20
 _MEDIA_TYPES = {"json": "application/json", "xml": "application/xml", "html": "text/html"}
 
 
@@ -64,9 +67,15 @@ def job_page(
         matching = worst_first([row for row in rows if query.verdict in (None, row.verdict)])
         listed = matching[(query.page - 1) * _CASES :][:_CASES]
         first = headline_case(rows) if job.state.final else None
-        spec, environment = queries.setup_of(connection, job.id)
+        environment = queries.environment_of(connection, job.id)
         submitted = stored.get_specs(connection, job.id)
         attached = attachments.get_files(connection, job.id)
+        position = None
+        if submitted and submitted[_SPECS:]:
+            position = origins(submitted)[first.index].position if first else 0
+            spec = queries.spec_at(connection, job.id, position)
+        else:
+            spec = queries.spec_of(connection, job.id)
         values.update(
             case=first and stored.get_case(connection, job.id, first.index),
             comparison=compare_with_baseline(connection, job) if job.verdict else None,
@@ -85,6 +94,7 @@ def job_page(
         more=len(matching) > query.page * _CASES,
         counts=Counter(row.verdict for row in rows),
         spec=spec,
+        spec_position=position,
         environment=environment,
     )
 

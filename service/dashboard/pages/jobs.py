@@ -46,7 +46,7 @@ def jobs_page(
             command = curl(public_address(request), EXAMPLES[1].text, token=bool(caller.name))
             return page(request, caller, "welcome.html", examples=EXAMPLES, command=command)
         where = JobFilter.model_validate(query.exact).conditions()
-        if words := queries.matching(connection, query.q):
+        if words := queries.matching(query.q):
             where = queries.narrow_to_numbers(connection, where + words)
         counts = count_jobs(connection, where, stalled := stalled_jobs(service, connection))
         where += queries.with_status(query.status, stalled)

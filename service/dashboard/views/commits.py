@@ -1,63 +1,55 @@
-"""Commits against specs, to see at a glance which commit broke what."""
+"""Commits in git's order, and against specs, to see at a glance which commit broke what."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...jobs.history import deciding_run
-from ...store.records import Job
+from ...jobs.history.branch import Branch, Commit, Run
+from ...jobs.history.graph import Graph
 
-_COMMITS, _SPECS = 15, 24
+_COMMITS = 15
+Graphs = Callable[[str | None], Graph]
+Cell = tuple[str | None, Run]
 
 
 @dataclass(frozen=True)
 class CommitGrid:
-    #: The newest job of each spec shown.
-    columns: list[Job]
-    #: Each commit's first job, and its latest run of each spec.
-    rows: list[tuple[Job, list[Job | None]]]
-    #: How many specs have no column, for lack of room.
-    left_out: int
+    #: History keys.
+    columns: list[str]
+    #: Each commit's first run; and each spec's verdict on it, with the run that shows it.
+    rows: list[tuple[Run, list[Cell | None]]]
 
 
-def _by_spec(runs: Sequence[Job]) -> dict[str, Job]:
-    """A run that is cancelled, or still waits, does not hide the verdict of an earlier one."""
-    own: dict[str, list[Job]] = {}
-    for job in reversed(runs):
-        own.setdefault(job.history_key, []).append(job)
-    return {
-        key: deciding_run([j for j in each if j.verdict] or each[-1:]) for key, each in own.items()
-    }
+def in_commit_order(runs: Iterable[Run], graphs: Graphs) -> list[Commit]:
+    """Oldest first. Branches are interleaved by when their commits were first seen."""
+    by_branch: dict[tuple[str | None, str | None], list[Run]] = defaultdict(list)
+    for run in runs:
+        by_branch[run.repository, run.branch].append(run)
+    placed = []
+    for (repository, _), own in by_branch.items():
+        seen = 0
+        for commit in Branch(own, graphs(repository)).commits:
+            seen = max(seen, commit.runs[0].number)
+            placed.append((seen, commit))
+    return [commit for _, commit in sorted(placed, key=lambda each: each[0])]
 
 
-def commit_grid(jobs: Sequence[Job], *, hide_passing: bool) -> CommitGrid:
-    """`jobs` have commits, and are newest first."""
-    commits: dict[tuple[str | None, ...], list[Job]] = {}
-    for job in jobs:
-        commits.setdefault((job.repository, job.branch, job.commit), []).append(job)
-    # Sort commits by their first run, so that running an old one again does not move it to the top.
-    shown = sorted(commits.values(), key=lambda runs: -runs[-1].number)[:_COMMITS]
-    latest = [_by_spec(runs) for runs in shown]
-    specs: dict[str, list[Job]] = {}
-    for line in latest:
-        for key, job in line.items():
-            specs.setdefault(key, []).append(job)
-    passing = {key for key, runs in specs.items() if all(j.verdict in ("pass", None) for j in runs)}
-    # Specs that fail now come first, so that they are never the ones left out.
-    keys = sorted(
-        specs, key=lambda k: (specs[k][0].verdict == "pass", k in passing, specs[k][0].name)
-    )
-    keys = [key for key in keys if not (hide_passing and key in passing)]
+def commit_grid(
+    runs: Mapping[str, Sequence[Run]], graphs: Graphs, verdict: Callable[[str, list[Run]], Cell]
+) -> CommitGrid:
+    """`runs` are by history key, and have commits."""
+    distinct = {run.number: run for own in runs.values() for run in own}
+    shown = in_commit_order(distinct.values(), graphs)[::-1][:_COMMITS]
+    lines = []
+    for commit in shown:
+        numbers = {run.number for run in commit.runs}
+        on_it = {key: [run for run in own if run.number in numbers] for key, own in runs.items()}
+        lines.append({key: verdict(key, own) for key, own in on_it.items() if own})
+    columns = [key for key in runs if any(key in line for line in lines)]
     return CommitGrid(
-        columns=[specs[key][0] for key in keys[:_SPECS]],
-        rows=[
-            (runs[-1], [line.get(key) for key in keys[:_SPECS]])
-            for runs, line in zip(shown, latest, strict=True)
+        columns,
+        [
+            (commit.runs[0], [line.get(key) for key in columns])
+            for commit, line in zip(shown, lines, strict=True)
         ],
-        left_out=len(keys[_SPECS:]),
     )
-
-
-def in_commit_order(runs: Sequence[Job]) -> list[Job]:
-    """`runs` are oldest first. A commit's reruns follow its first run."""
-    first: dict[object, int] = {}
-    return sorted(runs, key=lambda j: first.setdefault((j.branch, j.commit or j.id), j.number))

@@ -1,4 +1,4 @@
-"""One case of each of two jobs, tensor by tensor and module by module."""
+"""One case of each of two jobs, tensor by tensor and module by module. One may lack it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,13 +29,13 @@ def _ordered(lines: list[Line]) -> list[Line]:
     return sorted(lines, key=lambda line: (not line.crossed, -max(map(severity, line.ratios))))
 
 
-def tensors_beside(first: CaseReport, second: CaseReport) -> list[Line]:
-    def numbered(case: CaseReport) -> dict[str, int]:
-        rows = enumerate(case.tensors)
+def tensors_beside(first: CaseReport | None, second: CaseReport | None) -> list[Line]:
+    def numbered(case: CaseReport | None) -> dict[str, int]:
+        rows = enumerate(case.tensors if case else ())
         return {tensor_title(row) + f" at step {row.step}" * bool(row.step): n for n, row in rows}
 
-    def ratio(case: CaseReport, number: int | None) -> float | None:
-        return None if number is None else case.tensors[number].ratio
+    def ratio(case: CaseReport | None, number: int | None) -> float | None:
+        return None if case is None or number is None else case.tensors[number].ratio
 
     one, other = numbered(first), numbered(second)
     places = {name: (one.get(name), other.get(name)) for name in one | other}
@@ -44,11 +44,11 @@ def tensors_beside(first: CaseReport, second: CaseReport) -> list[Line]:
     )
 
 
-def modules_beside(first: CaseReport, second: CaseReport) -> list[Line]:
-    def ratios(case: CaseReport) -> Mapping[str, float]:
+def modules_beside(first: CaseReport | None, second: CaseReport | None) -> list[Line]:
+    def ratios(case: CaseReport | None) -> Mapping[str, float]:
         return {
             f"{each.name}, {stage}": ratio
-            for each in own_errors(case)
+            for each in (own_errors(case) if case else ())
             for stage, ratio in each.ratios.items()
         }
 

@@ -41,8 +41,9 @@ class Change(Payload):
     pull_request: int | None = None
     #: Whether it was written by someone who cannot push to the repository.
     fork: bool = False
-    #: These two put a pull request's deliveries in order.
+    #: Puts a pull request's deliveries in order.
     updated_at: float = 0
+    #: Where its branch was before.
     replaces: str | None = None
 
 
@@ -130,13 +131,18 @@ class Forge(ABC):
         return False
 
 
-def push_event(ref: str, commit: str, default_branch: str | None) -> Event:
+def push_event(
+    ref: str, commit: str, default_branch: str | None, before: str | None = None
+) -> Event:
     if not commit.strip("0"):
         return Ignored(f"{ref} was deleted, so there is nothing to test.")
     if not ref.startswith(("refs/heads/", "refs/tags/")):
         return Ignored(f"{ref} is neither a branch nor a tag.")
     branch = ref.removeprefix("refs/heads/") if ref.startswith("refs/heads/") else None
-    return Change(commit=commit, branch=branch, ref=ref, base_branch=default_branch)
+    replaces = before if branch and before and before.strip("0") else None
+    return Change(
+        commit=commit, branch=branch, ref=ref, base_branch=default_branch, replaces=replaces
+    )
 
 
 def json_text(body: bytes) -> bytes:

@@ -40,6 +40,7 @@ class _HeadCommit(Payload):
 
 class _Push(Payload):
     ref: Ref
+    before: OptionalText = None
     after: Commit
     head_commit: _HeadCommit | None = None
     repository: _Repository
@@ -141,7 +142,7 @@ def _push(push: _Push) -> Event:
     # For an annotated tag, `after` is the tag's own object.
     tagged = push.head_commit if push.ref.startswith("refs/tags/") else None
     commit = tagged.id if tagged and push.after.strip("0") else push.after
-    return push_event(push.ref, commit, push.repository.default_branch)
+    return push_event(push.ref, commit, push.repository.default_branch, push.before)
 
 
 def _pull_request(payload: dict[str, Any]) -> Event:

@@ -45,6 +45,7 @@ class _Project(Payload):
 
 class _Push(Payload):
     ref: Ref
+    before: OptionalText = None
     after: Commit
     checkout_sha: Commit | None = None
     project: _Project
@@ -87,7 +88,7 @@ class GitLab(Forge):
         if kind in ("push", "tag_push"):
             push = _Push.model_validate(payload)
             return push_event(
-                push.ref, push.checkout_sha or push.after, push.project.default_branch
+                push.ref, push.checkout_sha or push.after, push.project.default_branch, push.before
             )
         if kind == "merge_request":
             return _merge_request(_MergeRequest.model_validate(payload).object_attributes)

@@ -1,8 +1,12 @@
 """Reports made by hand, and a way to store them without a worker."""
 
+import itertools
 import math
 import secrets
 
+from parity_service.jobs.history import standings
+from parity_service.jobs.history.index import index_job
+from parity_service.jobs.history.parents import Witness, store_parents
 from parity_service.jobs.lifecycle import case_columns, outcome_columns
 from parity_service.store.columns import now
 from parity_service.store.tables import cases, documents, jobs, logs
@@ -130,6 +134,13 @@ def report(*members, versions=None, **spec):
     return assemble({"model": "bert-attention", **spec}, numbered, environment, 1.5)
 
 
+def descend(service, *commits, repository=None):
+    """Makes each of `commits` the parent of the next."""
+    parents = {commit: [parent] for parent, commit in itertools.pairwise(commits)}
+    with service.database.write() as connection:
+        store_parents(connection, repository, parents, Witness.CLIENT)
+
+
 def store(service, finished, name="tiny", log=None, **columns):
     """The id of a new job that ended with the report `finished`."""
     job_id = secrets.token_hex(8)
@@ -148,7 +159,7 @@ def store(service, finished, name="tiny", log=None, **columns):
     }
     document = {
         "job_id": job_id,
-        "specs": [finished.spec],
+        "specs": finished.spec if isinstance(finished.spec, list) else [finished.spec],
         "resolved": finished.spec,
         "needs": "{}",
         "environment": finished.environment.model_dump_json(),
@@ -161,4 +172,7 @@ def store(service, finished, name="tiny", log=None, **columns):
             connection.execute(cases.insert(), case_columns(job_id, each))
         if log:
             connection.execute(logs.insert(), {"job_id": job_id, "size": len(log), "text": log})
+        index_job(connection, job_id)
+    while standings.refresh(service.database):
+        pass
     return job_id

@@ -3,9 +3,14 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.service.dashboard.reports import case, full_case, report, store, tensor
+from tests.service.dashboard.reports import case, descend, full_case, report, store, tensor
 
 UNFINISHED = {"verdict": None, "summary": None, "margin": None}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def order(site):
+    descend(site.service, "aaaa", "bbbb", "cccc", "dddd")
 
 
 def runner(site, name, **shared):
@@ -34,7 +39,7 @@ def test_a_rerun_of_an_older_commit_and_another_branch_mend_nothing(site, page):
     expect(open_history(page, site, "rerun")).to_contain_text("Failing since")
     following = run("cccc", 9)
     milestones = open_history(page, site, "rerun").locator(".meta > span")
-    expect(milestones).to_contain_text(["aaaa", "bbbb", "On main"])
+    expect(milestones).to_contain_text(["aaaa", "bbbb", "on main"])
     assert (label(page, site, again), label(page, site, following)) == ("", "known")
     run("dddd", 0.1)
     expect(open_history(page, site, "rerun")).to_contain_text("Passing again")
@@ -190,8 +195,7 @@ def test_failures_that_a_cancelled_run_found_are_not_forgotten(site, page):
     assert not is_listed()
     run("cccc", 9, **cancelled)
     assert is_listed()
-    open_history(page, site, "cut short")
-    expect(page.locator("main .notice")).to_contain_text("had found failures")
+    expect(open_history(page, site, "cut short")).to_contain_text("First fail: #")
     run("dddd", 0.1), run("aaaa", 9, **cancelled)
     assert not is_listed()
 

@@ -10,7 +10,7 @@ from parity_service.store.columns import now
 from playwright.sync_api import expect
 
 from tests.service.dashboard.conftest import Site
-from tests.service.dashboard.reports import HOSTILE, case, full_case, report, store, tensor
+from tests.service.dashboard.reports import HOSTILE, case, descend, full_case, report, store, tensor
 from tests.service.forges.mocks import MockForge
 from tests.service.forges.projects import Project, any_commit
 from tests.service.harness import TINY
@@ -77,6 +77,7 @@ def test_history_finds_the_break_and_what_changed(site, page):
         finished = report(*members, versions={"torch": torch})
         return store(site.service, finished, "nightly", commit=commit, branch="main")
 
+    descend(site.service, "aaaa", "bbbb", "dddd", "eeee", "ffff")
     run("aaaa", "2.12", 7, 0.1)
     run("bbbb", "2.12", 0.1, 0.1)
     store(site.service, report(case(verdict="error")), "nightly", commit="cccc")
@@ -91,10 +92,12 @@ def test_history_finds_the_break_and_what_changed(site, page):
     page.get_by_role("link", name="Hide those that pass").click()
     expect(page.locator("#commits thead a")).to_have_text(["nightly"])
     page.locator("#commits thead a").click()
-    expect(page.locator(".verdict .meta > span")).to_contain_text(["bbbb", "dddd"])
+    expect(page.locator(".verdict .meta > span")).to_contain_text(["bbbb", "dddd", "eeee", "ffff"])
     assert texts(page.locator("tbody .label"))[:3] == ["new", "known", "new"]
+    page.get_by_label("Branch").select_option("")
+    page.get_by_role("button", name="Show").click()
     expect(page.locator(".chart .mark")).to_have_count(8)
-    page.get_by_role("link", name="What changed between them").click()
+    page.get_by_role("link", name="What changed between them").first.click()
     expect(page.locator("#environment tbody :is(th, td)")).to_have_text(
         ["versions.torch", "2.12", "2.13"]
     )

@@ -2,7 +2,7 @@ import pytest
 from parity_service.forges.changes import start
 from parity_service.forges.source import Source
 from parity_service.jobs import lifecycle
-from parity_service.jobs.baseline import compare_with_baseline
+from parity_service.jobs.history.baseline import compare_with_baseline
 
 from tests.engine.report.made_reports import case, report
 from tests.service.forges.projects import Project, any_commit
@@ -11,11 +11,13 @@ from tests.service.forges.projects import Project, any_commit
 @pytest.fixture
 def run(service, mock):
     """Stores a finished job with these cases, each `name: "verdict module"`."""
-    team = Project(service, None, mock)
+    team, heads = Project(service, None, mock), {}
 
     def finished(branch, cases, fork=False):
         where = {"branch": branch, "ref": "", "base_branch": "main", "fork": fork, "site": ""}
         source = Source(repository=team.name, commit=any_commit(), **where)
+        source = source.model_copy(update={"replaces": heads.get((branch, fork))})
+        heads[branch, fork] = source.commit
         ended = {name: text.partition(" ") for name, text in cases.items()}
         made = report(*(case(v, name, module=module) for name, (v, _, module) in ended.items()))
         with service.database.write() as connection:
@@ -33,7 +35,7 @@ def test_a_failure_is_known_only_in_the_same_case_at_the_same_module(run):
     _, standing = run("faster", cases)
     assert none is None
     assert standing.baseline.id == base.id
-    assert (standing.known, standing.new, standing.fixed) == ([0], [1, 2, 3, 5], ["e"])
+    assert (standing.known, standing.new, standing.fixed) == ({0}, {1, 2, 3, 5}, {4})
     assert standing.label == "new"
 
 

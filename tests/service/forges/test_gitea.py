@@ -20,7 +20,7 @@ def gitea():
 class Hosted:
     """A repository on Gitea, set up as docs/ci.md says, with a clone in `folder`."""
 
-    def __init__(self, gitea, gate, folder, name, *, private, content_type):
+    def __init__(self, gitea, gate, folder, name, *, private, content_type, hook=None):
         self.gitea, self.folder, self.name = gitea, folder, f"team/{name}"
         gitea.api("team", "POST", "/user/repos", name=name, private=private, default_branch="main")
         made = gitea.api(
@@ -30,7 +30,8 @@ class Hosted:
         clone = ("--clone-url", f"{gitea.url}/{self.name}.git")
         added = parity("repo", "add", "gitea", self.name, *clone, input=self.token, **gate.settings)
         assert added.returncode == 0, added.stderr
-        hook = {"url": f"{gate.url}/v1/hooks/gitea", "content_type": content_type, "secret": SECRET}
+        url = hook or f"{gate.url}/v1/hooks/gitea"
+        hook = {"url": url, "content_type": content_type, "secret": SECRET}
         events = ["push", "pull_request"]
         self.api("team", "POST", "/hooks", type="gitea", active=True, events=events, config=hook)
 
