@@ -1,6 +1,6 @@
 """How long the dashboard's pages take with a long history behind them.
 
-    python benchmarks/dashboard.py [--jobs 100000] [--cases 1000]
+    python benchmarks/dashboard.py [--jobs 100000] [--cases 1000] [--specs 5000]
 
 Two real reports, a pass and a failure, are stored again and again under many names, commits and
 branches. A real server then answers each page over HTTP. Exits with 1 if a median is over 200 ms.
@@ -8,6 +8,7 @@ branches. A real server then answers each page over HTTP. Exits with 1 if a medi
 
 import argparse
 import hashlib
+import itertools
 import random
 import socket
 import statistics
@@ -24,6 +25,8 @@ from typing import Any
 import httpx
 import psutil
 import sqlalchemy as sa
+from parity_service.jobs.history import standings
+from parity_service.jobs.history.parents import Witness, store_parents
 from parity_service.jobs.lifecycle import case_columns, outcome_columns
 from parity_service.settings import Settings
 from parity_service.startup import open_service
@@ -71,7 +74,9 @@ def job_row(number: int, spec: str, report: Report) -> dict[str, Any]:
 
 def document_row(report: Report) -> dict[str, Any]:
     return {
-        "specs": [report.spec],
+        "specs": [SOUND | {"name": each["name"]} for each in report.spec]
+        if isinstance(report.spec, list)
+        else [SOUND],
         "resolved": report.spec,
         "needs": "{}",
         "environment": report.environment.model_dump_json(),
@@ -101,7 +106,20 @@ def sweep(passing: Report, failing: Report, count: int) -> Report:
     return assemble(passing.spec, members, passing.environment, 60)
 
 
-def seed(folder: Path, count: int, case_count: int) -> dict[str, str]:
+def long_list(passing: Report, failing: Report, title: str, count: int, broken: int) -> Report:
+    """Of `count` specs, of which the first `broken` fail."""
+    assert isinstance(passing.spec, dict)
+    names = [f"{title} {index}" for index in range(count)]
+    members = [
+        (failing if index < broken else passing)
+        .cases[0]
+        .model_copy(update={"index": index, "name": name})
+        for index, name in enumerate(names)
+    ]
+    return assemble([passing.spec | {"name": n} for n in names], members, passing.environment, 60)
+
+
+def seed(folder: Path, count: int, case_count: int, spec_count: int) -> dict[str, str]:
     """Fills a database, and returns the pages to time."""
     passing, failing = parity.run(SOUND), parity.run(FAULTY)
     draw = random.Random(0)
@@ -117,6 +135,22 @@ def seed(folder: Path, count: int, case_count: int) -> dict[str, str]:
         large = sweep(passing, failing, case_count)
         twice = [job_row(count + again, "sweep", large) for again in range(2)]
         store(connection, twice, [large, large])
+        # In the first list every spec fails and is then fixed; in the second, some go on failing.
+        plans = ("mended", spec_count), ("mended", 0), ("listed", 30), ("listed", 30)
+        lists = [long_list(passing, failing, title, spec_count, broken) for title, broken in plans]
+        last = count // SPECS // 3 * 3
+        numbers = ((last + 3 * step) * SPECS + 5 for step in range(1, 5))
+        listed = [job_row(n, "list", report) for n, report in zip(numbers, lists, strict=True)]
+        store(connection, listed, lists)
+        commits = [digest(f"commit {number}") for number in range(last + 13)]
+        parents = {new: [old] for old, new in itertools.pairwise(commits)}
+        store_parents(connection, "kernels", parents, Witness.CLONE)
+    start_time = time.perf_counter()
+    database = open_service(Settings(data_dir=folder)).database
+    print(f"Indexed as after an upgrade in {time.perf_counter() - start_time:.0f} s")
+    while standings.refresh(database):
+        pass
+    print(f"With every spec's standing, in {time.perf_counter() - start_time:.0f} s")
     before, latest = (row["id"] for row in twice)
     return {
         "jobs": "/",
@@ -131,6 +165,9 @@ def seed(folder: Path, count: int, case_count: int) -> dict[str, str]:
         f"a job of {case_count:,} cases": f"/jobs/{latest}",
         "a failing case of it": f"/jobs/{latest}/cases/{min(16, case_count - 1)}",
         "two such jobs compared": f"/compare?a={before}&b={latest}",
+        f"a job of {spec_count:,} specs": f"/jobs/{listed[3]['id']}",
+        "one that fixes all of them": f"/jobs/{listed[1]['id']}",
+        "two such lists compared": f"/compare?a={listed[2]['id']}&b={listed[3]['id']}",
         "operations": "/ops",
     }
 
@@ -165,10 +202,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--jobs", type=int, default=100_000)
     parser.add_argument("--cases", type=int, default=1000)
+    parser.add_argument("--specs", type=int, default=5000)
     arguments = parser.parse_args()
     medians = []
     with tempfile.TemporaryDirectory() as folder:
-        pages = seed(Path(folder), arguments.jobs, arguments.cases)
+        pages = seed(Path(folder), arguments.jobs, arguments.cases, arguments.specs)
         with serving(Path(folder)) as (http, server):
             print(
                 f"\n{arguments.jobs:,} jobs; milliseconds over {REPEATS} requests after the first"
