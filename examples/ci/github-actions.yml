@@ -26,6 +26,8 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          # For `parity submit`, which sends the commits' order to the service's history.
+          fetch-depth: 100
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"

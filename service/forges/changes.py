@@ -9,7 +9,8 @@ from typing import Literal
 import sqlalchemy as sa
 
 from ..context import Service
-from ..jobs.history.parents import Witness, store_parents
+from ..jobs.history.parents import Witness, read_graph, store_parents
+from ..jobs.history.standings import note_change
 from ..jobs.lifecycle import cancel_within, lock_job
 from ..jobs.needs import Needs
 from ..jobs.submission import Submission, submit_within
@@ -55,6 +56,8 @@ def decide(
     if earlier:
         if source.pull_request is not None and not source.fork:
             _link_pull_request(connection, repository, earlier[0], source)
+        elif source.replaces and source.pull_request is None:
+            _note_return(connection, repository, source)
         return Decision("duplicate", f"{commit} already has a job.", earlier[0].id)
     if source.fork:
         _update(connection, repository, source.pull_request, held_since=now())
@@ -116,6 +119,23 @@ def _is_older(source: Source, head: Source) -> bool:
     if source.updated_at != head.updated_at:
         return source.updated_at < head.updated_at
     return source.commit == head.replaces and source.replaces != head.commit
+
+
+def _note_return(connection: sa.Connection, repository: Repository, source: Source) -> None:
+    """A push has taken a branch to a commit that has a job there, perhaps by going back."""
+    graph, left = read_graph(connection, repository.name), source.replaces or ""
+    for commit in (source.commit, left):
+        for listed in jobs_of_commit(connection, repository, commit):
+            job = lock_job(connection, listed.id) or listed
+            stored = Source.model_validate(job.source)
+            # What the commit that is left had pushed off the branch may be on it again.
+            older = stored.replaces or left
+            went_back = older == source.commit or graph.ancestors_among([left, older])[1]
+            if job.branch == source.tags.branch and (commit != left or went_back):
+                replaces = {"replaces": None if commit == left else left}
+                update = jobs.update().values(source=stored.model_dump() | replaces)
+                connection.execute(update.where(jobs.c.id == job.id))
+                note_change(connection, job.history_key)
 
 
 def _link_pull_request(

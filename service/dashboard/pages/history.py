@@ -1,11 +1,13 @@
 """Specs across time and commits."""
 
+from contextlib import suppress
 from functools import cache, partial
 from typing import Annotated
 from urllib.parse import urlencode
 
 from fastapi import Query, Request, Response
 from pydantic import Field
+from sqlalchemy.exc import OperationalError
 
 from parity.core.errors import shown
 
@@ -48,7 +50,8 @@ def overview(
     query: Annotated[OverviewQuery, Query()],
 ) -> Response:
     # A job that has only just ended counts too. The background task does any larger amount.
-    standings.refresh(service.database)
+    with suppress(OperationalError):  # A database that is full can still be read.
+        standings.refresh(service.database)
     with service.database.read() as connection:
         found = queries.list_specs(
             connection, query.q, query.before, _SPECS + 1, failing=query.failing

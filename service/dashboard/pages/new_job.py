@@ -110,8 +110,8 @@ def _yaml_draft(service: Service, caller: Caller, posted: MultiDict) -> Draft:
     try:
         files = form_files.listed_files(posted)
         files = form_files.with_chosen(service, caller, posted, files)
-    except SpecError as error:
-        problems = list(error.problems)
+    except (ApiError, SpecError) as error:
+        problems = [Problem("", getattr(error, "detail", str(error)))]
         return Draft(posted, None, [], text, None, problems, Outlook(), files, files_refused=True)
     return Draft(posted, None, [], text, *_problems(service, caller, text, files), files)
 

@@ -42,6 +42,8 @@ def compare_with_baseline(connection: sa.Connection, job: Job) -> BaselineCompar
     A webhook's job on another branch than its base is compared with that, as it was when the job
     ended. Any other is compared with its commit's ancestors or, failing those, the main branch.
     """
+    if not job.cases_done:
+        return None
     own = spec_runs.alias("own")
     keys = sa.select(own.c.history_key).where(own.c.number == job.number)
     specs = spec_runs.c.history_key.in_(keys)
@@ -53,7 +55,7 @@ def compare_with_baseline(connection: sa.Connection, job: Job) -> BaselineCompar
     if job.source is None or job.branch == base:
         branch = around(connection, job, [*where, on_branch(job.branch)])
         commit = branch.commit_of[job.number]
-        tested = [each for each in branch.commits if each.is_tested]
+        tested = [each for each in branch.commits if each.has_cases]
         if earlier := [each for each in tested if commit.follows(each)]:
             return _compare(connection, job, compared, branch, earlier, commit)
         unordered = any(each.is_unordered_with(commit) for each in tested)
@@ -74,7 +76,7 @@ def around(connection: sa.Connection, job: Job, where: Sequence[Condition]) -> B
 
 
 def _not_after(job: Job, branch: Branch) -> list[Commit]:
-    commits = [commit for commit in branch.current() if any(run.cases for run in commit.runs)]
+    commits = [commit for commit in branch.current() if commit.has_cases]
     own = branch.graph.whole_names([job.commit or ""])[job.commit or ""]
     names = [own, *(commit.name or "" for commit in commits if commit.name != own)]
     ancestors = dict(zip(names, branch.graph.ancestors_among(names), strict=True))
@@ -100,7 +102,7 @@ def _compare(
     label = next((each for each in labelled if labelled[each]), None)
     if label in (None, "fixed") and any(each.verdict != Verdict.PASS for each in found):
         return BaselineComparison(None)
-    latest = [run for commit in earlier for run in commit.runs if run.cases] or earlier[-1].runs
+    latest = [run for commit in earlier for run in commit.runs if run.cases]
     baseline = next((run for run in latest if run.number == against.get(label)), latest[-1])
     since = branch.commit_of[baseline.number]
     suspects = list(branch.between(since, own)) if own and label == "new" else []

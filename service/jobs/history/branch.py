@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -59,6 +61,10 @@ class Commit:
     def is_tested(self) -> bool:
         return any(run.verdict or run.cases for run in self.runs)
 
+    @property
+    def has_cases(self) -> bool:
+        return any(run.cases for run in self.runs)
+
 
 class Branch:
     def __init__(self, runs: Iterable[Run], graph: Graph) -> None:
@@ -85,10 +91,15 @@ class Branch:
     def current(self) -> list[Commit]:
         """Its tested commits, without those that a forced push has taken off it."""
         tested = [commit for commit in self.commits if commit.is_tested]
-        followed = 0
+        tips = _tips(tested)
+        # A push may also take the branch back to an ancestor.
+        by_name = {tip.name: tip for tip in tips if tip.name}
         for commit in tested:
-            followed |= commit.ancestors
-        tips = [commit for commit in tested if not commit.bit & followed]
+            if (tip := by_name.get(commit.runs[-1].replaces or "")) and tip.follows(commit):
+                others = [each for each in tips if each is not tip]
+                kept = _with_ancestors([commit, *others])
+                tested = [each for each in tested if each.bit & kept]
+                tips = _tips(tested)
         if not tips[1:]:
             return tested
         replaced = {run.replaces for run in self.runs} - {None}
@@ -112,6 +123,16 @@ class Branch:
         """Whether its results are all there will be: a case that is not among them was left out."""
         done = any(run.state == State.DONE and run.cases for run in commit.runs)
         return done and all(State(run.state).final for run in commit.runs)
+
+
+def _with_ancestors(commits: Iterable[Commit]) -> int:
+    return reduce(or_, (commit.bit | commit.ancestors for commit in commits), 0)
+
+
+def _tips(commits: Sequence[Commit]) -> list[Commit]:
+    """Those that none of the others descends from."""
+    followed = reduce(or_, (commit.ancestors for commit in commits), 0)
+    return [commit for commit in commits if not commit.bit & followed]
 
 
 def read_runs(connection: sa.Connection, where: Sequence[Condition], limit: int) -> list[Run]:

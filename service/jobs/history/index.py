@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from parity.core.errors import SpecError
 from parity.core.settings import validate
 from parity.report.base import Verdict, worst
 from parity.spec.schema import Spec
@@ -89,13 +90,20 @@ def _index(connection: sa.Connection, rows: Sequence[Any]) -> None:
             connection.execute(table.insert(), values)
 
 
+def _key_of(spec: Data, job: Any) -> str:
+    try:
+        return history_key([validate(Spec, spec)], job.repository)
+    except SpecError:  # One that an earlier release took must not keep the service from starting.
+        return str(job.history_key)
+
+
 class _Job:
     def __init__(self, job: Any, specs: Sequence[Data], case_rows: Sequence[Any]) -> None:
         self.job, self.specs = job, specs
         # Each spec of a list has the history that it would have alone. A webhook's specs share one.
         self.keys = [job.history_key] * max(1, len(specs))
         if specs[1:] and job.source is None:
-            self.keys = [history_key([validate(Spec, each)], job.repository) for each in specs]
+            self.keys = [_key_of(each, job) for each in specs]
         self.results: list[Result] = []
         self._compared: dict[str, list[tuple[str, str, str]]] = defaultdict(list)
         places = origins(specs) if case_rows else []

@@ -49,15 +49,7 @@ def standing_on(connection: sa.Connection, key: str, branch: Branch) -> Standing
     """`branch` has a run."""
     commits, runs = branch.current(), {run.number: run for run in branch.runs}
     cases = Cases(connection, results.c.history_key == key, branch, commits)
-    failures = sorted(
-        cases.failures(),
-        key=lambda f: (
-            f.ending is not None,
-            f.is_mended,
-            -(f.ended_by or 0),
-            f.first.result.number,
-        ),
-    )
+    failures = sorted(cases.failures(), key=_pressing)
     worst_failure = next(iter(failures), None)
     rest = failures, cases.is_whole and len(branch.runs) < RUNS
     if worst_failure and worst_failure.ending is None:
@@ -67,6 +59,12 @@ def standing_on(connection: sa.Connection, key: str, branch: Branch) -> Standing
     if worst_failure and not worst_failure.is_mended and verdict in (Verdict.PASS, None):
         return Standing(Verdict.INCONCLUSIVE, run, worst_failure.ending, *rest)
     return Standing(verdict, run, None, *rest)
+
+
+def _pressing(failure: Failure) -> tuple[int, ...]:
+    """Those that stand, the oldest first; then those in doubt; then the one that ended last."""
+    start = failure.first.commit.ancestors.bit_count()
+    return failure.ending is not None, failure.is_mended, -(failure.ended_by or 0), start
 
 
 def verdict_on(connection: sa.Connection, key: str, runs: Sequence[Run]) -> tuple[str | None, Run]:
@@ -106,6 +104,10 @@ def refresh(database: Database) -> bool:
             if row := _row(connection, key):
                 connection.execute(standings.insert(), row | {"revision": revision})
     return True
+
+
+def note_change(connection: sa.Connection, key: str) -> None:
+    connection.execute(stale_standings.insert(), {"history_key": key})
 
 
 def note_deleted_jobs(connection: sa.Connection) -> None:

@@ -9,6 +9,7 @@ import pytest
 from parity_service.forges.statuses import send_statuses
 from parity_service.jobs import lifecycle
 from parity_service.jobs.history import standings
+from parity_service.jobs.history.parents import Witness, store_parents
 from parity_service.store.tables import standings as stored_standings
 
 from tests.engine.report.made_reports import case
@@ -50,6 +51,26 @@ def test_two_jobs_that_end_at_once_each_count_for_the_other(store, mock):
     with store.database.read() as connection:
         (standing,) = connection.execute(stored_standings.select())
     assert (standing.verdict, standing.number) == ("fail", 2)
+
+
+def test_history_follows_a_branch_that_is_forced_back_and_forth(store, mock):
+    team, (root, broken, mended, amended) = Project(store, None, mock), "1234"
+
+    def push(commit, before, verdict=None):
+        job_id = team.receive(*team.push(commit * 40, before=before * 40, at=any_commit())).job_id
+        with store.database.write() as connection:
+            if verdict:
+                lifecycle.store_cases(connection, job_id, [case(verdict, "a")])
+                lifecycle.finish(store, connection, lifecycle.lock_job(connection, job_id))
+        standings.refresh(store.database)
+        with store.database.read() as connection:
+            return connection.execute(stored_standings.select()).one().verdict
+
+    assert [push(broken, root, "fail"), push(mended, broken, "pass")] == ["fail", "pass"]
+    assert [push(broken, mended), push(mended, broken)] == ["fail", "pass"]
+    with store.database.write() as connection:
+        store_parents(connection, team.name, {amended * 40: [broken * 40]}, Witness.CLONE)
+    assert [push(amended, mended, "fail"), push(mended, amended)] == ["fail", "pass"]
 
 
 @pytest.mark.long
