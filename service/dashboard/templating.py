@@ -63,6 +63,7 @@ def environment(root: str = "") -> Environment:
         NOTHING_SMALLER=NOTHING_SMALLER,
         SYMBOLS=wording.SYMBOLS,
         VERDICTS=cases.VERDICTS,
+        count_verdicts=cases.count_verdicts,
         curves=curves,
         described=described,
         difference=difference,

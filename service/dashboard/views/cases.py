@@ -1,6 +1,6 @@
 """Chooses the case that represents a job, and groups the cases that fail in the same way."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -46,6 +46,12 @@ def headline_case(rows: Sequence[CaseRow]) -> CaseRow | None:
     if verdict == Verdict.PASS:
         return max(alike, key=lambda row: severity(row.margin))
     return min(alike, key=lambda row: row.module is None, default=None)
+
+
+def count_verdicts(rows: Sequence[CaseRow]) -> dict[Verdict, int]:
+    """Of those that occur, the worst first."""
+    counts = Counter(row.verdict for row in rows)
+    return {verdict: counts[verdict] for verdict in VERDICTS if counts[verdict]}
 
 
 def worst_first(rows: Sequence[CaseRow]) -> list[CaseRow]:

@@ -16,6 +16,7 @@ Data = Mapping[str, Any]
 
 # Other rounding moves an error by up to about twice. One this many times as large is another fault.
 _GROWN = 4
+_DEFAULTS = {key: field.default for key, field in Spec.model_fields.items()}
 # These do not change what a run looks for or, in the second line, are compared on their own.
 _NOT_SETUP = {
     *("schema_version", "name", "accepted", "diagnose", "matrix"),
@@ -65,8 +66,7 @@ def origins(specs: Sequence[Data]) -> list[Origin]:
 
 
 def without_defaults(spec: Data) -> dict[str, Any]:
-    fields = Spec.model_fields
-    return {k: v for k, v in spec.items() if k not in fields or v != fields[k].default}
+    return {k: v for k, v in spec.items() if k not in _DEFAULTS or v != _DEFAULTS[k]}
 
 
 def _candidates(spec: Data) -> Iterator[Any]:
