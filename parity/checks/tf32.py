@@ -18,7 +18,8 @@ from parity.comparison.pair import Pair
 from parity.comparison.reruns import compared_part
 from parity.comparison.reuse import ReferenceReuse
 from parity.core.errors import SideError
-from parity.judge.statistics import Gap, gap, size_of
+from parity.judge.statistics import Distance, distance, size_of
+from parity.judge.thresholds import MOVED_BY_TF32
 from parity.report.base import Verdict
 from parity.runners.isolation import narrow_products
 from parity.runners.request import Perturbation
@@ -26,8 +27,6 @@ from parity.runners.result import Key
 from parity.runners.torch.tf32 import UNIT
 
 _ON_CUDNN = re.compile("convolution|rnn|lstm|gru")
-# Halfway, in bits, between float32's rounding and TF32's.
-_MOVED = 2.0**-17
 
 
 def without_tf32(pair: Pair, outcome: Outcome) -> Pair:
@@ -45,7 +44,7 @@ def without_tf32(pair: Pair, outcome: Outcome) -> Pair:
                 "were checked with it off, and the outputs once more with it on, at its precision."
             )
             if pair.plan.grad:
-                outcome.not_checked["gradients with TF32 on"] = "only that they are finite"
+                outcome.leave_out("gradients with TF32 on", "only that they are finite")
             _check_real_run(pair, exact, outcome)
             return exact
     return pair
@@ -61,7 +60,7 @@ def _moves(pair: Pair, exact: Pair, role: str) -> bool:
     real, wide = (
         getattr(each.original, role).result(pair.plan.grad).tensors for each in (pair, exact)
     )
-    return _error(real, wide) > _MOVED
+    return _error(real, wide) > MOVED_BY_TF32
 
 
 def _alike(tensor: Tensor, other: Tensor) -> bool:
@@ -80,7 +79,7 @@ def _check_real_run(pair: Pair, exact: Pair, outcome: Outcome) -> None:
             outcome.find("tf32", Verdict.FAIL, f"with TF32 on, {key.name} is not finite")
         elif key.kind == "output" and (truth := plain.get(key)) is not None:
             noise = _typical_gap(pair, key, emulated[key], truth) + UNIT * size_of(truth)
-            limit = pair.rule.precision_limit(Gap(), Gap(noise), pair.dtype).rms
+            limit = pair.rule.precision_limit(Distance(), Distance(noise), pair.dtype).rms
             if (ratio := _typical_gap(pair, key, real, other) / limit) > 1:
                 message = f"with TF32 on, {key.name} moves {ratio:.3g} times as far as TF32 allows"
                 outcome.find("tf32", Verdict.FAIL, message, ratio)
@@ -108,7 +107,7 @@ def name_own_tf32(pair: Pair, outcome: Outcome) -> None:
         real = runs.result(grad).tensors
         exact = runs.runner.run(runs.request(grad, torch.float32)).tensors
         oracle = failure.reference.oracle(grad).tensors
-        if _error(real, oracle) > _MOVED > _error(exact, oracle):
+        if _error(real, oracle) > MOVED_BY_TF32 > _error(exact, oracle):
             outcome.notes.append(
                 "TF32 explains the gap: the candidate turns it on, and agrees with it off. If "
                 "that is meant, turn it on before the comparison, for both sides."
@@ -118,11 +117,11 @@ def name_own_tf32(pair: Pair, outcome: Outcome) -> None:
 def _error(found: Mapping[Key, Tensor | None], exact: Mapping[Key, Tensor | None]) -> float:
     """The largest relative error among the outputs and the gradients that are not zero."""
     errors = [
-        (gap(tensor, other).rms, size_of(other))
+        (distance(tensor, other).rms, size_of(other))
         for key, tensor in found.items()
         if tensor is not None and (other := exact.get(key)) is not None and _alike(tensor, other)
     ]
-    least = _MOVED * max((size for _, size in errors), default=0)
+    least = MOVED_BY_TF32 * max((size for _, size in errors), default=0)
     relative = (
         math.inf if math.isnan(error) else error / size for error, size in errors if size > least
     )

@@ -30,9 +30,10 @@ from parity.judge.budget import judge_budget
 from parity.judge.dtypes import float64_device
 from parity.judge.evidence import Evidence
 from parity.judge.fixed import judge_fixed
-from parity.judge.rule import DRIFT_MULTIPLE, DRIFT_SHARE, FLOAT64_NOISE, Rule
+from parity.judge.rule import Rule
 from parity.judge.sample import ErrorAndLimit, Sample
 from parity.judge.statistics import measure, size_of
+from parity.judge.thresholds import DRIFT_MULTIPLE, DRIFT_SHARE, FLOAT64_NOISE
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.measurements import Training, TrainingStep
@@ -154,7 +155,7 @@ class _Run:
         for row in with_details(comparison, 3) if comparison.failed else comparison.rows:
             if not row.kind.startswith("input"):
                 yield row.model_copy(update={"kind": "loss"}) if row.kind == "output" else row
-        self.outcome.unchecked |= comparison.unchecked
+        self.outcome.gaps += comparison.gaps
         self.outcome.failure = comparison if comparison.failed else None
         if self.pair.rule.is_automatic:
             self.outcome.logic = self.pair.original.evidence.why_logic_is_open is None
@@ -213,7 +214,7 @@ class _Run:
             except SideError as error:
                 if not self.whole:
                     raise
-                self.outcome.not_checked["a step on 16-bit weights"] = f"it raised {error}"
+                self.outcome.leave_out("a step on 16-bit weights", f"it raised {error}")
                 return
             yield from [row] if row else ()
 

@@ -81,6 +81,9 @@ ORACLE_NOT_FINITE = (
 OTHER_SUM = "has a sum that no way of breaking the ties gives"
 OTHER_VALUES = "has values that no way of breaking the ties gives"
 OTHER_TIE = "is not the first of the tied values, as the reference's is"
+UNTIED_INDEX = "holds an index that is none of the tied ones"
+SAME_ROW = "5% of the row, or 8 times the reference's error there, on every one of the moved inputs"
+WRONG_ROW = "is wrong in row {} on each of {} slightly different inputs, which no near tie explains"
 REPEATS_INDEX = "repeats an index within a row"
 ELEMENTS_DIFFER = "differs in {:,} of {:,} elements"
 CAST_TO_BFLOAT16 = "depends on {} cast to bfloat16, which has 3 bits fewer than float16"
@@ -103,6 +106,9 @@ def other_shape(reference: list[int], candidate: list[int]) -> str:
     return f"{text}; only axis {axes[0]} differs" if one_axis else text
 
 
+ACCEPTED_FINGERPRINT = "standard deviations of rounding from the accepted error's fingerprint"
+ANOTHER_ERROR = "differs in another way than the one that was accepted"
+ACCEPTED_ELSEWHERE = "differs, and that was accepted on other inputs only; accept it on these too"
 ACCEPTED_RMS = "the accepted difference's relative RMS, with room for other inputs and for rounding"
 ACCEPTED_MAX = (
     "the accepted difference's largest element, with room for other inputs and for rounding"

@@ -5,14 +5,20 @@ that the reference happens not to. These runs show what that could cost.
 """
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from parity.judge.dtypes import rounding_unit
+from parity.judge.thresholds import (
+    CERTAIN_FLIP_MULTIPLE,
+    KINK_FLIPS,
+    NEAR_TIE_FLOAT32_UNITS,
+    NEAR_TIE_UNITS,
+)
 from parity.runners.devices import generator
-from parity.runners.torch.internals import DispatchMode, in_backward
+from parity.runners.torch.internals import DispatchMode, argument_names, in_backward
 
 # By operator, the argument that decides. The result depends on it only through the choice.
 _DECIDES = {
@@ -23,13 +29,33 @@ _DECIDES = {
 _SELECTS = re.compile(r"(topk|sort|max|min|(adaptive_)?max_pool\dd(_with_indices)?)$")
 #: The choices that a router makes.
 RANKING = frozenset({"topk", "sort", "argmax", "argmin"})
-# A tie is near within a few of the job's roundings, plus what a long float32 sum can lose.
-_JOB_UNITS, _FLOAT32_UNITS = 4, 256
-# At the kinks of a large tensor rounding flips plenty, so the margin shrinks to flip about so many.
-_FLIPS = 16
-# A choice that can be an output must flip wherever rounding could flip it. With this much more
-# margin, six draws miss such a place once in 5,000 times.
-_CERTAIN = 4
+
+
+class Ranking(NamedTuple):
+    scores: Tensor
+    axis: int
+    #: With that axis, even where the operator drops it.
+    indices: Tensor
+
+
+class RankingWatcher(DispatchMode):
+    """Records each choice of indices by their scores."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rankings: list[Ranking] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if name in RANKING or (name in ("max", "min") and isinstance(result, tuple)):
+            named = dict(zip(argument_names(func), args, strict=False)) | (kwargs or {})
+            axis = named.get("dim", None if name.startswith("arg") else -1)
+            scores = args[0].detach().clone()
+            scores, axis = (scores.flatten(), 0) if axis is None else (scores, axis)
+            indices = (result[1] if isinstance(result, tuple) else result).clone()
+            indices = indices.unsqueeze(axis) if indices.ndim < scores.ndim else indices
+            self.rankings.append(Ranking(scores, axis, indices))
+        return result
 
 
 class FlippedChoices(DispatchMode):
@@ -38,8 +64,8 @@ class FlippedChoices(DispatchMode):
     ) -> None:
         """With `wide_ranks`, only float32's rounding can flip a ranking."""
         super().__init__()
-        of_sums = _FLOAT32_UNITS * rounding_unit(torch.float32)
-        self._margin = _JOB_UNITS * rounding_unit(dtype) + of_sums
+        of_sums = NEAR_TIE_FLOAT32_UNITS * rounding_unit(torch.float32)
+        self._margin = NEAR_TIE_UNITS * rounding_unit(dtype) + of_sums
         self._rank_margin = of_sums if wide_ranks else self._margin
         # Two draws in a row move each value in opposite directions, so one of them crosses the tie.
         self._source, self._sign = generator(seed, "choices", draw // 2), (-1) ** draw
@@ -68,5 +94,5 @@ class FlippedChoices(DispatchMode):
         size = tensor.abs() + tensor[inexact].abs().median()
         noise = torch.randn(tensor.shape, generator=self._source, dtype=torch.float32, device="cpu")
         near = self._rank_margin if operator in RANKING else self._margin
-        margin = min(near, _FLIPS / tensor.numel()) if kink else _CERTAIN * near
+        margin = min(near, KINK_FLIPS / tensor.numel()) if kink else CERTAIN_FLIP_MULTIPLE * near
         return tensor.where(~inexact, tensor + noise.to(tensor) * (self._sign * margin) * size)
