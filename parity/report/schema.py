@@ -7,6 +7,8 @@ from pydantic import Field
 from parity.report.accepted import Accepted, Difference
 from parity.report.base import Number, Part, Verdict
 from parity.report.diagnosis import Diagnosis
+from parity.report.dump import Dump
+from parity.report.generation import Generation
 from parity.report.measurements import Memory, Speed, Training
 from parity.report.tensors import TensorRow
 
@@ -152,6 +154,8 @@ class CaseReport(Part):
     training: Training | None = None
     memory: Memory | None = None
     speed: Speed | None = None
+    dump: Dump | None = Field(default=None, description="Set if the candidate is a dump.")
+    generation: Generation | None = Field(default=None, description="From the decode check.")
     diagnosis: Diagnosis | None = None
     difference: Difference | None = Field(
         default=None, description="Of a failure that can be accepted: what `parity accept` records."
