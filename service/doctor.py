@@ -13,8 +13,8 @@ from typing import Literal
 from sqlalchemy.exc import SQLAlchemyError
 
 from parity.core.errors import unknown_name
+from parity.report.figures import plural, size
 from parity.report.schema import CaseReport
-from parity.report.summary import plural, size
 from parity.spec.loading import specs_from_data
 
 from .access.tokens import tokens_in_use

@@ -31,7 +31,7 @@ from parity.report.accepted import Accepted, Difference
 from parity.report.base import Verdict
 from parity.report.progress import Provisional
 from parity.report.schema import CaseError, CaseReport, Coverage, ProbeResult, SideReport
-from parity.report.summary import agreement, case_summary, what_passed
+from parity.report.summary import agreement, case_summary, not_checked
 from parity.runners.environment import describe_environment
 from parity.runners.tracing import notable_kernels
 
@@ -105,7 +105,7 @@ def _check(
             report = summarised(_report(pair, identity, [*outcomes, outcome], None))
             kept = {"tensors": report.tensors if outcome.failed else [], "modules": []}
             progress.listener(Provisional(**dict(report) | kept))
-            so_far = f"As given, {agreement(report)}{what_passed(report)}. The search goes on."
+            so_far = f"As given, {agreement(report)}{not_checked(report)}. The search goes on."
             if report.verdict == Verdict.PASS and progress.first_verdict is None:
                 progress.first_verdict = so_far
 

@@ -9,8 +9,8 @@ from parity.comparison.pair import Pair
 from parity.core.errors import Refusal
 from parity.judge.statistics import ratio
 from parity.report.base import Verdict
+from parity.report.figures import size
 from parity.report.measurements import Memory, PeakMemory
-from parity.report.summary import size
 from parity.runners.devices import synchronize
 from parity.runners.example import Example
 from parity.runners.runner import Runner

@@ -115,7 +115,6 @@ def _to_probe(pair: Pair, outcome: Outcome, scope: Scope) -> Pair:
 def _open_logic(pair: Pair, outcome: Outcome) -> bool:
     if reason := pair.original.evidence.why_logic_is_open:
         outcome.leave_out("logic below rounding", reason)
-        outcome.notes.append(f"A fault far smaller than rounding could pass: {reason}.")
     return reason is not None
 
 

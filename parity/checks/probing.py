@@ -17,8 +17,8 @@ from parity.evaluate.evaluation import Evaluation
 from parity.evaluate.trial import evaluate
 from parity.probes.defaults import moved
 from parity.report.base import Verdict
+from parity.report.figures import plural
 from parity.report.schema import Finding, ProbeResult
-from parity.report.summary import plural
 from parity.spec.contract import line_to_add
 
 Step = Trial | Change | Refused | Finding | str

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -38,11 +40,34 @@ from parity.spec.schema import Spec
 CHECKS = ("forward", "backward", "training", "memory", "speed")
 
 
-def title(module: nn.Module) -> str:
-    inner = module.function if isinstance(module, Function) else module
-    if (wrapped := before_compiling(inner)) is not inner:
-        return f"compiled {type(wrapped).__name__}"
-    return str(getattr(inner, "__name__", type(inner).__name__))
+def title(side: object, otherwise: str = "the reference") -> str:
+    """Its own name, through whatever only wraps it; `otherwise` if it has none."""
+    if (inner := before_compiling(side)) is not side:
+        return f"compiled {title(inner, 'function')}"
+    if isinstance(side, partial):
+        return title(side.func, otherwise)
+    if isinstance(side, nn.Module):
+        function = _only_function(side)
+        return type(side).__name__ if function is None else title(function, otherwise)
+    name = str(getattr(side, "__name__", type(side).__name__))
+    owner = getattr(side, "__self__", None)
+    if owner is not None and name in ("apply", "forward", "__call__"):
+        return owner.__name__ if isinstance(owner, type) else title(owner, otherwise)
+    if isinstance(side, FunctionType) and name == "<lambda>":
+        # By its code, since this may be a copy.
+        functions = {k: v for k, v in side.__globals__.items() if isinstance(v, FunctionType)}
+        return next((k for k, v in functions.items() if v.__code__ is side.__code__), otherwise)
+    return name
+
+
+def _only_function(module: nn.Module) -> object | None:
+    """The callable of a module that holds one, and no setting beside it."""
+    own = [v for key, v in vars(module).items() if not key.startswith("_") and key != "training"]
+    functions = [value for value in own if callable(value)]
+    is_wrapper = isinstance(module, Function) or (
+        len(own) == len(functions) == 1 and not module.state_dict()
+    )
+    return functions[0] if is_wrapper else None
 
 
 def _most_common(tensors: Iterable[Tensor], trait: Callable[[Tensor], Any]) -> Any:
@@ -150,7 +175,7 @@ def pair_of_modules(
             map=identity_map(plain) if module is plain else establish(plain, module, links),
         )
 
-    names = [title(module) for module in modules]
+    names = [title(modules[0]), title(modules[1], "the candidate")]
     names = ["the reference", "the candidate"] if names[0] == names[1] else names
     reference_runner, candidate_runner = (
         runner("reference", plain, names[0]),

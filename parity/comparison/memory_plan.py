@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from parity.core.errors import SpecError
-from parity.report.summary import size
+from parity.report.figures import size
 from parity.runners import memory
 from parity.runners.example import Example
 from parity.runners.runner import LARGE, Placement

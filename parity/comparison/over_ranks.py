@@ -79,7 +79,7 @@ def check_over_ranks(
     def check_on(make_group: Callable[[torch.device], Group], sent: object) -> Found:
         pair = pair_with(reference, spec)
         runner = RanksRunner(
-            **replace(pair.candidate, name=title(module)).common_fields(),
+            **replace(pair.candidate, name=title(module, "the candidate")).common_fields(),
             group=make_group(pair.candidate.device),
             sendable=lambda plain: partial(_given, private_copy(plain, lambda _, t: t.cpu()), sent),
             rebuilds=builds,

@@ -13,6 +13,7 @@ from parity.diagnosis.failure import Failure
 from parity.diagnosis.location import Location
 from parity.judge.masks import mask_fill
 from parity.judge.statistics import Distance
+from parity.report.diagnosis import FACTOR, OFFSET, ZEROS
 from parity.runners.result import Key
 from parity.runners.torch.calls import MAIN
 
@@ -62,10 +63,10 @@ def _uniform(error: Tensor, reference: Tensor, real: Tensor, noise: float) -> st
     if factor and (rest := float((error - factor * reference).norm())) <= left:
         within = 4 * rest / math.sqrt(signal * int(real.sum())) + abs(factor) / 500
         factor = plainest(1 + factor, within)
-        return f"a constant factor of {factor:.8g}" if factor else "only zeros"
+        return f"{FACTOR} {factor:.8g}" if factor else ZEROS
     offset = float(error.sum() / real.sum())
     if float((error - offset * real).norm()) <= left:
-        return f"a constant offset of {offset:.3g}"
+        return f"{OFFSET} {offset:.3g}"
     return None
 
 

@@ -29,6 +29,7 @@ from parity.diagnosis.module_errors import ModuleErrors
 from parity.judge.rule import LOGIC_LIMIT
 from parity.report.base import Verdict
 from parity.report.diagnosis import NOTHING_SMALLER, Smallest
+from parity.report.figures import listed
 from parity.runners.torch.internals import uncompiled
 from parity.spec.cases import Case, expand
 from parity.spec.matrix import changed
@@ -234,10 +235,11 @@ class _Shrinker:
     @property
     def trigger(self) -> str:
         parts = list(self.needed)
-        if self.irrelevant:
-            *most, last = self.irrelevant
-            subject = f"{', '.join(most)} and {last} make" if most else f"{last} makes"
-            parts.append(f"{subject.replace('s makes', 's make')} no difference")
+        least = [word for word in self.irrelevant if word in self.sizes]
+        dropped = [word for word in self.irrelevant if word not in self.sizes]
+        ways = [f"with {listed(least)} cut to 1"] * bool(least)
+        if ways := ways + [f"without {listed(dropped)}"] * bool(dropped):
+            parts.append(f"it still fails {', and '.join(ways)}")
         return "; ".join(parts) or NOTHING_SMALLER
 
 

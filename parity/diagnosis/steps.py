@@ -72,7 +72,7 @@ class Investigation:
             failure = choose_failure(self.pair, comparison, self.clock)
         if failure is None:
             return
-        self.found["stage"] = failure.stage
+        self.found |= {"stage": failure.stage, "agrees_in_float64": failure.kind == "precision"}
         if failure.failed_rows and all(row.kind == "buffer" for row in failure.failed_rows):
             # The outputs agree, so the module that holds a wrong buffer is itself wrong.
             first = next(row for row in comparison.rows if row.verdict == Verdict.FAIL)
@@ -205,7 +205,8 @@ class Investigation:
             return failure
         if not ran_compiled(failure):
             how = "in one call" if failure.trial.calls else "with its modules watched"
-            self.notes.append(f"The failure does not show {how}, so no module is named.")
+            if list(self.pair.reference.plain.children()):
+                self.notes.append(f"The failure does not show {how}, so no module is named.")
             return failure
         self.notes.append("The failure is gone when the candidate runs uncompiled, to be watched.")
         errors = ModuleErrors(failure, compiled=True)

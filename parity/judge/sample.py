@@ -86,6 +86,8 @@ class Sample:
             dtype=dtype_name(self.candidate.dtype),
             max_abs=measured.between.largest,
             relative=ratio(measured.between.rms, measured.size.rms),
+            size=measured.size.rms,
+            slope=measured.between.slope,
             worst=self.element(measured.where) if measured.count else None,
             question=found.question,
             error=found.error,

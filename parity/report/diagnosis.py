@@ -8,6 +8,8 @@ from parity.report.base import Number, Part
 
 #: The trigger of a `Smallest` that is the case itself.
 NOTHING_SMALLER = "no smaller case fails"
+#: How a `pattern` starts if the error is the same all over the tensor.
+FACTOR, OFFSET, ZEROS = "a constant factor of", "a constant offset of", "only zeros"
 
 
 class ModuleError(Part):
@@ -63,9 +65,17 @@ class Diagnosis(Part):
     stage: Literal["forward", "backward", "no_grad"] | None = None
     cause: str | None = Field(default=None, description="Only one that closes the gap.")
     cause_kind: str | None = Field(default=None, description="Its registered name: epsilon, ...")
+    agrees_in_float64: bool = Field(
+        default=False, description="The error is gone there, so it is a loss of precision."
+    )
     smallest: Smallest | None = None
     pattern: str | None = Field(default=None, description="Where in the tensor the error lies.")
     tokens: TokenAgreement | None = None
     modules: list[ModuleError] = []
     notes: list[str] = []
     seconds: float = 0.0
+
+    @property
+    def place(self) -> str | None:
+        """The pattern, if it singles out a part of the tensor."""
+        return None if (self.pattern or "").startswith((FACTOR, OFFSET, ZEROS)) else self.pattern

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import quote
 
 from parity.report.base import Verdict
+from parity.report.figures import plural, times
 from parity.report.schema import CaseReport, Report
-from parity.report.summary import plural, times
 from parity.report.terminal import render_case
 
 _MARKS = {

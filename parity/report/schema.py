@@ -13,6 +13,7 @@ from parity.report.measurements import Memory, Speed, Training
 from parity.report.tensors import TensorRow
 
 __all__ = [
+    "Branches",
     "CaseError",
     "CaseReport",
     "Coverage",
@@ -85,6 +86,14 @@ class Gap(Part):
         return self.seen is not None and not self.seen <= 1 and self.cleared_by is None
 
 
+class Branches(Part):
+    """The sides of the reference's comparisons, clamps and kinks that some input took."""
+
+    reached: int
+    total: int
+    missed: list[str] = Field(default=[], description="Each side that no input took.")
+
+
 class Coverage(Part):
     compared: int = 0
     total: int = 0
@@ -101,6 +110,7 @@ class Coverage(Part):
         description="Whether the code that really runs was seen to compute in float64 or, in a "
         "16-bit job, in float32.",
     )
+    branches: Branches | None = None
     modules: int = Field(default=0, description="Calls of single modules that were compared too.")
     margin: Number | None = Field(
         default=None, description="The largest error divided by limit, over all probes."
@@ -175,7 +185,7 @@ class CaseReport(Part):
 class Report(Part):
     schema_version: int = SCHEMA_VERSION
     verdict: Verdict
-    summary: str = Field(description="One sentence.")
+    summary: str = Field(description="The verdict in plain words.")
     spec: dict[str, Any] | list[dict[str, Any]] = Field(
         description="The spec with its defaults filled in; a list if the job had several."
     )

@@ -1,69 +1,15 @@
-"""The one-sentence summaries of a case and of a job."""
+"""The summaries of a case and of a job. A commit's status shows only their first 140 characters."""
 
-import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from parity.report.base import Verdict
+from parity.report.figures import listed, plural, sentence
+from parity.report.mismatch import counted, mismatch, tensor_title
+from parity.report.reach import lacks_gradients, left_out, probe_words, would_catch
 from parity.report.schema import CaseError, CaseReport
-from parity.report.tensors import TensorRow
 
-_KINDS = {
-    "output": "{}",
-    "input_grad": "the gradient of {}",
-    "param_grad": "the gradient of {}",
-    "input": "what it writes to {}",
-    "update": "the update of {}",
-    "state": "the optimiser's {}",
-    "weight": "the final value of {}",
-    "decode_output": "{} from cached decoding",
-}
 _LISTED = 3
-
-
-def times(ratio: float) -> str:
-    """Error divided by limit, to the two or three digits that matter."""
-    if not math.isfinite(ratio):
-        return str(ratio)
-    if ratio >= 1e5 or 0 < ratio < 0.01:
-        return f"{ratio:.0e}"
-    return f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.2f}"
-
-
-def size(count: int) -> str:
-    """A number of bytes as text, such as `1.5 MiB`."""
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def ranks_named(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
-
-
-def tensor_title(row: TensorRow) -> str:
-    return _KINDS.get(row.kind, "{}").format(row.place)
-
-
-def _row_clause(row: TensorRow) -> str:
-    if row.message:
-        clause = f"{tensor_title(row)} {row.message}"
-    elif row.question == "accepted":
-        clause = (
-            f"{tensor_title(row)} is off by {times(row.ratio)} times the limit on its accepted size"
-        )
-    else:
-        clause = f"{tensor_title(row)} is off by {times(row.ratio)} times its {row.question} limit"
-    if row.no_grad:
-        clause += " under no_grad"
-    if row.ranks:
-        clause += f" on {ranks_named(row.ranks)}"
-    if row.step:
-        clause += f" at step {row.step}"
-    return f"{clause} (probe {row.probe})" if row.probe else clause
 
 
 def _reason(case: CaseReport) -> str:
@@ -75,8 +21,12 @@ def _reason(case: CaseReport) -> str:
     if not rows:
         doubts = (f"{gap.what}: {gap.why}" for gap in case.coverage.gaps if gap.leaves_doubt)
         return next(doubts, "nothing was compared")
-    others = f", and {len(rows) - 1} more of {len(case.tensors)} tensors" if rows[1:] else ""
-    return _row_clause(rows[0]) + others
+    text = mismatch(rows[0], in_module=case.diagnosis.module if case.diagnosis else None)
+    if rows[0].probe and not case.trigger:
+        text = f"with {probe_words(rows[0].probe)}, {text}"
+    if not case.failures[1:]:
+        return text
+    return f"{text}. Also wrong: {counted(rows[1:]) if rows[2:] else tensor_title(rows[1])}"
 
 
 def error_summary(error: CaseError) -> str:
@@ -85,28 +35,28 @@ def error_summary(error: CaseError) -> str:
 
 
 def agreement(case: CaseReport) -> str:
-    """Accepted differences come first, since a commit's status shows only the start."""
+    """What narrows a pass comes first: an accepted difference, or gradients that went unchecked."""
+    candidate, reference = case.candidate.name, case.reference.name
+    text = f"{candidate} matches {reference}"
+    if case.checks == ["decode"]:
+        text = f"cached decoding of {candidate} matches one pass of {reference}"
+    if lacks_gradients(case):
+        text += " in the forward pass only (gradients unchecked)"
+    elif tensors := counted(case.tensors):
+        text += f" in {tensors}"
     if accepted := [each.difference for each in case.accepted if each.status == "accepted"]:
-        listed = "; ".join(
+        places = "; ".join(
             f"{each.place}: {each.reason.rstrip('.')}" for each in accepted[:_LISTED]
         )
-        counted = plural(len(accepted), "accepted difference")
-        return f"apart from {counted} ({listed}), {_agreement(case)}"
-    return _agreement(case)
+        return f"apart from {plural(len(accepted), 'accepted difference')} ({places}), {text}"
+    return text
 
 
-def _agreement(case: CaseReport) -> str:
-    if case.checks == ["decode"]:
-        return f"cached decoding of {case.candidate.name} matches one pass of {case.reference.name}"
-    return f"{case.candidate.name} matches {case.reference.name}"
-
-
-def compared(case: CaseReport) -> str:
-    coverage = case.coverage
-    if coverage.unchecked and not any(row.kind.endswith("_grad") for row in case.tensors):
-        outputs = plural(coverage.compared, "output")
-        return f"{outputs} (gradients unchecked)" if "backward" in case.checks else outputs
-    return f"{coverage.compared} of {plural(coverage.total, 'tensor')}"
+def not_checked(case: CaseReport) -> str:
+    """A clause to follow `agreement`; empty if everything was checked."""
+    names = list(dict.fromkeys(what for what, _ in left_out(case) if what != "gradients"))
+    more = f"; and {len(names) - _LISTED} more" if names[_LISTED:] else ""
+    return f" (not checked: {'; '.join(names[:_LISTED])}{more})" if names else ""
 
 
 def misses_only_a_budget(case: CaseReport) -> bool:
@@ -121,7 +71,7 @@ def case_summary(case: CaseReport) -> str:
         return error_summary(case.error)
     candidate, reference = case.candidate.name, case.reference.name
     if case.verdict == Verdict.PASS:
-        return f"{agreement(case)}{_pass_details(case)}."
+        return " ".join(filter(None, _pass_sentences(case)))
     if case.verdict != Verdict.FAIL:
         return f"No verdict on {candidate}: {_reason(case)}."
     if misses_only_a_budget(case):
@@ -129,38 +79,21 @@ def case_summary(case: CaseReport) -> str:
     lead, reason = f"{candidate} differs from {reference}", _reason(case)
     if diagnosis := case.diagnosis:
         lead += f" at {diagnosis.module}" if diagnosis.module else ""
-        found = [
-            text for text in (diagnosis.cause, diagnosis.pattern) if text and text not in reason
-        ]
-        lead += f" ({'; '.join(found)})" if found else ""
+        found = diagnosis.cause or diagnosis.place
+        lead += f" ({found})" if found and found not in reason else ""
     lead += f", {case.trigger}" if case.trigger else ""
     return f"{lead}: {reason}."
 
 
-def what_passed(case: CaseReport) -> str:
-    text = f" on {compared(case)}" if case.coverage.total else ""
-    counts = {
-        "module": case.coverage.modules,
-        "probe": sum(p.status == "pass" for p in case.probes),
-    }
-    parts = [plural(count, noun) for noun, count in counts.items() if count]
-    text += "".join(f"{' and' if part == parts[-1] else ','} {part}" for part in parts)
-    left = [*case.coverage.not_checked, *case.coverage.unchecked]
-    more = f" and {len(left) - _LISTED} more" if left[_LISTED:] else ""
-    return f"{text} (not checked: {', '.join(left[:_LISTED])}{more})" if left else text
-
-
-def _pass_details(case: CaseReport) -> str:
-    text = what_passed(case)
-    if case.coverage.margin is not None:
-        text += f", at most {times(case.coverage.margin)} of the limit"
+def _pass_sentences(case: CaseReport) -> Iterator[str]:
+    yield f"{agreement(case)}{not_checked(case)}."
+    yield would_catch([case])
     for finding in case.findings:
         if finding.check in ("memory", "speed"):
-            text += f"; {finding.message.rstrip('.')}"
+            yield sentence(finding.message)
     for each in case.accepted:
         if each.status == "not_needed":
-            text += f"; the accepted difference at {each.difference.place} is no longer needed"
-    return text
+            yield f"The accepted difference at {each.difference.place} is no longer needed."
 
 
 def job_summary(cases: Sequence[CaseReport]) -> str:
@@ -178,10 +111,12 @@ def job_summary(cases: Sequence[CaseReport]) -> str:
             return f"{counts[verdict]} of {len(cases)} cases {verb}; {where}{first.summary}"
     if not cases:
         return "No case ran."
-    margins = [case.coverage.margin for case in cases if case.coverage.margin is not None]
-    closest = f", at most {times(max(margins))} of the limit" if margins else ""
-    partly = sum(bool(case.coverage.unchecked or case.coverage.not_checked) for case in cases)
-    left = f"; {partly} left something unchecked" if partly else ""
-    accepting = sum(any(each.status == "accepted" for each in case.accepted) for case in cases)
-    accepted = f", {accepting:,} with an accepted difference" if accepting else ""
-    return f"All {len(cases):,} cases pass{accepted}{closest}{left}."
+    narrowed = {
+        "in the forward pass only": sum(map(lacks_gradients, cases)),
+        "with an accepted difference": sum(
+            any(each.status == "accepted" for each in case.accepted) for case in cases
+        ),
+        "with something left unchecked": sum(bool(not_checked(case)) for case in cases),
+    }
+    some = listed([f"{count:,} {how}" for how, count in narrowed.items() if count])
+    return f"All {len(cases):,} cases pass{some and ', '}{some}. {would_catch(cases)}".strip()

@@ -75,6 +75,11 @@ class TensorRow(Part):
     dtype: str = ""
     max_abs: Number = Field(description="The largest |candidate - reference|.")
     relative: Number = Field(description="RMS of the difference over RMS of the reference.")
+    size: Number | None = Field(default=None, description="The RMS of the reference.")
+    slope: Number | None = Field(
+        default=None,
+        description="The part of the difference in proportion to the reference: -0.01 is 1% less.",
+    )
     worst: Element | None = None
     question: str = Field(
         description="What came closest to its limit, or failed: logic, precision, slope, "

@@ -1,4 +1,4 @@
-"""The terminal report: 80 columns, two lines for a pass and about one screen for a failure."""
+"""The terminal report: 80 columns, a few lines for a pass and about one screen for a failure."""
 
 import math
 import re
@@ -8,10 +8,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import TextIO
 
+from parity.report.advice import next_step
 from parity.report.base import Verdict
 from parity.report.diagnosis import Diagnosis
+from parity.report.figures import digits_to_tell_apart, listed, plural, sentence, times
+from parity.report.reach import also_tried, left_out
 from parity.report.schema import CaseReport, Report
-from parity.report.summary import agreement, plural, times, what_passed
 from parity.report.tensors import TensorRow
 
 _WIDTH, _TABLE_ROWS, _FINDINGS = 80, 3, 8
@@ -27,6 +29,7 @@ def render_text(report: Report) -> str:
         lines += [*_sides(first), *_case(first)]
         if len(report.cases) > 1:
             lines += ["", *_findings(report, shown)]
+        lines += _next(first)
     else:
         lines += _pass_details(report)
     lines += _speed_ups(report)
@@ -66,38 +69,49 @@ def _field(label: str, text: str) -> list[str]:
 
 
 def _headline(report: Report) -> Iterator[str]:
-    lead = f"{report.verdict.upper()}  "
-    if len(report.cases) != 1:
-        yield from _wrapped(lead, report.summary, 6)
-    elif (case := report.cases[0]).verdict == Verdict.PASS and case.coverage.total:
-        yield from _wrapped(lead, f"{case.name}: {agreement(case)}{what_passed(case)}", 6)
-    else:
-        yield from _wrapped(lead, f"{case.name}: {case.summary}", 6)
+    text = report.summary
+    if len(report.cases) == 1:
+        case = report.cases[0]
+        text = case.summary if case.name == case.reference.name else f"{case.name}: {case.summary}"
+    yield from _wrapped(f"{report.verdict.upper()}  ", text, 6)
+
+
+def _next(case: CaseReport) -> Iterator[str]:
+    steps = [next_step(case)]
+    if case.verdict == Verdict.FAIL and case.model != "compare":
+        steps.append("`parity repro SPEC` writes a script that shows the failure.")
+    if case.difference:
+        steps.append("If the difference is intended, see `parity accept --help`.")
+    if any(steps):
+        yield ""
+        yield from _wrapped("Next  ", " ".join(filter(None, steps)))
 
 
 def _pass_details(report: Report) -> Iterator[str]:
-    measured = [case for case in report.cases if case.coverage.margin is not None]
-    if measured:
-        coverage = max(measured, key=lambda case: case.coverage.margin or 0).coverage
-        text = f"closest {times(coverage.margin or 0)} x limit at {coverage.closest}"
-        if caught := [c.coverage.sensitivity for c in measured if c.coverage.sensitivity]:
-            text += f"; catches faults from {max(caught):.0e}"
-        yield from _wrapped(" " * 6, text)
     for case in report.cases[:1] if len(report.cases) == 1 else ():
-        for finding in case.findings if case.coverage.total else ():
-            yield from _wrapped(" " * 6, finding.message)
-        yield from _wrapped("      differs in: ", _setup_difference(case))
-        for probe in case.probes:
-            if probe.status == "refused":
-                yield from _wrapped("      note: ", f"probe {probe.name}, {probe.detail}")
+        tried = f"Also tried {also_tried(case)}." if also_tried(case) else ""
+        yield from _wrapped(" " * 6, tried or "Only the given inputs were tried.")
+        for finding in case.findings:
+            if finding.message[1:] not in case.summary:
+                yield from _wrapped(" " * 6, finding.message)
+        yield from _wrapped("      Settings that differ: ", _setup_difference(case), 6)
     noted: dict[str, list[str]] = defaultdict(list)
     for case in report.cases:
-        for note in case.notes:
+        for note in _caveats(case):
             noted[note].append(case.name)
     for note, names in list(noted.items())[:_FINDINGS]:
         others = f" and {len(names) - 1} more" if names[1:] else ""
-        whose = "" if len(names) == len(report.cases) else f"{names[0]}{others}: "
-        yield from _wrapped("      note: ", whose + note)
+        whose = "" if len(names) == len(report.cases) else f"In {names[0]}{others}: "
+        yield from _wrapped(" " * 6, whose + note)
+
+
+def _caveats(case: CaseReport) -> Iterator[str]:
+    for what, why in left_out(case):
+        if not any(why in note for note in case.notes):
+            yield f"Not checked: {what}. {sentence(textwrap.shorten(why, 400, placeholder=' etc'))}"
+    if (branches := case.coverage.branches) and branches.missed:
+        yield f"No input took these branches of the reference: {listed(branches.missed, 3)}."
+    yield from case.notes
 
 
 def _speed_ups(report: Report) -> Iterator[str]:
@@ -111,10 +125,17 @@ def _speed_ups(report: Report) -> Iterator[str]:
 
 def _sides(case: CaseReport) -> list[str]:
     reference, candidate = (
-        " ".join(filter(None, (side.name, side.dtype, side.device)))
-        for side in (case.reference, case.candidate)
+        " ".join(
+            filter(
+                None, (f"{role} ", side.name.removeprefix(f"the {role}"), side.dtype, side.device)
+            )
+        )
+        for role, side in (("reference", case.reference), ("candidate", case.candidate))
     )
-    return _wrapped(" " * 6, f"reference  {reference}      candidate  {candidate}")
+    together = _wrapped(" " * 6, f"{reference}      {candidate}")
+    return (
+        [*_wrapped(" " * 6, reference), *_wrapped(" " * 6, candidate)] if together[1:] else together
+    )
 
 
 def _table(case: CaseReport) -> Iterator[str]:
@@ -127,6 +148,8 @@ def _table(case: CaseReport) -> Iterator[str]:
         name = row.name + _SUFFIXES.get(row.kind, f" ({row.kind})")
         name += f", {row.probe}" if row.probe and row.probe != rows[0].probe else ""
         figures = f"{row.max_abs:8.1e} {row.error:8.1e} {row.limit:8.1e} {times(row.ratio):>7}"
+        if row.question == "structure":
+            figures = f"{'-':>8} {'-':>8} {'-':>8} {'-':>7}"
         yield f"  {_short(name, 33):<33} {figures}  {row.question}"
     if len(rows) > _TABLE_ROWS:
         yield f"  and {len(rows) - _TABLE_ROWS} more"
@@ -136,9 +159,9 @@ def _worst_element(row: TensorRow) -> list[str]:
     if row.worst is None:
         return []
     reference, candidate = row.worst.reference, row.worst.candidate
-    digits = next((n for n in range(4, 17) if f"{reference:.{n}g}" != f"{candidate:.{n}g}"), 4) + 1
+    digits = digits_to_tell_apart(reference, candidate, 4) + 1
     values = f"reference {reference:.{digits}g}   candidate {candidate:.{digits}g}"
-    return _field("Worst element", f"{row.name}{row.worst.index}   {values}")
+    return _field("Worst element", f"{row.name}{row.worst.index or ''}   {values}")
 
 
 def _setup_difference(case: CaseReport) -> str:
@@ -177,21 +200,22 @@ def _short(name: str, width: int) -> str:
 
 def _case(case: CaseReport) -> Iterator[str]:
     diagnosis = case.diagnosis
-    if diagnosis and diagnosis.module is not None:
+    # A function has no modules, so there is only one place for it to start.
+    if diagnosis and diagnosis.module is not None and (diagnosis.module or diagnosis.modules[1:]):
         yield from _location(diagnosis)
     yield from _table(case)
     fields = _worst_element(case.failures[0]) if case.failures else []
     if diagnosis:
-        fields += _field("Where", diagnosis.pattern or "")
+        fields += _field("Where" if diagnosis.place else "Error is", diagnosis.pattern or "")
         if tokens := diagnosis.tokens:
             places = f"{tokens.top_token_differs} of {tokens.positions} positions"
             effect = f"the top token differs at {places}"
-            fields += _field("Effect", f"{effect}; KL up to {tokens.max_kl:.1e}")
+            fields += _field("Effect", f"{effect}; KL divergence up to {tokens.max_kl:.1e}")
         fields += _field("Smallest case", diagnosis.smallest.trigger if diagnosis.smallest else "")
         fields += _field("Cause", diagnosis.cause or "")
     for probe in case.probes:
         if probe.status == "fail" and not any(f.message == probe.detail for f in case.findings):
-            fields += _field("Probe", f"{probe.name} ({probe.detail}); passes as given")
+            fields += _field("Found with", f"{probe.detail} (the probe {probe.name})")
     fields += _field("Settings", _setup_difference(case))
     for finding in case.findings:
         if finding.message not in case.summary:

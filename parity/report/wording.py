@@ -19,6 +19,7 @@ class Baseline(StrEnum):
     WIDE_NOISE = "(the reference's float32 error + the rounding left in the widened candidate)"
 
 
+LARGEST = "largest error"
 SLOPE = "the fitted factor's distance from 1: rounding of a constant, plus chance"
 REPEATABLE = (
     "the error that changed inputs bring back: a share of the reference's error, plus the rounding "
@@ -44,7 +45,7 @@ def rms_limit(multiple: float, baseline: Baseline) -> str:
 
 
 def largest_limit(multiple: float, baseline: Baseline) -> str:
-    return f"largest error: {multiple:g} x {baseline}"
+    return f"{LARGEST}: {multiple:g} x {baseline}"
 
 
 def bfloat16_limit(share: float, baseline: Baseline) -> str:
@@ -69,7 +70,7 @@ def snr_limit(decibels: float) -> str:
 # The rest follow a tensor's name, as in "logits is missing from the candidate".
 
 MISSING = "is missing from the candidate"
-NOT_WRITTEN = "is nothing, unlike the reference"
+NOT_WRITTEN = "is never updated, unlike in the reference"
 REFERENCE_OVERFLOWS = "is NaN or infinite in the reference, which is the side at fault there"
 CANDIDATE_NOT_FINITE = "is NaN or infinite in {:,} places where the reference is finite"
 MASK_MISSING = "lacks the reference's mask value in {:,} places"

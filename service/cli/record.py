@@ -18,7 +18,7 @@ def record(
     ),
 ) -> None:
     """Record a spec's reference, to compare against elsewhere."""
-    from parity.report.summary import plural, size
+    from parity.report.figures import plural, size
     from parity.spec.paths import anchored
 
     specs, folder = read_specs(spec)

@@ -34,7 +34,7 @@ def repro(
 
     It holds the spec, the tensors and a script.
     """
-    from parity.report.summary import size
+    from parity.report.figures import size
     from parity.spec.paths import anchored
 
     check_output(output)

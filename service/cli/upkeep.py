@@ -31,7 +31,7 @@ def doctor(data_dir: DataDir = None, as_json: AsJson = False) -> None:
 
 def backup(file: File, data_dir: DataDir = None) -> None:
     """Write the whole store to a new file, while it is in use."""
-    from parity.report.summary import plural
+    from parity.report.figures import plural
 
     from ..store.backup import back_up
 
@@ -43,7 +43,7 @@ def backup(file: File, data_dir: DataDir = None) -> None:
 
 def restore(file: File, data_dir: DataDir = None) -> None:
     """Read a backup into an empty SQLite or Postgres database."""
-    from parity.report.summary import plural
+    from parity.report.figures import plural
 
     from ..store import backup
     from ..store.vault import missing_key, without_key
@@ -60,7 +60,7 @@ def prune(
     data_dir: DataDir = None,
 ) -> None:
     """Delete old finished jobs and unused uploads."""
-    from parity.report.summary import plural
+    from parity.report.figures import plural
 
     from ..jobs import retention
 

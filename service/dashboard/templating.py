@@ -11,7 +11,7 @@ import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from parity import __version__
-from parity.report import summary
+from parity.report import advice, figures, mismatch, reach, summary
 from parity.report.accepting import described
 from parity.report.diagnosis import NOTHING_SMALLER
 
@@ -43,13 +43,15 @@ def environment(root: str = "") -> Environment:
         duration=wording.duration,
         figure=wording.figure,
         grouped="{:,}".format,
-        plural=summary.plural,
+        in_words=mismatch.mismatch,
+        sentence=figures.sentence,
+        plural=figures.plural,
         quoted=partial(json.dumps, ensure_ascii=False),
         scientific=wording.scientific,
         severity=wording.severity,
         side=wording.side,
-        size=summary.size,
-        tensor_title=summary.tensor_title,
+        size=figures.size,
+        tensor_title=mismatch.tensor_title,
         times=wording.times,
         yaml=as_yaml,
     )
@@ -59,9 +61,11 @@ def environment(root: str = "") -> Environment:
         version=__version__,
         ABSENT=wording.ABSENT,
         KINDS=wording.KINDS,
+        MARKS=model_map.MARKS,
         NO_BRANCH=wording.NO_BRANCH,
         NOTHING_SMALLER=NOTHING_SMALLER,
         SYMBOLS=wording.SYMBOLS,
+        worst_first=cases.worst_first,
         VERDICTS=cases.VERDICTS,
         count_verdicts=cases.count_verdicts,
         curves=curves,
@@ -73,11 +77,13 @@ def environment(root: str = "") -> Environment:
         flattened=differences.flattened,
         findings=cases.findings,
         grids=sweep.grids,
+        counted=mismatch.counted,
         headline_tensor=tensors.headline_tensor,
         misses_only_a_budget=summary.misses_only_a_budget,
         model_map=model_map.model_map,
         random_token=secrets.token_hex,
-        searched=wording.searched,
+        next_step=advice.next_step,
+        reach=reach,
         module_tree=tensors.module_tree,
         ordered=tensors.ordered,
         partial=partial,

@@ -4,8 +4,8 @@ import json
 import math
 from datetime import UTC, datetime
 
-from parity.report import summary
-from parity.report.schema import CaseReport, SideReport
+from parity.report import figures
+from parity.report.schema import SideReport
 from parity.report.tensors import Element
 
 ABSENT = "\N{EN DASH}"
@@ -60,7 +60,7 @@ def times(ratio: float | None) -> str:
     """Error divided by limit."""
     if ratio is None or not math.isfinite(ratio):
         return figure(ratio)
-    return summary.times(ratio) + TIMES
+    return figures.times(ratio) + TIMES
 
 
 def both_values(element: Element) -> tuple[str, str]:
@@ -94,23 +94,3 @@ def setting(value: object) -> str:
 
 def side(report: SideReport) -> str:
     return " ".join(filter(None, (report.dtype, report.device)))
-
-
-_SEARCHES = {
-    "other sizes": ("lengths", "widths"),
-    "integers and masks": ("integers", "padding", "variations"),
-    "memory layouts and bounds": ("strided", "upstream", "bounds"),
-    "repeated calls": ("repeat", "stale-result", "history"),
-    "leaks between positions": ("causality", "padding-independence", "batch-independence"),
-    "second derivatives": ("second-order",),
-}
-
-
-def searched(case: CaseReport) -> str:
-    """In one sentence, the kinds of input that the probes tried."""
-    kinds = {probe: kind for kind, probes in _SEARCHES.items() for probe in probes}
-    tried = (each.name for each in case.probes if each.ratio is not None)
-    found = list(dict.fromkeys(kinds.get(name, "other values and weights") for name in tried))
-    stopped = any(each.status == "not_run" for each in case.probes)
-    text = f"{'; '.join(found).capitalize()}." if found else "Nothing beyond the given inputs."
-    return f"{text} The search stopped at the failure." if stopped else text

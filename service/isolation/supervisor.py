@@ -19,9 +19,9 @@ from pydantic import TypeAdapter
 
 from parity.core.errors import Problem, SpecError
 from parity.report.assembly import error_case
+from parity.report.figures import size
 from parity.report.progress import Event, Provisional, Stage
 from parity.report.schema import CaseError, CaseReport, Environment
-from parity.report.summary import size
 from parity.spec.cases import Case, expand
 from parity.spec.paths import candidate_code
 from parity.spec.schema import Spec

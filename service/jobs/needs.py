@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion
 from pydantic import AfterValidator, Field
 
 from parity.core.errors import SpecError, shown
-from parity.report.summary import size
+from parity.report.figures import size
 from parity.spec.cases import Case
 
 from ..hosts import is_listed

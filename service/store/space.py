@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from parity.report.summary import size
+from parity.report.figures import size
 
 from ..errors import ApiError
 from .columns import now

@@ -171,7 +171,7 @@ def test_the_readmes_failure_reads_as_shown(monkeypatch):
     ran = parity(*arguments, cwd=ROOT)
 
     def words(text):
-        return re.sub(r"[\d.]+ times|\d+ more", "", " ".join(text.split()))
+        return re.sub(r"[\d.]+%", "", " ".join(text.split()))
 
     assert ran.returncode == 1
     assert words(ran.stdout).startswith(words("\n".join(shown)))

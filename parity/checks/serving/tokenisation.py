@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from parity.core.errors import shown
-from parity.report.summary import plural
+from parity.report.figures import plural
 from parity.runners.server.replies import Completion
 from parity.runners.server.runner import ServerRunner
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from parity.core.errors import Refusal, describe
-from parity.report.summary import ranks_named
+from parity.report.figures import ranks_named
 
 
 class Lost(Exception):

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from parity.core.errors import Refusal
-from parity.report.summary import ranks_named
+from parity.report.figures import ranks_named
 from parity.runners.ranks.group import Group, Lost, Reply, message, refusal, reply_to
 from parity.runners.ranks.rank import Rank
 

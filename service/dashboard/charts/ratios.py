@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
 from parity.report.diagnosis import Diagnosis, ModuleError
+from parity.report.figures import plural
 from parity.report.measurements import Training
-from parity.report.summary import plural, tensor_title
+from parity.report.mismatch import tensor_title
 from parity.report.tensors import TensorRow
 
 from ...jobs.history.branch import Run

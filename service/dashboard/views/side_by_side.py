@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from parity.report.mismatch import tensor_title
 from parity.report.schema import CaseReport
-from parity.report.summary import tensor_title
 
 from ..wording import severity
 from .model_map import own_errors

@@ -35,9 +35,7 @@ def ordered(
 
 
 def headline_tensor(case: CaseReport) -> Numbered | None:
-    """The tensor that the case's summary names, or else the one closest to its limit."""
-    if failures := case.failures:
-        return next(entry for entry in enumerate(case.tensors) if entry[1] is failures[0])
+    """The one furthest over its limit, or else closest to it: lists of jobs show its figure."""
     return next(iter(ordered(case.tensors)), None)
 
 

@@ -216,7 +216,7 @@ def test_a_file_of_format_1_still_holds_and_says_what_it_cannot_see():
 
 def test_an_entry_that_is_no_longer_needed_is_reported(known):
     report = parity.assert_parity(MODEL, with_act(F.gelu), X, accepted=known, effort="quick")
-    assert report.summary.endswith("the accepted difference at *.act is no longer needed.")
+    assert report.summary.endswith("The accepted difference at *.act is no longer needed.")
 
 
 def test_an_epsilon_is_accepted_although_small_inputs_magnify_it(tmp_path):

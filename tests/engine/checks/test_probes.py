@@ -229,7 +229,7 @@ def test_the_report_lists_every_probe_and_why_some_did_not_apply(compare):
 def test_a_candidate_that_raises_on_a_probe_is_said_to(compare):
     report = compare(torch.tanh, lambda x: x.view(-1).tanh().view(x.shape), activations())
     assert report.verdict == "pass"
-    assert "the probe strided, on which it raised" in report.summary
+    assert "other memory layouts, which it refused" in report.summary
 
 
 def shifted_softmax(x):

@@ -22,7 +22,10 @@ def sdpa(name, **inputs):
 
 def test_a_threshold_that_a_probe_found_is_exact_and_the_spec_fails_without_probes():
     smallest = parity.run(sdpa("past_128")).diagnosis.smallest
-    assert smallest.trigger == "length 129 fails, 128 passes; batch and heads make no difference"
+    assert (
+        smallest.trigger
+        == "length 129 fails, 128 passes; it still fails with batch and heads cut to 1"
+    )
     assert smallest.sizes == {"batch": 1, "heads": 1, "length": 129}
     assert smallest.spec["probes"] == "none"
     assert parity.run(smallest.spec | {"diagnose": False}).verdict == "fail"
@@ -57,7 +60,7 @@ def test_a_python_model_shrinks_by_the_sizes_that_it_was_given():
         "candidate": {"python": f"{HERE}/models.py:window_of_six"},
     }
     found = parity.run(spec).diagnosis
-    assert found.smallest.trigger == "length 7 fails, 6 passes; batch makes no difference"
+    assert found.smallest.trigger == "length 7 fails, 6 passes; it still fails with batch cut to 1"
 
 
 def test_a_fault_of_cached_decoding():

@@ -23,7 +23,10 @@ def test_more_effort_makes_more_calls():
 def test_the_quick_effort_says_what_it_left_and_still_finds_a_block_size():
     args = randn(6, 64), randn(64)
     found_by("widths", rms_norm, blocked_norm, args, effort="quick", diagnose=False)
-    assert "most probes" in parity.compare(rms_norm, twin(rms_norm), args, effort="quick").summary
+    assert (
+        "most other inputs"
+        in parity.compare(rms_norm, twin(rms_norm), args, effort="quick").summary
+    )
 
 
 def test_a_fault_with_two_triggers_needs_the_thorough_effort():

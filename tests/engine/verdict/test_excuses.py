@@ -30,8 +30,8 @@ def test_a_refused_probe_is_in_the_first_sentence_of_a_pass(compare):
 
     report = compare(F.silu, contiguous_only, torch.randn(8, 32))
     assert report.verdict == "pass"
-    assert "not checked: the probe strided" in report.summary
-    assert "not checked" in " ".join(str(report).split("closest")[0].split())
+    assert "not checked: other memory layouts, which it refused" in report.summary
+    assert "not checked" in " ".join(str(report).split(". ")[0].split())
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_kernel_that_divides_by_its_block_fails_unless_shapes_are_fixed(compar
 
     sides = lambda x: x - x.mean(-1, keepdim=True), kernel, torch.randn(8, 64)
     case = compare(*sides).cases[0]
-    assert "probe widths" in case.summary and "`contract: {shapes: fixed}`" in case.notes[-1]
+    assert "the width of x" in case.summary and "`contract: {shapes: fixed}`" in case.notes[-1]
     assert compare(*sides, contract={"shapes": "fixed"}).verdict == "pass"
 
 

@@ -30,14 +30,14 @@ def test_a_fault_in_one_layer_is_buried_in_the_whole_model_and_plain_in_its_modu
         "7.norm",
         "7.norm",
     )
-    assert "output of 7.norm" in case.summary
+    assert "at 7.norm" in case.summary and "its output" in case.summary
 
 
 def test_a_sound_kernel_in_its_place_passes_and_says_what_stays_open(compare):
     case = compare(*with_kernel(rms_norm)).cases[0]
     assert (case.verdict, case.coverage.logic) == ("pass", False), case.summary
     assert case.coverage.modules >= 12
-    assert "not checked: logic below rounding" in case.summary
+    assert "not checked: errors smaller than rounding" in case.summary
 
 
 def test_a_fault_in_one_modules_backward_is_named(compare):

@@ -64,6 +64,7 @@ def test_the_map_of_80_layers_and_the_text(site, page, tmp_path, exported):
         {"name": "widths", "status": "refused", "detail": "the width must be even"},
     ]
     coverage = {"total": 1, "not_checked": {"logic below rounding": "it takes one dtype"}}
+    coverage["not_checked"]["the probe widths, on which it raised"] = "the width must be even"
     parts = {"modules": modules, "probes": probes, "coverage": coverage}
     finished = report(case(ratio=9, diagnosis={"tokens": tokens}, **parts))
     if exported:

@@ -79,6 +79,7 @@ def test_giteas_pushes_delivered_as_1_3_2_on_postgres_with_two_workers(postgres,
         cluster = Cluster(tmp_path, postgres)
         for settings in (cluster.settings, cluster.api.settings):
             settings |= {"webhook_secret": SECRET, "worker_timeout": 60, "database_timeout": 30}
+            settings["secret_key"] = SECRET * 2
         with cluster:
             cluster.keep(2)
             api, options = cluster.api, {"private": True, "content_type": "json"}
