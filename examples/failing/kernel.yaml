@@ -1,4 +1,4 @@
-# A float16 Triton kernel in one layer of a trained model. Its result is 0.07% too small.
+# A float16 Triton kernel in one layer of a trained model. Its result is about 0.05% too small.
 # With no GPU, set TRITON_INTERPRET=1.
 model: hf
 pretrained: distilbert/distilgpt2

@@ -121,7 +121,9 @@ class _Shrinker:
         block, _, name = key.partition(".")
         settings = getattr(self.case, block)
         value = getattr(settings, name, None)
-        if block == "config" and name not in settings.model_fields_set:
+        # A family that builds one part of a model does not read all of its config.
+        is_read = name in type(settings).model_fields or settings.model_extra is not None
+        if block == "config" and is_read and name not in settings.model_fields_set:
             built = getattr(self.pair.reference.plain, "config", None)
             value = getattr(built, "__dict__", {}).get(name, value)
         return value if type(value) is int else None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from parity.core.errors import SpecError
 from parity.report.accepted import Difference, largest_rms
 from parity.report.base import Verdict
+from parity.report.figures import percent
 from parity.report.schema import CaseReport
 
 _LONGEST_REASON = 500
@@ -69,11 +70,11 @@ def why_not(case: CaseReport) -> str:
 def described(difference: Difference) -> str:
     """All that is accepted: where it is, how large, and each trial on which it is larger."""
     given = largest_rms(difference.modules.values())
-    text = f"{difference.place} in {difference.dtype}, off by up to {given:.2g} of a tensor's RMS"
+    text = f"{difference.place} in {difference.dtype}, off by up to {percent(given)}"
     if difference.confirmed:
         return f"{text}, and only because {difference.cause}."
     trials = sorted(
         ((largest_rms([s]), label) for label, s in difference.probes.items()), reverse=True
     )
-    larger = "".join(f"; {size:.2g} under {label}" for size, label in trials if size > given)
+    larger = "".join(f"; {percent(size)} under {label}" for size, label in trials if size > given)
     return f"{text}{f' ({difference.cause})' if difference.cause else ''}{larger}."

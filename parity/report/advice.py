@@ -31,11 +31,14 @@ def _where_to_look(case: CaseReport) -> str:
     if rows[0].question == "budget":
         part = f"Keep {module}, which adds the most error," if module else "Keep more of it"
         return f"{part} in higher precision, or raise the budget."
-    if diagnosis and diagnosis.agrees_in_float64:
+    # Without `logic`, what agreed in float64 may be a fallback, and not the real code.
+    if diagnosis and diagnosis.agrees_in_float64 and case.coverage.logic:
         return (
             f"The formula is right, since the two agree in float64. Look in {code} for a step that "
             "loses precision, such as a long sum or a difference of nearly equal values."
         )
-    if all(is_gradient(row.kind) for row in rows):
+    if all(is_gradient(row.kind) for row in rows) and not (
+        diagnosis and diagnosis.stage == "forward"
+    ):
         return f"The outputs agree, so compare the backward pass of {code} with the reference's."
     return f"Compare the arithmetic in {code} with the reference's, step by step."

@@ -22,7 +22,7 @@ def size(count: int) -> str:
 
 def number(value: float, digits: int = 2) -> str:
     """Such as 1,200, 0.0047 or 4.7e-6."""
-    rounded = float(f"{value:.{digits}g}")
+    rounded = float(f"{value:.{digits}g}") or 0.0  # Never -0.
     if not math.isfinite(rounded):
         return "NaN" if math.isnan(rounded) else str(rounded)
     if 10**digits <= abs(rounded) < 1e6:

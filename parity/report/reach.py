@@ -18,6 +18,7 @@ _TRIED = {
 _BY_PROBE = {probe: words for words, probes in _TRIED.items() for probe in probes}
 _PLAIN_GAPS = {
     "logic below rounding": "errors smaller than rounding",
+    "most blocks alone": "most blocks, each by itself",
     "most probes": "most other inputs",
 }
 _REFUSED = re.compile(r"the probe (.+), on which it raised")
@@ -68,4 +69,5 @@ def would_catch(cases: Iterable[CaseReport]) -> str:
     smallest = [case.coverage.sensitivity or 0.0 for case in cases]
     if not smallest or not all(smallest):
         return ""
-    return f"The check would have caught an output that is {percent(rounded_up(max(smallest)))} too large."
+    share = percent(rounded_up(max(smallest)))
+    return f"The check would have caught an output that is {share} too large."

@@ -76,6 +76,7 @@ def environment(root: str = "") -> Environment:
         between_sides=differences.between_sides,
         flattened=differences.flattened,
         findings=cases.findings,
+        further_gaps=model_map.further_gaps,
         grids=sweep.grids,
         counted=mismatch.counted,
         headline_tensor=tensors.headline_tensor,

@@ -137,8 +137,8 @@ def test_the_terminal_report_of_a_failure(compare):
     x = torch.tensor([[0.5, -2.0], [1.0, 4.0]])
     options = {"tolerance": {"rtol": 0, "atol": 0.01}, "checks": ["forward"]}
     assert str(compare(torch.abs, torch.relu, x, **options)) == (
-        "FAIL  abs: relu differs from abs: output is off by 200 times its tolerance\n"
-        "      limit.\n"
+        "FAIL  relu differs from abs: the output is 0 at [0, 1], where it should be 2.\n"
+        "      Your tolerance allows a difference of 0.01.\n"
         "      reference  abs float32 cpu      candidate  relu float32 cpu\n"
         "\n"
         "  tensor                             max abs    error    limit x limit  question\n"
@@ -146,14 +146,17 @@ def test_the_terminal_report_of_a_failure(compare):
         "\n"
         "  Worst element   output[0, 1]   reference 2   candidate 0\n"
         "\n"
-        "Compared 1 of 1 tensor; none skipped."
+        "Compared 1 of 1 tensor; none skipped.\n"
+        "\n"
+        "Next  Compare the arithmetic in the candidate with the reference's, step by\n"
+        "      step."
     )
 
 
-def test_a_pass_is_two_lines_and_names_stay_text(own):
+def test_a_pass_is_a_few_lines_and_names_stay_text(own):
     text = str(parity.run({"model": "sdpa", "name": "\x1b[2J", "inputs": {"seq_len": 8}}))
-    assert len(text.splitlines()) == 2
-    assert text.startswith("PASS  ?[2J: chunked matches math on 4 of 4 tensors")
+    assert len(text.splitlines()) <= 5
+    assert text.startswith("PASS  ?[2J: chunked matches math in 1 output and 3 gradients.")
 
 
 def test_a_missing_function_is_reported_under_its_side(tmp_path):
@@ -165,4 +168,4 @@ def test_a_missing_function_is_reported_under_its_side(tmp_path):
 def test_a_note_that_only_some_cases_have_names_them():
     matrix = {"inputs.padding": ["none", "left"]}
     text = str(parity.run({"model": "bert-attention", "probes": "none", "matrix": matrix}))
-    assert "note: bert-attention [inputs.padding=left]: Padding is left out" in text
+    assert "In bert-attention [inputs.padding=left]: Padding is left out" in text

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from parity.report.accepted import WHOLE_MODEL
 from parity.report.accepting import described
 from parity.report.dump import Dump
-from parity.report.schema import CaseReport
+from parity.report.schema import CaseReport, Gap
 from parity.spec.contract import is_under
 
 from ..wording import severity
@@ -60,6 +60,11 @@ def own_errors(case: CaseReport) -> list[OwnError]:
     _mark_gaps(found, case)
     _mark_accepted(found, case)
     return list(found.values())
+
+
+def further_gaps(case: CaseReport) -> list[Gap]:
+    """Those of which the facts' "Not checked" does not tell it all."""
+    return [gap for gap in case.coverage.gaps if gap.probe or gap.cleared_by or gap.leaves_doubt]
 
 
 def _add_dump(found: dict[str, OwnError], dump: Dump) -> None:

@@ -31,6 +31,13 @@ def test_a_threshold_that_a_probe_found_is_exact_and_the_spec_fails_without_prob
     assert parity.run(smallest.spec | {"diagnose": False}).verdict == "fail"
 
 
+def test_the_smallest_spec_gains_no_key_that_has_no_effect():
+    wrong = {"name": "fused", "config": {"layer_norm_eps": 1e-3}}
+    smallest = parity.run({"model": "bert-attention", "candidate": wrong}).diagnosis.smallest
+    assert smallest.spec["config"] == {"num_attention_heads": 1}
+    assert "no effect" not in str(parity.run(smallest.spec))
+
+
 def test_two_thresholds_off_the_powers_of_two():
     smallest = parity.run(sdpa("past_22_in_batches", batch=6, seq_len=50)).diagnosis.smallest
     assert smallest.trigger.startswith("batch 3 fails, 2 passes; length 23 fails, 22 passes")

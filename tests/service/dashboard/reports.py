@@ -86,6 +86,8 @@ def full_case(text="word", number=2.0, **fields):
     prediction = {"token": text, "kl": number, "reference": top, "candidate": top}
     sizes = {text: {"output": {"rms": 0.1}}}
     difference = dict.fromkeys(("reason", "cause", "model", "dtype"), text) | {"modules": sizes}
+    parting = dict.fromkeys(("before", "reference", "candidate"), text)
+    parting |= {"step": 1, "row": 0, "margin": number, "rounding": number}
     parts = {
         "trigger": text,
         "modules": [{"name": f"{text}.0.{text}", "forward": number, "note": text}],
@@ -103,7 +105,22 @@ def full_case(text="word", number=2.0, **fields):
             {"name": text, "status": status, "ratio": number, "detail": text}
             for status in ("fail", "refused", "not_run")
         ],
-        "coverage": {"total": 3, "unchecked": {text: text}, "margin": number, "closest": text},
+        "coverage": {
+            "total": 3,
+            "unchecked": {text: text},
+            "margin": number,
+            "closest": text,
+            "gaps": [
+                dict.fromkeys(("what", "why", "probe", "cleared_by"), text) | {"seen": number}
+            ],
+            "branches": {"reached": 1, "total": 2, "missed": [text]},
+        },
+        "dump": {
+            "paired": [{**call, "module": text, "layout": text, "verdict": "fail"}],
+            "unpaired": [text],
+            "uncovered": [{"modules": [f"{text}.1"], "judged_at": text}],
+        },
+        "generation": {"steps": 2, "divergence": parting},
         "training": {"steps": [step], "first_failing_step": 1},
         "memory": {"reference": {"forward": 0}, "candidate": {"forward": 0}, "ratio": number},
         "speed": {

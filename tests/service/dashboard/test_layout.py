@@ -29,6 +29,14 @@ def test_a_long_list_shows_its_failure_and_not_every_spec(site, page):
     assert page.locator("#spec").text_content() == "model: sdpa\nname: spec-140-\n"
 
 
+def test_search_finds_any_cases_module_in_any_letter_case(site, page):
+    members = case("a", 9, "first.norm"), case("b", 9, "second.Größe")
+    job = store(site.service, report(*members), "Übergang")
+    for words in ("SECOND.GRÖSSE", "übergang"):
+        page.goto(f"{site.url}/?q={words}")
+        expect(page.locator(".jobs tbody th a")).to_have_id(f"job-{job}")
+
+
 def test_the_export_of_a_list_has_its_names_number_and_date(site, page, tmp_path):
     specs = [{"model": "sdpa", "name": name} for name in ("sound", "faulty")]
     finished = listed([case("sound"), case("faulty", 9)], specs)
