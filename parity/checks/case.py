@@ -7,7 +7,7 @@ from typing import Any
 
 from parity.checks import passes
 from parity.checks.accepted import check_accepted
-from parity.checks.contract import check_contract
+from parity.checks.contract import check_contract, with_results_in_arguments
 from parity.checks.outcome import Outcome
 from parity.checks.randomness import without_randomness
 from parity.checks.tf32 import name_own_tf32, without_tf32
@@ -27,10 +27,11 @@ from parity.core.errors import (
 from parity.core.registry import CHECKS, load
 from parity.judge.dtypes import dtype_name
 from parity.judge.verdict import decide
+from parity.probes.options import check_vary
 from parity.report.accepted import Accepted, Difference
 from parity.report.base import Verdict
 from parity.report.progress import Provisional
-from parity.report.schema import CaseError, CaseReport, Coverage, ProbeResult, SideReport
+from parity.report.schema import Branches, CaseError, CaseReport, Coverage, ProbeResult, SideReport
 from parity.report.summary import agreement, case_summary, not_checked
 from parity.runners.environment import describe_environment
 from parity.runners.tracing import notable_kernels
@@ -50,6 +51,8 @@ def case_error(error: BaseException) -> CaseError:
     trace = "".join(cause.__notes__ if isinstance(cause, Relayed) else format_exception(cause))
     if is_out_of_memory(cause):
         message = f"it ran out of memory; lower the batch or the length ({message[:200]})"
+    if getattr(error, "side", None) == "candidate" and "required positional argument" in message:
+        message += "; if it writes its result to one, name that, as in `contract: {outputs: [out]}`"
     return CaseError(
         side=error.side if isinstance(error, Raised) else None,
         stage=error.stage if isinstance(error, Raised) else "spec" if explained else "judging",
@@ -115,6 +118,8 @@ def _check(
             outcomes.append(load(_SERVING)(pair))
         else:
             check_contract(pair)
+            pair = with_results_in_arguments(pair)
+            check_vary(pair)
             pair, comparable = without_randomness(pair, outcomes[0])
             if comparable and checks.keys() & {"forward", "backward"}:
                 pair = passes.with_possible_gradients(pair, outcomes[0])
@@ -203,6 +208,9 @@ def _report(
     for probe in (probe for outcome in outcomes for probe in outcome.probes):
         if probe.name not in probes or probe.status in ("fail", "not_run"):
             probes[probe.name] = probe
+    sides = {side: taken for outcome in outcomes for side, taken in outcome.branches.items()}
+    missed = sorted(side for side, taken in sides.items() if not taken)
+    branches = Branches(reached=len(sides) - len(missed), total=len(sides), missed=missed)
     apart = bool(pair.reference.environment or pair.candidate.environment)
     return CaseReport(
         **identity,
@@ -223,6 +231,7 @@ def _report(
             logic=any(outcome.logic for outcome in outcomes),
             not_checked={gap.what: gap.why for gap in left_out if not gap.tensor},
             gaps=sorted(gaps, key=lambda gap: not gap.leaves_doubt)[:_MOST_GAPS],
+            branches=branches if sides else None,
             modules=sum(outcome.modules for outcome in outcomes),
             margin=closest.ratio if closest else None,
             closest=closest.place if closest else None,

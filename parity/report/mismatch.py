@@ -70,6 +70,8 @@ def _allower(row: TensorRow) -> str:
     if row.question == "logic":
         # Otherwise the figure seems far too small for the job's dtype.
         return "Both sides were rerun in higher precision, where rounding explains only"
+    if row.limit_origin in (wording.QUANTISED_RMS, wording.QUANTISED_LARGEST):
+        return "A sound quantiser of this format explains at most"
     rounding = f"Rounding in {row.dtype}" if row.dtype else "Rounding"
     return stated.get(row.question, f"{rounding} explains at most")
 

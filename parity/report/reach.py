@@ -8,9 +8,10 @@ from parity.report.schema import CaseReport
 from parity.report.tensors import is_gradient
 
 _TRIED = {
-    "other sizes": ("lengths", "widths"),
+    "other sizes": ("lengths", "widths", "parameters"),
+    "other options": ("vary", "options"),
     "other indices or masks": ("integers", "padding", "variations"),
-    "other memory layouts": ("strided", "upstream", "bounds"),
+    "other memory layouts": ("strided", "upstream", "bounds", "unread"),
     "repeated calls": ("repeat", "stale-result", "history"),
     "changes to other positions": ("causality", "padding-independence", "batch-independence"),
     "second derivatives": ("second-order",),
@@ -21,6 +22,7 @@ _PLAIN_GAPS = {
     "most blocks alone": "most blocks, each by itself",
     "most probes": "most other inputs",
 }
+_IN_PART = "part of the probe "
 _REFUSED = re.compile(r"the probe (.+), on which it raised")
 
 
@@ -51,7 +53,9 @@ def left_out(case: CaseReport) -> list[tuple[str, str]]:
             yield gap_words(what), why
         by_reason: dict[str, list[str]] = {}
         for name, why in case.coverage.unchecked.items():
-            by_reason.setdefault(why, []).append(name)
+            # Where all gradients went unchecked, their names add nothing.
+            if why != case.coverage.not_checked.get("gradients"):
+                by_reason.setdefault(why, []).append(name)
         for why, names in by_reason.items():
             yield listed(names, 3), why
 
@@ -61,6 +65,8 @@ def left_out(case: CaseReport) -> list[tuple[str, str]]:
 def gap_words(what: str) -> str:
     if refused := _REFUSED.fullmatch(what):
         return f"{probe_words(refused[1])}, which it refused"
+    if what.startswith(_IN_PART):
+        return f"some {probe_words(what.removeprefix(_IN_PART))}"
     return _PLAIN_GAPS.get(what, what)
 
 

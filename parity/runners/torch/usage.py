@@ -75,6 +75,8 @@ class Usage:
     constants: set[float] = field(default_factory=set)
     #: What each operator costs, in pointwise operations on one element.
     costs: list[float] = field(default_factory=list)
+    #: The most elements in any tensor that it is given or makes.
+    largest: int = 0
     #: By output, its number of axes.
     ranks: dict[str, int] = field(default_factory=dict)
 
@@ -114,6 +116,7 @@ class _Watcher(DispatchMode):
         self._see_values(name, args)
         if not func.is_view and results and not results[0].is_nested:
             usage.costs.append(_cost(name, args, results[0]))
+            usage.largest = max(usage.largest, results[0].numel())
         return result
 
     def _see_values(self, name: str, args: Any) -> None:
@@ -175,6 +178,29 @@ def _cost(name: str, args: Any, result: Tensor) -> float:
     return max(tensor.numel() for tensor in (result, *read))
 
 
+class _OtherConstants(DispatchMode):
+    def __init__(self, changes: Mapping[float, float]) -> None:
+        super().__init__()
+        self._changes = changes
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def changed(value: Any) -> Any:
+            return self._changes.get(value, value) if type(value) in (int, float) else value
+
+        kwargs = kwargs or {}
+        # Any other integer is a size or an axis.
+        if torch.Tag.pointwise in func.tags:
+            args = tuple(map(changed, args))
+        floats = {name: changed(value) for name, value in kwargs.items() if type(value) is float}
+        return func(*args, **kwargs | floats)
+
+
+def call_with_constants(changes: Mapping[float, float], module: Any, inputs: Example) -> Any:
+    """A call in which these numbers are replaced, wherever they are computed with."""
+    with _OtherConstants(changes).active():
+        return call_once(module, inputs)
+
+
 def watch(runner: Runner, example: Example, *, grad: bool) -> Usage:
     """One pass of a new copy. With `grad`, fused layers show their parts. Raises `SideError`."""
     instance, watcher = runner.instance(fresh=True), _Watcher()
@@ -185,4 +211,5 @@ def watch(runner: Runner, example: Example, *, grad: bool) -> Usage:
             return call_once(module, inputs)
 
     outputs = instance.run(Request(example=example, grad=grad, call=call)).outputs
-    return replace(watcher.usage, ranks={name: t.ndim for name, t in outputs.items()})
+    largest = max([watcher.usage.largest, *(t.numel() for t in example.tensors().values())])
+    return replace(watcher.usage, largest=largest, ranks={n: t.ndim for n, t in outputs.items()})

@@ -201,4 +201,4 @@ def test_each_spec_of_a_list_keeps_its_history_and_its_partner(line):
         ["new failure", "known failure", "unchanged"]
     )
     expect(line.page.locator("#specs tbody tr")).to_have_count(1)
-    expect(line.page.locator("#tensors tbody th")).to_have_text(["of seed 2"])
+    expect(line.page.locator("#tensors tbody th")).to_have_text(["the output of seed 2"])

@@ -98,7 +98,9 @@ def test_compare_puts_what_crossed_its_limit_first(site, page):
         return store(site.service, report(case(ratio=max(ratios), tensors=rows, modules=modules)))
 
     page.goto(f"{site.url}/compare?a={job(50, 0.1, 0.2)}&b={job(60, 0.1, 3)}")
-    expect(page.locator("#tensors tbody th")).to_have_text(["c crossed", "a", "b"])
+    expect(page.locator("#tensors tbody th")).to_have_text(
+        [f"the output {name}" for name in ("c crossed", "a", "b")]
+    )
     expect(page.locator("#modules tbody th").first).to_have_text("layers.2, forward crossed")
     page.locator("#tensors tbody a").nth(1).click()
     expect(page.locator("#tensor h2 code")).to_have_text("c")
