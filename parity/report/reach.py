@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from parity.report.figures import listed, percent, rounded_up
-from parity.report.schema import CaseReport
+from parity.report.schema import CaseReport, ProbeResult
 from parity.report.tensors import is_gradient
 
 _TRIED = {
@@ -34,6 +34,12 @@ def also_tried(case: CaseReport) -> str:
     """The kinds of input that the search tried; empty if there were none."""
     tried = (probe_words(each.name) for each in case.probes if each.ratio is not None)
     return listed(list(dict.fromkeys(tried)))
+
+
+def found_with(case: CaseReport) -> list[ProbeResult]:
+    """The failing probe whose tensors are reported. Findings and notes tell of any others."""
+    reported = {row.probe for row in case.failures}
+    return [each for each in case.probes if each.status == "fail" and each.name in reported]
 
 
 def lacks_gradients(case: CaseReport) -> bool:

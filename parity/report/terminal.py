@@ -12,7 +12,7 @@ from parity.report.advice import next_step
 from parity.report.base import Verdict
 from parity.report.diagnosis import Diagnosis
 from parity.report.figures import digits_to_tell_apart, listed, plural, sentence, times
-from parity.report.reach import also_tried, left_out
+from parity.report.reach import also_tried, found_with, left_out
 from parity.report.schema import CaseReport, Report
 from parity.report.tensors import TensorRow
 
@@ -213,9 +213,8 @@ def _case(case: CaseReport) -> Iterator[str]:
             fields += _field("Effect", f"{effect}; KL divergence up to {tokens.max_kl:.1e}")
         fields += _field("Smallest case", diagnosis.smallest.trigger if diagnosis.smallest else "")
         fields += _field("Cause", diagnosis.cause or "")
-    for probe in case.probes:
-        if probe.status == "fail" and not any(f.message == probe.detail for f in case.findings):
-            fields += _field("Found with", f"{probe.detail} (the probe {probe.name})")
+    for probe in found_with(case):
+        fields += _field("Found with", f"{probe.detail} (the probe {probe.name})")
     fields += _field("Settings", _setup_difference(case))
     for finding in case.findings:
         if finding.message not in case.summary:
