@@ -40,14 +40,15 @@ def mismatch(row: TensorRow, *, in_module: str | None = None) -> str:
     when = " under no_grad" * row.no_grad
     when += f" on {ranks_named(row.ranks)}" if row.ranks else ""
     when += f" at step {row.step}" if row.step else ""
+    when = when and f"{when.strip()}, "
     if row.message == wording.NOT_WRITTEN:
-        return f"it never updates {row.place}{when}, but the reference does"
+        return f"{when}it never updates {row.place}, but the reference does"
     if row.message:
-        return f"{title} {row.message}{when}"
+        return f"{when}{title} {row.message}"
     if not math.isfinite(row.error):
-        return f"{title} differs by NaN or infinity{when}"
+        return f"{when}{title} differs by NaN or infinity"
     found, allowed = _amounts(row)
-    return f"{title} {found}{when}. {_allower(row)} {allowed}"
+    return f"{when}{title} {found}. {_allower(row)} {allowed}"
 
 
 def counted(rows: Sequence[TensorRow]) -> str:

@@ -86,7 +86,7 @@ def test_a_reference_that_zeroes_its_padding_does_not_demand_it(compare):
     assert compare(nested, dense, activations(), masks, probes="none").verdict == "pass"
     # Its one real difference, which the probe tries last.
     summary = compare(nested, dense, activations(), masks).summary
-    assert "hides a whole row: output is NaN" in summary
+    assert "hides a whole row: under no_grad, the output is NaN" in summary
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "fail")])

@@ -147,7 +147,7 @@ def test_a_factor_below_the_rounding_of_a_black_box_shows_as_a_slope(compare):
     report = compare(torch.tanh, OnlyBfloat16(lambda x: x.tanh() * 1.01), x, dtype="bfloat16")
     assert report.cases[0].failures[0].question == "slope"
     assert not report.cases[0].coverage.logic
-    assert "cannot run in float64" in report.cases[0].notes[0]
+    assert "cannot run in float64" in report.cases[0].coverage.not_checked["logic below rounding"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

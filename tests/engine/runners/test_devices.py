@@ -42,7 +42,7 @@ def test_without_the_older_profiler_the_verdict_stands_and_claims_less(monkeypat
     x = torch.randn(4, 8)
     sound = parity.compare(torch.tanh, lambda x: x.tanh(), x).cases[0]
     assert (sound.verdict, sound.coverage.logic) == ("pass", False)
-    assert "lacks the profiler" in " ".join(sound.notes)
+    assert "lacks the profiler" in sound.coverage.not_checked["logic below rounding"]
     assert parity.compare(torch.tanh, torch.sigmoid, x).verdict == "fail"
 
 
