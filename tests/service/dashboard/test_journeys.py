@@ -58,6 +58,7 @@ def test_from_the_form_to_the_failing_tensor(server, page):
     page.locator("dt:text('How bad') + dd a").click()
     expect(page.locator("#tensor h2 .badge")).to_contain_text("fail")
     expect(page.locator("#tensor .chart.heat circle").first).to_be_attached()
+    page.locator("#tensors tbody").get_by_role("link", name="output", exact=True).click()
     expect(page.locator("#tensor .chart.heat [data-cell=masked]").first).to_be_visible()
     expect(page.locator("#tensor .chart.bars .over").first).to_be_visible()
     expect(page.locator("#tensor tbody tr")).to_have_count(10)
