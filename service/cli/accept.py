@@ -22,7 +22,7 @@ def accept(
         typer.Option(metavar="INDEX", help="Whose difference. Default: the first case that fails."),
     ] = None,
 ) -> None:
-    """Record one difference of a report, so that it passes and any other still fails."""
+    """Let one known difference pass. Any other still fails."""
     from parity.core.errors import SpecError
     from parity.report.accepted import file_text, merged, read_accepted
     from parity.report.accepting import described, to_accept, why_not
