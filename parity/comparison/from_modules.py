@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parity.comparison.decoding import with_decoder_start
 from parity.comparison.memory_plan import demand_of, plan_memory
 from parity.comparison.padding import with_padding
 from parity.comparison.pair import Pair, Plan
@@ -21,7 +22,7 @@ from parity.report.progress import Progress
 from parity.runners.devices import resolve_device
 from parity.runners.example import cast
 from parity.runners.torch.arguments import example_of
-from parity.runners.torch.copying import Function, Template, as_module, is_plain
+from parity.runners.torch.copying import Function, Template, as_module, holds_a_graph, is_plain
 from parity.runners.torch.internals import before_compiling, is_compiled
 from parity.runners.torch.runner import ModuleRunner
 from parity.runners.torch.weights.links import push
@@ -37,7 +38,7 @@ from parity.spec.contract import Contract
 from parity.spec.resolve import check_contract_dtype, named_probes, resolve_checks, resolve_probes
 from parity.spec.schema import Spec
 
-CHECKS = ("forward", "backward", "training", "memory", "speed")
+CHECKS = ("forward", "backward", "training", "decode", "memory", "speed")
 
 
 def title(side: object, otherwise: str = "the reference") -> str:
@@ -109,6 +110,8 @@ def pair_of_modules(
         example = replace(example, notes=(note,))
     dtype = forced or dtypes[0] or _most_common(data, lambda t: t.dtype) or torch.float32
     example, contract = example.to(dtype=forced), spec.candidates[0].contract
+    if holds_a_graph(modules[1]):
+        contract = contract.model_copy(update={"shapes": "fixed", "dtypes": [dtype_name(dtype)]})
     check_contract_dtype(contract, dtype_name(dtype), "contract")
 
     requested, borrowed = spec.candidates[0].weights, Borrowed()
@@ -116,6 +119,7 @@ def pair_of_modules(
     on = _most_common(_parameters(modules[0]) or inputs, lambda t: t.device) or torch.device("cpu")
     device = resolve_device(spec.device) if "device" in spec.model_fields_set else on
     checks = resolve_checks(spec, CHECKS)
+    example = with_decoder_start(modules[0], example) if "decode" in checks else example
     copies = 2 * (device != on or dtypes[0] not in (dtype, None))
     demand = demand_of(
         modules[0], example, dtype, checks, automatic=spec.tolerance == "auto", copies=copies

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import torch
-
 from parity.comparison.pair import Pair
 from parity.comparison.pictures import DETAILS, with_details
 from parity.comparison.rows import Comparison
@@ -12,10 +10,11 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, Unsupported
 from parity.evaluate.evaluation import Evaluation
 from parity.evaluate.in_range import compare_in_range
-from parity.evaluate.side_effects import side_effects
+from parity.evaluate.side_effects import overwritten, side_effects
 from parity.report.base import Verdict
 from parity.runners.memory import give_back_if_grown
 from parity.runners.result import Key
+from parity.runners.spread import is_unchanged
 
 
 def evaluate(pair: Pair, trial: Trial, *, closely: bool = True) -> Evaluation:
@@ -69,10 +68,12 @@ def _evaluation(pair: Pair, comparison: Comparison, closely: bool) -> Evaluation
         failure = comparison if comparison.failed else None
         rows = with_details(comparison, DETAILS[True]) if failure else comparison.rows
     gaps += comparison.gaps if whole else []
+    written = overwritten(comparison)
     return Evaluation(
         trial=trial,
         rows=tuple(rows),
-        findings=tuple(side_effects(comparison)),
+        findings=(*side_effects(comparison), *written.findings),
+        overwritten=written,
         gaps=tuple(gap.model_copy(update={"probe": trial.probe}) for gap in gaps),
         modules=scope,
         failure=failure,
@@ -85,7 +86,4 @@ def _reference_has_state(pair: Pair, comparison: Comparison) -> bool:
     if pair.known_model or not pair.reference.abilities.modules:
         return False
     fresh = runs.runner.run(replace(runs.request(False), fresh=True)).outputs
-    return any(
-        name in fresh and not torch.allclose(tensor, fresh[name], equal_nan=True)
-        for name, tensor in runs.result(False).outputs.items()
-    )
+    return not is_unchanged(runs.runner, pair.example, runs.result(False).outputs, fresh)

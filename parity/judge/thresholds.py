@@ -66,7 +66,7 @@ MOST_INT8_STEPS = 2
 QUANTISER_MULTIPLES = Distance(1.3, 3)
 # Runs with the quantiser's errors under other signs, which show how much the effect varies; and the
 # standard deviations allowed. With so few runs, chance passes that about once in 10,000 tensors.
-QUANTISER_DRAWS, QUANTISER_SIGMAS = 8, 6.0
+QUANTISER_DRAWS, QUANTISER_SIGMAS = 9, 6.0
 
 # --- Samplers ---
 
@@ -151,6 +151,19 @@ STALE_COPY_SHARE = 0.05
 # In rounding units: a weight is in use if changing it moves a result by more than two calls differ.
 USED_WEIGHT_UNITS = 4
 
+# --- Dumps ---
+
+# In float32, another runtime's order of summation is taken to triple the error of one step.
+ORDER_OF_SUMS = 3.0
+# In 16 bits, the limit on the median row's error is so many times the reference's, and so many
+# further roundings: a sum over eight ranks costs 2.3, and a GELU made of single operators about 3.
+STEP_MULTIPLE, STEP_ROUNDINGS = 2.0, 3.0
+# Of two passes, a dumped tensor follows the one that it is this many times nearer to. They then
+# differ by half of its rounding error, which is far more than chance gives over a whole tensor.
+CLEARLY_NEARER = 1.1
+# Rounding and small faults keep a row's cosine above 0.99. Another token's embedding is below this.
+OTHER_INPUT_COSINE = 0.9
+
 # --- Masks, ties and overflow ---
 
 # At or below this, a score is masked. The mildest fill in use is -1000, to which a score is added.
@@ -185,6 +198,12 @@ OWN_NOISE_SHARE = 0.5**0.5
 # Two runs of one kernel that adds in a random order differ by a few rounding units. Values from
 # another call differ by their whole size.
 TWO_CALLS_UNITS, TWO_CALLS_SHARE = 32, 1e-3
+# Calls that show how far a side's own results differ; and the multiple of that which is no change,
+# as for any error of the reference's.
+SPREAD_CALLS, SPREAD_MULTIPLE = 3, 4.0
+# A widened run that is off by this share of a result, which the real run has to within the second,
+# has misread its arguments. A fault that was in both runs would be of one size in both.
+MISREAD_SHARE, REAL_RUN_SHARE = 0.25, 0.03
 
 # --- Training and dropout ---
 

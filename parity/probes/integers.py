@@ -16,12 +16,19 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.judge.statistics import identical
-from parity.probes.integer_kinds import Kind, integer_kinds, must_not_repeat, with_integers
+from parity.probes.integer_kinds import (
+    SIZE_NAMES,
+    Kind,
+    integer_kinds,
+    must_not_repeat,
+    with_integers,
+)
 from parity.probes.masks import with_empty_row
 from parity.probes.validity import keep_order_of_lengths
 from parity.probes.values import other_values
 from parity.runners.example import Example
 from parity.runners.request import Request
+from parity.runners.spread import is_unchanged
 from parity.runners.torch.usage import Usage, watch
 
 # bfloat16 holds every integer up to 256, and float16 up to 2048. float16 and int16 end by 65536.
@@ -56,6 +63,16 @@ def _positions(name: str, tensor: Tensor, usage: Usage) -> Iterator[Edit]:
 
 
 def _indices(name: str, tensor: Tensor, usage: Usage, *, tokens: bool) -> Iterator[Edit]:
+    # A kernel that skips padding may skip 0 too. Where the bound is known, it is tried below.
+    unbounded = name not in usage.bounds or must_not_repeat(name, tensor, usage)
+    if (
+        unbounded
+        and not tokens
+        and not SIZE_NAMES.search(name)
+        and int(tensor.max()) > 1
+        and tensor.all()
+    ):
+        yield "with a 0", f"{name} holds 0", lambda t: t.where(t != t[t > 0].min(), 0)
     if must_not_repeat(name, tensor, usage):
         return
     bound, skipped = usage.bounds.get(name), usage.ignored.get(name)
@@ -153,6 +170,8 @@ def _tensor_change(pair: Pair, name: str, kinds: dict[str, Kind], edit: Edit) ->
         ]
         example = with_integers(trial.example, dict.fromkeys([name, *twins], values), kinds)
         keep_order_of_lengths(pair, example)
+        if not pair.known_model and not pair.reference.is_large:
+            watch(pair.reference, example, grad=False)  # It checks indices before a kernel does.
         if kinds[name] == "lengths" or (example.real and name not in example.data):
             example = with_padding_of(example, trial.example, pair.reference)
         return replace(trial, example=example)
@@ -172,12 +191,12 @@ def _is_sentinel(pair: Pair, name: str) -> bool:
     """Whether the reference takes these integers as indices, and -1 otherwise than the last one."""
     tensors = pair.example.tensors()
 
-    def result(value: int) -> list[Tensor] | None:
+    def result(value: int) -> dict[str, Tensor] | None:
         with suppress(SideError):
             example = pair.example.with_values({name: _with_value(value, tensors[name])})
             watch(pair.reference, example, grad=False)  # It checks indices before a device does.
             found = pair.reference.run(Request(example=example)).tensors
-            return [tensor for tensor in found.values() if tensor is not None]
+            return {str(key): tensor for key, tensor in found.items() if tensor is not None}
         return None
 
     shapes = [t.shape for t in (*tensors.values(), *pair.reference.weights.values()) if t.ndim]
@@ -194,7 +213,9 @@ def _is_sentinel(pair: Pair, name: str) -> bool:
         return False
     bounds = [pair.usage.bounds[name]] if name in pair.usage.bounds else sorted(sizes)
     lasts = (result(size - 1) for size in bounds if size > int(tensors[name].max()))
-    return not any(all(map(identical, special, last)) for last in lasts if last is not None)
+    return not any(
+        is_unchanged(pair.reference, pair.example, special, last) for last in lasts if last
+    )
 
 
 def _empty_sample(pair: Pair, name: str) -> Change:

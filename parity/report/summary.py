@@ -89,7 +89,7 @@ def _pass_sentences(case: CaseReport) -> Iterator[str]:
     yield f"{agreement(case)}{not_checked(case)}."
     yield would_catch([case])
     for finding in case.findings:
-        if finding.check in ("memory", "speed"):
+        if finding.check in ("memory", "speed", "decode"):
             yield sentence(finding.message)
     for each in case.accepted:
         if each.status == "not_needed":

@@ -95,6 +95,8 @@ def _pass_details(report: Report) -> Iterator[str]:
             if finding.message[1:] not in case.summary:
                 yield from _wrapped(" " * 6, finding.message)
         yield from _wrapped("      Settings that differ: ", _setup_difference(case), 6)
+        for label, text in _dump(case):
+            yield from _wrapped(f"      {label}: ", text)
     noted: dict[str, list[str]] = defaultdict(list)
     for case in report.cases:
         for note in _caveats(case):
@@ -112,6 +114,13 @@ def _caveats(case: CaseReport) -> Iterator[str]:
     if (branches := case.coverage.branches) and branches.missed:
         yield f"No input took these branches of the reference: {listed(branches.missed, 3)}."
     yield from case.notes
+
+
+def _dump(case: CaseReport) -> list[tuple[str, str]]:
+    if case.dump is None:
+        return []
+    modules = [name for stretch in case.dump.uncovered for name in stretch.modules if name]
+    return [("Unpaired", listed(case.dump.unpaired, 3)), ("Not in the dump", listed(modules, 3))]
 
 
 def _speed_ups(report: Report) -> Iterator[str]:
@@ -215,6 +224,7 @@ def _case(case: CaseReport) -> Iterator[str]:
         fields += _field("Cause", diagnosis.cause or "")
     for probe in found_with(case):
         fields += _field("Found with", f"{probe.detail} (the probe {probe.name})")
+    fields += [line for label, text in _dump(case) for line in _field(label, text)]
     fields += _field("Settings", _setup_difference(case))
     for finding in case.findings:
         if finding.message not in case.summary:

@@ -87,8 +87,8 @@ class Result:
     spreads: list[float] = field(default_factory=list)
     #: From a runner that cannot make the reruns now, and has them recorded.
     noise: NoiseEstimate | None = None
-    #: Under the side's own names. Where ranks disagree on one, each rank's.
-    inner_values: dict[str, list[Tensor]] = field(default_factory=dict)
+    #: Under the side's own names.
+    inner_values: dict[str, Tensor] = field(default_factory=dict)
     #: From several processes: what each holds of each tensor.
     shards: dict[Key, list[Shard]] = field(default_factory=dict)
 
@@ -164,6 +164,13 @@ def named_outputs(returned: object) -> dict[str, Any]:
     for name, leaf in tree.leaves(returned, "" if has_names else "output"):
         inside = {} if _is_cache(leaf) else _tensors_in(leaf, name, _DEPTH)
         found |= inside or {name or "output": leaf}
+    return found
+
+
+def held_tensors(example: Example) -> dict[str, Tensor]:
+    """The tensors inside those arguments that are objects, such as a cache."""
+    found: dict[str, Tensor] = {}
+    example.map_leaves(lambda name, leaf: found.update(_tensors_in(leaf, name, _DEPTH)))
     return found
 
 

@@ -90,7 +90,9 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether a call of this module itself goes through `torch.compile`."""
     parts = (vars(module).get(name) for name in ("function", "forward", CALL_OVERRIDE))
     return type(module).__name__ == "OptimizedModule" or any(
-        hasattr(part, "_torchdynamo_orig_callable") for part in parts
+        hasattr(part, "_torchdynamo_orig_callable")
+        and not getattr(part, "_torchdynamo_disable", False)
+        for part in parts
     )
 
 
@@ -169,6 +171,25 @@ def copy_hooks(source: Tensor, target: Tensor) -> None:
         target.register_hook(hook)
     for hook in (source._post_accumulate_grad_hooks or {}).values():
         target.register_post_accumulate_grad_hook(hook)
+
+
+def drop_accumulation_hooks(tensor: Tensor) -> None:
+    (tensor._post_accumulate_grad_hooks or {}).clear()
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Inside a checkpointed region, what autograd saves would count as the region's own."""
+    autograd: Any = torch._C._autograd
+    active = []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        active.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(active):
+            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def version(tensor: Tensor) -> int:

@@ -9,10 +9,14 @@ from parity.runners.torch.copying import Function
 from parity.runners.torch.internals import before_compiling, operator_parameters
 
 
+def _function_of(module: nn.Module) -> Any:
+    inner: Any = before_compiling(module)
+    return inner.function if isinstance(inner, Function) else inner.forward
+
+
 def parameters_of(module: nn.Module) -> dict[str, inspect.Parameter]:
     """Empty for a function that is written in C."""
-    inner: Any = before_compiling(module)
-    function = inner.function if isinstance(inner, Function) else inner.forward
+    function = _function_of(module)
     try:
         return operator_parameters(function) or dict(inspect.signature(function).parameters)
     except (TypeError, ValueError):
