@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from parity.report.accepted import WHOLE_MODEL
 from parity.report.accepting import described
+from parity.report.base import Verdict
 from parity.report.dump import Dump
 from parity.report.schema import CaseReport, Gap
 from parity.spec.contract import is_under
@@ -71,7 +72,9 @@ def _add_dump(found: dict[str, OwnError], dump: Dump) -> None:
     for tensor in dump.paired:
         name = tensor.module or WHOLE_MODEL
         each = found.setdefault(name, OwnError(name))
-        each.add("forward", tensor.ratio)
+        if tensor.verdict != Verdict.INCONCLUSIVE:
+            each.add("forward", tensor.ratio)
+        each.mark = None if each.ratios else "unchecked"
         side = "input" if tensor.is_input else "output"
         read = f"its {side} is {tensor.name} in the dump" + f", {tensor.layout}" * bool(
             tensor.layout

@@ -54,6 +54,7 @@ def test_branches_gaps_a_dump_and_a_generation_have_their_place(site, page, tmp_
     ]
     branches = {"reached": 5, "total": 6, "missed": ["x > 20 in model.py:14"]}
     paired = {"name": "t7", "module": "layers.0.mlp", "verdict": "fail", "relative": 1, "ratio": 4}
+    unjudged = paired | {"module": "norm", "verdict": "inconclusive", "ratio": 0}
     uncovered = [
         {"modules": ["layers.0.norm"], "judged_at": "layers.0.mlp"},
         {"modules": ["layers.1.mlp"]},
@@ -63,7 +64,7 @@ def test_branches_gaps_a_dump_and_a_generation_have_their_place(site, page, tmp_
     found = case(
         ratio=4,
         coverage={"total": 1, "gaps": gaps, "branches": branches},
-        dump={"paired": [paired], "unpaired": ["scratch"], "uncovered": uncovered},
+        dump={"paired": [paired, unjudged], "unpaired": ["scratch"], "uncovered": uncovered},
         generation={"steps": 8, "divergence": parting, "first_failing_step": 2},
     )
     if exported:
@@ -72,7 +73,7 @@ def test_branches_gaps_a_dump_and_a_generation_have_their_place(site, page, tmp_
     else:
         page.goto(f"{site.url}/jobs/{store(site.service, report(found))}")
     cells = page.locator(".map a")
-    expect(cells).to_have_text(["✕", "?", "→", "?"])
+    expect(cells).to_have_text(["✕", "?", "→", "?", "?"])
     expect(opened(page, cells.nth(0))).to_contain_text("its output is t7 in the dump")
     expect(opened(page, cells.nth(2))).to_contain_text("its error counts at layers.0.mlp")
     expect(opened(page, cells.nth(3))).to_contain_text("it could not be run by itself")
