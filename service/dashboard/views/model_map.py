@@ -70,15 +70,16 @@ def further_gaps(case: CaseReport) -> list[Gap]:
 
 def _add_dump(found: dict[str, OwnError], dump: Dump) -> None:
     for tensor in dump.paired:
-        name = tensor.module or WHOLE_MODEL
+        # A module's input was made by the module around it.
+        name = (
+            tensor.module.rpartition(".")[0] if tensor.is_input else tensor.module
+        ) or WHOLE_MODEL
         each = found.setdefault(name, OwnError(name))
         if tensor.verdict != Verdict.INCONCLUSIVE:
             each.add("forward", tensor.ratio)
         each.mark = None if each.ratios else "unchecked"
-        side = "input" if tensor.is_input else "output"
-        read = f"its {side} is {tensor.name} in the dump" + f", {tensor.layout}" * bool(
-            tensor.layout
-        )
+        side = f"the input of {tensor.module or WHOLE_MODEL}" if tensor.is_input else "its output"
+        read = f"{side} is {tensor.name} in the dump" + f", {tensor.layout}" * bool(tensor.layout)
         each.note = "; ".join(filter(None, (each.note, read)))
     for stretch in dump.uncovered:
         mark, note = "unchecked", "it is not in the dump, and nothing after it is"
