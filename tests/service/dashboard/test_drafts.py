@@ -158,3 +158,9 @@ def test_a_difference_is_accepted_on_a_default_service(server, page, tmp_path):
     page.get_by_label("Attached files").set_input_files(tmp_path / "known.json")
     run(page)
     expect(page.locator(".verdict.pass")).to_contain_text("accepted")
+
+
+def test_a_missing_files_message_points_to_the_chooser(site, page):
+    page.goto(f"{site.url}/new?yaml=1")
+    page.get_by_label("Spec").fill(json.dumps(TINY | {"accepted": "known.json"}))
+    expect(page.locator("#errors")).to_contain_text('under "Attached files", below')
