@@ -185,7 +185,7 @@ class CaseReport(Part):
 class Report(Part):
     schema_version: int = SCHEMA_VERSION
     verdict: Verdict
-    summary: str = Field(description="One sentence.")
+    summary: str = Field(description="The verdict in plain words.")
     spec: dict[str, Any] | list[dict[str, Any]] = Field(
         description="The spec with its defaults filled in; a list if the job had several."
     )

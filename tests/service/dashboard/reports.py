@@ -1,8 +1,12 @@
 """Reports made by hand, and a way to store them without a worker."""
 
+import itertools
 import math
 import secrets
 
+from parity_service.jobs.history import standings
+from parity_service.jobs.history.index import index_job
+from parity_service.jobs.history.parents import Witness, store_parents
 from parity_service.jobs.lifecycle import case_columns, outcome_columns
 from parity_service.store.columns import now
 from parity_service.store.tables import cases, documents, jobs, logs
@@ -82,6 +86,8 @@ def full_case(text="word", number=2.0, **fields):
     prediction = {"token": text, "kl": number, "reference": top, "candidate": top}
     sizes = {text: {"output": {"rms": 0.1}}}
     difference = dict.fromkeys(("reason", "cause", "model", "dtype"), text) | {"modules": sizes}
+    parting = dict.fromkeys(("before", "reference", "candidate"), text)
+    parting |= {"step": 1, "row": 0, "margin": number, "rounding": number}
     parts = {
         "trigger": text,
         "modules": [{"name": f"{text}.0.{text}", "forward": number, "note": text}],
@@ -99,7 +105,22 @@ def full_case(text="word", number=2.0, **fields):
             {"name": text, "status": status, "ratio": number, "detail": text}
             for status in ("fail", "refused", "not_run")
         ],
-        "coverage": {"total": 3, "unchecked": {text: text}, "margin": number, "closest": text},
+        "coverage": {
+            "total": 3,
+            "unchecked": {text: text},
+            "margin": number,
+            "closest": text,
+            "gaps": [
+                dict.fromkeys(("what", "why", "probe", "cleared_by"), text) | {"seen": number}
+            ],
+            "branches": {"reached": 1, "total": 2, "missed": [text]},
+        },
+        "dump": {
+            "paired": [{**call, "module": text, "layout": text, "verdict": "fail"}],
+            "unpaired": [text],
+            "uncovered": [{"modules": [f"{text}.1"], "judged_at": text}],
+        },
+        "generation": {"steps": 2, "divergence": parting},
         "training": {"steps": [step], "first_failing_step": 1},
         "memory": {"reference": {"forward": 0}, "candidate": {"forward": 0}, "ratio": number},
         "speed": {
@@ -130,6 +151,13 @@ def report(*members, versions=None, **spec):
     return assemble({"model": "bert-attention", **spec}, numbered, environment, 1.5)
 
 
+def descend(service, *commits, repository=None):
+    """Makes each of `commits` the parent of the next."""
+    parents = {commit: [parent] for parent, commit in itertools.pairwise(commits)}
+    with service.database.write() as connection:
+        store_parents(connection, repository, parents, Witness.CLIENT)
+
+
 def store(service, finished, name="tiny", log=None, **columns):
     """The id of a new job that ended with the report `finished`."""
     job_id = secrets.token_hex(8)
@@ -148,7 +176,7 @@ def store(service, finished, name="tiny", log=None, **columns):
     }
     document = {
         "job_id": job_id,
-        "specs": [finished.spec],
+        "specs": finished.spec if isinstance(finished.spec, list) else [finished.spec],
         "resolved": finished.spec,
         "needs": "{}",
         "environment": finished.environment.model_dump_json(),
@@ -161,4 +189,7 @@ def store(service, finished, name="tiny", log=None, **columns):
             connection.execute(cases.insert(), case_columns(job_id, each))
         if log:
             connection.execute(logs.insert(), {"job_id": job_id, "size": len(log), "text": log})
+        index_job(connection, job_id)
+    while standings.refresh(service.database):
+        pass
     return job_id
