@@ -151,7 +151,8 @@ def _report_scope(pair: Pair, outcome: Outcome, scope: Scope) -> None:
 def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:
     """`pair` without gradients, if a side raises with them. Unless it merely has no backward, that
     is the case's error, but the forward pass is still checked: a fault there says more."""
-    backward, reason = "backward" in pair.plan.checks, "a side has no backward pass"
+    lacking = "candidate" if pair.reference.abilities.gradients else "reference"
+    backward, reason = "backward" in pair.plan.checks, f"the {lacking} has no backward pass"
     if pair.plan.grad:
         try:
             start = time.monotonic()
@@ -160,7 +161,6 @@ def with_possible_gradients(pair: Pair, outcome: Outcome) -> Pair:
             pair.candidate.progress.expect(_AFTER_FIRST_PASSES * (time.monotonic() - start))
             if not (backward and _is_for_inference(pair)):
                 return pair
-            reason = "the candidate has no backward pass"
         except SideError as error:
             lacks_one = _NO_BACKWARD.search(f"{type(error.cause).__name__} {error.cause}")
             if backward and (pair.plan.checks_named or not lacks_one):

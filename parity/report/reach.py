@@ -13,7 +13,7 @@ _TRIED = {
     "other indices or masks": ("integers", "padding", "variations"),
     "other memory layouts": ("strided", "upstream", "bounds", "unread"),
     "repeated calls": ("repeat", "stale-result", "history"),
-    "changes to other positions": ("causality", "padding-independence", "batch-independence"),
+    "looking for leaks between rows": ("causality", "padding-independence", "batch-independence"),
     "second derivatives": ("second-order",),
 }
 _BY_PROBE = {probe: words for words, probes in _TRIED.items() for probe in probes}

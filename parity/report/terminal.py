@@ -195,7 +195,8 @@ def _location(diagnosis: Diagnosis) -> Iterator[str]:
     yield f"  {'module':<42} {'rel. error':>10} {'x limit':>8}"
     for index in range(max(at - 1, 0), min(at + 2, len(calls))):
         call = calls[index]
-        mark = "<- first" if index == at else "downstream" if call.ratio > 1 else "ok"
+        later = "adds its own" if (call.own_ratio or 0) > 1 else "runs later"
+        mark = "<- first" if index == at else later if call.ratio > 1 else "ok"
         # It is not measured where the candidate runs in another process.
         relative = (
             "-" if math.isnan(call.relative) and call.ratio < math.inf else f"{call.relative:.1e}"
