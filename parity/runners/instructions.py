@@ -2,6 +2,7 @@
 another kernel that torch cannot see."""
 
 import dis
+import gc
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -83,11 +84,16 @@ def noting_instructions() -> Iterator[list[str]]:
         return on_instruction
 
     sys._getframe().f_trace_opcodes = True  # Python 3.12 otherwise reports no instructions.
+    # A collection runs finalisers and libraries' callbacks, at no fixed point.
+    collecting = gc.isenabled()
+    gc.disable()
     sys.settrace(on_call)
     try:
         yield noted
     finally:
         sys.settrace(None)
+        if collecting:
+            gc.enable()
     texts = [_telling(*code).get(offset, "") for code, ran in offsets.items() for offset in ran]
     local = {text for text in texts if text.startswith("local ")}
     noted += sorted([*local, *(text for text in texts if text and text not in local)])

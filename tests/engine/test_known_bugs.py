@@ -17,6 +17,7 @@ import parity
 from parity.models.fairseq_mha import install
 from parity.models.fairseq_mha.real import load_fairseq
 from parity.models.gpt2_lm.model import CACHE
+from tests.engine.blocks import twin
 
 VOCABULARY, WIDTH, LENGTH, PADS = 97, 32, 12, 4
 HALVES = [torch.float16, torch.bfloat16]
@@ -303,7 +304,7 @@ class TestMustNotBlameTheCandidate:
         model, x = encoder(1, dropout=0.1), torch.randn(2, LENGTH, WIDTH)
         training = copy.deepcopy(model).train()
         require_bug(model(x), training(x))
-        assert_passes(parity.compare(model, training, (x,)))
+        assert_passes(parity.compare(model, twin(training), (x,)))
 
     @pytest.mark.parametrize("side", ["reference", "candidate"])
     def test_dropout_that_eval_mode_does_not_reach(self, side):

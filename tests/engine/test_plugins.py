@@ -134,8 +134,10 @@ def test_the_public_names():
         "Verdict",
         "assert_parity",
         "compare",
+        "from_dump",
         "from_jax",
         "run",
+        "watch",
     ]
     assert parity.__all__ == expected
     assert all(getattr(parity, name) for name in expected)

@@ -1,5 +1,8 @@
 """Rounding that a sound kernel has and its reference lacks, each beside a real fault."""
 
+import gc
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,3 +52,16 @@ def test_one_line_names_all_that_is_overwritten(compare):
         "it changes its input k, its input q, and the reference does not; if that is by design, "
         "add `contract: {overwrites: [k, q]}` to the candidate"
     ]
+
+
+def test_what_a_garbage_collection_runs_is_not_the_candidates_code():
+    def kernel(x):
+        # Enough new objects for a collection, in one dtype only.
+        list(map(list, itertools.repeat((), 2000 * (x.itemsize - 4))))
+        return x * x.sigmoid()
+
+    gc.callbacks.append(lambda phase, info: info["generation"] + 1)
+    try:
+        assert parity.assert_parity(F.silu, kernel, randn(4, 8)).cases[0].coverage.logic
+    finally:
+        gc.callbacks.pop()
