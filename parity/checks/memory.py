@@ -1,5 +1,7 @@
 """The memory check: the measured peak of tensor memory on each side."""
 
+from collections.abc import Callable
+
 import torch
 
 from parity.checks.bare import BarePasses, wants_backward
@@ -17,17 +19,25 @@ from parity.runners.runner import Runner
 from parity.runners.tracing import traced
 
 
+def _peak_on_accelerator(run: Callable[[], object], device: torch.device) -> int:
+    synchronize(device)
+    try:
+        torch.accelerator.reset_peak_memory_stats(device)
+        before = torch.accelerator.memory_allocated(device)
+    except RuntimeError:
+        before = 0
+    # The inputs are on the device, so an allocator that counts has counted them.
+    if not before:
+        raise Refusal(f"torch reports no peak memory on {device.type}; use cpu")
+    run()
+    return torch.accelerator.max_memory_allocated(device) - before
+
+
 def _peak(side: Runner, example: Example, backward: bool) -> int:
     run = BarePasses(side, example, backward).one_pass
     with side.running("memory"):
-        if side.device.type == "cuda":
-            synchronize(side.device)
-            torch.cuda.reset_peak_memory_stats(side.device)
-            before = torch.cuda.memory_allocated(side.device)
-            run()
-            return torch.cuda.max_memory_allocated(side.device) - before
         if side.device.type != "cpu":
-            raise Refusal(f"torch reports no peak memory on {side.device.type}; use cpu or cuda")
+            return _peak_on_accelerator(run, side.device)
         with traced(memory=True) as trace:
             run()
         if not trace.cpu_peak:

@@ -39,6 +39,8 @@ class Demand:
     training: bool
     #: Of the weights, that are still to be made.
     copies: int
+    #: Attention scores that are alive at once, if attention is computed plainly.
+    scores: int = 0
 
     @property
     def kept(self) -> int:
@@ -77,13 +79,26 @@ def demand_of(
         condensed=automatic,
         training="training" in checks,
         copies=copies,
+        scores=_scores(module, example, data),
     )
+
+
+def _scores(module: nn.Module, example: Example, data: torch.Tensor) -> int:
+    """Each layer keeps its probabilities for the backward, in which one layer has two more."""
+    if len(example.queries_and_keys) == 2:
+        query, key = (example.tensors()[name] for name in example.queries_and_keys)
+        return 3 * query.shape[:-1].numel() * key.shape[-2]
+    config = getattr(module, "config", None)
+    heads, layers = (getattr(config, f"num_{n}", 0) for n in ("attention_heads", "hidden_layers"))
+    if data.ndim not in (2, 3) or not (isinstance(heads, int) and isinstance(layers, int)):
+        return 0
+    return (layers + 2) * heads * data.shape[0] * data.shape[1] ** 2
 
 
 def plan_memory(demand: Demand, device: torch.device) -> Placement:
     """Raises `SpecError` if nothing fits."""
     if demand.weights < LARGE:
-        return Placement()
+        return Placement(oracle_on_host=_scores_need_host(demand, device, demand.weights * 8))
     host, stored = memory.available(torch.device("cpu")), demand.weights * demand.itemsize
     in_memory = min(stored * demand.copies, int(storage.MEMORY_SHARE * memory.host_limit()))
     on_disk, folder = stored * demand.copies - in_memory, storage.folder()
@@ -94,7 +109,7 @@ def plan_memory(demand: Demand, device: torch.device) -> Placement:
             f"of disk, and {folder} has {size(free)}. Set PARITY_CACHE_DIR to a larger disk, or "
             "use smaller sizes, as size: tiny does.",
         )
-    if device.type != "cuda":
+    if memory.shares_host_memory(device):
         _require(demand, host - in_memory, "this machine", oracle=True)
         return Placement()
     room = memory.available(device)
@@ -105,7 +120,17 @@ def plan_memory(demand: Demand, device: torch.device) -> Placement:
     oracle_on_host = demand.kept + demand.passes(oracle=True) > room
     if oracle_on_host:
         _require(demand, host - in_memory, "this machine", oracle=True)
+    oracle_on_host |= _scores_need_host(demand, device, demand.kept + resident * whole)
     return Placement(weights_on_host=not whole, oracle_on_host=oracle_on_host)
+
+
+def _scores_need_host(demand: Demand, device: torch.device, beside: int) -> bool:
+    """No accelerator has fused attention in float64, so its oracle holds every score. Scores refuse
+    no job, since the CPU has such a kernel, and the reference may use it."""
+    if not demand.scores or memory.shares_host_memory(device):
+        return False
+    needed, room = beside + demand.passes(oracle=True) + 8 * demand.scores, memory.available(device)
+    return needed > room and memory.available(torch.device("cpu")) > room
 
 
 def _require(demand: Demand, room: int, where: str, *, oracle: bool) -> None:

@@ -12,7 +12,7 @@ from parity.comparison.filters import without_open_choices
 from parity.comparison.runs import ReferenceRuns, Runs
 from parity.comparison.ties import Ties
 from parity.judge.budget import is_logits, judge_budget
-from parity.judge.dtypes import dtype_name
+from parity.judge.dtypes import dtype_name, has_float64
 from parity.judge.fixed import judge_fixed
 from parity.judge.rule import Rule, is_zero_gradient
 from parity.judge.sample import Sample, structural_row
@@ -271,10 +271,9 @@ class Comparison:
             assert candidate is not None
             reference = torch.zeros_like(candidate)
         candidate = torch.zeros_like(reference) if candidate is None else candidate
-        if reference.device != candidate.device or reference.device.type == "mps":
-            device = "cpu" if "mps" in (reference.device.type, candidate.device.type) else None
-            reference = reference.to(device or reference.device)
-            candidate = candidate.to(reference.device)
+        both_wide = has_float64(reference.device) and has_float64(candidate.device)
+        device = reference.device if both_wide else torch.device("cpu")
+        reference, candidate = reference.to(device), candidate.to(device)
         example = self.trial.example
         return Sample(
             name=key.name,

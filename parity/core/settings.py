@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from parity.core.errors import Problem, SpecError, shown, unknown_name
 
 _MOST_PROBLEMS = 20
+_DEVICES = ("auto", "cpu", "cuda", "hpu", "mps", "mtia", "npu", "xpu")
 DTYPES = {
     "float32": ("fp32", "f32", "float", "single"),
     "float16": ("fp16", "f16", "half"),
@@ -36,8 +37,16 @@ def _dtype(value: object) -> str:
 def _device(value: object) -> str:
     text = re.sub(r"^gpu", "cuda", str(value).strip().lower())
     text = {"cpu:0": "cpu", "mps:0": "mps"}.get(text, text)
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", text):
-        raise ValueError(unknown_name("device", value, ["auto", "cpu", "cuda", "cuda:N", "mps"]))
+    kind = text.partition(":")[0]
+    # A plug-in may give its device any name, so only the machine that runs the job can tell most
+    # wrong names. Swapped letters in a usual one are refused here.
+    swapped = kind not in _DEVICES and sorted(kind) in map(sorted, _DEVICES)
+    indexed = "" if kind in ("auto", "cpu") else "(:(0|[1-9][0-9]?))?"
+    if swapped or not re.fullmatch(f"[a-z][a-z_]{{1,30}}{indexed}", text):
+        raise ValueError(
+            f"{unknown_name('device', value, _DEVICES)} Any other accelerator of torch's will do "
+            "too. To choose one of several, write cuda:N."
+        )
     return text
 
 

@@ -1,5 +1,7 @@
 """Facts about floating-point formats."""
 
+from functools import cache
+
 import torch
 
 
@@ -17,6 +19,18 @@ def smallest_step(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).tiny * torch.finfo(dtype).eps
 
 
+@cache
+def has_float64(device: torch.device) -> bool:
+    """Some accelerators refuse it, and some compute in float32 under its name."""
+    if device.type in ("cpu", "meta", "cuda"):
+        return True
+    try:
+        one = torch.ones(2, dtype=torch.float64, device=device)
+        return bool(((one + 2**-40) - one).cpu().eq(2**-40).all())
+    except (RuntimeError, TypeError):
+        return False
+
+
 def float64_device(device: torch.device) -> torch.device:
-    """Where float64 work for tensors on `device` is done. MPS has no float64."""
-    return torch.device("cpu") if device.type == "mps" else device
+    """Where float64 work for tensors on `device` is done."""
+    return device if has_float64(device) else torch.device("cpu")

@@ -7,23 +7,43 @@ import torch
 
 from parity.core.errors import SpecError
 
-#: The worker's slot that this process runs in. Each slot takes the next GPU.
+#: The worker's slot that this process runs in. Each slot takes the next accelerator.
 slot: int | None = None
+
+
+def accelerator() -> str | None:
+    """The kind that this torch was built for or has a plug-in for. There may be no such device."""
+    found = torch.accelerator.current_accelerator()
+    return None if found is None else found.type
+
+
+def accelerator_in_use() -> str | None:
+    """None until this process has used it. Asking does not start it, so a fork stays possible."""
+    if kind := accelerator():
+        module = torch.get_device_module(kind)
+        if getattr(module, "is_initialized", module.is_available)():
+            return kind
+    return None
+
+
+def accelerator_count() -> int:
+    # A GPU is counted even if its driver is too old to be used.
+    return torch.accelerator.device_count() if torch.accelerator.is_available() else 0
 
 
 def available_devices() -> list[str]:
     """Best first."""
-    # A GPU is counted even if its driver is too old to be used.
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    found = [f"cuda:{index}" for index in range(count)]
-    return [*found, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
+    names = (f"{accelerator()}:{index}" for index in range(accelerator_count()))
+    return [*(name.replace("mps:0", "mps") for name in names), "cpu"]
 
 
 def resolve_device(name: str, field: str = "device") -> torch.device:
     present = available_devices()
-    if name in ("auto", "cuda") and present[0] == "cuda:0":
-        index = torch.cuda.current_device() if slot is None else slot % torch.cuda.device_count()
-        return torch.device("cuda", index)
+    kind, numbered, _ = present[0].partition(":")
+    if name in ("auto", kind) and numbered:
+        if slot is None:
+            return torch.device(kind, torch.accelerator.current_device_index())
+        return torch.device(kind, slot % accelerator_count())
     name = present[0] if name == "auto" else name
     if name not in present:
         raise SpecError.at(
@@ -42,7 +62,9 @@ def in_a_group() -> bool:
 
 def current_device(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, wherever its arguments are."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    if device.type != accelerator():
+        return nullcontext()
+    return torch.accelerator.device_index(device.index)
 
 
 def synchronize(device: torch.device) -> None:
@@ -54,11 +76,9 @@ def synchronize(device: torch.device) -> None:
 def seed_generators(seed: int, device: torch.device) -> None:
     """Seed only what a run on `device` draws from: `torch.manual_seed` touches every device."""
     torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.manual_seed(seed)
-    elif device.type == "mps":
-        torch.mps.manual_seed(seed)
+    if device.type == accelerator():
+        with current_device(device):
+            torch.get_device_module(device).manual_seed(seed)
 
 
 def generator_state(device: torch.device) -> bytes:

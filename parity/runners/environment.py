@@ -21,17 +21,19 @@ def library_versions() -> dict[str, str]:
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):
             versions[name] = version(name)
-    if torch.version.cuda:
-        versions["cuda"] = torch.version.cuda
+    for toolkit in ("cuda", "hip", "xpu"):
+        if built_with := getattr(torch.version, toolkit, None):
+            versions[toolkit] = str(built_with)
     return versions
 
 
-def _hardware(device: str) -> str:
-    if device.startswith("cuda"):
-        return torch.cuda.get_device_name(device)
-    if device == "mps":
-        return "Apple GPU"
-    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+def _hardware(name: str) -> str:
+    if name == "cpu":
+        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    device = torch.device(name)
+    if ask := getattr(torch.get_device_module(device), "get_device_name", None):
+        return str(ask(device.index))
+    return "Apple GPU" if name == "mps" else device.type.upper()
 
 
 def precision_switches() -> dict[str, str | bool]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 
+from parity.runners.devices import accelerator, accelerator_in_use
 from parity.runners.torch.internals import CUDNN_TF32
 
 #: A getter and a setter.
@@ -119,14 +120,14 @@ def isolated() -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if torch.cuda.is_initialized():
-            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        if torch.backends.mps.is_available():
-            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        if kind := accelerator_in_use():
+            module = torch.get_device_module(kind)
+            for device in (torch.device(kind, index) for index in range(module.device_count())):
+                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
         stack.enter_context(switched({}))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        for kind in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(kind):
+        for kind in filter(None, ("cpu", accelerator())):
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from parity.runners.devices import accelerator_in_use
+
 #: Set by whoever supervises this process, and would end it past so many bytes.
 supervised_limit: int | None = None
 # With transformers loaded, a collection takes 0.3 s: as long as judging a block of SmolLM2-135M.
@@ -29,19 +31,27 @@ def host_limit() -> int:
     return min(filter(None, limits))
 
 
+def shares_host_memory(device: torch.device) -> bool:
+    return device.type in ("cpu", "mps")
+
+
 def available(device: torch.device) -> int:
-    """Other processes on the host are not counted, so that a busy machine gets the same plan."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(torch.cuda.mem_get_info(device)[0] + cached)
+    """Other processes on the host are not counted, so that a busy machine gets the same plan. An
+    accelerator that does not tell is taken to have as much as the host."""
+    if not shares_host_memory(device):
+        with suppress(RuntimeError):
+            counts = torch.accelerator
+            cached = counts.memory_reserved(device) - counts.memory_allocated(device)
+            return counts.get_memory_info(device)[0] + cached
     return host_limit() - _held_on_host()
 
 
 def give_back() -> None:
     """Free what only cycles hold, and return to the system what the allocators keep for reuse."""
     gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    if accelerator_in_use():
+        with suppress(RuntimeError):  # Not every plug-in's allocator can.
+            torch.accelerator.empty_cache()
     with suppress(AttributeError, OSError):  # Only glibc has it.
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -56,7 +66,10 @@ def give_back_if_grown() -> None:
 
 
 def _in_use() -> int:
-    on_device = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+    on_device = 0
+    if accelerator_in_use():
+        with suppress(RuntimeError):
+            on_device = torch.accelerator.memory_allocated()
     return _held_on_host() + on_device
 
 

@@ -1,4 +1,4 @@
-"""One direction of transfer: a thread, a ring of buffers and, on CUDA, a stream."""
+"""One direction of transfer: a thread, a ring of buffers and, on an accelerator, a stream."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from parity.models.overlapped_io.executor import HOST
+from parity.runners.memory import shares_host_memory
 
 
 class Lane:
@@ -19,12 +20,14 @@ class Lane:
         self.device = device
         self.size = size
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="parity-transfer")
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = None if shares_host_memory(device) else torch.Stream(device)
         self._buffers: dict[tuple[int, str, bool], Tensor] = {}
 
     def progress(self) -> Any:
-        """On CUDA, an event for the compute queued so far, which a later copy must wait for."""
-        return torch.cuda.current_stream(self.device).record_event() if self._stream else None
+        """An event for the compute queued so far, which a later copy on the stream waits for."""
+        return (
+            torch.accelerator.current_stream(self.device).record_event() if self._stream else None
+        )
 
     def upload(self, index: int, tensors: Mapping[str, Tensor], after: Any) -> dict[str, Tensor]:
         with self._copying(after):
@@ -42,10 +45,10 @@ class Lane:
     def close(self) -> None:
         self.thread.shutdown(cancel_futures=True)
         if self._stream:  # Kernels still queued may read the buffers that are about to be freed.
-            torch.cuda.synchronize(self.device)
+            torch.accelerator.synchronize(self.device)
 
     def _pinned(self, index: int, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """CUDA copies run beside compute only to and from page-locked memory."""
+        """Copies run beside compute only to and from page-locked memory."""
         if not self._stream:
             return tensors
         return {name: self._fill(index, name, each, pinned=True) for name, each in tensors.items()}
@@ -64,7 +67,7 @@ class Lane:
         if self._stream is None:
             yield
             return
-        with torch.cuda.stream(self._stream):
+        with self._stream:
             self._stream.wait_event(after)
             yield
         self._stream.synchronize()  # Only this lane's thread waits.

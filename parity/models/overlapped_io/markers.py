@@ -91,11 +91,12 @@ def plan(model: nn.Module, batch: tuple[Any, ...], device: torch.device) -> Plan
     batch = tree.map_tensors(lambda _, tensor: tensor.to(device, copy=True), batch)
     # This extra pass must not change running statistics or the random generator's state.
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    accelerators = [device] if device.type == "cuda" else []
+    accelerators = [] if device.type == "cpu" else [device]
+    same_draws = torch.random.fork_rng(accelerators, device_type=device.type)
     trace = _Trace()
     token = _TRACE.set(trace)
     try:
-        with torch.no_grad(), torch.random.fork_rng(accelerators), trace:
+        with torch.no_grad(), same_draws, trace:
             returned = tree.tensors(torch.func.functional_call(model, buffers, batch))
     finally:
         _TRACE.reset(token)

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from parity.core.errors import Refusal
 from parity.report.summary import ranks_named
+from parity.runners.devices import accelerator_count
 from parity.runners.ranks.group import Group, Lost, Reply, message, refusal, reply_to
 from parity.runners.ranks.rank import Rank
 
@@ -52,10 +53,12 @@ class SpawnedGroup(Group):
         self._ranks, self.is_open = {}, False
 
     def _start(self) -> None:
-        kind, count = self._device.type, torch.cuda.device_count()
-        if kind != "cpu" and (kind != "cuda" or count < self.size):
+        kind, count = self._device.type, accelerator_count()
+        if kind not in dist.Backend.default_device_backend_map:
+            raise Refusal(f"torch.distributed has no back end for {kind}; set device to cpu")
+        if kind != "cpu" and count < self.size:
             raise Refusal(
-                f"{self.size} ranks need a CUDA GPU each, and there are {count}; "
+                f"{self.size} ranks need a {kind} device each, and there are {count}; "
                 "lower ranks, or set device to cpu"
             )
         store = Path(self._started.enter_context(TemporaryDirectory()), "store")
@@ -144,10 +147,10 @@ def _end_with_parent(parent: int) -> None:
 def _serve(descriptor: str, store: str, kind: str) -> None:
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device = torch.device("cuda", rank) if kind == "cuda" else torch.device("cpu")
-    if kind == "cuda":
-        torch.cuda.set_device(device)
-    backend = "nccl" if kind == "cuda" else "gloo"
+    device = torch.device("cpu") if kind == "cpu" else torch.device(kind, rank)
+    if kind != "cpu":
+        torch.accelerator.set_device_index(rank)
+    backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
     served = Rank(device)
     with Connection(int(descriptor)) as connection, suppress(EOFError, OSError, KeyboardInterrupt):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from parity.judge.dtypes import float64_device
 from parity.runners.torch.internals import untraced
 
 # Elements in a slice. On a CPU it then stays in the cache; a GPU wants fewer launches.
@@ -21,7 +22,7 @@ def _slices(matrix: Tensor, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
 
 
 def _filled(buffer: Tensor, values: Tensor) -> Tensor:
-    return buffer.copy_(values.cpu() if values.is_mps else values)  # MPS has no float64.
+    return buffer.copy_(values.to(float64_device(values.device)))
 
 
 @untraced()

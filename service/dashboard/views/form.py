@@ -69,7 +69,9 @@ def _judging(model: ModelEntry) -> list[Field]:
     matrix = "One case for each combination, such as `dtype: [float32, bfloat16]`."
     return [
         Field("dtype", "dtype", default="float32", choices=list(DTYPES)),
-        Field("device", "device", default="auto", hint="cpu, cuda, cuda:N or mps."),
+        Field(
+            "device", "device", default="auto", hint="cpu, or an accelerator: cuda, cuda:1, xpu."
+        ),
         Field("mode", "mode", default="eval", choices=["eval", "train"]),
         Field("tolerance", "tolerance", "value", "auto", hint="Or {rtol: 1e-5, atol: 1e-5}."),
         Field("probes", "probes", "value", "auto", hint="Or none, or names with commas."),

@@ -10,6 +10,7 @@ import parity
 from parity.comparison import memory_plan
 from parity.comparison.memory_plan import Demand, plan_memory
 from parity.report import progress
+from parity.runners.example import Example
 from parity.runners.runner import Placement
 from tests.engine.large.candidates import llama
 from tests.engine.verdict.models import native_code
@@ -147,6 +148,20 @@ def machine(monkeypatch):
 def test_the_plan_fits_the_gpu(machine, gpu, rows, expected):
     machine(host=128, gpu=gpu)
     assert plan_memory(eight_billion(rows=rows), torch.device("cuda:0")) == expected
+
+
+@pytest.mark.parametrize(("length", "on_host"), [(512, False), (4096, True)])
+def test_attention_scores_that_do_not_fit_in_float64_send_the_oracle_to_the_host(
+    machine, length, on_host
+):
+    machine(host=128, gpu=40)
+    heads = torch.empty(4, 32, length, 128, device="meta")
+    example = Example(kwargs=dict.fromkeys("qkv", heads), queries_and_keys=("q", "k"))
+    demand = memory_plan.demand_of(
+        torch.nn.Identity(), example, torch.bfloat16, ["forward"], automatic=True, copies=0
+    )
+    assert plan_memory(demand, torch.device("cuda:0")) == Placement(oracle_on_host=on_host)
+    assert plan_memory(demand, torch.device("cpu")) == Placement()
 
 
 @pytest.mark.parametrize(

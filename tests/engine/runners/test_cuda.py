@@ -1,4 +1,4 @@
-"""What only a GPU can show. Without one, the CPU stands in where it can."""
+"""What only an accelerator can show. Without one, the CPU stands in where it can."""
 
 import subprocess
 import sys
@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import parity
+from parity.runners.devices import available_devices
 from parity.runners.runner import Placement
 
 pytestmark = pytest.mark.cuda
-GPU = torch.cuda.is_available()
-DEVICE = "cuda" if GPU else "cpu"
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a CUDA device")
+DEVICE = available_devices()[0].partition(":")[0]
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA device")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -55,11 +55,11 @@ def test_work_left_on_another_stream_is_waited_for():
     assert parity.compare(torch.tanh, late, x, checks="forward", probes="none").verdict == "pass"
 
 
-@needs_gpu
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs an accelerator")
 def test_a_device_side_assert_is_an_error_and_no_refusal():
     script = (
         "import parity, torch\n"
-        "x = torch.randn(4, 8, device='cuda')\n"
+        f"x = torch.randn(4, 8, device='{DEVICE}')\n"
         "def outside(x): return x[torch.arange(len(x), device=x.device) + 10**6]\n"
         "print(parity.compare(torch.clone, outside, x).verdict)\n"
     )

@@ -17,9 +17,19 @@ from parity.runners.torch import instance
 from tests.engine.blocks import NoFloat64
 
 
+def built_for(monkeypatch, kind, count, usable=True):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
+    monkeypatch.setattr(torch.get_device_module(kind), "device_count", lambda: count)
+    monkeypatch.setattr(torch.get_device_module(kind), "is_available", lambda: usable)
+
+
+def test_a_device_that_this_machine_lacks_is_refused_with_those_it_has():
+    with pytest.raises(parity.SpecError, match=r"has no device 'cudda'.*one of: .*cpu"):
+        parity.run({"model": "sdpa", "device": "cudda"})
+
+
 def test_a_gpu_that_is_visible_and_unusable_leaves_the_cpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    built_for(monkeypatch, "cuda", 1, usable=False)
     assert "cuda:0" not in devices.available_devices()
     assert parity.run({"model": "sdpa", "probes": "none"}).verdict == "pass"
 
@@ -59,13 +69,14 @@ def test_onnx_runtime_is_refused_where_it_would_not_run_on_the_device(monkeypatc
             session.Session(tmp_path / "model.onnx", torch.device(device), None)
 
 
-def test_each_slot_takes_the_next_gpu_unless_the_spec_names_one(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+@pytest.mark.parametrize("kind", ["cuda", "xpu"])
+def test_each_slot_takes_the_next_gpu_unless_the_spec_names_one(monkeypatch, kind):
+    built_for(monkeypatch, kind, 2)
     for slot, index in enumerate([0, 1, 0]):
         monkeypatch.setattr(devices, "slot", slot)
-        assert devices.resolve_device("auto").index == devices.resolve_device("cuda").index == index
-        assert devices.resolve_device("cuda:1").index == 1
+        expected = torch.device(kind, index)
+        assert devices.resolve_device("auto") == devices.resolve_device(kind) == expected
+        assert devices.resolve_device(f"{kind}:1").index == 1
 
 
 def test_work_left_on_another_stream_is_waited_for(monkeypatch):
