@@ -16,11 +16,17 @@ from parity.report.base import Verdict
 from parity.report.diagnosis import Diagnosis
 from parity.report.schema import ProbeResult
 from parity.runners.server.client import Rejected
-from parity.runners.server.runner import ServerRunner
+from parity.runners.server.runner import NotANumber, ServerRunner
 
 
 def check(pair: Pair) -> Outcome:
-    return _Check(pair).run()
+    checking = _Check(pair)
+    try:
+        return checking.run()
+    except SideError as error:
+        if not isinstance(error.cause, NotANumber):
+            raise
+        return checking.failed_with_nan(error)
 
 
 class _Check:
@@ -61,7 +67,8 @@ class _Check:
             )
         self._check_text()
         self.server.progress.found(outcome)
-        outcome.probes = [self._probe(name) for name in PROBES]
+        for name in PROBES:
+            outcome.probes.append(self._probe(name))
         self.server.progress.probe = None
         if outcome.rows and outcome.rows[0].verdict == Verdict.FAIL and self.pair.rule.is_automatic:
             outcome.notes.append(
@@ -71,6 +78,16 @@ class _Check:
             )
         outcome.sections["diagnosis"] = Diagnosis(**self.diagnosis)
         return outcome
+
+    def failed_with_nan(self, error: SideError) -> Outcome:
+        message = (
+            "its log-probabilities are NaN: it completes a prompt, but fails when asked for the "
+            f"likeliest token's ({describe(error)[:200]})"
+        )
+        self.outcome.find("log-probabilities", Verdict.FAIL, message)
+        if probe := self.server.progress.probe:
+            self.outcome.probes.append(ProbeResult(name=probe, status="fail"))
+        return self.outcome
 
     def _judge(self, asked: Asked, probe: str | None) -> float | None:
         """Its error divided by its limit; None if nothing came that can be compared."""

@@ -10,6 +10,8 @@ import httpx
 from parity.core.errors import Refusal, describe
 
 KEY_VARIABLE = "PARITY_INFERENCE_KEY"
+#: Python's words for a NaN or an infinity in a reply. Most servers only log them.
+NOT_JSON = "not JSON compliant"
 # An echo of 100,000 tokens with their top 20 is about a third of this.
 _MOST_BYTES = 2**28
 
@@ -20,6 +22,10 @@ class Rejected(Refusal):
 
 class Undecodable(Rejected):
     """llama.cpp cannot answer if what it has generated is not whole characters."""
+
+
+class Failed(Refusal):
+    """The server failed on this request. A NaN or an infinity does that, since JSON has neither."""
 
 
 class Client:
@@ -39,6 +45,8 @@ class Client:
             )
         if status == 500 and "Failed to parse input" in text:
             raise Undecodable(said)
+        if status == 500 or (status != 200 and NOT_JSON in text):
+            raise Failed(said)
         if status != 200:
             raise (Rejected if 400 <= status < 500 else Refusal)(said)
         try:

@@ -12,9 +12,13 @@ from parity.core.errors import Refusal
 from parity.runners.request import Request
 from parity.runners.result import Result
 from parity.runners.runner import Abilities, Runner
-from parity.runners.server.client import Client, Rejected, Undecodable
+from parity.runners.server.client import NOT_JSON, Client, Failed, Rejected, Undecodable
 from parity.runners.server.replies import Completion, Reply, completion, parse
 from parity.runners.torch.built import BuiltRunner
+
+
+class NotANumber(Refusal):
+    """The server's prediction for a prompt is NaN."""
 
 
 def make_runner(plain: BuiltRunner) -> "ServerRunner":
@@ -26,6 +30,7 @@ class ServerRunner(Runner):
     options: Any
     #: The text of each of the reference's tokens, for a server that gives no ids.
     spellings: Callable[[], Sequence[str]] = list
+    _has_answered: bool = False
 
     @property
     def abilities(self) -> Abilities:
@@ -63,7 +68,28 @@ class ServerRunner(Runner):
             "ignore_eos": True,
             "return_tokens_as_token_ids": True,
         }
-        return parse(self._client.ask(f"{self.options.url}/completions", body | more))
+        try:
+            reply = self._client.ask(f"{self.options.url}/completions", body | more)
+        except Failed as error:
+            if not more.get("echo") and self._is_nan(body, error):
+                raise NotANumber(str(error)) from None
+            raise
+        self._has_answered = True
+        return parse(reply)
+
+    def _is_nan(self, body: dict[str, Any], error: Failed) -> bool:
+        """Whether it fails just when asked for the likeliest token's log-probability. That one is
+        never -inf, as a sound server's other ones may be."""
+
+        def answers(logprobs: int | None) -> bool:
+            with suppress(Failed):
+                self._client.ask(f"{self.options.url}/completions", body | {"logprobs": logprobs})
+                return True
+            return False
+
+        # Otherwise it may be a server that cannot give log-probabilities at all.
+        gives_them = self._has_answered or NOT_JSON in str(error)
+        return gives_them and not answers(1) and answers(None)
 
     def _completion(self, prompt: list[int], new: int, **more: Any) -> Completion:
         try:
@@ -76,7 +102,7 @@ class ServerRunner(Runner):
         """Greedily, by `new` tokens. With `echo`, it is asked for the prompt's predictions too."""
         with self.running("completion"):
             if echo:
-                with suppress(Rejected):
+                with suppress(Rejected, Failed):
                     return self._completion(prompt, new, echo=True)
             return self._completion(prompt, new)
 

@@ -107,6 +107,34 @@ def test_the_key_is_sent_and_reaches_no_report(checkpoint, monkeypatch):
     assert "sk-secret" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("fails", "text", "verdict"),
+    [
+        (lambda body: body["logprobs"], "Out of range float values are not JSON compliant", "fail"),
+        (lambda body: body["logprobs"] and len(body["prompt"]) > 40, "Server Error", "fail"),
+        (lambda body: body.get("echo"), "Server Error", "pass"),
+        (lambda body: (body["logprobs"] or 0) > 1, "-inf is not JSON compliant", "error"),
+        (lambda body: body["logprobs"], "Server Error", "error"),
+        (lambda body: len(body["prompt"]) > 40, "Server Error", "error"),
+    ],
+    ids=["NaN", "NaN if long", "no echo", "masked tokens", "no log-probabilities", "a crash"],
+)
+def test_status_500_is_a_failure_only_where_it_means_nan(checkpoint, fails, text, verdict):
+    sound = Mock(*checkpoint[1])
+
+    def answer(path, body, key):
+        if not path.endswith("/completions"):
+            return sound.answer(path, body, key)
+        if fails(body):
+            return 500, text.encode()
+        return sound.complete(body | {"logprobs": body["logprobs"] or 0})
+
+    with serving(answer) as url:
+        report = run(checkpoint, url)
+    assert report.verdict == verdict, report.summary
+    assert ("are NaN" in report.summary) == (verdict == "fail")
+
+
 USAGE = {"prompt_tokens": 15, "completion_tokens": 1}
 
 
