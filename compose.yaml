@@ -66,6 +66,11 @@ services:
     # One worker with a slot for each card: copies of a container would all be given the first.
     command: [worker, --slots, "${GPUS:-1}"]
     build: {context: ., dockerfile: docker/Dockerfile, target: cuda}
+    # NCCL passes data between ranks through shared memory, of which Docker gives 64 MB.
+    shm_size: 2gb
+    volumes:
+      - cache:/home/parity/.cache
+      - spare-proc:/run/spare-proc:nocopy
     deploy:
       resources:
         reservations:
@@ -76,3 +81,6 @@ volumes:
   database:
   # Pretrained weights and compiled kernels. Losing it costs only time.
   cache:
+  # NVIDIA's runtime covers part of /proc, and the sandbox needs a whole one: see docs/sandbox.md.
+  spare-proc:
+    driver_opts: {type: proc, device: proc, o: "nosuid,nodev,noexec,hidepid=2"}

@@ -1,13 +1,13 @@
 # Two images, built from the repository's root:
 #   docker build -f docker/Dockerfile --target cpu  -t parity:cpu  .
 #   docker build -f docker/Dockerfile --target cuda -t parity:cuda .
-# torch's CUDA wheels carry the CUDA libraries, so the two differ only in their torch and ONNX Runtime.
+# torch's CUDA wheels carry the CUDA libraries, so the two differ only in torch, ONNX Runtime and nvcc.
 
 FROM python:3.11.9-slim-bookworm AS base
-# bubblewrap is the sandbox, git fetches the commits that webhooks name, torch.compile needs a
-# compiler, and tini reaps the processes that a killed job leaves.
+# bubblewrap is the sandbox, git fetches the commits that webhooks name, torch.compile and
+# extensions need g++ and ninja, and tini reaps the processes that a killed job leaves.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends bubblewrap g++ git tini \
+    && apt-get install --yes --no-install-recommends bubblewrap g++ git ninja-build tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 10001 parity \
     && install --directory --owner parity /data /home/parity/.cache
@@ -26,7 +26,12 @@ ENTRYPOINT ["tini", "--", "parity"]
 CMD ["serve"]
 
 FROM base AS cuda
-RUN pip install -c /source/constraints.txt torch==2.13.0
+# nvcc comes in the version of the toolkit that torch asks for. The linker needs libcudart's plain name.
+ENV CUDA_HOME=/usr/local/lib/python3.11/site-packages/nvidia/cu13
+ENV PATH=$PATH:$CUDA_HOME/bin
+RUN pip install -c /source/constraints.txt torch==2.13.0 "cuda-toolkit[nvcc,nvvm,crt,cccl]" \
+    && ln -s libcudart.so.13 "$CUDA_HOME/lib/libcudart.so" \
+    && nvcc --version
 COPY pyproject.toml README.md /source/
 COPY parity /source/parity
 COPY service /source/service

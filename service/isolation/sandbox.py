@@ -20,6 +20,9 @@ from pathlib import Path
 #: Inside the sandbox: the job's own files, and its copy of them.
 SOURCE, SCRATCH, WORK = "/source", "/tmp", "/tmp/work"
 SHARED_MEMORY = "/dev/shm"
+#: Linux gives a sandbox its own /proc only if some mount of proc has nothing mounted over it, and
+#: NVIDIA's container runtime covers part of /proc. A second mount here serves; no job sees it.
+SPARE_PROC = "/run/spare-proc"
 INSTALL = "Install bubblewrap 0.8 or later: apt install bubblewrap, or conda-forge's."
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys")
 # Not the whole of /etc, where the service's settings may be.
@@ -27,8 +30,11 @@ _ETC = ("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime"
 _ETC_FOR_NETWORK = ("hosts", "resolv.conf", "nsswitch.conf")
 # The hub's client loads its certificates even when it is offline.
 _CERTIFICATES = ("ssl/certs", "pki/tls/certs")
-_NAME_PATHS = re.compile(r"CUDA_HOME|(CUDA|ROCM|LD_LIBRARY)_PATH|SSL_CERT_\w+|\w+_CA_BUNDLE")
-_DEVICES = ("nvidia*", "dri", "kfd")
+_NAME_PATHS = re.compile(
+    r"CUDA_HOME|ONEAPI_ROOT|(CUDA|ROCM|ASCEND_HOME|LD_LIBRARY)_PATH|SSL_CERT_\w+|\w+_CA_BUNDLE"
+)
+# NVIDIA, AMD and Intel GPUs, WSL's, the kernel's class of accelerators (Gaudi), and Ascend.
+_DEVICES = ("nvidia*", "dri", "kfd", "dxg", "accel", "davinci*", "devmm_svm", "hisi_hdc")
 _NOBODY = 65534
 
 
@@ -103,6 +109,7 @@ class Sandbox:
         own = [Path(bwrap).resolve().parents[1], *filter(None, [self.home])]
         return [
             *(bwrap, "--die-with-parent", "--dev-bind", "/dev", "/dev", "--bind", "/proc", "/proc"),
+            *("--bind-try", SPARE_PROC, SPARE_PROC),
             *("--dir", SCRATCH, *_read_only(_outermost([*shown, *own]))),
             *("setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups"),
         ]
@@ -118,6 +125,11 @@ class Sandbox:
         if ran.returncode == 0:
             return None
         said = ran.stderr.strip().rpartition("\n")[2].rstrip(".")
+        if "mount proc" in said:
+            return (
+                f"The sandbox does not work ({said}). Part of /proc is covered, as Docker and "
+                f"NVIDIA's runtime do. Mount proc at {SPARE_PROC} too: see docs/sandbox.md."
+            )
         return (
             f"The sandbox does not work ({said}). {INSTALL} It needs unprivileged user "
             "namespaces, which Docker forbids by default: see docs/sandbox.md."

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from parity_service.isolation.sandbox import SPARE_PROC
 
 from tests.programs import require
 from tests.service.forges.conftest import mock  # noqa: F401
@@ -68,6 +69,15 @@ def test_workers_can_scale_and_only_the_api_is_published():
     assert found["gpu-worker"]["profiles"] == ["gpu"]
     for name in ("api", "worker", "gpu-worker"):
         assert f" AS {found[name]['build']['target']}\n" in DOCKERFILE
+
+
+def test_the_gpu_worker_has_shared_memory_and_a_proc_for_its_sandbox():
+    config = json.loads(compose_config(POSTGRES_PASSWORD="x").stdout)
+    worker = config["services"]["gpu-worker"]
+    assert int(worker["shm_size"]) >= 2**30
+    mounted = {each["target"]: each["source"] for each in worker["volumes"]}
+    assert config["volumes"][mounted[SPARE_PROC]]["driver_opts"]["type"] == "proc"
+    assert mounted["/home/parity/.cache"] == "cache"
 
 
 def test_the_sandboxs_options_go_to_the_workers_alone():
