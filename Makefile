@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test test-long install lint examples gpu-check oldest resolve bench-detection bench-field bench-generated bench-speed bench-soak
+.PHONY: run test test-long install lint examples gpu-check gpu-wheels oldest resolve bench-detection bench-field bench-generated bench-speed bench-soak
 
 run: install
 	$(BIN)/parity serve $(ARGS)
@@ -28,9 +28,12 @@ examples: install
 	for spec in examples/upstream/*.yaml examples/byo/*.yaml; do $(BIN)/parity run $$spec || failed=1; done; \
 	exit $${failed:-0}
 
-# It installs nothing, so that it tests the torch and Triton that the machine has.
+# It tests the torch and Triton that the machine has. Other missing packages come from gpu-wheels.
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
+
+gpu-wheels:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu.wheels $(ARGS)
 
 # A smoke test on the lowest versions that pyproject.toml allows, torch aside.
 oldest: install

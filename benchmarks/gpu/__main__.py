@@ -5,14 +5,14 @@ Without a GPU, the same run on the CPU and on Triton's interpreter.
 
 import argparse
 import json
-import multiprocessing
 import os
 import sys
 import time
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from benchmarks.gpu.work import DEVICE, perform, work
-from parity.runners.environment import describe_environment
+from benchmarks.gpu import wheels
+from benchmarks.gpu.processes import perform_all
 
 # Leaves half a minute of eight for starting and writing.
 _SECONDS = 450
@@ -22,16 +22,17 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/gpu-check.json"))
     parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes")
-    options, start, results = parser.parse_args(), time.monotonic(), []
-    # Not forked: CUDA does not survive that.
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        pending = {name: pool.apply_async(perform, [name]) for name in work()}
-        for name, promised in pending.items():
-            try:
-                found = promised.get(max(0, start + _SECONDS - time.monotonic()))
-            except multiprocessing.TimeoutError:
-                found = {"verdict": None, "summary": "It crashed, or did not end in time."}
-            results.append({"name": name, "expected": work()[name][0], **found})
+    parser.add_argument("--only", default="*", help="a pattern for names, such as 'triton/*'")
+    options, start = parser.parse_args(), time.monotonic()
+    wheels.add_missing()
+    from benchmarks.gpu.work import DEVICE, perform, work
+    from parity.runners.environment import describe_environment
+
+    names = [name for name in work() if fnmatchcase(name, options.only)]
+    if not names:
+        parser.error(f"No case's name matches {options.only!r}.")
+    found = perform_all(perform, names, options.jobs, start + _SECONDS - time.monotonic())
+    results = [{"name": name, "expected": work()[name][0], **found[name]} for name in names]
     wrong = [each for each in results if each["verdict"] != each["expected"]]
     seconds = round(time.monotonic() - start)
     environment = describe_environment().model_dump(mode="json")

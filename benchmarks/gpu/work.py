@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")).type
 if DEVICE == "cpu":  # Triton reads this when it is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -21,7 +21,7 @@ from benchmarks.detection.catalogue import CATALOGUE  # noqa: E402
 from benchmarks.gpu import kernels  # noqa: E402
 
 # Every so many entries of the catalogue. A GPU's machine has the cores for more.
-_STRIDE = {"cuda": 3, "cpu": 9}[DEVICE]
+_STRIDE = 9 if DEVICE == "cpu" else 3
 _DTYPES = "bfloat16", "float32", "float16"
 
 
@@ -55,11 +55,20 @@ def work() -> dict[str, tuple[str, Callable[[], tuple[str, str]]]]:
     return found
 
 
-def perform(name: str) -> dict[str, object]:
+def perform(name: str) -> tuple[dict[str, object], bool]:
+    """Its result, and whether the device still works."""
     torch.set_num_threads(1)
     start = time.monotonic()
     try:
         verdict, summary = work()[name][1]()
     except Exception:
         verdict, summary = "error", traceback.format_exc()
-    return {"verdict": verdict, "summary": summary, "seconds": round(time.monotonic() - start, 1)}
+    seconds = round(time.monotonic() - start, 1)
+    return {"verdict": verdict, "summary": summary, "seconds": seconds}, _device_works()
+
+
+def _device_works() -> bool:
+    try:
+        return torch.ones(2, device=DEVICE).sum().item() == 2
+    except RuntimeError:
+        return False
