@@ -161,9 +161,9 @@ class Checkpoint:
             if absent and name != "config.json":
                 return None
             raise self._error(
-                "is not a folder here, and the hub download failed. Check the name, the revision "
-                "and the network. A private model needs HF_TOKEN, which a worker passes to its "
-                f"jobs only with PARITY_JOB_VARIABLES=HF_TOKEN ({describe(error)[:200]})."
+                f"is not a folder here, and the hub download failed. {_hub_advice(error)} needs "
+                "HF_TOKEN, which a worker passes to its jobs only with "
+                f"PARITY_JOB_VARIABLES=HF_TOKEN ({describe(error)[:200]})."
             ) from error
         self.commit = path.parent.name
         return path
@@ -179,6 +179,22 @@ class Checkpoint:
 
     def _error(self, rest: str) -> SpecError:
         return SpecError.at("pretrained", f"{self.name!r} {rest}")
+
+
+def _hub_advice(error: Exception) -> str:
+    """What to do, and then what it is that needs a token."""
+    from huggingface_hub.errors import GatedRepoError
+
+    # The hub's client reports a rate limit or an outage as a file that is missing from its cache.
+    replies = (getattr(each, "response", None) for each in (error, error.__cause__))
+    status = next((reply.status_code for reply in replies if reply is not None), 0)
+    if isinstance(error, GatedRepoError):
+        return "Accept the model's terms on its page. A gated model also"
+    if status == 429:
+        return "The hub's rate limit was reached: try again in five minutes. A higher limit"
+    if status >= 500:
+        return f"The hub answered {status}: try again later. A private model"
+    return "Check the name, the revision and the network. A private model"
 
 
 def fetch_checkpoints(cases: Sequence[Case]) -> None:

@@ -16,8 +16,8 @@ from .exchange import UNANSWERED, Rejected, exchange
 from .outbox import Attempt, ClaimedMessage, Kind, SendResult, claim, record_result
 
 _REPLY_LENGTH = 2048
-# GitHub asks for this pause after a rate limit that names no time. A host that hangs gets the same
-# pause, so that it does not delay the messages for other hosts.
+# GitHub asks for this pause after a rate limit that names no time, and for longer ones if it lasts.
+# A host that hangs gets this pause too, so that it does not delay the messages for other hosts.
 _DEFAULT_PAUSE = 60.0
 _LONGEST_PAUSE = 86_400
 
@@ -49,8 +49,8 @@ def send_due(
             log.warning("Could not send %s (try %d): %s", message.title, message.tries, answer)
 
 
-def pause_asked(status: int, headers: httpx.Headers, reply: str) -> float:
-    """For how many seconds a reply asks us to send nothing more."""
+def pause_asked(status: int, headers: httpx.Headers, reply: str, tries: int = 1) -> float:
+    """For how many seconds a reply asks us to send nothing more, after so many tries."""
     waits = []
     if status >= 300 and (after := headers.get("retry-after", "").strip()):
         with suppress(ValueError, OverflowError):
@@ -61,7 +61,7 @@ def pause_asked(status: int, headers: httpx.Headers, reply: str) -> float:
         if headers.get(f"{prefix}-remaining") == "0" and reset.isdecimal():
             waits.append(float(reset) - time.time())
     if not waits and (status == 429 or (status == 403 and "rate limit" in reply.lower())):
-        return _DEFAULT_PAUSE
+        waits.append(_DEFAULT_PAUSE * 2 ** (tries - 1))
     return min(max([0.0, *waits]), _LONGEST_PAUSE)
 
 
@@ -74,19 +74,20 @@ def _send(message: ClaimedMessage, make_request: Callable[[ClaimedMessage], Requ
 
     try:
         request = make_request(message)
-        replies = [
-            exchange(url, request.headers, body, 2 * _REPLY_LENGTH) for url, body in request.posts
-        ]
+        replies = []
+        for url, body in request.posts:
+            replies.append(reply := exchange(url, request.headers, body, 2 * _REPLY_LENGTH))
+            if reply.status >= 300 and pause_asked(*reply):
+                break
     except ApiError as refusal:
         return SendResult(attempt(None, refusal.detail), "failed")
     except Rejected as error:
-        return SendResult(
-            attempt(error.reply.status, error.reply.text), "waiting", pause_asked(*error.reply)
-        )
+        pause = pause_asked(*error.reply, message.tries)
+        return SendResult(attempt(error.reply.status, error.reply.text), "waiting", pause)
     except UNANSWERED as error:
         pause = _DEFAULT_PAUSE if isinstance(error, httpx.TimeoutException) else 0.0
         return SendResult(attempt(None, f"{type(error).__name__}: {error}"), "waiting", pause)
-    pause = max(pause_asked(*reply) for reply in replies)
+    pause = max(pause_asked(*reply, message.tries) for reply in replies)
     refused = [
         reply
         for reply in replies

@@ -1,8 +1,8 @@
 """GitLab."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from pydantic import AwareDatetime, BeforeValidator
 from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook, WebhookVerificationError
@@ -30,6 +30,8 @@ _STATES = {"pending": "pending", "pass": "success", "cancelled": "canceled"}
 _FIELD_LENGTH = 255
 # A commit that stays at the head of a branch collects a pipeline for each scheduled run.
 _MOST_PIPELINES = 10
+# GitLab lists 20 items on a page unless it is asked for more, and at most 100.
+_PAGE, _MOST_PAGES = 100, 5
 
 
 def _iso(time: object) -> object:
@@ -116,10 +118,10 @@ class GitLab(Forge):
         project, _, commit = path.rpartition("/statuses/")
         pipelines = [
             each
-            for each in get(f"{project}/pipelines?sha={commit}&per_page=100")
+            for each in _every_page(get, f"{project}/pipelines", sha=commit)
             if each["ref"] == body.get("ref") or each["ref"].startswith("refs/merge-requests/")
         ][:_MOST_PIPELINES]
-        for request in get(f"{project}/repository/commits/{commit}/merge_requests"):
+        for request in _every_page(get, f"{project}/repository/commits/{commit}/merge_requests"):
             if (request["state"], request["sha"]) == ("opened", commit):
                 # A pipeline for the merged result is listed under another commit.
                 found = get(f"{project}/merge_requests/{int(request['iid'])}")
@@ -138,6 +140,14 @@ class GitLab(Forge):
 
     def is_duplicate_status(self, code: int, reply: str) -> bool:
         return code == 400 and "Cannot transition status via :enqueue" in reply
+
+
+def _every_page(get: Callable[[str], Any], path: str, **query: str) -> Iterator[Any]:
+    for page in range(1, _MOST_PAGES + 1):
+        items = get(f"{path}?{urlencode(query | {'per_page': _PAGE, 'page': page})}")
+        yield from items
+        if len(items) < _PAGE:
+            return
 
 
 def _sent_with(secret: str, headers: Headers, body: bytes) -> bool:

@@ -4,8 +4,10 @@ import json
 import re
 import shutil
 
+import httpx
 import pytest
 import torch
+from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, GPT2Config, GPT2LMHeadModel
 
@@ -168,6 +170,23 @@ def test_a_revision_is_recorded_as_its_commit_which_then_runs_offline(monkeypatc
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     (again,) = run("bert-attention", "pass", revision=commit, **spec)
     assert again.reference.settings["checkpoint.commit"] == commit
+
+
+@pytest.mark.parametrize(
+    ("status", "advice"),
+    [(429, "rate limit was reached"), (503, "answered 503"), (403, "Accept the model's terms")],
+)
+def test_the_hubs_reason_for_a_failed_download_is_named(monkeypatch, status, advice):
+    def download(*_, **__):
+        response = httpx.Response(status, request=httpx.Request("HEAD", "http://127.0.0.1"))
+        if status == 403:
+            raise errors.GatedRepoError("gated", response=response)
+        cause = errors.HfHubHTTPError("refused", response=response)
+        raise errors.LocalEntryNotFoundError("not in the cache") from cause
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(SpecError, match=advice):
+        Checkpoint("acme/model").config  # noqa: B018
 
 
 def test_a_folder_has_no_revision(folder):

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import rsa
@@ -124,10 +124,14 @@ class MockForge(Receiver):
         return 404, {}, '{"message": "Not Found"}'
 
     def _gitlab_read(self, path):
-        if found := re.search(r"/pipelines\?sha=(\w+)", path):
-            return [each for each in self.pipelines if each["sha"] == found[1]]
+        path, _, query = path.partition("?")
+        asked = dict(parse_qsl(query))
+        size = min(int(asked.get("per_page", 20)), 100)
+        page = slice(first := (int(asked.get("page", 1)) - 1) * size, first + size)
+        if path.endswith("/pipelines"):
+            return [each for each in self.pipelines if each["sha"] == asked["sha"]][page]
         if path.endswith("/merge_requests"):  # The list leaves the pipeline out.
-            return [{**each, "head_pipeline": None} for each in self.merge_requests]
+            return [{**each, "head_pipeline": None} for each in self.merge_requests][page]
         return next((m for m in self.merge_requests if path.endswith(f"requests/{m['iid']}")), None)
 
     def install_app(self):

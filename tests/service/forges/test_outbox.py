@@ -125,6 +125,23 @@ def test_a_rate_limit_pauses_everything_with_that_token(
     assert [message.state for message in send(after=seconds / 2 + 1)] == ["delivered"] * 2
 
 
+def test_a_rate_limit_that_lasts_doubles_the_pause(service, mock, send):
+    queue(Project(service, None, mock))
+    mock.replies += [(403, {}, "You have exceeded a secondary rate limit.")] * 2
+    send()
+    send(after=61)
+    assert [message.state for message in send(after=100)] == ["waiting"]
+    assert [message.state for message in send(after=21)] == ["delivered"]
+
+
+def test_a_rate_limit_stops_the_posts_to_further_pipelines(service, mock, send):
+    pipelines = [{"id": number, "sha": "0" * 40, "ref": "main"} for number in (2, 1)]
+    mock.replies += [(200, {}, json.dumps(pipelines)), (200, {}, "[]"), (429, {}, "Retry later")]
+    queue(Project(service, None, mock, "gitlab"))
+    assert [message.state for message in send()] == ["waiting"]
+    assert [request.method for request in mock.requests] == ["GET", "GET", "POST"]
+
+
 def test_a_late_pending_never_overwrites_the_verdict(service, mock, send):
     team = Project(service, None, mock)
     job = queue(team)
@@ -268,6 +285,9 @@ def test_on_gitlab_a_status_joins_the_pipelines_that_can_block_a_merge(service, 
         {"iid": iid, "state": "opened", "sha": commit, "head_pipeline": head}
         for iid, head in zip((8, 7), mock.pipelines, strict=False)
     ]
+    # These fill the first page of each list.
+    mock.pipelines[:0] = [{"id": 9, "sha": commit, "ref": "nightly"}] * 100
+    mock.merge_requests[:0] = [{"iid": 9, "state": "closed", "sha": commit}] * 100
     end(service, queue(team, commit))
     assert {message.state for message in send()} == {"delivered"}
     statuses = [*mock.statuses[team.name, commit], *mock.statuses[team.name, merged]]
