@@ -13,7 +13,7 @@ import parity
 Judge = Callable[[str], parity.Report]
 
 
-def _compare(reference, candidate, shapes, dtype, device, **options) -> parity.Report:
+def compare(reference, candidate, shapes, dtype, device, **options) -> parity.Report:
     source = torch.Generator().manual_seed(0)
     args = tuple(torch.randn(shape, generator=source).to(device, dtype) for shape in shapes)
     # The interpreter takes a tenth of a second for each launch.
@@ -29,7 +29,7 @@ def _layer_norm(eps: float, device: str) -> parity.Report:
             return LayerNormFunction.apply(x, self.weight, self.bias, eps)
 
     sides = (kind(96, device=device, dtype=torch.float16) for kind in (nn.LayerNorm, Fused))
-    return _compare(*sides, [(8, 96)], torch.float16, device)
+    return compare(*sides, [(8, 96)], torch.float16, device)
 
 
 def _matmul(terms: int | None, device: str) -> parity.Report:
@@ -38,7 +38,7 @@ def _matmul(terms: int | None, device: str) -> parity.Report:
     def kernel(a: Tensor, b: Tensor) -> Tensor:
         return matmul(a[:, :terms], b[:terms])
 
-    return _compare(torch.mm, kernel, [(40, 70), (70, 24)], torch.float16, device, checks="forward")
+    return compare(torch.mm, kernel, [(40, 70), (70, 24)], torch.float16, device, checks="forward")
 
 
 def _plain_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def _triton_attention(factor: float, device: str) -> parity.Report:
         return causal_attention(query * factor, key, value)
 
     shapes = [(1, 2, 40, 32)] * 3
-    return _compare(_plain_attention, kernel, shapes, torch.float16, device, checks="forward")
+    return compare(_plain_attention, kernel, shapes, torch.float16, device, checks="forward")
 
 
 def _sdpa(backend: SDPBackend, dtype: torch.dtype, factor: float, device: str) -> parity.Report:
@@ -63,7 +63,7 @@ def _sdpa(backend: SDPBackend, dtype: torch.dtype, factor: float, device: str) -
             scale = factor * query.shape[-1] ** -0.5
             return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
 
-    return _compare(_plain_attention, kernel, [(2, 4, 64, 64)] * 3, dtype, device)
+    return compare(_plain_attention, kernel, [(2, 4, 64, 64)] * 3, dtype, device)
 
 
 def _convolution(approximate: str, device: str) -> parity.Report:
@@ -75,7 +75,7 @@ def _convolution(approximate: str, device: str) -> parity.Report:
     def convolved(x: Tensor, weight: Tensor) -> Tensor:
         return F.gelu(F.conv1d(x, weight[..., None]) / 8, approximate=approximate)
 
-    return _compare(plain, convolved, [(8, 64, 256), (64, 64)], torch.float32, device)
+    return compare(plain, convolved, [(8, 64, 256), (64, 64)], torch.float32, device)
 
 
 def cases(device: str) -> Iterator[tuple[str, Judge, Judge]]:

@@ -18,7 +18,7 @@ if DEVICE == "cpu":  # Triton reads this when it is first imported.
 import parity  # noqa: E402
 from benchmarks.detection.cases import judge  # noqa: E402
 from benchmarks.detection.catalogue import CATALOGUE  # noqa: E402
-from benchmarks.gpu import kernels  # noqa: E402
+from benchmarks.gpu import habits, kernels  # noqa: E402
 
 # Every so many entries of the catalogue. A GPU's machine has the cores for more.
 _STRIDE = 9 if DEVICE == "cpu" else 3
@@ -45,7 +45,7 @@ def _has_cuda(path: Path) -> bool:
 def work() -> dict[str, tuple[str, Callable[[], tuple[str, str]]]]:
     """By name, the right verdict and what gives it."""
     found = {"tests": ("pass", _tests)}
-    for name, sound, faulty in kernels.cases(DEVICE):
+    for name, sound, faulty in (*kernels.cases(DEVICE), *habits.cases(DEVICE)):
         found[f"{name}/sound"] = "pass", partial(_judged, partial(sound, DEVICE))
         found[f"{name}/faulty"] = "fail", partial(_judged, partial(faulty, DEVICE))
     for number, entry in enumerate(list(CATALOGUE.values())[::_STRIDE]):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from parity.core.errors import Raised, SideError, Unsupported, describe, is_out_of_memory
-from parity.judge.dtypes import float64_device
+from parity.judge.dtypes import float64_device, has_float64
 from parity.runners.devices import current_device, seed_generators
 from parity.runners.example import Example, cast
 from parity.runners.instructions import noting_instructions
@@ -252,7 +252,7 @@ def copy_to(template: Template, wanted: Wanted, private: Collection[str] = ()) -
         shared = isinstance(stored, nn.Parameter) and not wanted.writable and name not in private
         if wanted.streamed and is_plain(stored) and can_be_streamed(stored):
             return source if shared else source.clone()
-        moved = source.to(wanted.device) if source.device.type == "mps" else source
+        moved = source if has_float64(source.device) else source.to(wanted.device)
         moved = cast(moved, wanted.dtype if is_plain(tensor) else None).to(wanted.device)
         return moved.clone() if moved is source and not shared else moved
 

@@ -1,11 +1,15 @@
 """On the simulated device, the verdicts are the CPU's."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 import parity
 from benchmarks.detection.cases import judge
 from benchmarks.detection.catalogue import CATALOGUE
+from benchmarks.gpu import habits
 from tests.engine.test_detection_slice import SEED, SLICE
 
 SYSTEMS = {
@@ -25,14 +29,46 @@ def extent(case):
 @pytest.mark.parametrize("model", SYSTEMS)
 def test_a_built_in_system_is_checked_as_far_as_on_the_cpu(model):
     spec = {"model": model, "effort": "quick", **SYSTEMS[model]}
-    (expected,), (found,) = (parity.run(spec | {"device": d}).cases for d in ("cpu", "auto"))
+    (expected,) = parity.run(spec | {"device": "cpu"}).cases
+    with torch.simulated.shuffled_sums():
+        (found,) = parity.run(spec).cases
     assert (found.verdict, found.candidate.device) == ("pass", "simulated:0"), found.summary
     assert extent(found) == extent(expected)
 
 
 @pytest.mark.parametrize(("name", "dtype", "condition"), SLICE)
 def test_the_detection_benchmarks_verdict_is_right(name, dtype, condition):
-    report = judge(CATALOGUE[name], dtype, SEED, condition, device="simulated")
+    with torch.simulated.shuffled_sums():
+        report = judge(CATALOGUE[name], dtype, SEED, condition, device="simulated")
     assert report.verdict == CATALOGUE[name].expected, report.summary
     assert "same device" not in report.model_dump_json()
     assert not torch.simulated.is_broken()
+
+
+@pytest.mark.parametrize("habit", ["indices", "oracle-lacks-operator", "oracle-too-large"])
+def test_a_case_of_gpu_check(habit):
+    (forms,) = (forms for name, *forms in habits.cases("simulated") if name == f"habits/{habit}")
+    sound, faulty = (form("simulated") for form in forms)
+    assert (sound.verdict, faulty.verdict) == ("pass", "fail"), (sound.summary, faulty.summary)
+    assert not torch.simulated.is_broken()
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "fail")])
+def test_results_and_gradients_whose_memory_is_used_again(factor, verdict):
+    reused = torch.simulated.reusing_memory(lambda x, weight: (x @ weight).tanh() * factor)
+    args = torch.randn(8, 32, device="simulated"), torch.randn(32, 16, device="simulated") / 6
+    report = parity.compare(lambda x, weight: torch.tanh(x.mm(weight)), reused, args)
+    assert report.verdict == verdict, report.summary
+
+
+def test_a_candidate_that_breaks_the_device_under_a_trial_keeps_what_was_found():
+    script = (
+        "import parity, torch\n"
+        "def short(x): return x[torch.arange(len(x), device=x.device) * (1 + (len(x) > 8))] * 2\n"
+        "x = torch.randn(8, 32, device='simulated')\n"
+        "(case,) = parity.compare(lambda x: x + x, short, x).cases\n"
+        "print(case.verdict, bool(case.tensors), case.error.message)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.startswith("error True"), done.stdout + done.stderr[-2000:]
+    assert "under the probe" in done.stdout
