@@ -23,7 +23,8 @@ def positions_in_a_table(offset: int, device: str) -> parity.Report:
         def forward(self, x: Tensor, position_ids: Tensor) -> Tensor:
             return x + self.weight[position_ids + offset]
 
-    sides = (kind(66, 16, device=device) for kind in (Positions, Indexed))
+    table = torch.randn(66, 16, device=device)
+    sides = (kind.from_pretrained(table.clone(), freeze=False) for kind in (Positions, Indexed))
     args = torch.randn(2, 12, 16, device=device), torch.arange(12, device=device).repeat(2, 1)
     return parity.compare(*sides, args, diagnose=False)
 

@@ -196,7 +196,10 @@ class ProcessRunner(Runner):
             }
             example = replace(example, upstream=upstream)
         # `select` may be a closure, whose code suits only this Python. That process has its own.
-        return replace(example, select=Example.select)
+        # Its torch may not know this one's accelerator.
+        host = torch.device("cpu")
+        upstream = {name: tensor.to(host) for name, tensor in example.upstream.items()}
+        return replace(example.to(host), select=Example.select, upstream=upstream)
 
 
 _WEIGHT_MAP = TypeAdapter(WeightMap)

@@ -82,7 +82,7 @@ def test_its_own_memory_is_counted():
     def wasteful(x):
         return x.repeat(8, 1)[: len(x)].tanh()
 
-    checks = ["forward", {"name": "memory", "budget": "4MiB"}]
+    checks = ["forward", {"memory": {"budget": "4MiB"}}]
     (case,) = parity.compare(torch.tanh, wasteful, x, checks=checks, probes="none").cases
     assert (case.memory.reference.fits, case.memory.candidate.fits) == (True, False)
     assert case.memory.candidate.peak >= 9 * x.nbytes

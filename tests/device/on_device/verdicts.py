@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +12,9 @@ import parity
 from benchmarks.detection.cases import judge
 from benchmarks.detection.catalogue import CATALOGUE
 from benchmarks.gpu import habits
+from parity.guard.reference_guard import ReferenceGuard
+from tests.engine.kernels import test_gpu_habits as played
+from tests.engine.verdict import test_tf32 as tf32
 from tests.engine.test_detection_slice import SEED, SLICE
 
 SYSTEMS = {
@@ -38,8 +43,11 @@ def test_a_built_in_system_is_checked_as_far_as_on_the_cpu(model):
 
 @pytest.mark.parametrize(("name", "dtype", "condition"), SLICE)
 def test_the_detection_benchmarks_verdict_is_right(name, dtype, condition):
-    with torch.simulated.shuffled_sums():
+    # With shuffled sums the guard may doubt the reference, and judge again in another process.
+    # That costs only time, but in 16 bits it is too frequent for this test.
+    with torch.simulated.shuffled_sums() if dtype == "float32" else nullcontext():
         report = judge(CATALOGUE[name], dtype, SEED, condition, device="simulated")
+    ReferenceGuard.reference_was_changed = False
     assert report.verdict == CATALOGUE[name].expected, report.summary
     assert "same device" not in report.model_dump_json()
     assert not torch.simulated.is_broken()
@@ -57,8 +65,26 @@ def test_a_case_of_gpu_check(habit):
 def test_results_and_gradients_whose_memory_is_used_again(factor, verdict):
     reused = torch.simulated.reusing_memory(lambda x, weight: (x @ weight).tanh() * factor)
     args = torch.randn(8, 32, device="simulated"), torch.randn(32, 16, device="simulated") / 6
-    report = parity.compare(lambda x, weight: torch.tanh(x.mm(weight)), reused, args)
+    # The whole search would rightly say that a later call overwrites the result.
+    probes = ["fresh-inputs", "large-inputs", "repeat", "stale-result"]
+    report = parity.compare(lambda x, weight: x.mm(weight).tanh(), reused, args, probes=probes)
     assert report.verdict == verdict, report.summary
+
+
+@pytest.mark.parametrize(("reference", "verdict"), [(torch.tanh, "pass"), (torch.erf, "fail")])
+def test_a_captured_graph(reference, verdict):
+    with torch.device("simulated"):
+        graphed, x = played.Graphed(), torch.randn(8, 32)
+    assert parity.compare(reference, graphed, x).verdict == verdict
+
+
+@pytest.fixture
+def compare():
+    return partial(parity.compare, diagnose=False, device="simulated")
+
+
+test_a_misread_dtype = played.test_an_extension_that_reads_any_pointer_as_half
+test_tf32 = tf32.test_the_contract_allows_tf32_in_a_kernel_and_still_checks_its_gradients
 
 
 def test_a_candidate_that_breaks_the_device_under_a_trial_keeps_what_was_found():

@@ -31,7 +31,7 @@ def built(folder):
 def finished_module(folder):
     plain = pair_of()
     module, example = plain.reference.plain, plain.example
-    spec = parity.Spec(model="compare")
+    spec = parity.Spec(model="compare", device="auto")
     return pair_of_modules(module, module, example.args, example.kwargs, spec).candidate, example
 
 
@@ -53,13 +53,14 @@ def recorded(folder):
 
 
 def onnx(folder):
-    pair = pair_of(candidate="onnx")
+    pair = pair_of(candidate={"name": "onnx", "device": "cpu"})
     return pair.candidate, pair.example
 
 
 def two_ranks(folder):
     (folder / "spread.py").write_text("from torch.nn.parallel import DistributedDataParallel\n")
-    pair = pair_of(candidate={"python": f"{folder}/spread.py:DistributedDataParallel", "ranks": 2})
+    spread = f"{folder}/spread.py:DistributedDataParallel"
+    pair = pair_of(candidate={"python": spread, "ranks": 2, "device": "cpu"})
     return pair.candidate, pair.example
 
 
@@ -82,7 +83,7 @@ def assert_same(found, expected, **tolerance):
     assert found.tensors.keys() == expected.tensors.keys()
     for key, tensor in expected.tensors.items():
         torch.testing.assert_close(
-            found.tensors[key], tensor, **(tolerance or {"rtol": 1e-4, "atol": 1e-4})
+            found.tensors[key].cpu(), tensor.cpu(), **(tolerance or {"rtol": 1e-4, "atol": 1e-4})
         )
 
 
