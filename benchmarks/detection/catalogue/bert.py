@@ -123,7 +123,7 @@ class DropoutByHand(SelfAttention):
         weights, rate = scores.softmax(-1), self.dropout.p
         if not self.training:
             return weights
-        return weights * (torch.rand(weights.shape) >= rate) / (1 - rate)
+        return weights * (torch.rand(weights.shape, device=weights.device) >= rate) / (1 - rate)
 
 
 @fault(Kind.FORMULA, NORM, cause=Cause.EPSILON)

@@ -145,7 +145,7 @@ class SeesTheNextToken(Attention):
     """The causal triangle is one diagonal too high."""
 
     def attend(self, query, key, value, mask):
-        future = torch.ones(mask.shape[-2:], dtype=torch.bool).triu(2)
+        future = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).triu(2)
         mask = mask[..., -1:, :].masked_fill(future, torch.finfo(mask.dtype).min)
         return super().attend(query, key, value, mask)
 

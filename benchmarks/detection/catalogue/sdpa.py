@@ -92,7 +92,7 @@ class MaskReadAsLengths(Dense):
 
     def additive(self, mask):
         if not mask.is_floating_point():
-            mask = torch.arange(mask.shape[-1]) < mask.sum(-1, keepdim=True)
+            mask = torch.arange(mask.shape[-1], device=mask.device) < mask.sum(-1, keepdim=True)
         return super().additive(mask)
 
 
@@ -254,7 +254,11 @@ class DropoutNotRescaled(Dense):
     """What dropout keeps is not divided by 1 - p."""
 
     def drop(self, weights, rate):
-        return weights * (torch.rand(weights.shape) >= rate) if rate else weights
+        return (
+            weights * (torch.rand(weights.shape, device=weights.device) >= rate)
+            if rate
+            else weights
+        )
 
 
 class _RedrawnDropout(torch.autograd.Function):

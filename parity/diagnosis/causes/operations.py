@@ -18,6 +18,7 @@ from parity.diagnosis.causes.opened import ATTENTION, FORMULAS
 from parity.runners import tree
 from parity.runners.request import ModuleCall
 from parity.runners.torch.calls import Invocation, intercepted, with_outputs
+from parity.runners.torch.indices import checking_indices
 
 #: The names of the two operations that stand for a module's boundary.
 INPUT, OUTPUT = "input", "output"
@@ -186,7 +187,7 @@ def run_altered(
         return alteration.instead(invocation)
     mode = _Altering(alteration, places, opened)
     invocation = invocation.with_inputs(mode.boundary(INPUT))
-    with mode:
+    with checking_indices(), mode:
         result = invocation.run()
     return with_outputs(result, mode.boundary(OUTPUT))
 

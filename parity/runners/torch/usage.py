@@ -16,6 +16,7 @@ from parity.runners import tree
 from parity.runners.example import Example
 from parity.runners.request import Request, call_once
 from parity.runners.runner import Runner
+from parity.runners.torch.indices import checked_indices
 from parity.runners.torch.internals import DispatchMode
 
 
@@ -38,11 +39,6 @@ _CENTRING = _operators(
     "_log_softmax logsumexp"
 )
 _CHOOSING = _operators("topk sort argmax argmin max min amax amin kthvalue median cummax")
-# They have an axis, then an index.
-_ALONG_AXIS = _operators(
-    "index_select gather scatter scatter_add scatter_reduce index_add index_copy index_fill "
-    "index_reduce"
-)
 # Where one of these writes twice, either value may stay.
 _OVERWRITING = frozenset({"scatter", "index_copy", "index_put"})
 # A matrix product does about this many multiplications in the time of one pointwise operation.
@@ -142,29 +138,9 @@ class _Watcher(DispatchMode):
             usage.choices.setdefault(source, set()).add(name)
 
     def _see_indices(self, name: str, args: Any) -> None:
-        usage, ignored = self.usage, None
-        if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
-            uses = [(args[1], len(args[0]))]
-            ignored = args[2] if name == "embedding" and args[2:] and args[2] >= 0 else None
-        elif name in _ALONG_AXIS and args[0].ndim:
-            uses = [(args[2], args[0].shape[args[1]])]
-        elif name in ("nll_loss_forward", "nll_loss2d_forward"):
-            uses, ignored = [(args[1], args[0].shape[min(1, args[0].ndim - 1)])], args[4]
-        elif name == "_ctc_loss":  # Its CPU kernel checks no target, and writes out of bounds.
-            uses = [(args[1], args[0].shape[-1])]
-            if bool((args[1] < 0).any()):
-                raise IndexError("a target is negative")
-        elif name in ("index", "index_put"):
-            uses = list(zip(args[1], args[0].shape, strict=False))
-        else:
-            return
+        usage = self.usage
         overwrites = name in _OVERWRITING and not (name == "index_put" and any(args[3:4]))
-        for index, bound in uses:
-            if index is None or index.dtype in (torch.bool, torch.uint8) or not index.numel():
-                continue
-            # On a GPU, the operator's own check would end all work in this process.
-            if bool(((index >= bound) & (index != ignored)).any()):
-                raise IndexError(f"index {int(index.max())} is out of range for size {bound}")
+        for index, bound, ignored in checked_indices(name, args):
             for source in self._holds.get(index, ()):
                 usage.bounds[source] = min(bound, usage.bounds.get(source, bound))
                 usage.ignored |= {} if ignored is None else {source: ignored}

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import parity
 from benchmarks.detection.cases import judge
@@ -14,8 +15,8 @@ from benchmarks.detection.catalogue import CATALOGUE
 from benchmarks.gpu import habits
 from parity.guard.reference_guard import ReferenceGuard
 from tests.engine.kernels import test_gpu_habits as played
-from tests.engine.verdict import test_tf32 as tf32
 from tests.engine.test_detection_slice import SEED, SLICE
+from tests.engine.verdict import test_tf32 as tf32
 
 SYSTEMS = {
     "bert-attention": {"config": {"hidden_size": 16, "num_attention_heads": 4}},
@@ -50,6 +51,16 @@ def test_the_detection_benchmarks_verdict_is_right(name, dtype, condition):
     ReferenceGuard.reference_was_changed = False
     assert report.verdict == CATALOGUE[name].expected, report.summary
     assert "same device" not in report.model_dump_json()
+    assert not torch.simulated.is_broken()
+
+
+def test_a_diagnosis_that_changes_integers_sends_the_device_none_out_of_range():
+    def shifted(logits, labels):
+        return F.cross_entropy(logits * 1.01, labels)
+
+    args = torch.randn(8, 4, device="simulated"), torch.arange(8, device="simulated") % 4
+    report = parity.compare(lambda logits, labels: F.cross_entropy(logits, labels), shifted, args)
+    assert report.verdict == "fail" and report.cases[0].diagnosis
     assert not torch.simulated.is_broken()
 
 
