@@ -53,7 +53,7 @@ _tuned_silu_kernel = triton.autotune(
 
 def _silu(kernel, x: Tensor, **constants) -> Tensor:
     out = torch.zeros_like(x := x.contiguous())
-    kernel[lambda meta: [triton.cdiv(x.numel(), meta["BLOCK"])]](x, out, x.numel(), **constants)
+    kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, out, x.numel(), **constants)
     return out
 
 

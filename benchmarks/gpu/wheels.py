@@ -51,7 +51,7 @@ def add_missing() -> None:
         )
     folder = WHEELS.with_name(f"packages-{sys.implementation.cache_tag}").absolute()
     command = [*_PIP, "install", "--no-index", "--find-links", WHEELS, "--upgrade"]
-    subprocess.run([*command, "--target", folder, *missing], check=True)
+    subprocess.run([*command, "--no-warn-conflicts", "--target", folder, *missing], check=True)
     # First, since pydantic may need a newer typing_extensions than the machine's.
     sys.path.insert(0, str(folder))
     before = os.environ.get("PYTHONPATH")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from traceback import format_exception
 from typing import Any
 
-from parity.checks import passes
+from parity.checks import dump, passes
 from parity.checks.accepted import check_accepted
 from parity.checks.contract import check_contract, with_results_in_arguments
 from parity.checks.outcome import Outcome
@@ -119,6 +119,8 @@ def _check(
     try:
         if pair.candidate.abilities.completions:
             outcomes.append(load(_SERVING)(pair))
+        elif pair.candidate.abilities.dump:
+            outcomes.append(dump.check(pair))
         else:
             check_contract(pair)
             pair = with_results_in_arguments(pair)

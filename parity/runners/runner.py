@@ -67,6 +67,8 @@ class Abilities:
     inner_values: bool = False
     #: It runs no pass, and only continues prompts: it is a `ServerRunner`.
     completions: bool = False
+    #: It runs nothing, and only holds the tensors of one pass: it is a `DumpRunner`.
+    dump: bool = False
 
     @property
     def calls(self) -> bool:
@@ -96,6 +98,8 @@ class Runner(ABC):
     dropout: bool = True
     #: It runs without TF32, unless it turns that on itself.
     full_precision: bool = False
+    #: Its forward pass runs under autocast to this dtype, unless it is widened.
+    autocast: torch.dtype | None = None
     #: Its float32 products keep only TF32's bits, as those of the other side may.
     emulates_tf32: bool = False
     #: Its config and options, for the report; and its overrides of the training check's optimiser.

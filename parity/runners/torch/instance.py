@@ -68,6 +68,7 @@ class Instance:
     is_large: bool = False
     full_precision: bool = False
     dropout: bool = True
+    autocast: torch.dtype | None = None
     emulates_tf32: bool = False
     #: It returns the arguments that it has written to, by `contract.outputs`.
     returns_arguments: bool = False
@@ -95,6 +96,9 @@ class Instance:
             switched(self.switches),
             in_widened_run() if self.dtype == torch.float32 else nullcontext(),
             patched(self.patches),
+            torch.autocast(self.device.type, self.autocast, cache_enabled=False)
+            if self.autocast and stage != "backward"
+            else nullcontext(),
             without_retuning() if self.dtype or self.progress.probe else nullcontext(),
             nullcontext() if self.dropout or self._is_compiled else WithoutDropout(),
         ):

@@ -189,6 +189,7 @@ class TorchRunner(Runner):
             is_large=self.is_large or self.part_of_large,
             full_precision=self.full_precision,
             dropout=self.dropout,
+            autocast=None if dtype else self.autocast,
             emulates_tf32=self.emulates_tf32,
             returns_arguments=bool(self.contract.outputs),
         )
