@@ -11,7 +11,7 @@ from parity.comparison.trial import Trial
 from parity.judge.rule import Rule
 from parity.report.accepted import read_accepted
 from parity.report.progress import Progress
-from parity.runners.devices import resolve_device
+from parity.runners.devices import move_in_place, resolve_device
 from parity.runners.example import Example
 from parity.runners.recorded.runner import Recording
 from parity.runners.request import Request
@@ -36,7 +36,7 @@ class CaseGroup:
         if self.reference.is_streamed and alike and not sides.placement.weights_on_host:
             # Every copy of either side then shares these.
             for weight in sides.plain.parameters():
-                weight.data = weight.data.to(self.reference.device)
+                move_in_place(weight, weight.data.to(self.reference.device))
         if self._recording:
             self.reference = recorded = self._recording.runner(self.reference, sides.example)
             trials = [

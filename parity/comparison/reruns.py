@@ -14,7 +14,7 @@ from parity.judge.outliers import without_outliers
 from parity.judge.special import ordinary
 from parity.judge.statistics import Distance, measure
 from parity.judge.thresholds import ONE_ROUNDING
-from parity.runners.devices import generator
+from parity.runners.devices import generator, move_in_place
 from parity.runners.example import Example, real_part
 from parity.runners.request import Perturbation, Request
 from parity.runners.result import Key, NoiseEstimate, Result
@@ -85,7 +85,7 @@ def with_stored_rounding(
     stored = [instance.tensors[name] for name in names if name in instance.tensors]
     rounded = [t for t in stored if torch.equal(t, t.to(runner.dtype).to(t.dtype))]
     for number, tensor in enumerate(rounded):
-        tensor.data = tensor.detach().to(instance.device, request.dtype)
+        move_in_place(tensor, tensor.detach().to(instance.device, request.dtype))
         source = generator(runner.seed, "stored", request.perturbation, number)
         signs = torch.randint(2, tensor.shape, generator=source, dtype=torch.int8, device="cpu")
         factor = 1 + (2 * signs - 1).to(tensor) * units * rounding_unit(runner.dtype)

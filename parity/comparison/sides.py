@@ -15,7 +15,7 @@ from parity.core.errors import SpecError
 from parity.core.registry import load
 from parity.core.settings import plain, validate
 from parity.report.progress import Progress
-from parity.runners.devices import resolve_device, seed_generators
+from parity.runners.devices import move_in_place, resolve_device, seed_generators
 from parity.runners.example import Example
 from parity.runners.process.runner import ProcessRunner
 from parity.runners.runner import Placement, Runner, running
@@ -100,7 +100,7 @@ class Sides:
         source = dict(self.plain.named_parameters(remove_duplicate=False))
         for name, parameter in module.named_parameters():
             if name in source:
-                parameter.data = source[name].detach()
+                move_in_place(parameter, source[name].detach())
         return module
 
     def runner(self, case: Case, role: str, *, apart: bool = False) -> Runner:

@@ -73,6 +73,16 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def move_in_place(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """`tensor.data = values`, which torch refuses between the CPU and a plug-in's device."""
+    try:
+        tensor.data = values
+    except RuntimeError:
+        twin = values.as_subclass(type(tensor)).requires_grad_(tensor.requires_grad)
+        vars(twin).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, twin)
+
+
 def seed_generators(seed: int, device: torch.device) -> None:
     """Seed only what a run on `device` draws from: `torch.manual_seed` touches every device."""
     torch.default_generator.manual_seed(seed)

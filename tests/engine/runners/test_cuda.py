@@ -30,8 +30,9 @@ def test_memory_and_speed_are_measured():
 
 
 @pytest.mark.parametrize(("eps", "verdict"), [(1e-5, "pass"), (1e-2, "fail")])
-def test_a_model_whose_weights_and_oracle_stay_on_the_host(monkeypatch, eps, verdict):
-    placement = Placement(weights_on_host=True, oracle_on_host=True)
+@pytest.mark.parametrize("on_host", [True, False])
+def test_a_large_model_with_its_weights_and_oracle_on_either_side(monkeypatch, on_host, eps, verdict):
+    placement = Placement(weights_on_host=on_host, oracle_on_host=on_host)
     monkeypatch.setattr("parity.comparison.sides.plan_memory", lambda *_: placement)
     monkeypatch.setattr("parity.runners.runner.STREAMED", 2**16)
     config = {"n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 512}
