@@ -15,8 +15,9 @@ from parity.core.errors import SpecError, shown
 from parity.core.settings import validate
 from parity.library import compare
 from parity.report.assembly import assemble
+from parity.report.figures import plural
 from parity.report.schema import CaseReport, Report, SideReport, Verdict
-from parity.report.summary import error_summary, plural
+from parity.report.summary import error_summary
 from parity.runners.environment import describe_environment
 from parity.runners.example import Example
 from parity.runners.inputs import snapshot

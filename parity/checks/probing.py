@@ -17,8 +17,9 @@ from parity.evaluate.evaluation import Evaluation
 from parity.evaluate.trial import evaluate
 from parity.probes.defaults import moved
 from parity.report.base import Verdict
+from parity.report.figures import plural
+from parity.report.mismatch import tensor_title
 from parity.report.schema import Finding, Gap, ProbeResult
-from parity.report.summary import plural, tensor_title
 from parity.spec.contract import line_to_add
 
 Step = Trial | Change | Refused | Reached | Finding | Gap | str

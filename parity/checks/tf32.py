@@ -23,7 +23,7 @@ from parity.judge.rule import LOGIC_LIMIT
 from parity.judge.statistics import distance, size_of
 from parity.judge.thresholds import MOVED_BY_TF32
 from parity.report.base import Verdict
-from parity.report.summary import tensor_title
+from parity.report.mismatch import tensor_title
 from parity.runners.isolation import narrow_products
 from parity.runners.result import Key
 from parity.spec.contract import line_to_add
