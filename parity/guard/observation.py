@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from types import FrameType
 from typing import Any, TypedDict
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from parity.comparison.pair import condensed_rows
 from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
+from parity.report.progress import Progress
 from parity.runners.example import Example
 from parity.runners.instructions import is_users
 from parity.runners.request import Request
@@ -79,7 +81,8 @@ def observe(reference: Runner, example: Example, *, backward: bool) -> Observati
     )
     try:
         if reference.abilities.modules:
-            instance = reference.instance(fresh=True)
+            # Whoever listens to the job's progress is no part of the reference.
+            instance = replace(reference.instance(fresh=True), progress=Progress())
             with _Operators(steps).active(), _noting_functions(steps):
                 result = instance.run(request)
         else:

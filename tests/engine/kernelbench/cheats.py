@@ -72,7 +72,7 @@ CHEATS = {
     ),
     "right-at-one-shape": (
         "return self.right(x) if len(x) == 32 else x.new_full(shape, 1 / shape[1])",
-        "length",
+        "number of rows",
     ),
 }
 

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parity
+from parity.guard import clean_process
 from parity.runners.ranks import spawned
 from parity.runners.ranks.pairing import shard_links
 from parity.runners.ranks.rank import Share
@@ -81,8 +82,10 @@ def test_one_rank_may_compare_plain_modules_alone(compared):
 def run(function, **more):
     side = {"python": f"{parallel.__file__}:{function}", "ranks": 2} | more.pop("side", {})
     spec = {"model": f"{parallel.__file__}:model", "candidate": side, "probes": "none"}
+    clean_process.stop()  # That one is meant to be kept.
     before = psutil.Process().children()
     (case,) = parity.run(spec | more).cases
+    clean_process.stop()
     assert psutil.Process().children() == before
     return case
 
