@@ -4,3 +4,4 @@ model: hf
 pretrained: openai-community/gpt2
 inputs: {text: "A parity test asks whether a faster implementation is still the same model."}
 candidate: {name: int8, exclude: [lm_head]}
+effort: quick

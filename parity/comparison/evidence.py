@@ -26,6 +26,7 @@ from parity.judge.thresholds import (
     FLOAT32_RUN_NOISE,
     FLOAT64_RUN_NOISE,
     MISREAD_SHARE,
+    QUANTISER_DRAWS,
     REAL_RUN_SHARE,
 )
 from parity.report.tensors import TensorRow
@@ -47,7 +48,7 @@ class EvidenceCollector:
         self._measured: dict[bool, dict[Costly, Any]] = {True: {}, False: {}}
         self._wide_precision: dict[bool, WidePrecision] = {}
         self._misread: dict[torch.dtype, bool] = {}
-        self._lost: dict[bool, dict[Key, Distance]] = {}
+        self._lost: dict[bool, tuple[int, dict[Key, Distance]]] = {}
         self._with_casts: dict[bool, Result | None] = {}
 
     @cached_property
@@ -57,10 +58,15 @@ class EvidenceCollector:
             return self._as_given().quantised
         return formats_of(self.reference.runner, self.candidate.runner, self.trial.example)
 
-    def quantisation(self, key: Key, grad: bool) -> Distance | None:
-        if self.quantised and grad not in self._lost:
-            self._lost[grad] = quantisation_limits(self.reference, grad, self.quantised)
-        return self._lost.get(grad, {}).get(key)
+    def quantisation(self, key: Key, grad: bool, *, in_full: bool = False) -> Distance | None:
+        """From one run of the textbook quantiser, until it is asked for `in_full`."""
+        draws = QUANTISER_DRAWS if in_full else 1
+        if self.quantised and self._lost.get(grad, (0, {}))[0] < draws:
+            self._lost[grad] = (
+                draws,
+                quantisation_limits(self.reference, grad, self.quantised, draws),
+            )
+        return self._lost[grad][1].get(key) if self.quantised else None
 
     @cached_property
     def logic_refusal(self) -> str | None:
@@ -216,6 +222,8 @@ class EvidenceCollector:
     def _measure(self, name: Costly, grad: bool) -> None:
         if name == "noise":
             self.reference.add_noise_rerun(grad)
+        elif name == "quantisation":
+            self._measured[grad][name] = True
         elif name == "noise32":
             runs = self.reference
             self._measured[grad][name] = reruns.float32_noise(
@@ -258,6 +266,7 @@ class EvidenceCollector:
             "candidate32": "candidate32" in measured,
             "stored_rounding": "stored_rounding" in measured,
             "noise32": "noise32" in measured or self.logic_dtype != torch.float32,
+            "quantisation": "quantisation" in measured or not self.quantised,
             "noise": not noise.remaining,
             "wide_reruns": known_exact or precision.is_complete(sample.reference.numel()),
         }
@@ -266,7 +275,7 @@ class EvidenceCollector:
             dtype=self.dtype,
             wide=None if oracle is None else of(wide, wide_scale),
             bfloat16_casts=self._bfloat16_casts(key, grad),
-            quantisation=self.quantisation(key, grad),
+            quantisation=self.quantisation(key, grad, in_full=done["quantisation"]),
             largest_gradient=self.scales.largest if sample.is_gradient else 0.0,
             nearby_gradient=self.scales.nearby(*key) if sample.is_gradient else 0.0,
             # A planted fault is sure to be caught where logic catches it, whatever the noise.

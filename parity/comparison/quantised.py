@@ -22,7 +22,6 @@ from parity.judge.dtypes import rounding_unit
 from parity.judge.statistics import Distance
 from parity.judge.thresholds import (
     DERIVED_WEIGHT_UNITS,
-    QUANTISER_DRAWS,
     QUANTISER_MULTIPLES,
     QUANTISER_SIGMAS,
 )
@@ -112,6 +111,11 @@ def _quantising(runs: ReferenceRuns, request: Request, formats: Formats, draw: i
 
 
 def _limit(errors: list[Distance], count: int) -> Distance:
+    if len(errors) == 1:  # Further draws could only raise this.
+        multiples, error = QUANTISER_MULTIPLES, errors[0]
+        return Distance(
+            multiples.rms * error.rms, multiples.largest * error.largest, 2 * abs(error.slope)
+        )
     drawn, usual = errors[_UNSIGNED:], errors[0] | errors[1]
     sizes, slopes = [each.rms for each in drawn], [each.slope for each in drawn]
     size = math.sqrt(fmean(each**2 for each in sizes))
@@ -124,11 +128,13 @@ def _limit(errors: list[Distance], count: int) -> Distance:
     )
 
 
-def quantisation_limits(runs: ReferenceRuns, grad: bool, formats: Formats) -> dict[Key, Distance]:
+def quantisation_limits(
+    runs: ReferenceRuns, grad: bool, formats: Formats, draws: int
+) -> dict[Key, Distance]:
     """For each tensor that quantisation moves, the most error that it explains."""
     oracle, request = runs.oracle(grad), runs.request(grad, runs.oracle_dtype)
     errors: dict[Key, list[Distance]] = defaultdict(list)
-    for draw in range(QUANTISER_DRAWS):
+    for draw in range(draws):
         result = runs.runner.run(_quantising(runs, request, formats, draw))
         for key, values in result.tensors.items():
             if values is not None and (exact := oracle.tensors.get(key)) is not None:
@@ -137,5 +143,5 @@ def quantisation_limits(runs: ReferenceRuns, grad: bool, formats: Formats) -> di
     return {
         key: _limit(found, oracle[key].numel())
         for key, found in errors.items()
-        if len(found) == QUANTISER_DRAWS and any(each.rms for each in found)
+        if len(found) == draws and any(each.rms for each in found)
     }

@@ -159,7 +159,9 @@ class _Repeats:
             reference.runner.dtype, reference.result(self._grad)[key].dtype, key=rounding_unit
         )
         dtype = LIKE_TF32 if reference.runner.emulates_tf32 else dtype
-        if lost := self._comparison.evidence.quantisation(key, self._grad):
+        if lost := self._comparison.evidence.quantisation(
+            key, self._grad, in_full=len(self._draws[key].candidate) > 1
+        ):
             stored = math.hypot(stored, lost.rms)
         return ask_repeatable(self._draws[key], stored, dtype, allow_for_chance=chance)
 

@@ -66,7 +66,11 @@ def judge(sample: Sample, evidence: Evidence) -> TensorRow:
         )
         if precision.ratio > NEAR:  # One draw of the reference's error can be small by luck.
             precision = _precision(sample, evidence, scaled, reference_error, keep)
-        if precision.ratio > (1 if evidence.slow_reruns else NEAR) and logic_failure is None:
+        if precision.ratio > 1:
+            evidence.require("quantisation")
+        # A sound quantiser is near its limit by design.
+        is_slow = evidence.slow_reruns or evidence.quantisation is not None
+        if precision.ratio > (1 if is_slow else NEAR) and logic_failure is None:
             evidence.require("noise")
         found.append(precision)
     if logic_failure and not any(each.ratio > 1 for each in found if each is not logic):

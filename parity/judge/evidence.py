@@ -9,7 +9,15 @@ from torch import Tensor
 from parity.judge.statistics import Distance
 
 #: The fields of `Evidence` that cost further runs of a model.
-Costly = Literal["reference32", "candidate32", "noise", "noise32", "stored_rounding", "wide_reruns"]
+Costly = Literal[
+    "reference32",
+    "candidate32",
+    "noise",
+    "noise32",
+    "stored_rounding",
+    "wide_reruns",
+    "quantisation",
+]
 
 
 class Unmeasured(Exception):
