@@ -1,5 +1,6 @@
 """Builds the two sides from modules or callables that the caller already has."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -48,7 +49,7 @@ def title(side: object, otherwise: str = "the reference") -> str:
     if isinstance(side, partial):
         return title(side.func, otherwise)
     if isinstance(side, nn.Module):
-        function = _only_function(side)
+        function = _only_function(side) or _wrapped_by_class(side)
         return type(side).__name__ if function is None else title(function, otherwise)
     name = str(getattr(side, "__name__", type(side).__name__))
     owner = getattr(side, "__self__", None)
@@ -59,6 +60,14 @@ def title(side: object, otherwise: str = "the reference") -> str:
         functions = {k: v for k, v in side.__globals__.items() if isinstance(v, FunctionType)}
         return next((k for k, v in functions.items() if v.__code__ is side.__code__), otherwise)
     return name
+
+
+def _wrapped_by_class(module: nn.Module) -> object | None:
+    """transformers makes a class named `Func` around each function that a kernel may replace."""
+    forward = inspect.getattr_static(type(module), "forward")
+    if type(module).__name__ != "Func" or not isinstance(forward, FunctionType):
+        return None
+    return next(filter(callable, inspect.getclosurevars(forward).nonlocals.values()), None)
 
 
 def _only_function(module: nn.Module) -> object | None:

@@ -133,7 +133,9 @@ def _axes_of(pair: Pair, group: list[Place], size: int) -> Iterator[FreeAxis]:
         if whole and not data[0] & data[1]:
             # Beside a size of 1, the reference takes a part's other size only by broadcasting.
             # Inputs that never meet, as a rotary embedding's do not, may still share a batch.
-            meet = any(each & data[0] and each & data[1] for each in pair.usage.sources)
+            # What is written into an output in place leaves no trace, so both must be seen.
+            seen = [[bool(each & own) for each in pair.usage.sources] for own in data]
+            meet = not all(map(any, seen)) or any(map(all, zip(*seen, strict=True)))
             yield replace(whole, part=subset if size > 1 and meet else ())
             return
         yield from _axes_of(pair, list(subset), size) if whole else [part]

@@ -6,8 +6,10 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.models.llama import modeling_llama
 
 import parity
+from parity.comparison.from_modules import title
 from tests.engine.search.planted import randn, with_backward
 
 
@@ -65,3 +67,7 @@ def test_what_a_garbage_collection_runs_is_not_the_candidates_code():
         assert parity.assert_parity(F.silu, kernel, randn(4, 8)).cases[0].coverage.logic
     finally:
         gc.callbacks.pop()
+
+
+def test_a_function_that_transformers_has_wrapped_keeps_its_name():
+    assert title(modeling_llama.apply_rotary_pos_emb) == "apply_rotary_pos_emb"

@@ -181,3 +181,15 @@ def test_a_trial_that_runs_out_of_memory_is_a_gap(compare):
     case = compare(lambda x: x + x, hungry, randn(4, 8)).cases[0]
     assert case.verdict == "pass"
     assert case.coverage.not_checked["part of the probe lengths"] == "it ran out of memory"
+
+
+def test_inputs_that_meet_in_an_output_filled_in_place_get_other_sizes():
+    def make(wrong):
+        def kernel(q, v):
+            out = torch.zeros_like(v)
+            out[:] = q.sum(-1, keepdim=True) * v / (v if wrong else q).shape[-1]
+            return out
+
+        return kernel
+
+    found_by("widths", make(False), make, (randn(4, 16), randn(4, 16, seed=1)), diagnose=False)
