@@ -64,11 +64,11 @@ def shared_memory(comparison: Comparison) -> Iterator[Finding]:
     if not reference.runner.abilities.new_inputs:  # Older recordings do not say what is shared.
         return
     inputs = comparison.trial.example.tensors()
+    # Writing to an input has a finding of its own.
+    written = (*candidate.runner.contract.overwrites, *overwritten(comparison).names)
     for grad in {False, candidate.grad}:
         expected = reference.result(grad)
         for name, other in candidate.result(grad).aliases.items():
-            # Writing to it has a finding of its own.
-            written = (*candidate.runner.contract.overwrites, *overwritten(comparison).names)
             excused = is_under(other, written)
             known = other in inputs or other in expected.outputs
             if known and name in expected.outputs and name not in expected.aliases and not excused:

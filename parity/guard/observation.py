@@ -1,6 +1,5 @@
 """What one pass of the reference gives and does, as plain data that two processes can compare."""
 
-import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.report.progress import Progress
 from parity.runners.example import Example
-from parity.runners.instructions import is_users
+from parity.runners.instructions import is_users, profiled, without_collection
 from parity.runners.request import Request
 from parity.runners.runner import Runner
 from parity.runners.torch.internals import DispatchMode
@@ -46,20 +45,14 @@ def _noting_functions(steps: set[str]) -> Iterator[None]:
     if sys.getprofile():  # Python has room for one profiler, and this one is the user's.
         yield
         return
-    called, collecting = set(), gc.isenabled()
+    called = set()
 
     def note(frame: FrameType, event: str, argument: object) -> None:
         if event == "call" and is_users(frame):
             called.add(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}")
 
-    gc.disable()  # It would run other objects' finalisers.
-    sys.setprofile(note)
-    try:
+    with without_collection(), profiled(note):
         yield
-    finally:
-        sys.setprofile(None)
-        if collecting:
-            gc.enable()
     steps |= called
 
 

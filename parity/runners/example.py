@@ -109,9 +109,9 @@ class Example:
 
 def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     """A floating-point tensor in `dtype`. A finite mask value stays finite in a narrower one."""
-    if dtype in (None, tensor.dtype) or not tensor.is_floating_point() or tensor.itemsize == 1:
+    is_castable = tensor.is_floating_point() and tensor.itemsize > 1
+    if dtype is None or tensor.dtype == dtype or not is_castable:
         return tensor
-    assert dtype is not None
     limit = torch.finfo(dtype).max
     if limit < torch.finfo(tensor.dtype).max:
         wide = tensor if tensor.element_size() > 2 else tensor.float()

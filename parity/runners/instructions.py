@@ -28,6 +28,18 @@ def is_users(frame: FrameType) -> bool:
 
 
 @contextmanager
+def without_collection() -> Iterator[None]:
+    """A garbage collection runs finalisers and libraries' callbacks, at no fixed point."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
 def profiled(on_event: Callable[[FrameType, str, Any], object]) -> Iterator[None]:
     """Tells of each call of a function, and each return."""
     before = sys.getprofile()
@@ -84,16 +96,12 @@ def noting_instructions() -> Iterator[list[str]]:
         return on_instruction
 
     sys._getframe().f_trace_opcodes = True  # Python 3.12 otherwise reports no instructions.
-    # A collection runs finalisers and libraries' callbacks, at no fixed point.
-    collecting = gc.isenabled()
-    gc.disable()
-    sys.settrace(on_call)
-    try:
-        yield noted
-    finally:
-        sys.settrace(None)
-        if collecting:
-            gc.enable()
+    with without_collection():
+        sys.settrace(on_call)
+        try:
+            yield noted
+        finally:
+            sys.settrace(None)
     texts = [_telling(*code).get(offset, "") for code, ran in offsets.items() for offset in ran]
     local = {text for text in texts if text.startswith("local ")}
     noted += sorted([*local, *(text for text in texts if text and text not in local)])
