@@ -16,10 +16,10 @@ from parity.guard.reference_guard import ReferenceGuard, loads_code_here, runs_a
 from parity.report.assembly import assemble, error_case, resolved
 from parity.report.progress import Listener, Progress
 from parity.report.schema import CaseReport, Report
-from parity.runners.devices import resolve_device
-from parity.runners.environment import describe_environment, library_versions
-from parity.runners.isolation import isolated
-from parity.runners.memory import give_back
+from parity.sides.devices import resolve_device
+from parity.sides.environment import describe_environment, library_versions
+from parity.sides.isolation import isolated
+from parity.sides.memory import give_back
 from parity.spec.cases import Case, expand
 from parity.spec.schema import Spec
 

@@ -147,10 +147,10 @@ def compare(
     from parity.comparison.recipes import Optimized, Recipe
     from parity.diagnosis.accepted_cause import with_accepted_causes
     from parity.diagnosis.diagnoser import Diagnoser
-    from parity.runners.devices import in_a_group
-    from parity.runners.environment import describe_environment
-    from parity.runners.isolation import isolated
-    from parity.runners.memory import give_back
+    from parity.sides.devices import in_a_group
+    from parity.sides.environment import describe_environment
+    from parity.sides.isolation import isolated
+    from parity.sides.memory import give_back
 
     start = time.perf_counter()
     if (candidate is None) == (optimize is None):
@@ -306,6 +306,6 @@ def from_jax(fn: Callable[..., Any], params: Any) -> Callable[..., Any]:
         raise SpecError.at("fn", f"Got {shown(fn)}, but a function of (params, *args) is needed.")
     if find_spec("jax") is None:
         raise SpecError.at("fn", "JAX is not installed. Install it with: pip install jax")
-    from parity.runners.jax.module import as_torch_module
+    from parity.sides.jax.module import as_torch_module
 
     return as_torch_module(fn, params)

@@ -11,16 +11,16 @@ if TYPE_CHECKING:
     from parity.comparison.trial import NotApplicable, Trial
     from parity.core.descriptors import Family, Implementation, Probe
     from parity.core.settings import Settings
-    from parity.runners.example import Example
-    from parity.runners.torch.context import Context
+    from parity.sides.example import Example
+    from parity.sides.torch.context import Context
 
 _HOMES = {
     "Family": "parity.core.descriptors",
     "Implementation": "parity.core.descriptors",
     "Probe": "parity.core.descriptors",
     "Settings": "parity.core.settings",
-    "Context": "parity.runners.torch.context",
-    "Example": "parity.runners.example",
+    "Context": "parity.sides.torch.context",
+    "Example": "parity.sides.example",
     "Model": "parity.comparison.model",
     "NotApplicable": "parity.comparison.trial",
     "Trial": "parity.comparison.trial",

@@ -17,11 +17,11 @@ from parity.core.errors import Raised, Refusal, SideError, SpecError, describe
 from parity.core.registry import PROBES
 from parity.judge.dtypes import dtype_name
 from parity.judge.statistics import identical
-from parity.runners.environment import describe_environment
-from parity.runners.inputs import upstream_gradient
-from parity.runners.isolation import isolated
-from parity.runners.recorded.bundle import write_bundle
-from parity.runners.recorded.runner import INHERITED
+from parity.sides.environment import describe_environment
+from parity.sides.inputs import upstream_gradient
+from parity.sides.isolation import isolated
+from parity.sides.recorded.bundle import write_bundle
+from parity.sides.recorded.runner import INHERITED
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
 

@@ -18,11 +18,11 @@ from parity.report.assembly import assemble
 from parity.report.figures import plural
 from parity.report.schema import CaseReport, Report, SideReport, Verdict
 from parity.report.summary import error_summary
-from parity.runners.environment import describe_environment
-from parity.runners.example import Example
-from parity.runners.inputs import snapshot
-from parity.runners.torch.calls import Invocation, intercepted
-from parity.runners.torch.internals import CALL_OVERRIDE, in_backward, without_saved_tensor_hooks
+from parity.sides.environment import describe_environment
+from parity.sides.example import Example
+from parity.sides.inputs import snapshot
+from parity.sides.torch.calls import Invocation, intercepted
+from parity.sides.torch.internals import CALL_OVERRIDE, in_backward, without_saved_tensor_hooks
 from parity.spec.schema import Spec
 
 

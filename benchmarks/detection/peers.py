@@ -16,10 +16,10 @@ from benchmarks.detection.entries import Entry
 from parity.comparison.from_modules import pair_of_modules
 from parity.comparison.from_spec import pair_of_case
 from parity.comparison.pair import Pair
-from parity.runners.example import Example, real_part
-from parity.runners.isolation import isolated
-from parity.runners.request import Request
-from parity.runners.result import Result
+from parity.sides.example import Example, real_part
+from parity.sides.isolation import isolated
+from parity.sides.request import Request
+from parity.sides.result import Result
 from parity.spec.cases import expand
 from parity.spec.loading import load_specs
 from parity.spec.schema import Spec

@@ -26,7 +26,7 @@ def main() -> int:
     options, start = parser.parse_args(), time.monotonic()
     wheels.add_missing()
     from benchmarks.gpu.work import DEVICE, perform, work
-    from parity.runners.environment import describe_environment
+    from parity.sides.environment import describe_environment
 
     names = [name for name in work() if fnmatchcase(name, options.only)]
     if not names:

@@ -12,8 +12,8 @@ from benchmarks.speed.work import BERT, GPT2, SMALL_GPT2, faster, medians
 from parity.judge.auto import judge
 from parity.judge.evidence import Evidence
 from parity.judge.sample import Sample
-from parity.runners.torch.instance import Instance
-from parity.runners.tracing import traced
+from parity.sides.torch.instance import Instance
+from parity.sides.tracing import traced
 
 
 def _run(spec):

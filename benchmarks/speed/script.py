@@ -10,8 +10,8 @@ import sys
 import torch
 
 from parity.core.registry import load
-from parity.runners.torch.context import Context
-from parity.runners.tree import tensors
+from parity.sides.torch.context import Context
+from parity.sides.tree import tensors
 from parity.spec.cases import expand
 from parity.spec.loading import load_specs
 

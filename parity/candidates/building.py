@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from parity.core.errors import Refusal
-from parity.runners import tree
-from parity.runners.torch.context import Context
+from parity.sides import tree
+from parity.sides.torch.context import Context
 
 _kept: dict[int, dict[Any, Any]] = {}
 

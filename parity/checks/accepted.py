@@ -36,7 +36,7 @@ from parity.report import wording
 from parity.report.accepted import WHOLE_MODEL, Accepted, Difference, Size, Sizes, larger
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
-from parity.runners.result import Key
+from parity.sides.result import Key
 
 
 def label_of(trial: Trial) -> str:

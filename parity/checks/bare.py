@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from parity.comparison.pair import Pair
-from parity.runners.devices import generator, synchronize
-from parity.runners.example import Example
-from parity.runners.inputs import private_inputs, upstream_gradient
-from parity.runners.request import call_once
-from parity.runners.result import Result, named_outputs
-from parity.runners.runner import Runner
+from parity.sides.devices import generator, synchronize
+from parity.sides.example import Example
+from parity.sides.inputs import private_inputs, upstream_gradient
+from parity.sides.request import call_once
+from parity.sides.result import Result, named_outputs
+from parity.sides.runner import Runner
 
 # The inputs of one sample's passes may take this much together. Past it, they are used again.
 _INPUT_BYTES = 2**28

@@ -33,8 +33,8 @@ from parity.report.base import Verdict
 from parity.report.progress import Provisional
 from parity.report.schema import Branches, CaseError, CaseReport, Coverage, ProbeResult, SideReport
 from parity.report.summary import agreement, case_summary, not_checked
-from parity.runners.environment import describe_environment
-from parity.runners.tracing import notable_kernels
+from parity.sides.environment import describe_environment
+from parity.sides.tracing import notable_kernels
 
 _PASSES = "parity.checks.passes:check"
 # A model with hundreds of folded weights has as many gaps under each probe.

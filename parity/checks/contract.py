@@ -15,7 +15,7 @@ from parity.comparison.runs import Runs
 from parity.comparison.trial import Trial
 from parity.core.errors import SpecError, unknown_name
 from parity.report.base import Verdict
-from parity.runners import tree
+from parity.sides import tree
 from parity.spec.contract import UPSTREAM, is_under, line_to_add
 
 SHAPE_PROBES = ("lengths", "widths")

@@ -23,7 +23,7 @@ from parity.probes.attention import sharp
 from parity.probes.defaults import moved
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
-from parity.runners.example import Example
+from parity.sides.example import Example
 
 # A cache that survives this many single steps has shown how it grows.
 _SINGLE_STEPS = 8

@@ -10,9 +10,9 @@ from parity.judge.dtypes import rounding_unit
 from parity.judge.statistics import identical
 from parity.judge.thresholds import DROPOUT_SIGMAS, FEWEST_DROPOUT_DRAWS, MOST_DROPOUT_DRAWS
 from parity.report.base import Verdict
-from parity.runners.example import real_part
-from parity.runners.request import Request
-from parity.runners.result import Key, Result
+from parity.sides.example import real_part
+from parity.sides.request import Request
+from parity.sides.result import Key, Result
 
 # Weights times outputs' rows, over all draws: a few seconds on a CPU.
 _WORK = 2**32

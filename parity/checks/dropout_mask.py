@@ -26,12 +26,12 @@ from parity.judge.thresholds import (
     MASK_STEP_UNITS,
 )
 from parity.report.base import Verdict
-from parity.runners.devices import seed_generators
-from parity.runners.example import Example
-from parity.runners.inputs import upstream_gradient
-from parity.runners.request import Request, call_once
-from parity.runners.result import Key
-from parity.runners.runner import Runner
+from parity.sides.devices import seed_generators
+from parity.sides.example import Example
+from parity.sides.inputs import upstream_gradient
+from parity.sides.request import Request, call_once
+from parity.sides.result import Key
+from parity.sides.runner import Runner
 
 _DRAWS = 3
 

@@ -16,8 +16,8 @@ from parity.judge.thresholds import OTHER_INPUT_COSINE
 from parity.report.base import Verdict
 from parity.report.diagnosis import Diagnosis, ModuleError
 from parity.report.dump import Dump, PairedTensor, Stretch
-from parity.runners.request import Request
-from parity.runners.torch.calls import ROOT
+from parity.sides.request import Request
+from parity.sides.torch.calls import ROOT
 
 _SAME = "give the inputs and the checkpoint that it was made from"
 

@@ -6,7 +6,7 @@ from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.comparison.scope import is_identical
 from parity.report.base import Verdict
-from parity.runners.torch.fingerprints import fingerprint
+from parity.sides.torch.fingerprints import fingerprint
 
 _SAME_CODE = (
     "both sides ran the very same code, so nothing was compared; if the candidate was made in "

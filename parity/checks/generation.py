@@ -22,9 +22,9 @@ from parity.judge.dtypes import rounding_unit
 from parity.judge.thresholds import PRECISION_MULTIPLES
 from parity.report.base import Verdict
 from parity.report.generation import Divergence, Generation
-from parity.runners.example import Example
-from parity.runners.request import Request
-from parity.runners.result import Key
+from parity.sides.example import Example
+from parity.sides.request import Request
+from parity.sides.result import Key
 
 _LOGITS = Key("output", "logits")
 _POSITIONS = ("max_target_positions", "max_position_embeddings")

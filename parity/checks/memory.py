@@ -13,10 +13,10 @@ from parity.judge.statistics import ratio
 from parity.report.base import Verdict
 from parity.report.figures import size
 from parity.report.measurements import Memory, PeakMemory
-from parity.runners.devices import synchronize
-from parity.runners.example import Example
-from parity.runners.runner import Runner
-from parity.runners.tracing import traced
+from parity.sides.devices import synchronize
+from parity.sides.example import Example
+from parity.sides.runner import Runner
+from parity.sides.tracing import traced
 
 
 def _peak_on_accelerator(run: Callable[[], object], device: torch.device) -> int:

@@ -14,7 +14,7 @@ from parity.judge.evidence import Evidence
 from parity.judge.sample import Sample
 from parity.judge.statistics import size_of
 from parity.report.tensors import TensorRow
-from parity.runners.runner import Runner
+from parity.sides.runner import Runner
 from parity.spec.optimizer import OptimizerSettings
 
 # A real step is often less than one rounding of the weight, and then rightly moves nothing. So the

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from parity.checks.settings import TrainingSettings
 from parity.core.settings import validate
-from parity.runners.example import Example
-from parity.runners.inputs import private_inputs
-from parity.runners.request import Request, call_once
-from parity.runners.result import Key, Result
-from parity.runners.runner import Runner
-from parity.runners.torch.optimizer import make_optimizer
+from parity.sides.example import Example
+from parity.sides.inputs import private_inputs
+from parity.sides.request import Request, call_once
+from parity.sides.result import Key, Result
+from parity.sides.runner import Runner
+from parity.sides.torch.optimizer import make_optimizer
 from parity.spec.optimizer import OptimizerSettings
 
 State = Mapping[str, Any]

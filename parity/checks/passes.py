@@ -26,12 +26,12 @@ from parity.judge.dtypes import dtype_name
 from parity.report.base import Verdict
 from parity.report.schema import Gap
 from parity.report.tensors import is_gradient
-from parity.runners.example import Example
-from parity.runners.request import Request
-from parity.runners.runner import Runner
-from parity.runners.torch.arguments import is_mask
-from parity.runners.torch.calls import layer_pattern
-from parity.runners.torch.copying import distinct
+from parity.sides.example import Example
+from parity.sides.request import Request
+from parity.sides.runner import Runner
+from parity.sides.torch.arguments import is_mask
+from parity.sides.torch.calls import layer_pattern
+from parity.sides.torch.copying import distinct
 
 _NO_BACKWARD = re.compile(
     r"NotImplementedError|derivative .* not implemented|Can't call numpy\(\) on Tensor|"

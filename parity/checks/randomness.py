@@ -22,10 +22,10 @@ from parity.comparison.runs import Runs
 from parity.core.errors import SideError
 from parity.probes.behaviour import outputs_of
 from parity.report.base import Verdict
-from parity.runners.example import Example
-from parity.runners.runner import Runner
-from parity.runners.spread import is_unchanged
-from parity.runners.torch.internals import DispatchMode, argument_names
+from parity.sides.example import Example
+from parity.sides.runner import Runner
+from parity.sides.spread import is_unchanged
+from parity.sides.torch.internals import DispatchMode, argument_names
 
 # One likely token may be drawn many times in a row: at a chance of 90%, 32 times once in 30.
 _SEEDS_FOR_TOKENS = 32

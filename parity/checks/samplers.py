@@ -24,11 +24,11 @@ from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.judge.thresholds import NEAR_TIE_UNITS, SAMPLER_DRAWS, SAMPLER_FALSE_ALARM
 from parity.report.base import Verdict
-from parity.runners.example import Example
-from parity.runners.request import Request, call_once
-from parity.runners.result import named_outputs
-from parity.runners.runner import Runner
-from parity.runners.torch.support import support_of
+from parity.sides.example import Example
+from parity.sides.request import Request, call_once
+from parity.sides.result import named_outputs
+from parity.sides.runner import Runner
+from parity.sides.torch.support import support_of
 
 _SEED = re.compile(r"seed|philox", re.IGNORECASE)
 

@@ -12,8 +12,8 @@ from parity.judge.sample import Sample
 from parity.judge.statistics import size_of
 from parity.judge.thresholds import FLOAT64_NOISE, ZERO_GRADIENT
 from parity.report.base import Verdict
-from parity.runners.example import real_part
-from parity.runners.result import Key
+from parity.sides.example import real_part
+from parity.sides.result import Key
 
 # Faults are planted in steps of the square root of two, from a factor of 2 down to 1 + 2**-32.
 _STEPS = 64

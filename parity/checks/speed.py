@@ -14,7 +14,7 @@ from parity.evaluate.trial import evaluate
 from parity.probes.behaviour import movement, outputs_of
 from parity.report.base import Verdict
 from parity.report.measurements import Speed, Timing
-from parity.runners.runner import Runner
+from parity.sides.runner import Runner
 
 # A sample shorter than this mostly measures the clock and the scheduler, so passes are batched.
 _SHORTEST_SAMPLE, _MOST_PASSES = 0.005, 200

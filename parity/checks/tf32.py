@@ -24,8 +24,8 @@ from parity.judge.statistics import distance, size_of
 from parity.judge.thresholds import MOVED_BY_TF32
 from parity.report.base import Verdict
 from parity.report.mismatch import tensor_title
-from parity.runners.isolation import narrow_products
-from parity.runners.result import Key
+from parity.sides.isolation import narrow_products
+from parity.sides.result import Key
 from parity.spec.contract import line_to_add
 
 _ON_CUDNN = re.compile("convolution|rnn|lstm|gru")

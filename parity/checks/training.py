@@ -38,8 +38,8 @@ from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.measurements import Training, TrainingStep
 from parity.report.tensors import TensorRow
-from parity.runners.example import Example
-from parity.runners.result import named_outputs
+from parity.sides.example import Example
+from parity.sides.result import named_outputs
 
 
 def check(pair: Pair, settings: TrainingSettings) -> Outcome:

@@ -24,10 +24,10 @@ from parity.judge.sample import Sample
 from parity.judge.statistics import distance
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
-from parity.runners.request import Weights
-from parity.runners.result import Key, Result
-from parity.runners.runner import Runner
-from parity.runners.torch.optimizer import PlainSteps, Steps
+from parity.sides.request import Weights
+from parity.sides.result import Key, Result
+from parity.sides.runner import Runner
+from parity.sides.torch.optimizer import PlainSteps, Steps
 from parity.spec.optimizer import OptimizerSettings
 
 

@@ -8,9 +8,9 @@ from parity.core.errors import SideError
 from parity.judge.statistics import measure
 from parity.judge.thresholds import STALE_COPY_SHARE
 from parity.report.base import Verdict
-from parity.runners.request import Request
-from parity.runners.spread import is_unchanged
-from parity.runners.torch.weights.mapping import is_learnt
+from parity.sides.request import Request
+from parity.sides.spread import is_unchanged
+from parity.sides.torch.weights.mapping import is_learnt
 
 
 def changeable_weights(original: Comparison) -> frozenset[str]:

@@ -33,10 +33,10 @@ from parity.judge.thresholds import (
     REPEATING_COSINE,
 )
 from parity.report.base import Verdict
-from parity.runners.devices import generator
-from parity.runners.request import ModuleCall
-from parity.runners.result import Key, Result
-from parity.runners.torch.submodules import run_with_deviation
+from parity.sides.devices import generator
+from parity.sides.request import ModuleCall
+from parity.sides.result import Key, Result
+from parity.sides.torch.submodules import run_with_deviation
 
 #: Two estimates of one deviation, with unrelated rounding.
 _Deviations = list[dict[Key, Tensor]]

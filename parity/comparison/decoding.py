@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from parity.core.errors import Refusal, SpecError
-from parity.runners.example import Example
+from parity.sides.example import Example
 
 # Models name this argument differently, and silently ignore a cache passed under a wrong name.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "past_buckets_states", "mems")

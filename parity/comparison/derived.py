@@ -20,7 +20,7 @@ from parity.judge.rule import Rule
 from parity.judge.sample import ErrorAndLimit
 from parity.report import wording
 from parity.report.tensors import TensorRow
-from parity.runners.torch.calls import layer_pattern
+from parity.sides.torch.calls import layer_pattern
 
 # Small enough for the effect to be linear, and far above float32 rounding.
 _STEP = 2.0**-7

@@ -27,8 +27,8 @@ from parity.judge.statistics import Distance, identical, measure, ratio
 from parity.report import wording
 from parity.report.accepted import WHOLE_MODEL, Size, Sizes, larger
 from parity.report.schema import Gap
-from parity.runners.result import Key
-from parity.runners.torch.substitution import substitute_for, substituted
+from parity.sides.result import Key
+from parity.sides.torch.substitution import substitute_for, substituted
 
 # Runs on moved inputs from which the part of a 16-bit error that repeats is estimated.
 _DRAWS = 3

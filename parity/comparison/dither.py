@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from parity.runners.devices import generator
-from parity.runners.example import Example
-from parity.runners.request import Request
-from parity.runners.runner import Runner
-from parity.runners.torch.weights.mapping import is_learnt
-from parity.runners.torch.weights.storage import is_matrix
+from parity.sides.devices import generator
+from parity.sides.example import Example
+from parity.sides.request import Request
+from parity.sides.runner import Runner
+from parity.sides.torch.weights.mapping import is_learnt
+from parity.sides.torch.weights.storage import is_matrix
 
 # Past this size, drawing a number for each element costs more than a pass of the model does.
 _LARGE = 2**16

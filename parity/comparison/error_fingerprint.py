@@ -31,9 +31,9 @@ from parity.judge.dtypes import rounding_unit
 from parity.judge.sample import ErrorAndLimit
 from parity.judge.thresholds import FINGERPRINT_SIGMAS, SAME_INPUTS
 from parity.report import wording
-from parity.runners.devices import generator
-from parity.runners.request import Request
-from parity.runners.result import Key
+from parity.sides.devices import generator
+from parity.sides.request import Request
+from parity.sides.result import Key
 
 # Accepted files store these sums, so a change to how they are taken needs a new format.
 _GROUPS, _OF_INPUTS = 16, 4

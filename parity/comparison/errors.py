@@ -12,9 +12,9 @@ from parity.judge.outliers import outlier_scale
 from parity.judge.repeatable import error_of
 from parity.judge.statistics import measure
 from parity.judge.thresholds import DITHER_UNITS, LEAST_DITHER
-from parity.runners.inputs import upstream_gradient
-from parity.runners.request import Request, Weights
-from parity.runners.result import Key, Result
+from parity.sides.inputs import upstream_gradient
+from parity.sides.request import Request, Weights
+from parity.sides.result import Key, Result
 
 
 class ErrorForm:

@@ -30,8 +30,8 @@ from parity.judge.thresholds import (
     REAL_RUN_SHARE,
 )
 from parity.report.tensors import TensorRow
-from parity.runners.result import Key, Result
-from parity.runners.torch.internals import has_profiler
+from parity.sides.result import Key, Result
+from parity.sides.torch.internals import has_profiler
 
 
 class EvidenceCollector:

@@ -14,8 +14,8 @@ from parity.comparison.runs import ReferenceRuns
 from parity.core.errors import SideError
 from parity.judge.sample import Sample
 from parity.judge.thresholds import MASKED, NOISE_RERUNS
-from parity.runners.request import Perturbation
-from parity.runners.torch.choices import RankingWatcher
+from parity.sides.request import Perturbation
+from parity.sides.torch.choices import RankingWatcher
 
 # Four roundings to bfloat16. The other elements of the row are judged finely.
 _SAME_VALUES = 2.0**-6

@@ -20,21 +20,21 @@ from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.judge.rule import Rule
 from parity.report.accepted import read_accepted
 from parity.report.progress import Progress
-from parity.runners.devices import resolve_device
-from parity.runners.example import cast
-from parity.runners.torch.arguments import example_of
-from parity.runners.torch.copying import Function, Template, as_module, holds_a_graph, is_plain
-from parity.runners.torch.internals import before_compiling, is_compiled
-from parity.runners.torch.runner import ModuleRunner
-from parity.runners.torch.weights.links import push
-from parity.runners.torch.weights.mapping import (
+from parity.sides.devices import resolve_device
+from parity.sides.example import cast
+from parity.sides.torch.arguments import example_of
+from parity.sides.torch.copying import Function, Template, as_module, holds_a_graph, is_plain
+from parity.sides.torch.internals import before_compiling, is_compiled
+from parity.sides.torch.runner import ModuleRunner
+from parity.sides.torch.weights.links import push
+from parity.sides.torch.weights.mapping import (
     establish,
     identity_map,
     requested_links,
     weights_of,
 )
-from parity.runners.torch.weights.sharing import Borrowed, can_be_shared, writes_to_matrices
-from parity.runners.torch.weights.storage import STREAMED, stored_copy
+from parity.sides.torch.weights.sharing import Borrowed, can_be_shared, writes_to_matrices
+from parity.sides.torch.weights.storage import STREAMED, stored_copy
 from parity.spec.contract import Contract
 from parity.spec.resolve import check_contract_dtype, named_probes, resolve_checks, resolve_probes
 from parity.spec.schema import Spec

@@ -11,10 +11,10 @@ from parity.comparison.trial import Trial
 from parity.judge.rule import Rule
 from parity.report.accepted import read_accepted
 from parity.report.progress import Progress
-from parity.runners.devices import move_in_place, resolve_device
-from parity.runners.example import Example
-from parity.runners.recorded.runner import Recording
-from parity.runners.request import Request
+from parity.sides.devices import move_in_place, resolve_device
+from parity.sides.example import Example
+from parity.sides.recorded.runner import Recording
+from parity.sides.request import Request
 from parity.spec.cases import Case
 from parity.spec.resolve import named_probes
 

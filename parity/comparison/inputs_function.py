@@ -11,9 +11,9 @@ from torch import nn
 
 from parity.comparison.trial import NotApplicable
 from parity.core.errors import SpecError, describe, is_crash
-from parity.runners.devices import seed_generators
-from parity.runners.example import Example
-from parity.runners.torch.arguments import example_of
+from parity.sides.devices import seed_generators
+from parity.sides.example import Example
+from parity.sides.torch.arguments import example_of
 
 
 def is_inputs_function(args: object) -> bool:

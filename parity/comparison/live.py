@@ -10,10 +10,10 @@ from torch import nn
 
 from parity.comparison.pair import Pair
 from parity.comparison.recipes import Optimized, PairWith, Recipe
-from parity.runners.torch.copying import as_module, distinct, private_copy
-from parity.runners.torch.internals import drop_accumulation_hooks, version
-from parity.runners.torch.weights.links import pull
-from parity.runners.torch.weights.mapping import (
+from parity.sides.torch.copying import as_module, distinct, private_copy
+from parity.sides.torch.internals import drop_accumulation_hooks, version
+from parity.sides.torch.weights.links import pull
+from parity.sides.torch.weights.mapping import (
     WeightMap,
     establish,
     is_learnt,

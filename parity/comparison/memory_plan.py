@@ -12,10 +12,10 @@ from torch import nn
 
 from parity.core.errors import SpecError
 from parity.report.figures import size
-from parity.runners import memory
-from parity.runners.example import Example
-from parity.runners.runner import LARGE, Placement
-from parity.runners.torch.weights import storage
+from parity.sides import memory
+from parity.sides.example import Example
+from parity.sides.runner import LARGE, Placement
+from parity.sides.torch.weights import storage
 
 # Bytes for each weight. The training check keeps weights, gradients and AdamW's two moments, in
 # float32 for each side and in float64 for the oracle.

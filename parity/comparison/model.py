@@ -9,8 +9,8 @@ from torch import nn
 
 from parity.comparison.inputs_function import InputsFunction
 from parity.core.settings import validate
-from parity.runners.devices import seed_generators
-from parity.runners.example import Example
+from parity.sides.devices import seed_generators
+from parity.sides.example import Example
 from parity.spec.cases import Case
 
 

@@ -15,13 +15,13 @@ from parity.comparison.rows import Comparison
 from parity.judge.dtypes import dtype_name
 from parity.judge.thresholds import SAME_ARGUMENT
 from parity.report.schema import Gap
-from parity.runners.example import Example
-from parity.runners.request import ModuleCall, Weights, call_once
-from parity.runners.result import held_tensors
-from parity.runners.torch.arguments import is_mask
-from parity.runners.torch.calls import layer_pattern
-from parity.runners.torch.parts import Matching, Parts, SeenCall, part_runner, selected
-from parity.runners.torch.submodules import RecordedCall, module_runner, record_calls
+from parity.sides.example import Example
+from parity.sides.request import ModuleCall, Weights, call_once
+from parity.sides.result import held_tensors
+from parity.sides.torch.arguments import is_mask
+from parity.sides.torch.calls import layer_pattern
+from parity.sides.torch.parts import Matching, Parts, SeenCall, part_runner, selected
+from parity.sides.torch.submodules import RecordedCall, module_runner, record_calls
 from parity.spec.contract import Contract
 
 # Of a module that is called many times, such as a recurrent cell.

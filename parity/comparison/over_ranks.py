@@ -18,17 +18,17 @@ from parity.comparison.pair import Pair
 from parity.core.errors import SideError, SpecError
 from parity.core.user_code import load_function
 from parity.judge.dtypes import dtype_name, rounding_unit
-from parity.runners.devices import in_a_group
-from parity.runners.example import Example
-from parity.runners.process.runner import Factory
-from parity.runners.ranks.group import Group
-from parity.runners.ranks.joined import JoinedGroup
-from parity.runners.ranks.runner import RanksRunner
-from parity.runners.ranks.spawned import SpawnedGroup
-from parity.runners.request import Request, Weights
-from parity.runners.runner import Runner
-from parity.runners.torch.copying import as_module, private_copy
-from parity.runners.torch.weights.mapping import load_parameters
+from parity.sides.devices import in_a_group
+from parity.sides.example import Example
+from parity.sides.process.runner import Factory
+from parity.sides.ranks.group import Group
+from parity.sides.ranks.joined import JoinedGroup
+from parity.sides.ranks.runner import RanksRunner
+from parity.sides.ranks.spawned import SpawnedGroup
+from parity.sides.request import Request, Weights
+from parity.sides.runner import Runner
+from parity.sides.torch.copying import as_module, private_copy
+from parity.sides.torch.weights.mapping import load_parameters
 from parity.spec.schema import Spec
 
 Found = TypeVar("Found")

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from parity.core.errors import SideError
-from parity.runners.example import Example
-from parity.runners.request import Request
-from parity.runners.runner import Runner
-from parity.runners.spread import changed_elements, is_unchanged
+from parity.sides.example import Example
+from parity.sides.request import Request
+from parity.sides.runner import Runner
+from parity.sides.spread import changed_elements, is_unchanged
 
 _PADDING = re.compile(r"pad|len(gth)?s?$|^((attention|attn|key|src|input)_)?mask$")
 _LABELS = re.compile("label|target")

@@ -17,10 +17,10 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, SpecError
 from parity.judge.rule import Rule
 from parity.report.accepted import Difference
-from parity.runners.example import Example
-from parity.runners.request import Caller
-from parity.runners.runner import Runner
-from parity.runners.torch.usage import Usage, watch
+from parity.sides.example import Example
+from parity.sides.request import Caller
+from parity.sides.runner import Runner
+from parity.sides.torch.usage import Usage, watch
 
 # The elements that a streamed model's gradients are condensed to: 100 MB for a trial's four runs.
 _CONDENSED = 2**22

@@ -7,7 +7,7 @@ from parity.judge.detail import detail
 from parity.judge.dtypes import dtype_name
 from parity.judge.sample import Sample
 from parity.report.tensors import TensorRow
-from parity.runners.result import Key
+from parity.sides.result import Key
 
 #: Tensors that get a heat map, in a failing case and in a passing one. Each is about 10 kB.
 DETAILS = {True: 6, False: 2}

@@ -25,15 +25,15 @@ from parity.judge.thresholds import (
     QUANTISER_MULTIPLES,
     QUANTISER_SIGMAS,
 )
-from parity.runners.devices import generator
-from parity.runners.example import Example
-from parity.runners.request import Request
-from parity.runners.result import Key
-from parity.runners.runner import Runner
-from parity.runners.torch.calls import MAIN, Invocation, intercepted
-from parity.runners.torch.internals import without_modes
-from parity.runners.torch.weights.formats import stated_formats
-from parity.runners.torch.weights.mapping import weights_of
+from parity.sides.devices import generator
+from parity.sides.example import Example
+from parity.sides.request import Request
+from parity.sides.result import Key
+from parity.sides.runner import Runner
+from parity.sides.torch.calls import MAIN, Invocation, intercepted
+from parity.sides.torch.internals import without_modes
+from parity.sides.torch.weights.formats import stated_formats
+from parity.sides.torch.weights.mapping import weights_of
 from parity.spec.contract import Quantisation
 
 #: By name. None for a weight that the reference holds dequantised, and so only rounded.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from parity.runners.narrow_floats import FLOAT4_VALUES
+from parity.sides.narrow_floats import FLOAT4_VALUES
 from parity.spec.contract import Quantisation
 
 _BITS = {"int8": 8, "int4": 4}

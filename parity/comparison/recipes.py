@@ -12,9 +12,9 @@ from torch import nn
 from parity.comparison.pair import Pair
 from parity.core.descriptors import COMPILED
 from parity.core.errors import SideError
-from parity.runners.torch.built import BuiltRunner
-from parity.runners.torch.internals import is_compiled
-from parity.runners.torch.patches import Patches, apply, captured
+from parity.sides.torch.built import BuiltRunner
+from parity.sides.torch.internals import is_compiled
+from parity.sides.torch.patches import Patches, apply, captured
 from parity.spec.schema import Side, Spec
 
 #: From a reference, a candidate and the options, to their pair on the caller's arguments.

@@ -32,9 +32,9 @@ from parity.judge.thresholds import (
     REPEAT_STAGES,
 )
 from parity.report.tensors import TensorRow
-from parity.runners.request import Perturbation
-from parity.runners.result import Key, Result
-from parity.runners.torch.tf32 import LIKE_TF32
+from parity.sides.request import Perturbation
+from parity.sides.result import Key, Result
+from parity.sides.torch.tf32 import LIKE_TF32
 
 _CONSTANT_DRAWS = 3
 

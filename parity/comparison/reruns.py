@@ -14,12 +14,12 @@ from parity.judge.outliers import without_outliers
 from parity.judge.special import ordinary
 from parity.judge.statistics import Distance, measure
 from parity.judge.thresholds import ONE_ROUNDING
-from parity.runners.devices import generator, move_in_place
-from parity.runners.example import Example, real_part
-from parity.runners.request import Perturbation, Request
-from parity.runners.result import Key, NoiseEstimate, Result
-from parity.runners.runner import Runner
-from parity.runners.torch.constants import is_exact
+from parity.sides.devices import generator, move_in_place
+from parity.sides.example import Example, real_part
+from parity.sides.request import Perturbation, Request
+from parity.sides.result import Key, NoiseEstimate, Result
+from parity.sides.runner import Runner
+from parity.sides.torch.constants import is_exact
 
 
 def add_noise_rerun(

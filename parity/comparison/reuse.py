@@ -9,7 +9,7 @@ from torch import Tensor
 from parity.comparison.runs import ReferenceRuns
 from parity.comparison.trial import Trial
 from parity.judge.statistics import identical
-from parity.runners import tree
+from parity.sides import tree
 
 # Runs on probes are kept for the next candidate if the model has fewer weights than this: a
 # case's twenty trials then hold about a gigabyte.

@@ -23,12 +23,12 @@ from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.schema import Gap
 from parity.report.tensors import TensorRow
-from parity.runners.example import real_part
-from parity.runners.result import Key, Result
-from parity.runners.shards import holders
-from parity.runners.torch.submodules import derived_constants, uses_weight
-from parity.runners.torch.weights.inference import is_constant
-from parity.runners.torch.weights.mapping import is_learnt
+from parity.sides.example import real_part
+from parity.sides.result import Key, Result
+from parity.sides.shards import holders
+from parity.sides.torch.submodules import derived_constants, uses_weight
+from parity.sides.torch.weights.inference import is_constant
+from parity.sides.torch.weights.mapping import is_learnt
 from parity.spec.contract import is_under, line_to_add
 from parity.spec.tolerance import Budget
 

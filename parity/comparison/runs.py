@@ -12,10 +12,10 @@ from parity.comparison.trial import Trial
 from parity.core.errors import SideError
 from parity.judge.statistics import identical
 from parity.judge.thresholds import NOISE_RERUNS
-from parity.runners.request import Request, call_once
-from parity.runners.result import NoiseEstimate, Result
-from parity.runners.runner import Runner
-from parity.runners.torch.wide_choices import deciding_in_float32
+from parity.sides.request import Request, call_once
+from parity.sides.result import NoiseEstimate, Result
+from parity.sides.runner import Runner
+from parity.sides.torch.wide_choices import deciding_in_float32
 
 
 class Runs:

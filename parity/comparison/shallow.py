@@ -19,15 +19,15 @@ from parity.comparison.pair import Pair
 from parity.comparison.reuse import ReferenceReuse
 from parity.core.errors import SideError
 from parity.report.base import Verdict
-from parity.runners.example import Example
-from parity.runners.runner import Runner
-from parity.runners.torch.blocks import BlockPass, block_names, watch_blocks
-from parity.runners.torch.copying import private_copy
-from parity.runners.torch.fingerprints import own_fingerprint
-from parity.runners.torch.pairing import paired_modules
-from parity.runners.torch.stand_ins import shrink_embedding, skip_block, stop_at
-from parity.runners.torch.submodules import module_runner
-from parity.runners.torch.weights.storage import is_matrix
+from parity.sides.example import Example
+from parity.sides.runner import Runner
+from parity.sides.torch.blocks import BlockPass, block_names, watch_blocks
+from parity.sides.torch.copying import private_copy
+from parity.sides.torch.fingerprints import own_fingerprint
+from parity.sides.torch.pairing import paired_modules
+from parity.sides.torch.stand_ins import shrink_embedding, skip_block, stop_at
+from parity.sides.torch.submodules import module_runner
+from parity.sides.torch.weights.storage import is_matrix
 
 # With fewer blocks than this to skip, little is saved.
 _FEWEST_SKIPPED = 2

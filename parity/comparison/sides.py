@@ -15,14 +15,14 @@ from parity.core.errors import SpecError
 from parity.core.registry import load
 from parity.core.settings import plain, validate
 from parity.report.progress import Progress
-from parity.runners.devices import move_in_place, resolve_device, seed_generators
-from parity.runners.example import Example
-from parity.runners.process.runner import ProcessRunner
-from parity.runners.runner import Placement, Runner, running
-from parity.runners.torch.built import BuiltRunner
-from parity.runners.torch.copying import private_copy
-from parity.runners.torch.weights.sharing import can_be_shared
-from parity.runners.torch.weights.storage import STREAMED, stored_copy, storing_new_weights
+from parity.sides.devices import move_in_place, resolve_device, seed_generators
+from parity.sides.example import Example
+from parity.sides.process.runner import ProcessRunner
+from parity.sides.runner import Placement, Runner, running
+from parity.sides.torch.built import BuiltRunner
+from parity.sides.torch.copying import private_copy
+from parity.sides.torch.weights.sharing import can_be_shared
+from parity.sides.torch.weights.storage import STREAMED, stored_copy, storing_new_weights
 from parity.spec.cases import Case, expand
 from parity.spec.resolve import resolve_config
 from parity.spec.schema import Spec

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from parity.comparison.model import Model
 from parity.core.errors import SpecError, describe, shown, unknown_name
-from parity.runners.example import Example
+from parity.sides.example import Example
 
 # What an npz file may unpack to; a compressed one can claim a thousand times its size.
 MAX_UNPACKED_BYTES = 4 * 2**30

@@ -26,9 +26,9 @@ from parity.judge.thresholds import (
 from parity.report import wording
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
-from parity.runners.devices import generator
-from parity.runners.result import Key, Result
-from parity.runners.torch.choices import RankingWatcher
+from parity.sides.devices import generator
+from parity.sides.result import Key, Result
+from parity.sides.torch.choices import RankingWatcher
 
 # Each draw is also made with the other sign, so that every tie of two values goes both ways.
 _DRAWS = 2

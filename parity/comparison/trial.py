@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from parity.core.errors import SideError
-from parity.runners.example import Example
-from parity.runners.request import Caller
+from parity.sides.example import Example
+from parity.sides.request import Caller
 
 # The fields of a trial in a bundle, so these names must not change. Any others there are ignored.
 _RECORDED = (

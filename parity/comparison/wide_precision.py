@@ -18,7 +18,7 @@ from parity.judge.dtypes import rounding_unit
 from parity.judge.evidence import WideReruns
 from parity.judge.statistics import Distance, distance
 from parity.judge.thresholds import FEWEST_WIDE_RERUNS, MANY_ELEMENTS, MOST_WIDE_RERUNS
-from parity.runners.result import Key
+from parity.sides.result import Key
 
 
 class WidePrecision:

@@ -25,11 +25,11 @@ from parity.diagnosis.causes.search import closing_hypotheses
 from parity.diagnosis.clock import Clock
 from parity.diagnosis.failure import Failure
 from parity.report.accepted import WHOLE_MODEL, Accepted, ConfirmedCause, Difference
-from parity.runners.runner import Abilities
-from parity.runners.torch.calls import ROOT, Invocation
-from parity.runners.torch.patches import Patches
-from parity.runners.torch.runner import TorchRunner, Wanted
-from parity.runners.torch.weights.mapping import WeightMap
+from parity.sides.runner import Abilities
+from parity.sides.torch.calls import ROOT, Invocation
+from parity.sides.torch.patches import Patches
+from parity.sides.torch.runner import TorchRunner, Wanted
+from parity.sides.torch.weights.mapping import WeightMap
 
 
 @dataclass(kw_only=True, eq=False)

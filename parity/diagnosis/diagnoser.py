@@ -15,7 +15,7 @@ from parity.report.base import Verdict
 from parity.report.diagnosis import Diagnosis
 from parity.report.progress import Provisional
 from parity.report.schema import CaseReport
-from parity.runners.memory import available
+from parity.sides.memory import available
 
 # A tenth of a job's default time limit, and enough for BERT-base on one core.
 CASE_SECONDS = 60.0

@@ -8,10 +8,10 @@ from torch import nn
 
 from parity.checks.randomness import DropoutWatcher
 from parity.comparison.pair import Pair
-from parity.runners.request import ModuleCall, Request
-from parity.runners.torch.calls import Invocation, intercepted
-from parity.runners.torch.instance import Instance
-from parity.runners.torch.pairing import paired_modules
+from parity.sides.request import ModuleCall, Request
+from parity.sides.torch.calls import Invocation, intercepted
+from parity.sides.torch.instance import Instance
+from parity.sides.torch.pairing import paired_modules
 
 
 def other_dropout(pair: Pair) -> str | None:

@@ -13,15 +13,15 @@ from parity.diagnosis.steps import Investigation
 from parity.dumps.replay import Replay
 from parity.dumps.values import Value, around
 from parity.report.diagnosis import Diagnosis
-from parity.runners import tree
-from parity.runners.example import Example
-from parity.runners.inputs import snapshot
-from parity.runners.request import ModuleCall, Request
-from parity.runners.result import Key, Result
-from parity.runners.runner import Abilities, Runner
-from parity.runners.torch.arguments import example_of
-from parity.runners.torch.calls import Invocation
-from parity.runners.torch.submodules import module_runner
+from parity.sides import tree
+from parity.sides.example import Example
+from parity.sides.inputs import snapshot
+from parity.sides.request import ModuleCall, Request
+from parity.sides.result import Key, Result
+from parity.sides.runner import Abilities, Runner
+from parity.sides.torch.arguments import example_of
+from parity.sides.torch.calls import Invocation
+from parity.sides.torch.submodules import module_runner
 
 
 @dataclass(kw_only=True, eq=False)

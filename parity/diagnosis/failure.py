@@ -19,10 +19,10 @@ from parity.judge.thresholds import FLOAT64_NOISE, ORDER_OF_SUMS
 from parity.probes.defaults import moved
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow, is_gradient
-from parity.runners.example import real_part
-from parity.runners.request import Request, call_once
-from parity.runners.result import Key, Result
-from parity.runners.torch.instance import Instance
+from parity.sides.example import real_part
+from parity.sides.request import Request, call_once
+from parity.sides.result import Key, Result
+from parity.sides.torch.instance import Instance
 
 Pass = Literal["forward", "backward", "no_grad"]
 #: logic: the sides differ in float64, where they are then studied. precision: they agree there.

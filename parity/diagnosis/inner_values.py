@@ -13,10 +13,10 @@ from parity.dumps.replay import Replay, Sides
 from parity.dumps.values import Place, Value, around, trace_values, visit_pass
 from parity.judge.rule import LOGIC_LIMIT, Rule
 from parity.judge.statistics import measure
-from parity.runners.inner_values import inner_values_to
-from parity.runners.request import Request
-from parity.runners.torch.instance import Instance
-from parity.runners.torch.internals import without_modes
+from parity.sides.inner_values import inner_values_to
+from parity.sides.request import Request
+from parity.sides.torch.instance import Instance
+from parity.sides.torch.internals import without_modes
 
 
 def _request(failure: Failure) -> Request:

@@ -16,8 +16,8 @@ from parity.diagnosis.module_errors import ModuleErrors
 from parity.diagnosis.run_log import Boundary
 from parity.judge.rule import LOGIC_LIMIT
 from parity.report.diagnosis import ModuleError
-from parity.runners.request import ModuleCall
-from parity.runners.torch.calls import MAIN
+from parity.sides.request import ModuleCall
+from parity.sides.torch.calls import MAIN
 
 # An error this many times smaller than the largest is not where the failure comes from. In float64
 # one fault varies that much from layer to layer; in the job's dtype rounding is close behind it.

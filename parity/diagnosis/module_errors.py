@@ -16,11 +16,11 @@ from parity.diagnosis.sketch import Sketch
 from parity.judge.dtypes import rounding_unit
 from parity.judge.rule import LOGIC_LIMIT, Rule, is_zero_gradient, typical_size
 from parity.judge.statistics import Distance, Limit, ratio
-from parity.runners.request import ModuleCall
-from parity.runners.result import Key
-from parity.runners.torch.calls import MAIN
-from parity.runners.torch.instance import Instance
-from parity.runners.torch.pairing import outside_compiled, paired_modules
+from parity.sides.request import ModuleCall
+from parity.sides.result import Key
+from parity.sides.torch.calls import MAIN
+from parity.sides.torch.instance import Instance
+from parity.sides.torch.pairing import outside_compiled, paired_modules
 
 Triple = tuple[Sketch | None, Sketch | None, Sketch | None]
 

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from parity.diagnosis.failure import Failure
-from parity.runners import tree
-from parity.runners.torch.calls import Invocation, intercepted
-from parity.runners.torch.internals import DispatchMode, in_backward
-from parity.runners.torch.pairing import paired_modules
+from parity.sides import tree
+from parity.sides.torch.calls import Invocation, intercepted
+from parity.sides.torch.internals import DispatchMode, in_backward
+from parity.sides.torch.pairing import paired_modules
 
 
 class _Finder(DispatchMode):

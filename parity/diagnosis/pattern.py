@@ -14,8 +14,8 @@ from parity.diagnosis.location import Location
 from parity.judge.masks import mask_fill
 from parity.judge.statistics import Distance
 from parity.report.diagnosis import FACTOR, OFFSET, ZEROS
-from parity.runners.result import Key
-from parity.runners.torch.calls import MAIN
+from parity.sides.result import Key
+from parity.sides.torch.calls import MAIN
 
 # A factor or an offset is the error only if it leaves no more than this of it.
 _LEFT = 0.02

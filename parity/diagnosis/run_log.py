@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from parity.diagnosis.failure import Failure, comparable, scales, sketches
 from parity.diagnosis.sketch import Sketch, sketch
 from parity.judge.statistics import ratio
-from parity.runners.inputs import same_layout
-from parity.runners.request import ModuleCall
-from parity.runners.result import Key
-from parity.runners.torch.calls import Invocation, intercepted, with_outputs
-from parity.runners.torch.instance import Instance
-from parity.runners.torch.internals import version
+from parity.sides.inputs import same_layout
+from parity.sides.request import ModuleCall
+from parity.sides.result import Key
+from parity.sides.torch.calls import Invocation, intercepted, with_outputs
+from parity.sides.torch.instance import Instance
+from parity.sides.torch.internals import version
 
 Boundary = Literal["input", "output", "output_grad", "input_grad"]
 Values = dict[tuple[ModuleCall, Boundary, str], Tensor]

@@ -11,9 +11,9 @@ from parity.judge.dtypes import float64_device
 from parity.judge.masks import mask_fill
 from parity.judge.statistics import Distance
 from parity.judge.thresholds import MASKED
-from parity.runners.devices import generator
-from parity.runners.example import Example
-from parity.runners.torch.internals import without_dispatch
+from parity.sides.devices import generator
+from parity.sides.example import Example
+from parity.sides.torch.internals import without_dispatch
 
 # 256 kB in float64. Smaller tensors are kept whole, which lets their error's pattern be read.
 _ELEMENTS = 2**15

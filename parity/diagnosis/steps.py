@@ -31,9 +31,9 @@ from parity.probes.behaviour import movement
 from parity.report.base import Verdict
 from parity.report.diagnosis import ModuleError
 from parity.report.schema import Finding
-from parity.runners.example import Example
-from parity.runners.request import ModuleCall, Request
-from parity.runners.torch.internals import uncompiled
+from parity.sides.example import Example
+from parity.sides.request import ModuleCall, Request
+from parity.sides.torch.internals import uncompiled
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from parity.diagnosis.location import binned
 from parity.judge.budget import is_logits, token_divergence
 from parity.judge.sample import Sample
 from parity.report.diagnosis import Prediction, TokenAgreement
-from parity.runners.result import Key
+from parity.sides.result import Key
 
 _CHART_POSITIONS, _TEXT_POSITIONS, _TOP = 256, 64, 5
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from parity.comparison.tensor_files import MAX_UNPACKED_BYTES, read_array
 from parity.core.errors import SpecError, describe
 from parity.dumps import SUFFIXES
-from parity.runners import tree
+from parity.sides import tree
 
 # SGLang writes a file for each pass, and notes the tokens in it.
 _PASS = re.compile(r"Pass\d+")

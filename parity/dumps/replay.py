@@ -35,9 +35,9 @@ from parity.judge.thresholds import (
 )
 from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
-from parity.runners.request import Request
-from parity.runners.torch.calls import Invocation
-from parity.runners.torch.instance import Instance
+from parity.sides.request import Request
+from parity.sides.torch.calls import Invocation
+from parity.sides.torch.instance import Instance
 
 # Setting a look-alike aside can uncover another. No dump that was tried needed a third round.
 _ROUNDS = 3

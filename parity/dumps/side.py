@@ -15,10 +15,10 @@ from parity.core.errors import SpecError
 from parity.dumps import IMPLEMENTATION
 from parity.dumps.reading import read_dump
 from parity.judge.dtypes import dtype_name, rounding_unit
-from parity.runners.request import Request
-from parity.runners.result import Result
-from parity.runners.runner import Abilities, Runner
-from parity.runners.torch.copying import as_module, is_plain, private_copy
+from parity.sides.request import Request
+from parity.sides.result import Result
+from parity.sides.runner import Abilities, Runner
+from parity.sides.torch.copying import as_module, is_plain, private_copy
 from parity.spec.resolve import check_dump
 from parity.spec.schema import Spec
 

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from parity.core.errors import SideError
-from parity.runners import tree
-from parity.runners.example import Example
-from parity.runners.request import ModuleCall, Request
-from parity.runners.torch.calls import ROOT, Invocation, intercepted, layer_pattern
-from parity.runners.torch.copying import is_plain
-from parity.runners.torch.instance import Instance
-from parity.runners.torch.internals import uncompiled, without_modes
+from parity.sides import tree
+from parity.sides.example import Example
+from parity.sides.request import ModuleCall, Request
+from parity.sides.torch.calls import ROOT, Invocation, intercepted, layer_pattern
+from parity.sides.torch.copying import is_plain
+from parity.sides.torch.instance import Instance
+from parity.sides.torch.internals import uncompiled, without_modes
 
 # Pairing looks at so many rows of each tensor. The verdict looks at all.
 _SAMPLED_ROWS = 16

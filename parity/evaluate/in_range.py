@@ -11,8 +11,8 @@ from parity.comparison.rows import Comparison
 from parity.comparison.trial import NotApplicable, Trial
 from parity.judge.thresholds import EXPLODED, HEADROOM, LOSS_SCALES
 from parity.report.base import Verdict
-from parity.runners.inputs import upstream_gradient
-from parity.runners.result import Key
+from parity.sides.inputs import upstream_gradient
+from parity.sides.result import Key
 
 _NEAR_THE_END = "the reference's own gradient is near the end of the dtype's range"
 

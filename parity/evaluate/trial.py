@@ -12,9 +12,9 @@ from parity.evaluate.evaluation import Evaluation
 from parity.evaluate.in_range import compare_in_range
 from parity.evaluate.side_effects import overwritten, side_effects
 from parity.report.base import Verdict
-from parity.runners.memory import give_back_if_grown
-from parity.runners.result import Key
-from parity.runners.spread import is_unchanged
+from parity.sides.memory import give_back_if_grown
+from parity.sides.result import Key
+from parity.sides.spread import is_unchanged
 
 
 def evaluate(pair: Pair, trial: Trial, *, closely: bool = True) -> Evaluation:

@@ -13,9 +13,9 @@ import torch
 
 from parity.core import user_code
 from parity.report.progress import Progress
-from parity.runners import devices, memory
-from parity.runners.isolation import current_switches, switched
-from parity.runners.process.peer import Peer
+from parity.sides import devices, memory
+from parity.sides.isolation import current_switches, switched
+from parity.sides.process.peer import Peer
 
 
 @cache

@@ -14,11 +14,11 @@ from parity.comparison.pair import condensed_rows
 from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.report.progress import Progress
-from parity.runners.example import Example
-from parity.runners.instructions import is_users, profiled, without_collection
-from parity.runners.request import Request
-from parity.runners.runner import Runner
-from parity.runners.torch.internals import DispatchMode
+from parity.sides.example import Example
+from parity.sides.instructions import is_users, profiled, without_collection
+from parity.sides.request import Request
+from parity.sides.runner import Runner
+from parity.sides.torch.internals import DispatchMode
 
 
 class Observation(TypedDict):

@@ -8,8 +8,8 @@ from parity.guard.clean_process import CleanProcess
 from parity.guard.observation import Observation, is_unchanged, observe
 from parity.guard.shared_file import pickled, shared_functions
 from parity.report.progress import Progress
-from parity.runners.isolation import isolated
-from parity.runners.process import peer
+from parity.sides.isolation import isolated
+from parity.sides.process import peer
 from parity.spec.cases import Case, expand
 from parity.spec.paths import candidate_code
 from parity.spec.schema import Spec

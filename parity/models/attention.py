@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from parity.runners.torch.context import Context
+from parity.sides.torch.context import Context
 
 # 2 MiB in float32: about a CPU's second-level cache.
 SCORES_AT_ONCE = 2**19

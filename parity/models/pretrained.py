@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from parity.core.errors import SpecError, describe, shown
 from parity.core.settings import validate
 from parity.models.config_json import TransformersConfig
-from parity.runners.torch.weights.storage import STREAMED, is_matrix, stored_copy
+from parity.sides.torch.weights.storage import STREAMED, is_matrix, stored_copy
 from parity.spec.cases import Case
 from parity.spec.resolve import resolve_config
 

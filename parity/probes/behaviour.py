@@ -15,12 +15,12 @@ from parity.judge.thresholds import BEYOND_NOISE, OWN_NOISE_SHARE
 from parity.probes.values import other_values
 from parity.report.base import Verdict
 from parity.report.schema import Finding
-from parity.runners.example import Example, real_part
-from parity.runners.inputs import private_inputs
-from parity.runners.request import Request, call_once
-from parity.runners.result import Key
-from parity.runners.runner import Runner
-from parity.runners.spread import is_unchanged
+from parity.sides.example import Example, real_part
+from parity.sides.inputs import private_inputs
+from parity.sides.request import Request, call_once
+from parity.sides.result import Key
+from parity.sides.runner import Runner
+from parity.sides.spread import is_unchanged
 
 
 def movement(

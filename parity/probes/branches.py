@@ -16,8 +16,8 @@ from parity.comparison.trial import NotApplicable, Reached, Trial
 from parity.core.errors import SideError
 from parity.probes.structure import with_structure_of
 from parity.probes.values import is_unbounded, with_data
-from parity.runners.devices import generator
-from parity.runners.torch.branches import BESIDE, Branch, Taken, branches_taken
+from parity.sides.devices import generator
+from parity.sides.torch.branches import BESIDE, Branch, Taken, branches_taken
 
 _Side = tuple[Branch, str]
 _MOST_TRIALS = 3

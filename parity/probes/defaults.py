@@ -11,11 +11,11 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.report.base import Verdict
 from parity.report.schema import Finding
-from parity.runners.devices import generator
-from parity.runners.torch.arguments import is_mask
-from parity.runners.torch.submodules import derived_constants
-from parity.runners.torch.weights.inference import is_constant
-from parity.runners.torch.weights.mapping import is_learnt
+from parity.sides.devices import generator
+from parity.sides.torch.arguments import is_mask
+from parity.sides.torch.submodules import derived_constants
+from parity.sides.torch.weights.inference import is_constant
+from parity.sides.torch.weights.mapping import is_learnt
 
 
 def _drawn(name: str, tensor: Tensor, seed: int) -> Tensor:

@@ -14,9 +14,9 @@ from parity.probes.behaviour import finding, movement, outputs_of
 from parity.probes.integers import other_inputs
 from parity.probes.routines import disturbance, routines, trained_weights, trains_weights
 from parity.report.schema import Finding
-from parity.runners.example import Example
-from parity.runners.request import Request, call_once
-from parity.runners.runner import Runner
+from parity.sides.example import Example
+from parity.sides.request import Request, call_once
+from parity.sides.runner import Runner
 
 DEPENDS = "it depends on earlier calls"
 # Calls are added until the case has made this many passes, which keeps a default job's cost.

@@ -14,7 +14,7 @@ from parity.comparison.trial import NotApplicable
 from parity.probes.behaviour import finding, movement, outputs_of
 from parity.probes.values import is_unbounded, other_values, scaled, with_data
 from parity.report.schema import Finding
-from parity.runners.spread import changed_elements
+from parity.sides.spread import changed_elements
 
 # Larger, and an algorithm that is sound but spreads its rounding error, such as a convolution by
 # FFT, would move the other outputs past the precision limit.

@@ -26,10 +26,10 @@ from parity.probes.integer_kinds import (
 from parity.probes.masks import with_empty_row
 from parity.probes.validity import keep_order_of_lengths
 from parity.probes.values import other_values
-from parity.runners.example import Example
-from parity.runners.request import Request
-from parity.runners.spread import is_unchanged
-from parity.runners.torch.usage import Usage, watch
+from parity.sides.example import Example
+from parity.sides.request import Request
+from parity.sides.spread import is_unchanged
+from parity.sides.torch.usage import Usage, watch
 
 # bfloat16 holds every integer up to 256, and float16 up to 2048. float16 and int16 end by 65536.
 _POSITIONS, _EXACT_IN_BFLOAT16 = (4095, 70001), 256

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from parity.comparison.padding import padding_value
 from parity.judge.masks import mask_fill
-from parity.runners.example import Example
+from parity.sides.example import Example
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from parity.probes import redrawn
 from parity.probes.behaviour import outputs_of
 from parity.probes.mask_reading import Mask, read_masks
 from parity.probes.sizes.search import past_a_block
-from parity.runners.devices import generator
-from parity.runners.example import Example
-from parity.runners.spread import changed_elements
+from parity.sides.devices import generator
+from parity.sides.example import Example
+from parity.sides.spread import changed_elements
 
 
 def _positions(mask: Mask) -> Tensor:

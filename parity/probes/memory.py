@@ -10,7 +10,7 @@ from torch import Tensor
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Trial
-from parity.runners.inputs import transposed, with_gaps
+from parity.sides.inputs import transposed, with_gaps
 
 # The first offset that a signed 32-bit integer cannot hold.
 _INT32 = 2**31

@@ -20,15 +20,15 @@ from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.core.errors import SideError, SpecError, shown, unknown_name
 from parity.probes.sizes.parameters import example_with, shrunk
 from parity.report.schema import Gap
-from parity.runners import tree
-from parity.runners.example import Example
-from parity.runners.instructions import profiled
-from parity.runners.request import Request, call_once
-from parity.runners.runner import Runner
-from parity.runners.spread import is_unchanged
-from parity.runners.torch.copying import Function
-from parity.runners.torch.internals import before_compiling
-from parity.runners.torch.signatures import parameters_of
+from parity.sides import tree
+from parity.sides.example import Example
+from parity.sides.instructions import profiled
+from parity.sides.request import Request, call_once
+from parity.sides.runner import Runner
+from parity.sides.spread import is_unchanged
+from parity.sides.torch.copying import Function
+from parity.sides.torch.internals import before_compiling
+from parity.sides.torch.signatures import parameters_of
 
 # With more combinations than this, each listed value is tried beside the others' defaults only.
 _MOST_COMBINATIONS = 32

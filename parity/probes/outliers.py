@@ -14,7 +14,7 @@ from parity.judge.statistics import measure
 from parity.probes.behaviour import finding, outputs_of
 from parity.probes.values import activation_inputs, with_data
 from parity.report.schema import Finding
-from parity.runners.spread import is_unchanged
+from parity.sides.spread import is_unchanged
 
 # Sun et al., "Massive Activations in Large Language Models", found from 1,000 to over 10,000.
 _OUTLIER = 1024.0

@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from parity.comparison.pair import Pair
 from parity.comparison.trial import Trial
-from parity.runners.request import Request
-from parity.runners.torch.internals import DispatchMode
+from parity.sides.request import Request
+from parity.sides.torch.internals import DispatchMode
 
 _FUSED_NORMS = {"native_layer_norm", "native_group_norm", "linalg_vector_norm", "var", "var_mean"}
 _BATCH_NORMS = {"native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm"}

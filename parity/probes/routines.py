@@ -18,10 +18,10 @@ from parity.judge.statistics import measure, ratio
 from parity.judge.thresholds import TWO_CALLS_SHARE, TWO_CALLS_UNITS
 from parity.probes.integers import integers
 from parity.probes.values import other_values
-from parity.runners import tree
-from parity.runners.example import Example
-from parity.runners.inputs import private_inputs
-from parity.runners.torch.copying import holds_a_graph
+from parity.sides import tree
+from parity.sides.example import Example
+from parity.sides.inputs import private_inputs
+from parity.sides.torch.copying import holds_a_graph
 
 
 def trains_weights(pair: Pair) -> bool:

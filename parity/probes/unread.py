@@ -10,7 +10,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.probes.behaviour import outputs_of
 from parity.probes.validity import read_as_given
-from parity.runners.spread import is_unchanged
+from parity.sides.spread import is_unchanged
 
 _CACHE = re.compile(r"cache|buffer|pool|pages|blocks", re.IGNORECASE)
 # In each format of one byte that has a NaN, but for the `fnuz` ones, which have it at 128.

@@ -10,8 +10,8 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable
 from parity.core.errors import SideError
 from parity.probes.integer_kinds import integer_kinds
-from parity.runners.example import Example
-from parity.runners.torch.reading import elements_read
+from parity.sides.example import Example
+from parity.sides.torch.reading import elements_read
 
 # The twins of the inputs take eight bytes for each element, in each operator that moves them.
 _MOST_ELEMENTS = 2**24

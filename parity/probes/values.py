@@ -12,8 +12,8 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.judge.statistics import identical, size_of
 from parity.probes.structure import with_structure_of
-from parity.runners.devices import generator
-from parity.runners.example import Example
+from parity.sides.devices import generator
+from parity.sides.example import Example
 
 # An epsilon of 1e-5 against 1e-12 moves a norm by 5e-6 at unit variance, and by 2% at this one.
 _SMALL = 2.0**-6

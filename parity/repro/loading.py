@@ -19,10 +19,10 @@ from parity.diagnosis.accepted_cause import with_accepted_causes
 from parity.diagnosis.diagnoser import Diagnoser
 from parity.report.assembly import assemble, resolved
 from parity.report.schema import Report
-from parity.runners.environment import describe_environment
-from parity.runners.example import Example
-from parity.runners.isolation import isolated
-from parity.runners.torch.copying import as_module
+from parity.sides.environment import describe_environment
+from parity.sides.example import Example
+from parity.sides.isolation import isolated
+from parity.sides.torch.copying import as_module
 from parity.spec.cases import Case, expand
 from parity.spec.loading import load_specs
 

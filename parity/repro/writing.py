@@ -31,9 +31,9 @@ from parity.report.assembly import assemble, resolved
 from parity.report.schema import CaseReport, Report, Verdict
 from parity.repro import loading
 from parity.repro.sources import gather
-from parity.runners.environment import describe_environment
-from parity.runners.example import Example
-from parity.runners.isolation import isolated
+from parity.sides.environment import describe_environment
+from parity.sides.example import Example
+from parity.sides.isolation import isolated
 from parity.spec.cases import expand
 from parity.spec.schema import Spec
 

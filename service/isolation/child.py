@@ -131,12 +131,12 @@ def _run(request: dict[str, Any], send: Callable[[str, str], None]) -> None:
         send(*_encode(event))
 
     if not request["specs"]:
-        from parity.runners.environment import describe_environment
+        from parity.sides.environment import describe_environment
 
         listener(describe_environment())
         return
     from parity.engine import run_specs
-    from parity.runners import devices, memory
+    from parity.sides import devices, memory
 
     memory.supervised_limit, devices.slot = request["memory"], request["slot"]
     if request["threads"]:

@@ -26,7 +26,7 @@ def main(processes: str, disk: str, role: str, *arguments: str) -> None:
     if role == "test":
         sys.exit(_weakness(arguments))
     if role == "candidate":
-        from parity.runners.process.host import serve
+        from parity.sides.process.host import serve
 
         serve(Connection(int(arguments[0])))
         return
@@ -34,7 +34,7 @@ def main(processes: str, disk: str, role: str, *arguments: str) -> None:
 
     channel, request, *candidate = map(int, arguments)
     if candidate:
-        from parity.runners.process import peer
+        from parity.sides.process import peer
 
         os.set_inheritable(candidate[0], False)
         peer.provided = Connection(candidate[0])

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize(
     "files",
     [
-        "device/on_device/habits.py engine/runners/test_conformance.py engine/runners/test_cuda.py",
+        "device/on_device/habits.py engine/sides/test_conformance.py engine/sides/test_cuda.py",
         "device/on_device/verdicts.py",
     ],
     ids=["runners", "verdicts"],

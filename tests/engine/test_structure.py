@@ -20,7 +20,7 @@ def files_with(pattern):
 
 
 def test_private_torch_interfaces_are_used_in_one_file():
-    assert files_with(r"\btorch(\.\w+)*\._(?!_)") == {"parity/runners/torch/internals.py"}
+    assert files_with(r"\btorch(\.\w+)*\._(?!_)") == {"parity/sides/torch/internals.py"}
 
 
 def test_no_code_outside_a_models_or_candidates_folder_tests_its_name():

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from parity.candidates.building import put_tensors, take_tensors, wrap_forward
-from parity.runners.torch.context import Context
+from parity.sides.torch.context import Context
 
 
 def build(module: nn.Module, context: Context) -> nn.Module:

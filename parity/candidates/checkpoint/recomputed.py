@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from parity.candidates.building import put_tensors, take_tensors, wrap_forward
 from parity.core.errors import SpecError, unknown_name
-from parity.runners.torch.context import Context
+from parity.sides.torch.context import Context
 
 
 def build(module: nn.Module, context: Context) -> nn.Module:

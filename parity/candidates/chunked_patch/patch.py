@@ -12,7 +12,7 @@ from torch import nn
 from parity.models.attention import transformers_sdpa
 from parity.models.sdpa.chunked import chunked_attention
 from parity.models.sdpa.settings import BLOCK
-from parity.runners.torch.context import Context
+from parity.sides.torch.context import Context
 
 
 @contextmanager

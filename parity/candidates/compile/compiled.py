@@ -10,9 +10,9 @@ from torch import nn
 
 from parity.candidates.building import kept_for, wrap_forward
 from parity.core.errors import SpecError, unknown_name
-from parity.runners.torch.compiler_cache import use_persistent_cache
-from parity.runners.torch.context import Context
-from parity.runners.torch.internals import always_compiled
+from parity.sides.torch.compiler_cache import use_persistent_cache
+from parity.sides.torch.context import Context
+from parity.sides.torch.internals import always_compiled
 
 _serial = itertools.count()
 

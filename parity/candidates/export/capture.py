@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from parity.candidates.building import put_tensors, take_tensors
 from parity.core.errors import Refusal
-from parity.runners import tree
-from parity.runners.torch.internals import tensor_registers, without_modes
+from parity.sides import tree
+from parity.sides.torch.internals import tensor_registers, without_modes
 
 _CONSTANTS = (int, float, str, torch.dtype, type(None))
 

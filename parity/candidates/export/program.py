@@ -7,8 +7,8 @@ from torch import nn
 
 from parity.candidates.building import kept_for, put_tensors
 from parity.candidates.export.capture import FlatCall, exporting
-from parity.runners.torch.context import Context
-from parity.runners.torch.internals import exporting_ones_as_dynamic
+from parity.sides.torch.context import Context
+from parity.sides.torch.internals import exporting_ones_as_dynamic
 
 
 class Exported(nn.Module):

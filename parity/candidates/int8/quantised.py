@@ -7,7 +7,7 @@ from torch import nn
 
 from parity.candidates.building import require
 from parity.core.errors import Refusal, SpecError, unknown_name
-from parity.runners.torch.context import Context
+from parity.sides.torch.context import Context
 
 
 def build(module: nn.Module, context: Context) -> nn.Module:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parity.candidates.building import Slot, put_tensors
 from parity.core.errors import Refusal
-from parity.runners import tree
+from parity.sides import tree
 
 
 def feed(wanted: Sequence[str], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

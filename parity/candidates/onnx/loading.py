@@ -14,14 +14,14 @@ from parity.candidates.building import kept_for, put_tensors, require, take_tens
 from parity.candidates.export.capture import FlatCall, without_objects
 from parity.candidates.onnx import foreign
 from parity.core.errors import Refusal
-from parity.runners.example import Example
-from parity.runners.onnx.runner import OnnxRunner
-from parity.runners.request import Weights
-from parity.runners.torch.built import BuiltRunner
-from parity.runners.torch.context import Context
+from parity.sides.example import Example
+from parity.sides.onnx.runner import OnnxRunner
+from parity.sides.request import Weights
+from parity.sides.torch.built import BuiltRunner
+from parity.sides.torch.context import Context
 
 if TYPE_CHECKING:
-    from parity.runners.onnx.session import Session
+    from parity.sides.onnx.session import Session
 
 
 class _Folder:
@@ -90,7 +90,7 @@ def _from_file(module: nn.Module, context: Context) -> Callable[..., Any]:
 
 def _open(path: Path, module: nn.Module, context: Context, folder: _Folder) -> "Session":
     from parity.candidates.onnx.graphs import fuse
-    from parity.runners.onnx.session import Session
+    from parity.sides.onnx.session import Session
 
     if not context.options.optimize:
         return Session(path, context.device, None, folder)

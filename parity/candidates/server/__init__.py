@@ -40,7 +40,7 @@ ENTRIES = (
     Implementation(
         name="server",
         summary="An inference server, such as vLLM, SGLang or llama.cpp, by its log-probabilities.",
-        runner="parity.runners.server.runner:make_runner",
+        runner="parity.sides.server.runner:make_runner",
         options=Options,
         models=("hf",),
         backward=False,

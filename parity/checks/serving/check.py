@@ -15,8 +15,8 @@ from parity.core.errors import Refusal, SideError, SpecError, describe
 from parity.report.base import Verdict
 from parity.report.diagnosis import Diagnosis
 from parity.report.schema import ProbeResult
-from parity.runners.server.client import Rejected
-from parity.runners.server.runner import NotANumber, ServerRunner
+from parity.sides.server.client import Rejected
+from parity.sides.server.runner import NotANumber, ServerRunner
 
 
 def check(pair: Pair) -> Outcome:

@@ -22,11 +22,11 @@ from parity.judge.budget import judge_budget
 from parity.judge.sample import Sample
 from parity.report.diagnosis import Prediction, TokenAgreement
 from parity.report.tensors import TensorRow
-from parity.runners.example import Example
-from parity.runners.request import Request
-from parity.runners.result import Key, Result
-from parity.runners.runner import Abilities, Runner
-from parity.runners.server.replies import Completion
+from parity.sides.example import Example
+from parity.sides.request import Request
+from parity.sides.result import Key, Result
+from parity.sides.runner import Abilities, Runner
+from parity.sides.server.replies import Completion
 
 NAME = "log-probabilities"
 _AXES = ("position", "token")

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from parity.core.errors import SideError
-from parity.runners.devices import generator
-from parity.runners.server.client import Rejected
-from parity.runners.server.replies import Completion
-from parity.runners.server.runner import ServerRunner
+from parity.sides.devices import generator
+from parity.sides.server.client import Rejected
+from parity.sides.server.replies import Completion
+from parity.sides.server.runner import ServerRunner
 
 # But for a quick check, more than one page of a paged cache, which commonly holds 16 tokens.
 _NEW = {"quick": 5, "normal": 24, "thorough": 72}

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from parity.core.errors import shown
 from parity.report.figures import plural
-from parity.runners.server.replies import Completion
-from parity.runners.server.runner import ServerRunner
+from parity.sides.server.replies import Completion
+from parity.sides.server.runner import ServerRunner
 
 # Where tokenizers that were converted tend to differ.
 _AWKWARD = (

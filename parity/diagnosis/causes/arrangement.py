@@ -11,8 +11,8 @@ from torch import Tensor
 
 from parity.diagnosis.causes.experiments import UNALTERED, Experiments, Hypothesis
 from parity.diagnosis.causes.operations import INPUT, OUTPUT, Alteration, Op
-from parity.runners import tree
-from parity.runners.torch.calls import Invocation, with_outputs
+from parity.sides import tree
+from parity.sides.torch.calls import Invocation, with_outputs
 
 _CHUNKS = [2**power for power in range(12, 1, -1)]
 

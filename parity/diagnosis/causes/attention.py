@@ -17,7 +17,7 @@ from parity.diagnosis.causes.experiments import Experiments, Hypothesis, Site
 from parity.diagnosis.causes.fitting import factor_text, fit
 from parity.diagnosis.causes.operations import Alteration, Op
 from parity.judge.thresholds import MASKED
-from parity.runners.torch.internals import SAFE_SOFTMAX
+from parity.sides.torch.internals import SAFE_SOFTMAX
 
 # Far above any score, and leaves a float64 score exact to 1e-10.
 _STEP = 2.0**20

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.operations import OUTPUT, Alteration, Op
-from parity.runners.torch.calls import MAIN
+from parity.sides.torch.calls import MAIN
 
 _BLOCKS = [2**power for power in range(12, 1, -1)]
 _REDUCTIONS = {"sum", "mean", "var", "std", "amax", "amin", "logsumexp"}

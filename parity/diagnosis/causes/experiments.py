@@ -24,12 +24,12 @@ from parity.diagnosis.run_log import Values, record
 from parity.diagnosis.sketch import Sketch, sketch
 from parity.judge.dtypes import rounding_unit
 from parity.judge.statistics import Distance
-from parity.runners import tree
-from parity.runners.request import ModuleCall, Request
-from parity.runners.result import Key, Result
-from parity.runners.torch.calls import MAIN, ROOT, Invocation, layer_pattern
-from parity.runners.torch.instance import Instance
-from parity.runners.torch.internals import without_dispatch
+from parity.sides import tree
+from parity.sides.request import ModuleCall, Request
+from parity.sides.result import Key, Result
+from parity.sides.torch.calls import MAIN, ROOT, Invocation, layer_pattern
+from parity.sides.torch.instance import Instance
+from parity.sides.torch.internals import without_dispatch
 
 # What may be left of the gap. Near misses leave far more: an output scaled in the place of an
 # epsilon leaves a tenth. Through rounding, less can be asked.

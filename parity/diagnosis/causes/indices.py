@@ -12,7 +12,7 @@ from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.operations import DISCRETE_INPUT, INPUT, Alteration, Op
 from parity.judge.thresholds import MASKED
 from parity.probes.mask_reading import Mask, read_masks
-from parity.runners.example import Example
+from parity.sides.example import Example
 
 _WRITES: dict[str, Callable[..., Tensor]] = {
     "index_add": torch.index_copy,

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from parity.diagnosis.failure import Failure
 from parity.judge.statistics import identical
-from parity.runners.example import Example
-from parity.runners.inputs import private_inputs
-from parity.runners.narrow_floats import decoded
-from parity.runners.request import Request
-from parity.runners.spread import is_unchanged
-from parity.runners.torch.memory_guard import NEW_TENSORS
+from parity.sides.example import Example
+from parity.sides.inputs import private_inputs
+from parity.sides.narrow_floats import decoded
+from parity.sides.request import Request
+from parity.sides.spread import is_unchanged
+from parity.sides.torch.memory_guard import NEW_TENSORS
 from parity.spec.contract import UPSTREAM
 
 # What is left of a gap that is gone is rounding, as for any cause that is read through it.

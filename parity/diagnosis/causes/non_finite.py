@@ -13,8 +13,8 @@ from parity.core.errors import SideError
 from parity.diagnosis.causes.operations import Alteration, Op, altered
 from parity.diagnosis.failure import Failure
 from parity.judge.thresholds import MASKED
-from parity.runners.request import ModuleCall
-from parity.runners.result import Result
+from parity.sides.request import ModuleCall
+from parity.sides.result import Result
 
 # A number up to this, that is added or is a lower bound, is there to keep a divisor off zero.
 _LARGEST_FLOOR = 1e-2

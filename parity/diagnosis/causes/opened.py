@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parity.runners.torch.internals import SAFE_SOFTMAX
+from parity.sides.torch.internals import SAFE_SOFTMAX
 
 
 def _attention(

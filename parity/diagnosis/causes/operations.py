@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from parity.diagnosis.causes.opened import ATTENTION, FORMULAS
-from parity.runners import tree
-from parity.runners.request import ModuleCall
-from parity.runners.torch.calls import Invocation, intercepted, with_outputs
-from parity.runners.torch.indices import checking_indices
+from parity.sides import tree
+from parity.sides.request import ModuleCall
+from parity.sides.torch.calls import Invocation, intercepted, with_outputs
+from parity.sides.torch.indices import checking_indices
 
 #: The names of the two operations that stand for a module's boundary.
 INPUT, OUTPUT = "input", "output"

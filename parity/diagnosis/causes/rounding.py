@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.operations import CASTS, DISCRETE_INPUT, INPUT, OUTPUT, Alteration, Op
 from parity.judge.dtypes import dtype_name, rounding_unit
-from parity.runners.example import cast
-from parity.runners.torch.tf32 import as_tf32
+from parity.sides.example import cast
+from parity.sides.torch.tf32 import as_tf32
 
 _PRODUCTS = ("linear", "matmul", "bmm", "mm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d")
 Round = Callable[[Any], Any]

@@ -24,9 +24,9 @@ from parity.diagnosis.compiled import ran_compiled
 from parity.diagnosis.failure import Failure
 from parity.diagnosis.location import Location
 from parity.probes.integers import other_inputs
-from parity.runners.example import Example
-from parity.runners.request import ModuleCall
-from parity.runners.torch.calls import ROOT, layer_pattern
+from parity.sides.example import Example
+from parity.sides.request import ModuleCall
+from parity.sides.torch.calls import ROOT, layer_pattern
 
 # Two predictions this near, as a share of the gap, are the same: fitted values have 3 to 7 digits.
 _ALIKE = 1e-3

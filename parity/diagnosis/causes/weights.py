@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from parity.diagnosis.causes.experiments import Experiments, Hypothesis
 from parity.diagnosis.causes.fitting import factor_text, fit
 from parity.diagnosis.causes.operations import OUTPUT, Alteration, Op
-from parity.runners.torch.calls import MAIN, layer_pattern
-from parity.runners.torch.weights.inference import is_constant
+from parity.sides.torch.calls import MAIN, layer_pattern
+from parity.sides.torch.weights.inference import is_constant
 
 # Kinds of weight that are tried, and pairs of them: a transformer layer has up to 16 and 20.
 _WEIGHTS, _PAIRS = 32, 64

@@ -14,8 +14,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from parity.diagnosis.failure import Failure
 from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.report.base import Verdict
-from parity.runners.result import Key
-from parity.runners.torch.internals import CAST, DispatchMode, version
+from parity.sides.result import Key
+from parity.sides.torch.internals import CAST, DispatchMode, version
 
 
 class _Widening(DispatchMode):

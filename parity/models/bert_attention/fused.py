@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from parity.models.attention import attend, split_heads
-from parity.runners.torch.context import Context
-from parity.runners.torch.weights.links import joined
+from parity.sides.torch.context import Context
+from parity.sides.torch.weights.links import joined
 
 _PARTS = ("query", "key", "value")
 

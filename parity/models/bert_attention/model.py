@@ -15,8 +15,8 @@ from parity.models.attention import output_only
 from parity.models.bert_attention.settings import Config, Inputs
 from parity.models.pretrained import notes_on_config, side_config
 from parity.models.tokens import TextModel, additive, draw_real, draw_tokens
-from parity.runners.example import Example
-from parity.runners.torch.context import Context
+from parity.sides.example import Example
+from parity.sides.torch.context import Context
 from parity.spec.cases import Case
 
 _AXES = ("batch", "position", "feature")

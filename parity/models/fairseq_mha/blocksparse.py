@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from parity.models.fairseq_mha.fused import FusedAttention
 from parity.models.fairseq_mha.masks import block_layout
 from parity.models.fairseq_mha.plain import MultiheadAttention
-from parity.runners.torch.context import Context
+from parity.sides.torch.context import Context
 
 
 class BlockSparseAttention(FusedAttention):

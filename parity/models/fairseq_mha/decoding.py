@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from parity.core.errors import Refusal
-from parity.runners.example import Example
+from parity.sides.example import Example
 
 
 def causal_mask(query: Tensor, first: int = 0) -> Tensor:

@@ -14,8 +14,8 @@ from parity.models.fairseq_mha.cache import CachedAttention, IncrementalState
 from parity.models.fairseq_mha.masks import convert_mask, outside_layout
 from parity.models.fairseq_mha.plain import MultiheadAttention
 from parity.models.fairseq_mha.pruning import gathered, kept_ranges
-from parity.runners.torch.context import Context
-from parity.runners.torch.weights.links import Link
+from parity.sides.torch.context import Context
+from parity.sides.torch.weights.links import Link
 
 
 class FusedAttention(CachedAttention):

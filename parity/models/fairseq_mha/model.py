@@ -16,7 +16,7 @@ from parity.models.fairseq_mha.masks import block_layout
 from parity.models.fairseq_mha.plain import MultiheadAttention
 from parity.models.fairseq_mha.settings import Config, Inputs
 from parity.models.tokens import additive, draw_real
-from parity.runners.example import Example
+from parity.sides.example import Example
 from parity.spec.cases import Case
 from parity.spec.resolve import resolve_config
 

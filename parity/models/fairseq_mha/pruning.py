@@ -1,7 +1,7 @@
 """Which parts of the plain module's weights a pruned implementation holds."""
 
 from parity.models.fairseq_mha.plain import MultiheadAttention
-from parity.runners.torch.weights.links import Link, Piece
+from parity.sides.torch.weights.links import Link, Piece
 
 
 def kept_ranges(plain: MultiheadAttention) -> list[tuple[int, int]]:

@@ -13,7 +13,7 @@ from parity.core.errors import Refusal
 from parity.models.fairseq_mha import install
 from parity.models.fairseq_mha.plain import MultiheadAttention
 from parity.models.fairseq_mha.pruning import gathered, kept_ranges
-from parity.runners.torch.context import Context
+from parity.sides.torch.context import Context
 
 _KEYS_NOT_IN_FAIRSEQ = {"keep_heads", "layout", "block_size"}
 

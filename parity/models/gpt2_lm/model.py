@@ -22,7 +22,7 @@ from parity.models.tokens import (
     ignore_prompts,
     next_token_labels,
 )
-from parity.runners.example import Example
+from parity.sides.example import Example
 from parity.spec.cases import Case
 
 # This argument was renamed within transformers 5. A model silently ignores the wrong name.

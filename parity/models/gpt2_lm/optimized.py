@@ -14,7 +14,7 @@ from parity.models.gpt2_lm.model import CACHE
 from parity.models.gpt2_lm.pieces import SplitEmbedding, SplitHead
 from parity.models.gpt2_lm.settings import OptimizedOptions
 from parity.models.gpt2_lm.sliced_loss import sliced_loss
-from parity.runners.torch.context import Context
+from parity.sides.torch.context import Context
 
 
 class OptimizedAttention(nn.Module):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from parity.runners.torch.weights.links import Link, Piece
+from parity.sides.torch.weights.links import Link, Piece
 
 
 class SplitEmbedding(nn.Module):

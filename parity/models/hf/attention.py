@@ -11,9 +11,9 @@ from transformers import utils as installed
 
 from parity.core.errors import Refusal, describe
 from parity.core.user_code import load_function
-from parity.runners.torch.compiler_cache import use_persistent_cache
-from parity.runners.torch.context import Context
-from parity.runners.torch.internals import without_modes
+from parity.sides.torch.compiler_cache import use_persistent_cache
+from parity.sides.torch.context import Context
+from parity.sides.torch.internals import without_modes
 
 _INSTEAD = "try compile or export, or candidate: eager with checks: [decode] to test its cache"
 

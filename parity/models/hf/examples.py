@@ -20,7 +20,7 @@ from parity.models.tokens import (
     ignore_prompts,
     next_token_labels,
 )
-from parity.runners.example import Example
+from parity.sides.example import Example
 
 _TOKENS = ("batch", "position")
 _OUTPUTS = (

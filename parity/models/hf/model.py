@@ -16,7 +16,7 @@ from parity.models.hf.examples import Examples
 from parity.models.hf.settings import Inputs
 from parity.models.pretrained import quiet
 from parity.models.tokens import TextModel
-from parity.runners.example import Example
+from parity.sides.example import Example
 from parity.spec.cases import Case
 
 

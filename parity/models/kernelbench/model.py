@@ -12,14 +12,14 @@ from torch import nn
 from parity.comparison.model import Model
 from parity.core.errors import SpecError, unknown_name
 from parity.core.user_code import load_file, load_function
-from parity.runners.devices import seed_generators
-from parity.runners.example import Example
-from parity.runners.isolation import switched
-from parity.runners.runner import Runner, running
-from parity.runners.torch.arguments import example_of
-from parity.runners.torch.patches import captured, patched
-from parity.runners.torch.runner import ModuleRunner
-from parity.runners.torch.weights.mapping import establish
+from parity.sides.devices import seed_generators
+from parity.sides.example import Example
+from parity.sides.isolation import switched
+from parity.sides.runner import Runner, running
+from parity.sides.torch.arguments import example_of
+from parity.sides.torch.patches import captured, patched
+from parity.sides.torch.runner import ModuleRunner
+from parity.sides.torch.weights.mapping import establish
 from parity.spec.schema import KernelBenchModel
 
 _FIELD = "model.kernelbench"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from parity.core.errors import Refusal
 from parity.models.overlapped_io.settings import Schedule
-from parity.runners import tree
+from parity.sides import tree
 
 #: The model's positional arguments for one micro-batch. Tensors may be nested in them.
 MicroBatch = tuple[Any, ...]

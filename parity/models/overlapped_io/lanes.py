@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from parity.models.overlapped_io.executor import HOST
-from parity.runners.memory import shares_host_memory
+from parity.sides.memory import shares_host_memory
 
 
 class Lane:

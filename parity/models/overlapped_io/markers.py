@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from parity.core.errors import Refusal, unknown_name
 from parity.models.overlapped_io.settings import Overlap
-from parity.runners import tree
+from parity.sides import tree
 
 Nested = TypeVar("Nested")
 # These operations read a tensor's values but return no tensor.

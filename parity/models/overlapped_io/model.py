@@ -14,9 +14,9 @@ from parity.models.overlapped_io.executor import HOST, Executor
 from parity.models.overlapped_io.markers import overlap_input, overlap_output
 from parity.models.overlapped_io.overlapped import OverlappedExecutor
 from parity.models.overlapped_io.settings import Config, Inputs, Schedule
-from parity.runners import tree
-from parity.runners.example import Example
-from parity.runners.torch.context import Context
+from parity.sides import tree
+from parity.sides.example import Example
+from parity.sides.torch.context import Context
 from parity.spec.resolve import resolve_config
 
 

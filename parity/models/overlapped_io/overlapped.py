@@ -15,7 +15,7 @@ from parity.models.overlapped_io import markers
 from parity.models.overlapped_io.executor import HOST, Executor, MicroBatch, Transfers
 from parity.models.overlapped_io.lanes import Lane
 from parity.models.overlapped_io.settings import Schedule
-from parity.runners import tree
+from parity.sides import tree
 
 
 class OverlappedTransfers(Transfers):

@@ -11,11 +11,11 @@ from parity.comparison.inputs_function import InputsFunction, is_inputs_function
 from parity.comparison.model import Model
 from parity.core.errors import Refusal, SpecError
 from parity.core.user_code import load_function
-from parity.runners.example import Example
-from parity.runners.torch.arguments import example_of
-from parity.runners.torch.context import Context
-from parity.runners.torch.copying import as_module
-from parity.runners.torch.patches import Patches, apply, captured
+from parity.sides.example import Example
+from parity.sides.torch.arguments import example_of
+from parity.sides.torch.context import Context
+from parity.sides.torch.copying import as_module
+from parity.sides.torch.patches import Patches, apply, captured
 from parity.spec.schema import PythonModel as PythonModelSpec
 
 _PATCHES: dict[Callable[..., Any], Patches] = {}

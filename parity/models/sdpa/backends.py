@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parity.core.errors import Refusal
-from parity.runners.torch.context import Context
+from parity.sides.torch.context import Context
 
 
 class Attention(nn.Module):

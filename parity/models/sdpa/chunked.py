@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from parity.models.attention import wide
 from parity.models.sdpa.backends import Attention
 from parity.models.sdpa.settings import BLOCK
-from parity.runners.torch.context import Context
+from parity.sides.torch.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)

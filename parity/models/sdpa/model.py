@@ -11,7 +11,7 @@ from parity.comparison.model import Model
 from parity.models.sdpa.backends import Attention, math_attention
 from parity.models.sdpa.settings import Inputs
 from parity.models.tokens import additive, draw_real
-from parity.runners.example import Example
+from parity.sides.example import Example
 
 _NAMES = ("query", "key", "value")
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from parity.comparison.pair import Pair
 from parity.core.errors import SideError
-from parity.runners.example import Example
-from parity.runners.instructions import profiled
-from parity.runners.request import Request, call_once
-from parity.runners.runner import Runner
-from parity.runners.torch.usage import Usage
+from parity.sides.example import Example
+from parity.sides.instructions import profiled
+from parity.sides.request import Request, call_once
+from parity.sides.runner import Runner
+from parity.sides.torch.usage import Usage
 
 # One operator costs Python about as much as this many elements cost it.
 _OPERATOR_COST = 4096

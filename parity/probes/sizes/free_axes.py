@@ -17,9 +17,9 @@ from parity.judge.statistics import size_of
 from parity.probes.integer_kinds import integer_kinds
 from parity.probes.sizes.resizing import Place, resized
 from parity.probes.validity import check_valid
-from parity.runners.example import Example
-from parity.runners.torch.copying import distinct
-from parity.runners.torch.usage import Usage, call_with_constants, watch
+from parity.sides.example import Example
+from parity.sides.torch.copying import distinct
+from parity.sides.torch.usage import Usage, call_with_constants, watch
 
 #: What a size may have to be a multiple of: for pairs, heads, patches, and a kernel's blocks.
 STEPS = (1, 2, 4, 8, 16, 32, 64, 128)

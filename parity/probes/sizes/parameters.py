@@ -14,8 +14,8 @@ from parity.core.errors import SideError
 from parity.probes.sizes.cost import Measured, calls_as_given, is_affordable, python_calls
 from parity.probes.sizes.free_axes import STEPS, odd_multiple
 from parity.probes.sizes.rules import LONG, MORE, PAST_A_BLOCK, rule_for
-from parity.runners.example import Example
-from parity.runners.torch.usage import watch
+from parity.sides.example import Example
+from parity.sides.torch.usage import watch
 
 _Fails = Callable[[Change], bool]
 

@@ -11,9 +11,9 @@ from parity.comparison.trial import NotApplicable
 from parity.probes.integer_kinds import Kind, integer_kinds, must_not_repeat, with_integers
 from parity.probes.mask_reading import Mask, read_masks
 from parity.probes.structure import with_structure_of
-from parity.runners.devices import generator
-from parity.runners.example import Example
-from parity.runners.torch.usage import Usage
+from parity.sides.devices import generator
+from parity.sides.example import Example
+from parity.sides.torch.usage import Usage
 
 # A smaller Python integer that equals a size is more likely to name an axis, or to be a top-k.
 _LEAST_SIZE_ARGUMENT = 8

@@ -22,7 +22,7 @@ from parity.probes.sizes.free_axes import (
 from parity.probes.sizes.resizing import Place, resized
 from parity.probes.sizes.rules import LONG, MORE, PAST_A_BLOCK, rule_for
 from parity.probes.validity import check_valid
-from parity.runners.example import Example
+from parity.sides.example import Example
 
 
 def _title(place: Place, example: Example) -> str:

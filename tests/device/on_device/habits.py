@@ -11,9 +11,9 @@ from parity_service.settings import Settings
 from parity_service.worker.machine import make_offer
 
 import parity
-from parity.runners import memory
-from parity.runners.devices import resolve_device
-from parity.runners.environment import describe_environment
+from parity.sides import memory
+from parity.sides.devices import resolve_device
+from parity.sides.environment import describe_environment
 
 DEVICE = torch.device("simulated", 0)
 

@@ -5,7 +5,7 @@ import torch
 
 import parity
 from parity.core.errors import SpecError
-from parity.runners.torch.compiler_cache import use_persistent_cache
+from parity.sides.torch.compiler_cache import use_persistent_cache
 from tests.engine.candidates.specs import subject
 from tests.engine.candidates.subjects import permuted_keys
 from tests.engine.hf.specs import case_of

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import parity
-from parity.runners.narrow_floats import decoded
+from parity.sides.narrow_floats import decoded
 from tests.engine.search.planted import randn
 
 FP8, X = torch.float8_e4m3fn, randn(16, 128).bfloat16()

@@ -2,8 +2,8 @@ import pytest
 
 from parity.comparison import from_modules, memory_plan, pair, sides
 from parity.models import pretrained
-from parity.runners import runner
-from parity.runners.torch.weights import storage
+from parity.sides import runner
+from parity.sides.torch.weights import storage
 
 
 @pytest.fixture(autouse=True)

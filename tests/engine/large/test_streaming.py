@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parity.comparison.from_spec import pair_of_case
-from parity.runners.request import Request
-from parity.runners.runner import Placement
-from parity.runners.torch import slices
-from parity.runners.torch.gradients import condensed
-from parity.runners.torch.half_products import fast_half_products
-from parity.runners.torch.weights import storage
+from parity.sides.request import Request
+from parity.sides.runner import Placement
+from parity.sides.torch import slices
+from parity.sides.torch.gradients import condensed
+from parity.sides.torch.half_products import fast_half_products
+from parity.sides.torch.weights import storage
 from parity.spec.cases import expand
 from parity.spec.loading import load_specs
 from tests.engine.large.candidates import llama

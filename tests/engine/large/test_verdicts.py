@@ -10,8 +10,8 @@ import parity
 from parity.comparison import memory_plan
 from parity.comparison.memory_plan import Demand, plan_memory
 from parity.report import progress
-from parity.runners.example import Example
-from parity.runners.runner import Placement
+from parity.sides.example import Example
+from parity.sides.runner import Placement
 from tests.engine.large.candidates import llama
 from tests.engine.verdict.models import native_code
 

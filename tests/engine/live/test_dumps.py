@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import parity
-from parity.runners import tree
+from parity.sides import tree
 
 IDS = torch.randint(3, 90, (2, 12), generator=torch.Generator().manual_seed(0))
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import parity
 from parity.guard import clean_process
-from parity.runners.ranks import spawned
-from parity.runners.ranks.pairing import shard_links
-from parity.runners.ranks.rank import Share
-from parity.runners.torch.weights.links import pull
+from parity.sides.ranks import spawned
+from parity.sides.ranks.pairing import shard_links
+from parity.sides.ranks.rank import Share
+from parity.sides.torch.weights.links import pull
 
 from . import parallel
 

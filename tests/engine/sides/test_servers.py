@@ -4,7 +4,7 @@ import time
 import pytest
 
 import parity
-from parity.runners.server.replies import completion, parse
+from parity.sides.server.replies import completion, parse
 
 from .mock_server import Mock, save_checkpoint, serving
 

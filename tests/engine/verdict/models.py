@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.field.kernels import Kernel
-from parity.runners.torch.internals import without_modes
+from parity.sides.torch.internals import without_modes
 
 
 @contextmanager

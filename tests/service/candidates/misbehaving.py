@@ -42,7 +42,7 @@ def raises_a_surrogate(module):
 
 
 def show_slot(module):
-    from parity.runners import devices
+    from parity.sides import devices
 
     print("slot", devices.slot)
     return gated(module)
