@@ -89,7 +89,7 @@ def _add(outcome: Outcome, pair: Pair, *, closely: bool = True) -> Scope:
 
 def _judge_as_given(pair: Pair, outcome: Outcome) -> Scope:
     quick = pair.plan.effort == "quick" and pair.plan.scope == "auto" and pair.rule.is_automatic
-    if not quick or (shallow := shallow_pair(pair)) is None:
+    if not quick or (shallow := pair.once(shallow_pair)) is None:
         return _add(outcome, pair)
     scope = _add(outcome, shallow.pair)
     if outcome.failure:
@@ -106,7 +106,7 @@ def _to_probe(pair: Pair, outcome: Outcome, scope: Scope) -> Pair:
     affordable = pair.plan.effort == "thorough" and not pair.reference.is_streamed
     shallow = None
     if not outcome.failed and (scope.postponed or (wanted and not affordable)):
-        shallow = shallow_pair(pair)
+        shallow = pair.once(shallow_pair)
     probed = shallow.pair if shallow else pair
     if scope.postponed and not outcome.failed:
         ask_further_questions(probed, probed.original)

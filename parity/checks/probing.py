@@ -200,9 +200,9 @@ class _Search:
         self.pair.candidate.progress.trial = trial.label
         if self._judge:
             return self._judge(self.pair, trial.of(name))
-        closely = not all(record.probe.gross for record in records)
+        gross = trial.gross or all(record.probe.gross for record in records)
         with self._within_memory(name):
-            return evaluate(self.pair, trial.of(name), closely=closely)
+            return evaluate(self.pair, replace(trial, probe=name, gross=gross))
 
     def _run_alone(self, record: _Record, step: Trial | Change) -> None:
         try:

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from parity.checks.dropout_draws import compare_distributions
 from parity.checks.dropout_mask import check_mask_reuse
@@ -22,37 +21,11 @@ from parity.comparison.runs import Runs
 from parity.core.errors import SideError
 from parity.probes.behaviour import outputs_of
 from parity.report.base import Verdict
-from parity.sides.example import Example
-from parity.sides.runner import Runner
 from parity.sides.spread import is_unchanged
-from parity.sides.torch.internals import DispatchMode, argument_names
+from parity.sides.torch.dropout import dropout_rates
 
 # One likely token may be drawn many times in a row: at a chance of 90%, 32 times once in 30.
 _SEEDS_FOR_TOKENS = 32
-
-
-class DropoutWatcher(DispatchMode):
-    """Records the rate of each dropout, or NaN for one that is made by hand from uniform draws."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.rates: list[float] = []
-        self._uniform: list[Tensor] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        named = dict(zip(argument_names(func), args, strict=False))
-        named |= kwargs or {}
-        name = func.overloadpacket.__name__.rstrip("_")
-        if name == "bernoulli":
-            self.rates.append(1 - named["p"] if isinstance(named.get("p"), float) else math.nan)
-        elif name == "native_dropout" or named.get("dropout_p"):
-            self.rates.append(named.get("dropout_p") or named["p"])
-        elif name in ("rand", "rand_like", "uniform"):
-            self._uniform.append(result)
-        elif name in ("gt", "ge", "lt", "le") and self._uniform:
-            self.rates += [math.nan for t in self._uniform if t.data_ptr() == args[0].data_ptr()]
-        return result
 
 
 def _dropout(pair: Pair, runs: Runs) -> list[float] | None:
@@ -60,7 +33,7 @@ def _dropout(pair: Pair, runs: Runs) -> list[float] | None:
     first = runs.result(False)
     if not first.drew_random:
         return None
-    return runs.runner.call(_rates, pair.example) if _drawn(pair, runs) else None
+    return runs.runner.call(dropout_rates, pair.example) if _drawn(pair, runs) else None
 
 
 def _drawn(pair: Pair, runs: Runs) -> list[str]:
@@ -95,13 +68,6 @@ def _check_sampler(pair: Pair, outcome: Outcome, drawn: list[str]) -> tuple[Pair
     for name in (name for name in drawn if name not in tokens):
         outcome.leave_out(name, "it depends on what was drawn", tensor=True)
     return without_outputs(pair, drawn), len(drawn) < len(outputs) and not outcome.failed
-
-
-def _rates(side: Runner, example: Example) -> list[float]:
-    watcher = DropoutWatcher()
-    with watcher.active():
-        outputs_of(side, example)
-    return watcher.rates
 
 
 def _described(rates: list[float]) -> str:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from parity.comparison import reruns
 from parity.comparison.quantised import Formats, formats_of, quantisation_limits
 from parity.comparison.runs import ReferenceRuns, Runs
 from parity.comparison.wide_precision import WidePrecision
+from parity.comparison.without_oracle import UsualRounding, WithoutOracle
 from parity.core.errors import SideError, describe
 from parity.judge.auto import judge, judge_widened_runs
 from parity.judge.dtypes import dtype_name, rounding_unit
@@ -28,6 +30,7 @@ from parity.judge.thresholds import (
     MISREAD_SHARE,
     QUANTISER_DRAWS,
     REAL_RUN_SHARE,
+    STORED_ROUNDING_RERUNS,
 )
 from parity.report.tensors import TensorRow
 from parity.sides.result import Key, Result
@@ -50,6 +53,9 @@ class EvidenceCollector:
         self._misread: dict[torch.dtype, bool] = {}
         self._lost: dict[bool, tuple[int, dict[Key, Distance]]] = {}
         self._with_casts: dict[bool, Result | None] = {}
+        self._usual = UsualRounding(reference)
+        #: Whether any tensor has been compared with the oracle.
+        self.used_oracle = False
 
     @cached_property
     def quantised(self) -> Formats:
@@ -200,8 +206,28 @@ class EvidenceCollector:
     def scales(self) -> GradientScales:
         return GradientScales(self.reference.oracle(self.candidate.grad).tensors)
 
+    @cached_property
+    def runs_new_code(self) -> bool:
+        """Whether a 16-bit candidate has run Python code here that the original inputs did not."""
+        given = self._as_given() if self._as_given else self
+        ran, before = (each.candidate.result(each.candidate.grad) for each in (self, given))
+        return not set(ran.instructions) <= set(before.instructions)
+
+    @cached_property
+    def _without_oracle(self) -> WithoutOracle | None:
+        if self._as_given is None:
+            return None
+        given, trial = self._as_given(), self.trial
+        ordinary = trial.gross and trial.precision and trial.finite
+        if self.dtype.itemsize <= 2 and (self.runs_new_code or not ordinary):
+            return None
+        return WithoutOracle(self.reference, given._usual, gross=trial.gross)
+
     def judge(self, sample: Sample, grad: bool, scale: float = 1.0) -> TensorRow:
         """The verdict on `sample`, in which the candidate's values are `scale` times its own."""
+        if self._without_oracle and (row := self._without_oracle.passing_row(sample)):
+            return row
+        self.used_oracle = True
         if self.trial.finite:
             return self._judge(judge, sample, grad, scale)
         widened = self._judge(judge_widened_runs, sample, grad, scale)
@@ -232,7 +258,8 @@ class EvidenceCollector:
         elif name == "wide_reruns":
             self._precision_of(grad).add_rerun()
         elif name == "stored_rounding":
-            self._measured[grad][name] = self._stored_rounding(grad)
+            made = self._measured[grad].setdefault(name, [])
+            made.append(self._stored_rounding(grad, len(made)))
         else:
             side = self.reference if name == "reference32" else self.candidate
             self._measured[grad][name] = side.attempt(grad, torch.float32)
@@ -260,11 +287,11 @@ class EvidenceCollector:
             wide_reruns = replace(wide_reruns, error=Distance(math.inf, math.inf))
         # A fault planted in a run that is known to have had float64 needs no reruns.
         known_exact = wide_scale != 1 and not (self.logic_refusal or self.why_logic_is_open)
-        slow = self.reference.runner.is_large
+        slow, stored = self.reference.runner.is_large, measured.get("stored_rounding", [])
         done: dict[Costly, bool] = {
             "reference32": "reference32" in measured,
             "candidate32": "candidate32" in measured,
-            "stored_rounding": "stored_rounding" in measured,
+            "stored_rounding": len(stored) == STORED_ROUNDING_RERUNS,
             "noise32": "noise32" in measured or self.logic_dtype != torch.float32,
             "quantisation": "quantisation" in measured or not self.quantised,
             "noise": not noise.remaining,
@@ -288,8 +315,10 @@ class EvidenceCollector:
             noise=noise.errors.get(key, Distance()),
             noise32=measured.get("noise32", {}).get(key, Distance()),
             unstable=noise.unstable.get(key),
-            stored_rounding=sum(
-                (e.get(key, Distance()) for e in measured.get("stored_rounding", ())), Distance()
+            stored_rounding=reduce(
+                or_,
+                (sum((e.get(key, Distance()) for e in draw), Distance()) for draw in stored),
+                Distance(),
             ),
             wide_reruns=wide_reruns,
         )
@@ -313,7 +342,7 @@ class EvidenceCollector:
             "tables" if wide.in_bfloat16 == ["tables"] else "values", unrounded, rounded
         )
 
-    def _stored_rounding(self, grad: bool) -> list[dict[Key, Distance]]:
+    def _stored_rounding(self, grad: bool, draw: int) -> list[dict[Key, Distance]]:
         weight_map, dtype = self.candidate.runner.weight_map, self.logic_dtype or torch.float32
         # A table that the reference stores rounded, and the candidate computes afresh.
         tables = [
@@ -323,7 +352,7 @@ class EvidenceCollector:
         ]
         return [
             reruns.stored_rounding(
-                runs.runner, runs.request(grad, dtype), runs.result(grad, dtype), names
+                runs.runner, runs.request(grad, dtype), runs.result(grad, dtype), names, draw
             )
             for runs, names in ((self.candidate, weight_map.derived), (self.reference, tables))
             if names and self.dtype.itemsize <= 2

@@ -15,7 +15,7 @@ from parity.core.errors import SideError
 from parity.judge.sample import Sample
 from parity.judge.thresholds import MASKED, NOISE_RERUNS
 from parity.sides.request import Perturbation
-from parity.sides.torch.choices import RankingWatcher
+from parity.sides.torch.rankings import rankings
 
 # Four roundings to bfloat16. The other elements of the row are judged finely.
 _SAME_VALUES = 2.0**-6
@@ -27,12 +27,8 @@ def _dropped(tensor: Tensor) -> Tensor:
 
 
 def _scores(runs: ReferenceRuns, shape: torch.Size) -> Tensor | None:
-    with (watcher := RankingWatcher()).active():
-        runs.runner.run(runs.request(False))
-    last = (-1, len(shape) - 1)
-    return next(
-        (r.scores for r in watcher.rankings if r.scores.shape == shape and r.axis in last), None
-    )
+    found, last = rankings(runs.runner, runs.request(False)), (-1, len(shape) - 1)
+    return next((r.scores for r in found if r.scores.shape == shape and r.axis in last), None)
 
 
 def _counts(runs: ReferenceRuns, sample: Sample) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -24,6 +24,8 @@ from parity.sides.torch.usage import Usage, watch
 
 # The elements that a streamed model's gradients are condensed to: 100 MB for a trial's four runs.
 _CONDENSED = 2**22
+
+Found = TypeVar("Found")
 
 
 def condensed_rows(side: Runner, further: int = 1) -> int:
@@ -95,8 +97,16 @@ class Pair:
     vary: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     #: From the model's own inputs to this pair's, if it is only part of the model.
     adapt: Callable[[Example], Example] = lambda example: example
-    #: What one probe has found out about the inputs, for the others.
-    found: dict[str, Any] = field(default_factory=dict, init=False)
+    #: Filled when the original inputs are judged. See `Scope.unchanged`.
+    unchanged_modules: set[str] = field(default_factory=set, init=False)
+    found: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def once(self, find: "Callable[[Pair], Found]") -> Found:
+        """`find(self)`, which is worked out only the first time that it is asked for."""
+        if find not in self.found:
+            self.found[find] = find(self)
+        found: Found = self.found[find]
+        return found
 
     @property
     def seed(self) -> int:

@@ -95,21 +95,17 @@ def with_stored_rounding(
 
 
 def stored_rounding(
-    runner: Runner, request: Request, base: Result, names: Collection[str]
+    runner: Runner, request: Request, base: Result, names: Collection[str], draw: int
 ) -> dict[Key, Distance]:
     """How far `base`, the result of a widened `request`, moves when the named tensors are rounded
     once more, near ties included."""
-    effect: dict[Key, Distance] = {}
-    for draw in range(4):
-        flipping = replace(request, perturbation=Perturbation("choices", draw))
-        if (rerun := with_stored_rounding(runner, flipping, names, ONE_ROUNDING)) is None:
-            break
-        for key, after in rerun.tensors.items():
-            if after is not None and (before := base.tensors.get(key)) is not None:
-                effect[key] = effect.get(key, Distance()) | error_against(
-                    request.example, key, after, before
-                )
-    return effect
+    flipping = replace(request, perturbation=Perturbation("choices", draw))
+    rerun = with_stored_rounding(runner, flipping, names, ONE_ROUNDING) or Result()
+    return {
+        key: error_against(request.example, key, after, before)
+        for key, after in rerun.tensors.items()
+        if after is not None and (before := base.tensors.get(key)) is not None
+    }
 
 
 def with_bfloat16_casts(runner: Runner, request: Request) -> Result | None:

@@ -15,7 +15,7 @@ from parity.judge.thresholds import NOISE_RERUNS
 from parity.sides.request import Request, call_once
 from parity.sides.result import NoiseEstimate, Result
 from parity.sides.runner import Runner
-from parity.sides.torch.wide_choices import deciding_in_float32
+from parity.sides.torch.rankings import deciding_in_float32
 
 
 class Runs:
@@ -100,11 +100,14 @@ class Runs:
 
     @cached_property
     def modes_agree(self) -> bool:
-        """Whether a run with gradients can stand for one under no_grad. Equal bits show that the
-        same code ran only in 32 bits or more: 16 can hide a small difference."""
-        if not self.grad or self.runner.dtype.itemsize <= 2:
+        """Whether a run with gradients can stand for one under no_grad. In 16 bits, equal bits can
+        hide a small difference, so they count only under a probe, and if no other code ran."""
+        narrow = self.runner.dtype.itemsize <= 2
+        if not self.grad or (narrow and self.trial.probe is None):
             return False
         no_grad, tracked = self.result(False), self.result(True)
+        if narrow and not set(no_grad.instructions) <= set(tracked.instructions):
+            return False
         forward = {key for key in tracked.tensors if not key.is_gradient}
         if no_grad.tensors.keys() != forward or no_grad.others != tracked.others:
             return False

@@ -52,6 +52,8 @@ class Scope:
 
     #: Modules that are known to differ. Those around them are not judged either.
     passed_over: Collection[str] = ()
+    #: Modules with the same code and the same bits on both sides. Probes skip them.
+    unchanged: set[str] = field(default_factory=set)
     failed: FailedModule | None = None
     #: How many calls of modules were compared, and how many of them were not equal to the bit.
     compared: int = 0
@@ -74,7 +76,7 @@ class Scope:
 
 def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
     """Look closer at a comparison that has not failed as a whole."""
-    scope, trial, wanted = Scope(), comparison.trial, pair.plan.scope
+    scope, trial, wanted, evidence = Scope(), comparison.trial, pair.plan.scope, comparison.evidence
     by_tolerance = not pair.rule.is_automatic and wanted != "modules"
     if by_tolerance or not (trial.precision and trial.finite):
         return scope
@@ -83,11 +85,14 @@ def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
     if trial.probe is not None:
         if is_identical(comparison):
             return scope
-        if not (is_open := is_open or comparison.evidence.runs_other_code):
+        # Only a 16-bit kernel's code is watched again under each probe.
+        if not (is_open := is_open or (pair.dtype.itemsize <= 2 and evidence.runs_other_code)):
             return scope
     if wanted != "model":
-        scope = judge_modules(pair, comparison, logic=is_open)
-    covered = not is_open and pair.dtype.itemsize > 2
+        scope = judge_modules(pair, comparison, logic=is_open, unchanged=pair.unchanged_modules)
+    covered = pair.dtype.itemsize > 2 and not (
+        is_open and (evidence.used_oracle or not trial.probe)
+    )
     if scope.compared and pair.reference.is_large and not pair.costly:
         # Skip the whole model's reruns: they are slow, and the modules cover nearly all the code.
         covered = True
@@ -98,10 +103,15 @@ def judge_scope(pair: Pair, comparison: Comparison) -> Scope:
 
 
 def judge_modules(
-    pair: Pair, comparison: Comparison, *, logic: bool = True, passed_over: Collection[str] = ()
+    pair: Pair,
+    comparison: Comparison,
+    *,
+    logic: bool = True,
+    passed_over: Collection[str] = (),
+    unchanged: set[str] | None = None,
 ) -> Scope:
     """Without `logic`, the candidate's modules are not run widened."""
-    scope = Scope(passed_over=passed_over)
+    scope = Scope(passed_over=passed_over, unchanged=set() if unchanged is None else unchanged)
     if pair.reference.abilities.modules and pair.candidate.abilities.parts:
         _judge_modules(pair, comparison, "", (), scope, logic)
     return scope
@@ -181,7 +191,9 @@ def _judge_with_parts(
     *,
     is_block: bool,
 ) -> None:
-    pair, before = module.pair, scope.differing
+    pair, before, probe = module.pair, scope.differing, around[-1][0].trial.probe
+    if probe is not None and name in scope.unchanged:
+        return
     # The code around the parts has been judged in an earlier block, so the parts are enough.
     known = is_block and pair.plan.same_code and layer_pattern(name) in scope.judged_blocks
     if known:
@@ -192,6 +204,8 @@ def _judge_with_parts(
         # A part's result may be so small beside the rest that rounding takes its error away.
         if not (known or module.is_same):
             _judge_modules(pair, pair.original, f"{name}.", around, scope, logic)
+        if module.is_same and probe is None:
+            scope.unchanged.add(name)
         backward = 0.0 if pair.original.candidate.backward else None
         if not scope.failed:
             scope.results.append(ModuleResult(name=name, forward=0.0, backward=backward))
@@ -202,7 +216,7 @@ def _judge_with_parts(
     in_parts = scope.differing > before and pair.plan.same_code
     scope.differing += 1
     # Under a probe, the code around a part that differs is judged only if new.
-    judged = not (in_parts and around[-1][0].trial.probe is not None)
+    judged = not (in_parts and probe is not None)
     if judged and not (scope.failed or any(is_under(n, [name]) for n in scope.passed_over)):
         _judge_module(pair, name, around, scope)
         scope.results.append(_result(name, pair.original.rows, scope))
@@ -223,11 +237,11 @@ def _gap_if_it_raises(name: str, scope: Scope) -> Iterator[None]:
 
 
 def is_identical(comparison: Comparison) -> bool:
-    for grad in {
-        comparison.candidate.grad,
-        comparison.candidate.grad and not comparison.trial.no_grad,
-    }:
-        expected, found = comparison.reference.result(grad), comparison.candidate.result(grad)
+    candidate = comparison.candidate
+    for grad in (candidate.grad, False):
+        if not grad and candidate.grad and (not comparison.trial.no_grad or candidate.modes_agree):
+            break
+        expected, found = comparison.reference.result(grad), candidate.result(grad)
         if not all(identical(expected[key], found[key]) for key in float_keys(expected, found)):
             return False
     return True

@@ -43,13 +43,6 @@ class Shallow:
 
 def shallow_pair(pair: Pair) -> Shallow | None:
     """None if the model is small or has no blocks to skip, or if the sides would then differ."""
-    if "shallow" not in pair.found:
-        pair.found["shallow"] = _shallow_pair(pair)
-    found: Shallow | None = pair.found["shallow"]
-    return found
-
-
-def _shallow_pair(pair: Pair) -> Shallow | None:
     sides = pair.reference, pair.candidate
     if not (pair.reference.is_large and all(side.abilities.modules for side in sides)):
         return None

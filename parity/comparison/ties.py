@@ -28,7 +28,7 @@ from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.sides.devices import generator
 from parity.sides.result import Key, Result
-from parity.sides.torch.choices import RankingWatcher
+from parity.sides.torch.rankings import rankings
 
 # Each draw is also made with the other sign, so that every tie of two values goes both ways.
 _DRAWS = 2
@@ -62,12 +62,10 @@ class Ties:
     def _judge_scores(self, sample: Sample) -> TensorRow | None:
         """Each index must point at the score that the reference's does. None if the output is not
         the indices of one of the reference's choices, or the first few of them."""
-        runs, watcher = self._reference, RankingWatcher()
+        runs = self._reference
         if not runs.runner.abilities.modules:
             return None
-        with watcher.active():
-            runs.runner.run(runs.request(False))
-        for scores, axis, indices in watcher.rankings:
+        for scores, axis, indices in rankings(runs.runner, runs.request(False)):
             count = sample.reference.numel() * indices.shape[axis] // max(indices.numel(), 1)
             expected = indices.narrow(axis, 0, min(count, indices.shape[axis]))
             if not torch.equal(expected.flatten(), sample.reference.flatten().to(indices)):

@@ -37,6 +37,8 @@ class Trial:
     finite: bool = True
     #: False where implementations may soundly differ in anything but being finite.
     values: bool = True
+    #: What it looks for is plain in the whole model's results, so modules are not judged alone.
+    gross: bool = False
     #: It holds exact ties, which sound implementations may break differently.
     tied: bool = False
     #: The reference's operators promise the first of tied values, as `argmax` does.

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from parity.checks.randomness import DropoutWatcher
 from parity.comparison.pair import Pair
 from parity.sides.request import ModuleCall, Request
 from parity.sides.torch.calls import Invocation, intercepted
+from parity.sides.torch.dropout import noting_dropout
 from parity.sides.torch.instance import Instance
 from parity.sides.torch.pairing import paired_modules
 
@@ -31,14 +31,14 @@ def other_dropout(pair: Pair) -> str | None:
 def _rates(
     pair: Pair, instance: Instance, modules: dict[str, nn.Module]
 ) -> dict[ModuleCall, list[float]]:
-    watcher, found = DropoutWatcher(), {}
+    found: dict[ModuleCall, list[float]] = {}
 
     def around(invocation: Invocation) -> Any:
-        before = len(watcher.rates)
+        before = len(rates)
         result = invocation.run()
-        found[invocation.call] = sorted(round(rate, 6) for rate in watcher.rates[before:])
+        found[invocation.call] = sorted(round(rate, 6) for rate in rates[before:])
         return result
 
-    with intercepted(modules, around), watcher.active():
+    with intercepted(modules, around), noting_dropout() as rates:
         instance.run(Request(example=pair.example))
     return found

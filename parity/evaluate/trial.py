@@ -48,6 +48,7 @@ def evaluate(pair: Pair, trial: Trial, *, closely: bool = True) -> Evaluation:
     if not comparison.rows:
         raise NotApplicable("the reference is not finite")
     # Modules are judged on values alone, which ties and empty rows leave open.
+    closely &= not trial.gross or comparison.evidence.runs_new_code
     return _evaluation(pair, comparison, closely and trial.values and not trial.tied)
 
 

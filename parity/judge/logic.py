@@ -36,10 +36,11 @@ def ask_logic(evidence: Evidence, size: Distance, keep: Tensor | None) -> ErrorA
     if found.ratio > NEAR and (noise := evidence.require("noise32").noise32).finite:
         allowance |= noise
         found = limited(Baseline.FLOAT32_ERROR)
-    stored = evidence.require("stored_rounding").stored_rounding
-    if stored.finite and stored.largest:
+    if (stored := evidence.stored_rounding).finite and stored.largest:
         allowance += stored
         found = limited(Baseline.DERIVED_WEIGHTS)
+    if found.ratio > NEAR:
+        evidence.require("stored_rounding")
     if found.ratio <= 1:
         return found
     if reruns := evidence.wide_reruns:

@@ -14,6 +14,13 @@ from parity.judge.statistics import Distance
 PRECISION_MULTIPLES = Distance(4, 6)
 # Past this share of a limit the noise is measured, so that a margin near 1 is a real one.
 NEAR = 0.7
+# Within this share of the usual limit, a probe's trial needs no oracle. The difference of two sound
+# results is 1.4 times the error of each, or 0.35 of the limit. A fault at the limit makes it 0.75.
+PLAINLY_WITHIN = 0.7
+# Whatever was usual, more goes to the oracle: 128 roundings in float32, and 8 in 16 bits.
+MOST_USUAL_SHARE, MOST_USUAL_UNITS = 2.0**-17, 8
+# Rounding grows with the length of a sum. Over 4,000 terms in float32 it reaches about this share.
+GROSS_TRIAL_ROUNDING = 2.0**-19
 # In rounding units, the RMS error of rounding a value.
 ONE_ROUNDING = 0.42
 # In a float16 job, the share of the reference's error that casts to bfloat16 may cause by
@@ -40,8 +47,8 @@ MOVED_BY_TF32 = 2.0**-17
 
 # --- Noise: the reference's reruns ---
 
-# Reruns of the reference before a near miss counts as a failure.
-NOISE_RERUNS = 6
+# Reruns before a near miss counts as a failure: of the reference, and with derived weights moved.
+NOISE_RERUNS, STORED_ROUNDING_RERUNS = 6, 4
 # Adding n terms one at a time costs this many rounding units of the sum, times the root of n: each
 # step costs 0.42 units of a partial sum, and those average 0.7 of the whole.
 LONG_SUM_UNITS = 0.3

@@ -1,133 +1,164 @@
 """Takes both sides of each branch in the reference, whose author has thereby said that both occur.
 
-Other inputs are tried on the reference alone. Only the few that reach most become trials.
+Options and values are tried on the reference alone: first options, up to three at once, for other
+paths through its code; then values, on each path. Only the few that reach most become trials.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-
-import torch
-from torch import Tensor
+from dataclasses import dataclass, field
+from itertools import chain, product
 
 from parity.comparison.pair import Pair
-from parity.comparison.trial import NotApplicable, Reached, Trial
+from parity.comparison.trial import Change, NotApplicable, Reached, Trial
 from parity.core.errors import SideError
-from parity.probes.structure import with_structure_of
-from parity.probes.values import is_unbounded, with_data
-from parity.sides.devices import generator
-from parity.sides.torch.branches import BESIDE, Branch, Taken, branches_taken
+from parity.probes.branch_edits import float_edits, integer_edits
+from parity.probes.options import Option, other_options, taken_as_given, taken_on
+from parity.sides.torch.branches import Branch, Taken
 
-_Side = tuple[Branch, str]
-_MOST_TRIALS = 3
-# Of a function with more inputs, the rest are changed only together with the others.
-_ALONE = 3
+# For the original options, and for each other path; and in all.
+_TRIALS_EACH, _MOST_TRIALS = 3, 12
+_MOST_OPTIONS = 3
+# In calls of an operator, of which about 30,000 are watched in a second. A pass costs 30 of itself.
+_BUDGET, _PASS_COST = 10_000, 30
+# Enough for the commonest changes of values, however large the reference.
+_FEWEST_PASSES = 12
 
 
 @dataclass(frozen=True)
-class _Edit:
-    label: str
-    change: Callable[[Tensor], Tensor]
-    #: The probe that makes the same trial of ordinary activations.
-    probe: str | None = None
-    #: Its values are so large or so small that only a real branch is a reason to try them.
-    extreme: bool = False
+class _Tried:
+    trial: Trial
+    taken: Taken
+    #: The options that it has changed.
+    names: frozenset[str] = frozenset()
+    #: What it counts as reaching.
+    reach: set[Hashable] = field(default_factory=set)
 
 
-def _standardised(tensor: Tensor) -> Tensor:
-    return (tensor - tensor.mean()) / tensor.std(correction=0).clamp(min=1e-30)
+def _wanted(branch: Branch, *, smooth: bool) -> list[str]:
+    if branch.kind == "smooth" and not smooth:
+        return []
+    if branch.kind == "integers":
+        return ["at"] if branch.place.startswith(("eq", "ne")) else ["below", "at", "above"]
+    stepped = branch.kind in ("order", "kink") and branch.threshold
+    exact = branch.kind == "order" and branch.threshold == 0
+    return ["below", "above", *(["just below", "just above"] if stepped else ["at"] * exact)]
 
 
-def _beside(thresholds: Sequence[float], seed: int, tensor: Tensor) -> Tensor:
-    """Half of the elements are put just beside a threshold, of either sign."""
-    steps = (sign * (1 + step * BESIDE / 2) for sign in (1, -1) for step in (1, -1))
-    values = torch.outer(torch.tensor(list(steps)), torch.tensor(thresholds)).flatten().to(tensor)
-    drawn = torch.randint(
-        2 * len(values), tensor.shape, generator=generator(seed, "beside"), device="cpu"
-    )
-    drawn = drawn.to(tensor.device)
-    return values[drawn % len(values)].where(drawn < len(values), tensor)
+class _Search:
+    def __init__(self, pair: Pair) -> None:
+        self._pair, self._options = pair, pair.once(other_options)
+        self._spent, self._passes = 0.0, 0
+        self.given = _Tried(Trial(example=pair.example), pair.once(taken_as_given))
+        #: By the given inputs, and by the trials that other probes make.
+        self.reached = self._reach(self.given.taken)
+        for option in self._options if "options" in pair.plan.probes else ():
+            self.reached |= self._reach(option.taken) if option.matters else set()
+        self.found: list[_Tried] = []
 
+    def _reach(self, taken: Taken, *, smooth: bool = True) -> set[Hashable]:
+        if self.given.taken.finite and not taken.finite:
+            return set()
+        return {*taken.constants, *(s for s in taken.sides if smooth or s[0].kind != "smooth")}
 
-def _edits(thresholds: Sequence[float], seed: int) -> Iterator[_Edit]:
-    yield _Edit("times 8", lambda t: t * 8, "large-inputs")
-    yield _Edit("divided by 64", lambda t: t / 64, "small-inputs", extreme=True)
-    yield _Edit("of both signs", _standardised)
-    yield _Edit("of both signs, and large", lambda t: _standardised(t) * 8)
-    if thresholds:
-        yield _Edit("just beside each threshold", partial(_beside, thresholds, seed), extreme=True)
-    yield _Edit("times 64", lambda t: t * 64, extreme=True)
-    yield _Edit("divided by 4,096", lambda t: t / 4096, extreme=True)
+    def _try(
+        self, start: _Tried, change: Change, name: str = "", *, smooth: bool = False
+    ) -> _Tried | None:
+        if self._spent > _BUDGET and self._passes >= _FEWEST_PASSES:
+            return None
+        self._passes, self._spent = self._passes + 1, self._spent + _PASS_COST
+        with suppress(NotApplicable, SideError):
+            taken = taken_on(self._pair, (trial := change.apply(start.trial)).example)
+            self._spent += taken.cost
+            if not taken.result.drew_random or self.given.taken.result.drew_random:
+                names = start.names | {name} if name else start.names
+                self.found.append(_Tried(trial, taken, names, self._reach(taken, smooth=smooth)))
+                return self.found[-1]
+        return None
 
+    def _alone(self, option: Option) -> _Tried:
+        trial = option.change.apply(self.given.trial)
+        return _Tried(trial, option.taken, frozenset({option.name}))
 
-def _trial(pair: Pair, edit: _Edit, names: Sequence[str]) -> Trial:
-    def change(name: str, tensor: Tensor) -> Tensor:
-        if name not in names:
-            return tensor
-        changed = edit.change(tensor.float() if tensor.itemsize < 4 else tensor)
-        return with_structure_of(tensor, changed.to(tensor.dtype))
+    def paths(self) -> Iterator[_Tried]:
+        """Each choice of options that runs code which none before it did."""
+        switches = [each for each in self._options if not self._only_moves_a_number(each)]
+        calls, seen = set(self.given.taken.calls), set[frozenset[int]]()
+        level = {frozenset({at}): self._alone(each) for at, each in enumerate(switches)}
+        for count in range(1, _MOST_OPTIONS + 1):
+            starts = {}
+            for chosen, tried in level.items():
+                if new := tried.taken.calls - calls:
+                    calls |= new
+                    yield tried
+                # A branch may need two options, neither of which does anything alone.
+                if (new or count == 1) and count < _MOST_OPTIONS:
+                    starts[chosen] = tried
+            level = {}
+            for (chosen, start), (at, option) in product(starts.items(), enumerate(switches)):
+                if option.name not in start.names and chosen | {at} not in seen:
+                    seen.add(chosen | {at})
+                    if both := self._try(start, option.change, option.name):
+                        level[chosen | {at}] = both
 
-    label = f"{', '.join(names)} {edit.label}"
-    # In float16, sound code may overflow on the way: in a square, or in a norm's backward.
-    finite = not (edit.extreme and pair.dtype == torch.float16)
-    example = with_data(pair.example, change)
-    return Trial(example=example, label=label, trigger=f"with {label}", finite=finite)
+    def _only_moves_a_number(self, option: Option) -> bool:
+        is_number = type(option.value) in (int, float)
+        return is_number and option.taken.calls == self.given.taken.calls
 
+    def with_numbers_moved(self, path: _Tried) -> _Tried:
+        """A factor of 1 on this path hides whether it is applied."""
+        for option in filter(self._only_moves_a_number, self._options):
+            if option.name not in path.names:
+                moved = self._try(path, option.change, option.name)
+                path = moved if moved and moved.taken.finite >= path.taken.finite else path
+        return path
 
-def _sides(taken: Taken) -> set[_Side]:
-    return {(branch, side) for branch, sides in taken.sides.items() for side in sides}
-
-
-def _both_sides(reached: set[_Side], lone_input: bool) -> set[_Side]:
-    """Of several inputs, one may have to stay positive. A smooth function does not deny that."""
-    branches = {branch for branch, _ in reached if lone_input or not branch.smooth}
-    return {(branch, side) for branch in branches for side in ("below", "above")}
+    def search_values(self, start: _Tried) -> set[Branch]:
+        """Returns the branches that it met."""
+        pair = self._pair
+        # An option may need other values, as a logarithm does.
+        if self.given.taken.finite and not start.taken.finite:
+            tries = (self._try(start, e.change) for e in float_edits(pair, start.trial, ()))
+            start = next((each for each in tries if each and each.reach), start)
+        branches = {branch for branch, _ in start.taken.sides}
+        edits = chain(integer_edits(pair, branches), float_edits(pair, start.trial, branches))
+        known = self.reached | start.reach
+        for edit in edits:
+            own = (each for each in branches if (each.kind == "integers") == edit.integers)
+            if all((b, side) in known for b in own for side in _wanted(b, smooth=edit.smooth)):
+                continue
+            if tried := self._try(start, edit.change, smooth=edit.smooth):
+                known |= tried.reach
+                self.reached |= tried.reach if edit.duplicate else set()
+                branches |= {branch for branch, _ in tried.taken.sides if tried.reach}
+        return branches
 
 
 def branches(pair: Pair) -> Iterator[Trial | Reached]:
-    tensors = pair.example.tensors()
-    names = [name for name in pair.example.data if tensors[name].is_floating_point()]
-    if (
-        pair.known_model
-        or not (names and pair.reference.abilities.modules)
-        or pair.reference.is_large
-    ):
-        raise NotApplicable(
-            "only a small module of your own, with floating-point inputs, is searched"
-        )
-    watch = partial(branches_taken, pair.reference, backward=pair.original.candidate.backward)
-    given, lone = watch(pair.example), len(names) == 1
-    if not _both_sides(reached := _sides(given), lone):
-        raise NotApplicable("the reference has no branch on floating-point values")
-    steps = [each for each in given.sides if each.threshold and not (each.smooth or each.epsilon)]
-    thresholds = sorted({each.threshold or 0.0 for each in steps})
-    beside = {(branch, f"just {side}") for branch in steps for side in ("below", "above")}
-    targets = [names, *([name] for name in names[:_ALONE] if not lone)]
-    found: list[tuple[Trial, set[_Side]]] = []
-    for edit, chosen in ((e, t) for e in _edits(thresholds, pair.seed) for t in targets):
-        known = reached.union(*(sides for _, sides in found))
-        missing = (_both_sides(known, lone and not edit.extreme) | beside) - known
-        with suppress(NotApplicable, SideError):
-            if not missing:
-                continue
-            taken = watch((trial := _trial(pair, edit, chosen)).example)
-            if given.finite and not taken.finite:
-                continue
-            smooth_too = lone and not edit.extreme
-            sides = {each for each in _sides(taken) if smooth_too or not each[0].smooth}
-            ordinary = chosen is names and all(is_unbounded(tensors[name]) for name in names)
-            if ordinary and edit.probe in pair.plan.probes:
-                reached |= sides
-            else:
-                found.append((trial, sides))
-    for _ in range(_MOST_TRIALS if found else 0):
-        trial, sides = max(found, key=lambda each: len(each[1] - reached))
-        if sides <= reached:
+    if pair.known_model or not pair.reference.abilities.modules or pair.reference.is_large:
+        raise NotApplicable("only a small module of your own is searched")
+    search = _Search(pair)
+    counted = search.search_values(search.given)
+    paths = [search.given, *search.paths()]
+    for path in paths:
+        if (moved := search.with_numbers_moved(path)) is not search.given:
+            search.search_values(moved)
+        counted |= {branch for branch, _ in path.taken.sides}
+    if not (search.found or any(_wanted(each, smooth=False) for each in counted)):
+        raise NotApplicable("the reference has no branch that other values or options would take")
+    for _ in range(min(_TRIALS_EACH * (len(paths) + 1), _MOST_TRIALS) if search.found else 0):
+        best = max(search.found, key=lambda each: len(each.reach - search.reached))
+        if best.reach <= search.reached:
             break
-        reached |= sides
-        yield trial
-    yield Reached({_described(*side): side in reached for side in _both_sides(reached, False)})
+        search.reached |= best.reach
+        yield best.trial
+    sides = (
+        (branch, side)
+        for branch in counted
+        for side in ("below", "above")
+        if branch.kind not in ("smooth", "integers")
+    )
+    yield Reached({_described(*side): side in search.reached for side in sides})
 
 
 def _described(branch: Branch, side: str) -> str:

@@ -12,10 +12,9 @@ from parity.comparison.trial import Change, NotApplicable, Trial
 from parity.judge.statistics import size_of
 from parity.probes.behaviour import outputs_of
 from parity.probes.integer_kinds import integer_kinds
-from parity.probes.ranges import value_ranges
 from parity.probes.sizes.search import past_a_block
 from parity.probes.structure import with_structure_of
-from parity.probes.values import with_data, with_milder
+from parity.probes.values import ranges_on, with_data, with_milder
 
 # In standard deviations. At the first, a variance taken as E[x^2] - E[x]^2 in float32 keeps one
 # digit. The second is past the range of exp, and 16 bits still tell the values apart.
@@ -148,7 +147,7 @@ def large_mean(pair: Pair) -> Iterator[Trial]:
         )
 
     trial = with_milder(make, _MEAN[pair.dtype.itemsize])
-    while pair.dtype == torch.float16 and not value_ranges(pair, trial).fits_float16:
+    while pair.dtype == torch.float16 and not ranges_on(pair, trial).fits_float16:
         if trial.milder is None:
             raise NotApplicable("sound code could overflow float16 in adding such values up")
         trial = trial.milder()

@@ -11,8 +11,8 @@ import torch
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.probes.attention import is_projection
-from parity.probes.ranges import SQUARE_FITS, ValueRanges, value_ranges
-from parity.probes.values import activation_inputs, scaled, with_scaled
+from parity.probes.values import activation_inputs, ranges_on, scaled, with_scaled
+from parity.sides.torch.ranges import SQUARE_FITS, ValueRanges
 
 # exp overflows at 88.7 in float32, and in bfloat16.
 _LEAST, _AIM, _MOST = 100.0, 160.0, 400.0
@@ -42,7 +42,7 @@ def exp_range(pair: Pair) -> Iterator[Trial]:
     def peak(ranges: ValueRanges) -> float:
         return max(ranges.exponential, 0.0 if attends else ranges.softmax)
 
-    original = value_ranges(pair, Trial(example=pair.example))
+    original = ranges_on(pair, Trial(example=pair.example))
     if not peak(original):
         raise NotApplicable("no softmax or its like was seen, other than in attention")
     if peak(original) >= _LEAST:
@@ -50,7 +50,7 @@ def exp_range(pair: Pair) -> Iterator[Trial]:
     for enlarge in _ways_to_enlarge(pair):
         factor, step = 1.0, _AIM / peak(original)
         for _ in range(_TRIES):
-            ranges = value_ranges(pair, trial := enlarge(factor := factor * step))
+            ranges = ranges_on(pair, trial := enlarge(factor := factor * step))
             if _LEAST <= peak(ranges) <= _MOST and _is_fair(pair, ranges, original):
                 label = f"arguments of up to {peak(ranges):.0f} under exp"
                 trial = replace(trial, label=label, trigger=f"with {label}")

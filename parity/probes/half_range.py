@@ -15,8 +15,8 @@ from torch import Tensor
 from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.probes.attention import is_projection
-from parity.probes.ranges import SQUARE_FITS, ValueRanges, value_ranges
-from parity.probes.values import activation_inputs, is_embedding, scaled, with_scaled
+from parity.probes.values import activation_inputs, is_embedding, ranges_on, scaled, with_scaled
+from parity.sides.torch.ranges import SQUARE_FITS, ValueRanges
 
 # Most rows then hold a value whose square overflows. Trained models reach thousands.
 _SQUARE_OVERFLOWS = 4 * SQUARE_FITS
@@ -55,7 +55,7 @@ def _reaching(pair: Pair, original: ValueRanges, most: float) -> Trial | None:
     ranges = original
     for _ in range(_TRIES):
         factor *= _AIM * most / ranges.norm
-        ranges = value_ranges(pair, trial := _enlarged(pair, factor, query_divisor))
+        ranges = ranges_on(pair, trial := _enlarged(pair, factor, query_divisor))
         if ranges.spread > widest:
             query_divisor *= 2.0 ** math.ceil(math.log2(2 * ranges.spread / widest) / 2)
         elif _LEAST * most <= ranges.norm <= most and ranges.fits_float16:
@@ -69,7 +69,7 @@ def _reaching(pair: Pair, original: ValueRanges, most: float) -> Trial | None:
 def half_range(pair: Pair) -> Iterator[Trial]:
     if pair.dtype != torch.float16:
         raise NotApplicable("only float16 has so small a range")
-    original = value_ranges(pair, Trial(example=pair.example))
+    original = ranges_on(pair, Trial(example=pair.example))
     if not original.norm:
         raise NotApplicable("no norm was seen in the reference")
     sizes = [SQUARE_FITS] if original.fused_norm else [SQUARE_FITS, _SQUARE_OVERFLOWS]

@@ -13,6 +13,7 @@ from parity.core.errors import SideError
 from parity.probes.behaviour import finding, movement, outputs_of
 from parity.probes.integers import other_inputs
 from parity.probes.routines import disturbance, routines, trained_weights, trains_weights
+from parity.probes.sizes.cost import calls_as_given
 from parity.report.schema import Finding
 from parity.sides.example import Example
 from parity.sides.request import Request, call_once
@@ -21,6 +22,8 @@ from parity.sides.runner import Runner
 DEPENDS = "it depends on earlier calls"
 # Calls are added until the case has made this many passes, which keeps a default job's cost.
 _PASSES = 120
+# But only so many Python calls in all, which take an interpreted kernel a tenth of a second.
+_PYTHON_CALLS = 2**17
 # With `effort: thorough`: past counters and ring buffers of 1,000 and 1,024.
 _MANY_CALLS = 1100
 # Far past rounding, and too little to overflow.
@@ -32,7 +35,9 @@ def _calls(pair: Pair) -> int:
         return 1
     if pair.plan.effort == "thorough":
         return _MANY_CALLS
-    return max(1, _PASSES - pair.reference.passes - pair.candidate.passes)
+    if (wanted := _PASSES - pair.reference.passes - pair.candidate.passes) <= 1:
+        return 1
+    return max(1, min(wanted, _PYTHON_CALLS // (pair.once(calls_as_given) or 1)))
 
 
 def _again(pair: Pair) -> Finding:

@@ -53,6 +53,13 @@ def must_not_repeat(name: str, tensor: Tensor, usage: Usage) -> bool:
     return name in usage.overwriting or (rows.shape[-1] > 2 and bool((rows == whole).all()))
 
 
+def with_every_third(value: int, tensor: Tensor) -> Tensor:
+    """With `value` at every third element of its second half."""
+    flat = tensor.flatten().clone()
+    flat[len(flat) // 2 :: 3] = value
+    return flat.view(tensor.shape)
+
+
 def with_integers(example: Example, values: dict[str, Tensor], kinds: dict[str, Kind]) -> Example:
     """With these inputs replaced. An argument such as `max_seqlen` grows with the longest group."""
     tensors, numbers = example.tensors(), dict[str, int]()

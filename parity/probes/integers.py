@@ -21,6 +21,7 @@ from parity.probes.integer_kinds import (
     Kind,
     integer_kinds,
     must_not_repeat,
+    with_every_third,
     with_integers,
 )
 from parity.probes.masks import with_empty_row
@@ -29,7 +30,7 @@ from parity.probes.values import other_values
 from parity.sides.example import Example
 from parity.sides.request import Request
 from parity.sides.spread import is_unchanged
-from parity.sides.torch.usage import Usage, watch
+from parity.sides.torch.usage import Usage, checked_outputs
 
 # bfloat16 holds every integer up to 256, and float16 up to 2048. float16 and int16 end by 65536.
 _POSITIONS, _EXACT_IN_BFLOAT16 = (4095, 70001), 256
@@ -171,7 +172,7 @@ def _tensor_change(pair: Pair, name: str, kinds: dict[str, Kind], edit: Edit) ->
         example = with_integers(trial.example, dict.fromkeys([name, *twins], values), kinds)
         keep_order_of_lengths(pair, example)
         if not pair.known_model and not pair.reference.is_large:
-            watch(pair.reference, example, grad=False)  # It checks indices before a kernel does.
+            checked_outputs(pair.reference, example)
         if kinds[name] == "lengths" or (example.real and name not in example.data):
             example = with_padding_of(example, trial.example, pair.reference)
         return replace(trial, example=example)
@@ -181,20 +182,14 @@ def _tensor_change(pair: Pair, name: str, kinds: dict[str, Kind], edit: Edit) ->
     )
 
 
-def _with_value(value: int, tensor: Tensor) -> Tensor:
-    flat = tensor.flatten().clone()
-    flat[len(flat) // 2 :: 3] = value
-    return flat.view(tensor.shape)
-
-
 def _is_sentinel(pair: Pair, name: str) -> bool:
     """Whether the reference takes these integers as indices, and -1 otherwise than the last one."""
     tensors = pair.example.tensors()
 
     def result(value: int) -> dict[str, Tensor] | None:
         with suppress(SideError):
-            example = pair.example.with_values({name: _with_value(value, tensors[name])})
-            watch(pair.reference, example, grad=False)  # It checks indices before a device does.
+            example = pair.example.with_values({name: with_every_third(value, tensors[name])})
+            checked_outputs(pair.reference, example)
             found = pair.reference.run(Request(example=example)).tensors
             return {str(key): tensor for key, tensor in found.items() if tensor is not None}
         return None
@@ -273,7 +268,7 @@ def integers(pair: Pair) -> Iterator[Change]:
                 and not pair.known_model
                 and _is_sentinel(pair, name)
             ):
-                edit = ("with -1", f"{name} holds -1", partial(_with_value, -1))
+                edit = ("with -1", f"{name} holds -1", partial(with_every_third, -1))
                 yield _tensor_change(pair, name, kinds, edit)
             yield from [_empty_sample(pair, name)] if kind == "lengths" else ()
     yield from (quantised := list(_quantised(pair)))

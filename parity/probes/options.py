@@ -1,6 +1,5 @@
-"""Probes of options: the values listed in `vary`, and others than the two sides' defaults."""
+"""Probes of options: the values listed in `vary`, and others than those that were given."""
 
-import dis
 import inspect
 import math
 import re
@@ -11,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -24,17 +23,20 @@ from parity.sides import tree
 from parity.sides.example import Example
 from parity.sides.instructions import profiled
 from parity.sides.request import Request, call_once
-from parity.sides.runner import Runner
 from parity.sides.spread import is_unchanged
-from parity.sides.torch.copying import Function
-from parity.sides.torch.internals import before_compiling
-from parity.sides.torch.signatures import parameters_of
+from parity.sides.torch.branches import Taken, branches_taken
+from parity.sides.torch.signatures import own_parameters, parameters_of
 
 # With more combinations than this, each listed value is tried beside the others' defaults only.
 _MOST_COMBINATIONS = 32
 # The names of torch's losses' reductions.
 _REDUCTIONS = ("mean", "sum", "none")
+# What a number is given to choose a path, or to switch one off.
+_CODES = (0, 1, 2, -1)
 _AXIS, _OPTIONAL = re.compile("dim|axis"), re.compile(r"Optional|\bNone\b")
+# For a parameter with no annotation and a default of None, what its name suggests.
+_COUNT = re.compile(r"(^|_)(size|window|groups?|k)$|^num_")
+_FACTOR = re.compile(r"(^|_)(scale|scaling|(soft)?cap|eps|temperature)$")
 
 
 def check_vary(pair: Pair) -> None:
@@ -76,6 +78,29 @@ def vary(pair: Pair) -> Iterator[Change]:
             yield _change(pair, dict(zip(pair.vary, each, strict=True)))
 
 
+class Option(NamedTuple):
+    """Another value of one parameter, which the reference takes."""
+
+    name: str
+    value: Any
+    change: Change
+    taken: Taken
+    #: It changes what the reference does. A switch that only the candidate reads, such as
+    #: `fast_math`, may allow it to differ.
+    matters: bool
+
+
+def taken_as_given(pair: Pair) -> Taken:
+    backward = pair.original.candidate.backward
+    return branches_taken(pair.reference, pair.example, grad=pair.plan.grad, backward=backward)
+
+
+def taken_on(pair: Pair, example: Example) -> Taken:
+    """Raises `SideError`."""
+    backward = pair.once(taken_as_given).has_backward
+    return branches_taken(pair.reference, example, grad=pair.plan.grad, backward=backward)
+
+
 def _code_run(pair: Pair) -> list[CodeType]:
     """The Python functions in a pass of the reference, whatever wraps them."""
     found: dict[CodeType, None] = {}
@@ -88,62 +113,48 @@ def _code_run(pair: Pair) -> list[CodeType]:
     return list(found)
 
 
-def _takers(name: str, code: list[CodeType]) -> list[CodeType]:
-    """Those that have a parameter of this name, the outermost first."""
-    return [c for c in code if name in c.co_varnames[: c.co_argcount + c.co_kwonlyargcount]]
-
-
-def _reads(code: CodeType, name: str) -> bool:
-    loads = (
-        each.argval
-        for each in dis.get_instructions(code)
-        if "FAST" in each.opname or "DEREF" in each.opname
+def _words(pair: Pair, name: str) -> list[str]:
+    """The words in the code of each function that has a parameter of this name."""
+    takers = (
+        code
+        for code in pair.once(_code_run)
+        if name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     )
-    return any(name == each or (isinstance(each, tuple) and name in each) for each in loads)
+    constants = (leaf for code in takers for _, leaf in tree.leaves(code.co_consts))
+    return [each for each in constants if isinstance(each, str) and each.isidentifier()]
 
 
-def _other_values(parameter: inspect.Parameter, default: Any, takers: list[CodeType]) -> list[Any]:
-    annotation = str(parameter.annotation)
-    if isinstance(default, Tensor):
+def _other_values(pair: Pair, parameter: inspect.Parameter, value: Any) -> list[Any]:
+    name, annotation = parameter.name, str(parameter.annotation)
+    if isinstance(value, Tensor):
         return [None]
-    if type(default) is int and _AXIS.fullmatch(parameter.name):
-        return [0 if default else -1]
-    if isinstance(default, bool):
-        return [not default]
-    if isinstance(default, float) and math.isfinite(default):
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, int) and _AXIS.fullmatch(name):
+        return [0 if value else -1]
+    if isinstance(value, int):
+        # Any other integer that was given may be a size, and so tied to the tensors.
+        return [2 if value <= 1 else value // 2] if value == parameter.default else []
+    if isinstance(value, float) and math.isfinite(value):
         # An epsilon shows only if it is far larger.
-        return [0.1 if default <= 0 else 0.01 if default < 1e-3 else default * 0.75]
-    if isinstance(default, int):
-        return [2 if default <= 1 else default // 2]
-    if isinstance(default, str):
+        return [0.1 if value <= 0 else 0.01 if value < 1e-3 else value * 0.75]
+    if isinstance(value, str):
         listed = [each for each in typing.get_args(parameter.annotation) if isinstance(each, str)]
-        constants = (leaf for each in takers for _, leaf in tree.leaves(each.co_consts))
-        words = list(dict.fromkeys(c for c in constants if isinstance(c, str) and c.isidentifier()))
-        known = listed or dict.fromkeys([*words, *(_REDUCTIONS if default in _REDUCTIONS else ())])
-        return [each for each in known if each != default]
-    if default is None and "Tensor" not in annotation:
-        return [0.1] if "float" in annotation else [2] if "int" in annotation else []
+        known = listed or [*_words(pair, name), *(_REDUCTIONS if value in _REDUCTIONS else ())]
+        return [each for each in dict.fromkeys(known) if each != value]
+    if value is None and "Tensor" not in annotation:
+        unstated = parameter.annotation is parameter.empty
+        if "float" in annotation or (unstated and _FACTOR.search(name)):
+            return [0.1]
+        return [2] if "int" in annotation or (unstated and _COUNT.search(name)) else []
     return []
 
 
-def _own_signature(side: Runner) -> list[str] | None:
-    """Its parameters; None if the function that takes them is the reference's own."""
-    module, plain = (before_compiling(each) for each in (side.instance().module, side.plain))
-    shared = inspect.getattr_static(module, "forward") is inspect.getattr_static(plain, "forward")
-    return None if shared and not isinstance(module, Function) else list(parameters_of(module))
-
-
-def _is_comparable(pair: Pair, name: str, value: Any, is_read: bool) -> bool:
-    """A switch that only the candidate reads, such as `inplace` or `fast_math`, may allow it to
-    differ. So may a dropout's rate."""
-    with suppress(SideError):
-        found = pair.reference.run(Request(example=pair.example.with_arguments({name: value})))
-        before = pair.original.reference.result(False).outputs
-        same = found.outputs.keys() == before.keys()
-        same = same and is_unchanged(pair.reference, pair.example, before, found.outputs)
-        matters = not same or type(value) is int or (type(value) is bool and is_read)
-        return matters and not found.drew_random
-    return False
+def _codes(value: Any) -> list[Any]:
+    """These are tried only if they lead the reference to other code."""
+    if type(value) is float:
+        return [each for each in (0.0, -1.0) if each != value]
+    return [each for each in _CODES if each != value] if type(value) is int else []
 
 
 def _is_option(parameter: inspect.Parameter, given: Mapping[str, Any], shared: bool) -> bool:
@@ -151,33 +162,56 @@ def _is_option(parameter: inspect.Parameter, given: Mapping[str, Any], shared: b
     value, default = given.get(parameter.name, parameter.default), parameter.default
     if isinstance(value, Tensor):
         return shared and (default is None or bool(_OPTIONAL.search(str(parameter.annotation))))
-    if (
-        type(value) is type(default)
-        and value is not parameter.empty
-        and value == default
-        and shared
-    ):
+    if parameter.name in given and type(value) in (int, float, bool, str):
         return True
-    # Any other integer that was given may be a size, and so tied to the tensors.
-    is_axis = type(value) is int and _AXIS.fullmatch(parameter.name) is not None
-    return parameter.name in given and (is_axis or type(value) in (float, bool, str))
+    return shared and value is not parameter.empty and value is default
+
+
+def _parameters(pair: Pair) -> dict[str, tuple[inspect.Parameter, Any]]:
+    """The options that both sides take, with their present values."""
+    reachable = pair.candidate.abilities.parts and pair.reference.abilities.modules
+    if not reachable or pair.known_model or pair.calls:
+        return {}
+    given, own = pair.example.named(), pair.candidate.call(own_parameters)
+    return {
+        name: (parameter, given.get(name, parameter.default))
+        for name, parameter in parameters_of(pair.reference.plain).items()
+        if own is not None and name not in pair.vary and _is_option(parameter, given, name in own)
+    }
+
+
+def other_options(pair: Pair) -> list[Option]:
+    found, sizes = [], {size for t in pair.example.tensors().values() for size in t.shape}
+    for name, (parameter, given) in pair.once(_parameters).items():
+        before, values = pair.once(taken_as_given), _other_values(pair, parameter, given)
+        is_size = type(given) is int and given > 2 and given in sizes
+        codes = [] if is_size or _AXIS.fullmatch(name) else _codes(given)
+        paths = [before.calls]
+        for value in [*values, *(each for each in codes if each not in values)]:
+            change = _change(pair, {name: value})
+            with suppress(SideError):
+                taken = taken_on(pair, change.edit(Trial(example=pair.example)).example)
+                first, second = before.result.outputs, taken.result.outputs
+                differs = first.keys() != second.keys() or not is_unchanged(
+                    pair.reference, pair.example, first, second
+                )
+                # An integer that is compared with an input's, such as a padding index, picks rows.
+                picks = any(
+                    b.kind == "integers" and b.threshold == value
+                    for b, _ in taken.sides - before.sides
+                )
+                chooses = taken.calls not in paths or (picks and differs and len(paths) == 1)
+                if not taken.result.drew_random and (value in values or (chooses and taken.finite)):
+                    paths.append(taken.calls)
+                    matters = differs or type(value) is int or taken.constants != before.constants
+                    found.append(Option(name, value, change, taken, matters))
+    return found
 
 
 def options(pair: Pair) -> Iterator[Change | Gap]:
-    reachable = pair.candidate.abilities.parts and pair.reference.abilities.modules
-    own = pair.candidate.call(_own_signature) if reachable and not pair.known_model else None
-    given, tried = pair.example.named(), {}
-    for name, parameter in parameters_of(pair.reference.plain).items() if own is not None else ():
-        if name not in pair.vary and _is_option(parameter, given, name in (own or ())):
-            tried[name] = parameter
-    if not tried:
+    if not (parameters := pair.once(_parameters)):
         raise NotApplicable("the two sides share no option")
-    code = _code_run(pair)
-    for name, parameter in tried.items():
-        value, takers = given.get(name, parameter.default), _takers(name, code)
-        values = _other_values(parameter, value, takers)
-        for each in values:
-            if _is_comparable(pair, name, each, any(_reads(c, name) for c in takers[:1])):
-                yield _change(pair, {name: each})
-        if value is None and not values:
+    yield from (each.change for each in pair.once(other_options) if each.matters)
+    for name, (parameter, value) in parameters.items():
+        if value is None and not _other_values(pair, parameter, value):
             yield Gap(what=f"the argument {name}", why="it was never given; list a value in vary")

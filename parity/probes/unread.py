@@ -32,7 +32,7 @@ def _spare(name: str, read: Tensor) -> Tensor | None:
 def unread(pair: Pair) -> Iterator[Trial]:
     example, values = pair.example, dict[str, Tensor]()
     before = pair.original.reference.result(False).outputs
-    for name, read in read_as_given(pair).items():
+    for name, read in pair.once(read_as_given).items():
         if (spare := _spare(name, read)) is None or not spare.any():
             continue
         tensor, stored = example.tensors()[name].detach(), example.stored_as.get(name, "")

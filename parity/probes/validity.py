@@ -19,18 +19,12 @@ _MOST_ELEMENTS = 2**24
 
 def read_as_given(pair: Pair) -> dict[str, Tensor]:
     """Where the reference reads each of the original inputs; empty if that cannot be seen."""
-    if "read" not in pair.found:
-        pair.found["read"], tensors = {}, pair.example.tensors().values()
-        floats = sum(t.numel() for t in tensors if t.is_floating_point() or t.itemsize == 1)
-        if (
-            pair.reference.abilities.modules
-            and not pair.known_model
-            and 0 < floats <= _MOST_ELEMENTS
-        ):
-            with suppress(SideError):
-                pair.found["read"] = elements_read(pair.reference, pair.example)
-    found: dict[str, Tensor] = pair.found["read"]
-    return found
+    tensors = pair.example.tensors().values()
+    floats = sum(t.numel() for t in tensors if t.is_floating_point() or t.itemsize == 1)
+    if pair.reference.abilities.modules and not pair.known_model and 0 < floats <= _MOST_ELEMENTS:
+        with suppress(SideError):
+            return elements_read(pair.reference, pair.example)
+    return {}
 
 
 def _covered(read: Tensor, axis: int) -> bool:
@@ -65,7 +59,7 @@ def check_valid(pair: Pair, example: Example) -> None:
     That axis is then tied to a table, to offsets, or to a constant."""
     if not any(t.dtype in (torch.int32, torch.int64) for t in pair.example.tensors().values()):
         return
-    if not (before := read_as_given(pair)):
+    if not (before := pair.once(read_as_given)):
         return
     keep_order_of_lengths(pair, example)
     # Indices need not name every row of a table, though these did.

@@ -14,6 +14,8 @@ from parity.judge.statistics import identical, size_of
 from parity.probes.structure import with_structure_of
 from parity.sides.devices import generator
 from parity.sides.example import Example
+from parity.sides.request import Request
+from parity.sides.torch.ranges import ValueRanges, value_ranges
 
 # An epsilon of 1e-5 against 1e-12 moves a norm by 5e-6 at unit variance, and by 2% at this one.
 _SMALL = 2.0**-6
@@ -158,6 +160,11 @@ def activation_inputs(pair: Pair) -> list[str]:
         for name in pair.example.data
         if is_unbounded(tensors[name]) or (known and tensors[name].is_floating_point())
     ]
+
+
+def ranges_on(pair: Pair, trial: Trial) -> ValueRanges:
+    request = Request(example=trial.example, weights=trial.weights, grad=pair.plan.grad)
+    return value_ranges(pair.reference, request)
 
 
 def with_milder(make: Callable[[float], Trial], factor: float) -> Trial:

@@ -11,6 +11,7 @@ class Baseline(StrEnum):
 
     ERROR = "(the reference's error against float64 + one rounding unit)"
     WORST_ERROR = "(the reference's worst error over perturbed reruns + one rounding unit)"
+    USUAL_ERROR = "(the reference's error on the original inputs + one rounding unit)"
     FLOAT32_UNIT = "one float32 rounding unit, with both sides widened"
     FLOAT32_ERROR = "the reference's float32 error, with both sides widened"
     DERIVED_WEIGHTS = (

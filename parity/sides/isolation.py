@@ -1,5 +1,6 @@
 """Keeps process-wide state from leaking to the caller, or from one side to the other."""
 
+import gc
 import os
 import random
 import threading
@@ -124,6 +125,10 @@ def isolated() -> Iterator[None]:
             module = torch.get_device_module(kind)
             for device in (torch.device(kind, index) for index in range(module.device_count())):
                 stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+        # With transformers loaded, each full collection takes 0.3 s over objects that are not ours.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         stack.enter_context(switched({}))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())

@@ -21,7 +21,8 @@ def _relative_change(first: Tensor, second: Tensor) -> Tensor:
     same = (first == second) | (first.isnan() & second.isnan())
     if not first.is_floating_point() or not first.numel():
         return torch.where(same, 0.0, torch.inf)
-    change = (first.float() - second.float()).abs() / first.nan_to_num(0, 0, 0).abs().max()
+    wide = torch.promote_types(first.dtype, torch.float32)
+    change = (first.to(wide) - second.to(wide)).abs() / first.nan_to_num(0, 0, 0).abs().max()
     return change.nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
 
 

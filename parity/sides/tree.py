@@ -7,9 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
+# The commonest, which are spared the slower tests below.
+_LEAVES = frozenset({Tensor, int, float, bool, str, type(None)})
+
 
 def children(value: object) -> list[tuple[str, Any]] | None:
     """The named parts of a container, or None for anything else."""
+    if type(value) in _LEAVES:
+        return None
     if isinstance(value, Mapping):
         return [(str(key), item) for key, item in value.items()]
     if isinstance(value, tuple | list):

@@ -61,11 +61,9 @@ def python_calls(pair: Pair, example: Example) -> int:
 
 
 def calls_as_given(pair: Pair) -> int:
-    if "calls" not in pair.found:
-        pair.found["calls"] = 0
-        with suppress(SideError):
-            pair.found["calls"] = 0 if pair.costly else python_calls(pair, pair.example)
-    return int(pair.found["calls"])
+    with suppress(SideError):
+        return 0 if pair.costly else python_calls(pair, pair.example)
+    return 0
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from parity.probes.sizes.resizing import Place, resized
 from parity.probes.validity import check_valid
 from parity.sides.example import Example
 from parity.sides.torch.copying import distinct
-from parity.sides.torch.usage import Usage, call_with_constants, watch
+from parity.sides.torch.usage import Usage, call_with_constants, checked_outputs, watch
 
 #: What a size may have to be a multiple of: for pairs, heads, patches, and a kernel's blocks.
 STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -54,13 +54,22 @@ def odd_multiple(step: int, least: int, other_than: int) -> int:
     return size + 2 * step if size == other_than else size
 
 
-def accepted(pair: Pair, example: Example) -> Usage | None:
+def _accepted(pair: Pair, example: Example) -> Usage | None:
     """What the reference does with `example`; None if it raises, or reads it as another kind."""
     with suppress(SideError, NotApplicable):
         usage = watch(pair.reference, example, grad=pair.plan.grad)
         check_valid(pair, example)
         return usage if usage.ranks == pair.usage.ranks else None
     return None
+
+
+def is_accepted(pair: Pair, example: Example) -> bool:
+    """The same, at less cost."""
+    with suppress(SideError, NotApplicable):
+        outputs = checked_outputs(pair.reference, example)
+        check_valid(pair, example)
+        return {name: tensor.ndim for name, tensor in outputs.items()} == pair.usage.ranks
+    return False
 
 
 def _free(pair: Pair, places: Mapping[Place, Fraction], size: int) -> FreeAxis | None:
@@ -76,7 +85,7 @@ def _free(pair: Pair, places: Mapping[Place, Fraction], size: int) -> FreeAxis |
         axis = FreeAxis(places, size, step, tried, pair.usage)
         with suppress(NotApplicable):
             smaller = resized(pair.example, axis.at(tried), pair.usage, pair.seed)
-            if usage := accepted(pair, smaller):
+            if usage := _accepted(pair, smaller):
                 if tried < size:  # A slice past the end reads all of a smaller input.
                     with suppress(SideError):
                         larger = axis.at(odd_multiple(step, size + 1, size))

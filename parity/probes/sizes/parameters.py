@@ -111,7 +111,7 @@ def _changes_of(pair: Pair, name: str, default: int) -> Iterator[Change | Refuse
         return
     effort, given = (
         pair.plan.effort_of("parameters"),
-        Measured(default, pair.usage, calls_as_given(pair)),
+        Measured(default, pair.usage, pair.once(calls_as_given)),
     )
     affordable = partial(is_affordable, given, tried, effort=effort)
 

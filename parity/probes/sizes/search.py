@@ -14,8 +14,8 @@ from parity.probes.sizes.cost import Measured, calls_as_given, is_affordable, py
 from parity.probes.sizes.free_axes import (
     STEPS,
     FreeAxis,
-    accepted,
     free_axes,
+    is_accepted,
     is_width,
     odd_multiple,
 )
@@ -42,13 +42,30 @@ class _Search:
 
     pair: Pair
     axis: FreeAxis
-    #: The free axes in front, such as a batch, which are cut to 1 to pay for a large size.
-    leading: list["_Search"]
+    #: Those of all the free axes, this one included.
+    others: list["_Search"]
     _calls: int = 0
 
     @property
     def title(self) -> str:
         return _title(self.axis.first, self.pair.example)
+
+    @property
+    def is_leading(self) -> bool:
+        """In front of other axes, as a batch is."""
+        tensor = self.pair.example.tensors()[self.axis.first.name]
+        return self.axis.first.axis == 0 and tensor.ndim - 1 > tensor.is_floating_point()
+
+    @cached_property
+    def _cuts(self) -> list[tuple[FreeAxis, int]]:
+        """The axes that are made small to pay for a large size of this one, and their sizes."""
+        sizes = (
+            (each.axis, each.step if each.is_leading else odd_multiple(each.step, 3, 0))
+            for each in self.others
+            if each is not self and not is_width(each.axis.first, self.pair.example)
+            if each.is_leading or self.is_leading
+        )
+        return [(axis, size) for axis, size in sizes if size < axis.size]
 
     @cached_property
     def _least_step(self) -> int:
@@ -75,7 +92,9 @@ class _Search:
                 calls = python_calls(pair, self._example(self.axis.at(size)))
                 # As they would be at the size at which the reference was watched.
                 growth = (self.axis.tried - self.axis.size) / (size - self.axis.size)
-                self._calls = round(calls_as_given(pair) + (calls - calls_as_given(pair)) * growth)
+                self._calls = round(
+                    pair.once(calls_as_given) + (calls - pair.once(calls_as_given)) * growth
+                )
                 break
             except SideError as error:
                 found[step] = Refused(f"{self.title} at {size}", error)
@@ -95,15 +114,17 @@ class _Search:
     def change(self, size: int, *, cheaply: bool = False, part: bool = False) -> Change:
         pair, title = self.pair, self.title
         places = dict.fromkeys(self.axis.part, size) if part else self.axis.at(size)
-        cut = [each.axis.at(each.step) for each in self.leading if each.step < each.axis.size]
+        cut = [axis.at(least) for axis, least in self._cuts] if cheaply else []
+        # A smaller size has passed a block already, and shown any subtle fault there.
+        gross = cheaply and (self.is_leading or size > 2 * PAST_A_BLOCK[0])
 
         def edit(trial: Trial) -> Trial:
             example = trial.example
-            for each in [places, *cut] if cheaply else [places]:
+            for each in [*cut, places]:
                 example = resized(example, each, pair.usage, pair.seed)
             check_valid(pair, example)
             example = with_padding_of(example, trial.example, pair.reference)
-            return replace(trial, example=example, guarded=True)
+            return replace(trial, example=example, guarded=True, gross=gross)
 
         if part:
             title = _title(self.axis.part[0], pair.example)
@@ -126,9 +147,9 @@ class _Search:
         return rule and f"only when {self.title} {rule}"
 
     def _affordable(self, size: int, times: int = 1) -> bool:
-        saved = times * math.prod(max(1.0, each.axis.size / each.step) for each in self.leading)
+        saved = times * math.prod(axis.size / least for axis, least in self._cuts)
         pair, axis = self.pair, self.axis
-        given = Measured(axis.size, pair.usage, calls_as_given(pair))
+        given = Measured(axis.size, pair.usage, pair.once(calls_as_given))
         tried = Measured(axis.tried, axis.usage, max(self._calls, 0))
         return is_affordable(given, tried, size, pair.plan.effort, saved)
 
@@ -139,7 +160,7 @@ class _Search:
                     example = self.change(size, cheaply=True).edit(Trial(example=self.pair.example))
                 except (NotApplicable, SideError):
                     continue
-                if accepted(self.pair, example.example):
+                if is_accepted(self.pair, example.example):
                     yield size
 
     @cached_property
@@ -166,7 +187,7 @@ class _Search:
         yield replace(self.change(odd), aspects=frozenset({self.title}))
         if effort == "quick" or (pair.costly and effort != "thorough"):
             return
-        is_leading = any(each is self for each in self.leading)
+        is_leading = self.is_leading
         if self.step not in (size, odd) and not (is_leading and pair.reference.is_large):
             yield self.change(self.step)
         for least in (self.axis.tried, size + 1) if self.axis.part else ():
@@ -177,7 +198,7 @@ class _Search:
         if effort == "thorough":
             large += self._large(MORE, 0)
         for each in dict.fromkeys(large):
-            yield from [self.change(each, cheaply=not is_leading)] if each and each != size else ()
+            yield from [self.change(each, cheaply=True)] if each and each != size else ()
 
 
 def _searches(pair: Pair) -> list[_Search]:
@@ -185,17 +206,13 @@ def _searches(pair: Pair) -> list[_Search]:
         raise NotApplicable("its contract fixes the shapes")
     if pair.inputs:
         raise NotApplicable("the function that makes the inputs sets their sizes")
-    if "sizes" not in pair.found:
-        tensors, leading = pair.example.tensors(), list[_Search]()
-        searches = [_Search(pair, axis, leading) for axis in free_axes(pair)]
-        for search in searches:
-            tensor = tensors[search.axis.first.name]
-            behind = tensor.ndim - 1 - search.axis.first.axis
-            if behind > tensor.is_floating_point() and search.axis.first.axis == 0:
-                leading.append(search)
-        pair.found["sizes"] = searches
-    found: list[_Search] = pair.found["sizes"]
-    return found
+    return pair.once(_every_search)
+
+
+def _every_search(pair: Pair) -> list[_Search]:
+    searches: list[_Search] = []
+    searches += [_Search(pair, axis, searches) for axis in free_axes(pair)]
+    return searches
 
 
 def _steps(pair: Pair, probe: str) -> Iterator[Change | Refused | str]:
@@ -226,7 +243,7 @@ def _past_one(pair: Pair) -> Iterator[Change]:
         if places and 2 not in sizes:
             title = _title(next(iter(places)), pair.example)
             example = resized(pair.example, places, pair.usage, pair.seed)
-            if accepted(pair, example):
+            if is_accepted(pair, example):
                 edit = partial(replace, example=example, guarded=True)
                 yield Change(label=f"{title} at 2", trigger=f"when {title} is 2", edit=edit)
 

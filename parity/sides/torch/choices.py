@@ -5,7 +5,7 @@ that the reference happens not to. These runs show what that could cost.
 """
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from parity.judge.thresholds import (
 )
 from parity.sides.devices import generator
 from parity.sides.narrow_floats import is_narrow
-from parity.sides.torch.internals import DispatchMode, argument_names, in_backward
+from parity.sides.torch.internals import DispatchMode, in_backward
 
 # By operator, the argument that decides. The result depends on it only through the choice.
 _DECIDES = {
@@ -37,33 +37,6 @@ RANKING = frozenset({"topk", "sort", "argmax", "argmin"})
 
 def _narrows(name: str, args: Any, kwargs: Any) -> bool:
     return is_narrow(args[0].dtype if name == "copy_" else kwargs.get("dtype"))
-
-
-class Ranking(NamedTuple):
-    scores: Tensor
-    axis: int
-    #: With that axis, even where the operator drops it.
-    indices: Tensor
-
-
-class RankingWatcher(DispatchMode):
-    """Records each choice of indices by their scores."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.rankings: list[Ranking] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        if name in RANKING or (name in ("max", "min") and isinstance(result, tuple)):
-            named = dict(zip(argument_names(func), args, strict=False)) | (kwargs or {})
-            axis = named.get("dim", None if name.startswith("arg") else -1)
-            scores = args[0].detach().clone()
-            scores, axis = (scores.flatten(), 0) if axis is None else (scores, axis)
-            indices = (result[1] if isinstance(result, tuple) else result).clone()
-            indices = indices.unsqueeze(axis) if indices.ndim < scores.ndim else indices
-            self.rankings.append(Ranking(scores, axis, indices))
-        return result
 
 
 class FlippedChoices(DispatchMode):

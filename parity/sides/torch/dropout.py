@@ -1,16 +1,51 @@
-"""Sets a module's dropout rates to 0, so that the rest of its training path can be compared."""
+"""Reads a side's dropout rates; and sets them to 0, to compare the rest of its training path."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from parity.sides.example import Example
+from parity.sides.request import Request
+from parity.sides.runner import Runner
+from parity.sides.torch.operators import Operation, intercepting
 
 # By function, the position and the name of its rate.
 _RATES = {
     "scaled_dot_product_attention": (4, "dropout_p"),
     "multi_head_attention_forward": (10, "dropout_p"),
 }
+
+
+@contextmanager
+def noting_dropout() -> Iterator[list[float]]:
+    """Yields a list for the rate of each dropout; NaN for one made by hand from uniform draws."""
+    rates: list[float] = []
+    uniform: list[Tensor] = []
+
+    def see(operation: Operation) -> Any:
+        result, named, name = operation.run(), operation.named, operation.name.rstrip("_")
+        if name == "bernoulli":
+            rates.append(1 - named["p"] if isinstance(named.get("p"), float) else math.nan)
+        elif name == "native_dropout" or named.get("dropout_p"):
+            rates.append(named.get("dropout_p") or named["p"])
+        elif name in ("rand", "rand_like", "uniform"):
+            uniform.append(result)
+        elif name in ("gt", "ge", "lt", "le"):
+            rates.extend(math.nan for t in uniform if t.data_ptr() == operation.args[0].data_ptr())
+        return result
+
+    with intercepting(see):
+        yield rates
+
+
+def dropout_rates(side: Runner, example: Example) -> list[float]:
+    with noting_dropout() as rates:
+        side.run(Request(example=example))
+    return rates
 
 
 class WithoutDropout(TorchFunctionMode):

@@ -13,7 +13,7 @@ from parity.sides.devices import accelerator_in_use
 from parity.sides.example import Example
 from parity.sides.request import Request
 from parity.sides.runner import Runner
-from parity.sides.torch.internals import DispatchMode
+from parity.sides.torch.operators import Operation, intercepting
 
 _OUT_OF_RANGE = re.compile(r"out of (range|bounds)|index|class values", re.IGNORECASE)
 # They have an axis, then an index.
@@ -21,7 +21,7 @@ _ALONG_AXIS = re.compile(r"gather|scatter(_add|_reduce)?|index_(select|add|copy|
 _COUNT_FROM_THE_END = ("index", "index_put", "index_fill")
 
 
-def checked_indices(name: str, args: Any) -> list[tuple[Tensor, int, int | None]]:
+def _checked_indices(name: str, args: Any) -> list[tuple[Tensor, int, int | None]]:
     """An operator's indices, each with its bound and any value that is skipped. Raises `IndexError`
     before the operator's own check can."""
     ignored = None
@@ -50,15 +50,26 @@ def checked_indices(name: str, args: Any) -> list[tuple[Tensor, int, int | None]
     return found
 
 
-class _Checking(DispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        checked_indices(func.overloadpacket.__name__.rstrip("_"), args)
-        return func(*args, **(kwargs or {}))
+def check_arguments(operation: Operation) -> list[tuple[Tensor, int, int | None]]:
+    """As `_checked_indices`, and for the shapes that an operator's own kernel takes on trust."""
+    args = operation.args
+    if (
+        "scaled_dot_product" in operation.name
+        and "backward" not in operation.name
+        and args[1].shape[-2] != args[2].shape[-2]
+    ):
+        raise ValueError("keys and values differ in length")
+    return _checked_indices(operation.name.rstrip("_"), args)
+
+
+def run_checked(operation: Operation) -> Any:
+    check_arguments(operation)
+    return operation.run()
 
 
 def checking_indices() -> AbstractContextManager[None]:
     """For a pass whose integers are changed on the way, so that no copy can try them first."""
-    return _Checking().active() if accelerator_in_use() else nullcontext()
+    return intercepting(run_checked) if accelerator_in_use() else nullcontext()
 
 
 class IndexCheck:

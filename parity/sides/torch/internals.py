@@ -263,10 +263,6 @@ def is_view_of(tensor: Tensor, other: Tensor) -> bool:
     return tensor is other or tensor._base is other
 
 
-def argument_names(operator: Any) -> list[str]:
-    return [argument.name for argument in operator._schema.arguments]
-
-
 @contextmanager
 def untraced() -> Iterator[None]:
     """For our own long loops, whose events would fill the profiler's memory."""

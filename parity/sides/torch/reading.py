@@ -13,9 +13,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from parity.sides import tree
 from parity.sides.example import Example
-from parity.sides.request import Request, call_once
+from parity.sides.request import Request
 from parity.sides.runner import Runner
-from parity.sides.torch.internals import DispatchMode, without_modes
+from parity.sides.torch.internals import without_modes
+from parity.sides.torch.operators import Operation, run_intercepted, tensors_in
 
 _COPIES = frozenset({"_to_copy", "clone"})
 _MOVES = frozenset(
@@ -27,13 +28,14 @@ _SHAPE_ONLY = ("empty_like", "zeros_like", "ones_like", "full_like", "new_")
 _OVERWRITES = frozenset({"copy_", "zero_", "fill_"})
 
 
-class _Reader(DispatchMode):
-    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
-        super().__init__()
+class _Reader:
+    def start(self, weights: object, inputs: Mapping[str, Tensor]) -> None:
         self._twins: Any = WeakTensorKeyDictionary()
         self._numbers: dict[str, Tensor] = {}
         start = 1  # 0 is for values that come from no input.
         for name, tensor in inputs.items():
+            if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_nested:
+                continue
             if tensor not in self._twins:
                 numbers = torch.arange(start, start + tensor.numel(), device=tensor.device)
                 self._twins[tensor], start = numbers.view(tensor.shape), start + tensor.numel()
@@ -66,12 +68,10 @@ class _Reader(DispatchMode):
             return func(self._twin(args[0]), *args[1:], **kwargs)
         return None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        result = func(*args, **kwargs)
-        if name.startswith(_SHAPE_ONLY) or not any(
-            t in self._twins for t in tree.tensors(args).values()
-        ):
+    def see(self, operation: Operation) -> Any:
+        func, name, args, kwargs = operation.func, operation.name, operation.args, operation.kwargs
+        result = operation.run()
+        if name.startswith(_SHAPE_ONLY) or not any(t in self._twins for t in tensors_in(args)):
             return result
         with without_modes():
             if name in _OVERWRITES:
@@ -87,20 +87,6 @@ class _Reader(DispatchMode):
 
 def elements_read(runner: Runner, example: Example) -> dict[str, Tensor]:
     """For each input that holds floating-point data, where it is read. Raises `SideError`."""
-    found: dict[str, Tensor] = {}
-
-    def call(module: Any, inputs: Example) -> Any:
-        dense = (
-            (name, t)
-            for name, t in inputs.tensors().items()
-            if t.is_floating_point() and t.layout == torch.strided and not t.is_nested
-        )
-        reader = _Reader(dict(dense))
-        with reader.active():
-            returned = call_once(module, inputs)
-        reader.read(returned)
-        found.update(reader.found)
-        return returned
-
-    runner.run(Request(example=example, call=call, fresh=True))
-    return found
+    reader = _Reader()
+    run_intercepted(runner, Request(example=example), reader.see, reader.start, reader.read)
+    return reader.found

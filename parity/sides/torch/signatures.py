@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from parity.sides.runner import Runner
 from parity.sides.torch.copying import Function
 from parity.sides.torch.internals import before_compiling, operator_parameters
 
@@ -30,3 +31,10 @@ def parameter_names(module: nn.Module) -> list[str]:
         for name, each in parameters_of(module).items()
         if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
     ]
+
+
+def own_parameters(side: Runner) -> list[str] | None:
+    """None if the function that takes them is the reference's own."""
+    module, plain = (before_compiling(each) for each in (side.instance().module, side.plain))
+    shared = inspect.getattr_static(module, "forward") is inspect.getattr_static(plain, "forward")
+    return None if shared and not isinstance(module, Function) else list(parameters_of(module))

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from parity.sides import tree
 from parity.sides.example import Example
 from parity.sides.request import Request, call_once
 from parity.sides.runner import Runner
-from parity.sides.torch.indices import checked_indices
-from parity.sides.torch.internals import DispatchMode
+from parity.sides.torch.indices import check_arguments, run_checked
+from parity.sides.torch.operators import Operation, intercepting, run_intercepted, tensors_in
 
 
 def _operators(names: str) -> frozenset[str]:
@@ -81,43 +81,46 @@ class Usage:
     ranks: dict[str, int] = field(default_factory=dict)
 
 
-class _Watcher(DispatchMode):
+class _Watcher:
     def __init__(self) -> None:
-        super().__init__()
         self.usage = Usage()
-        # By tensor, the names of those whose values it holds, and of those that it is a sum of.
+        # By tensor: those whose values it holds, those that it is a sum of, and the
+        # inputs that it is computed from.
         self._holds: Any = WeakTensorKeyDictionary()
         self._sums: Any = WeakTensorKeyDictionary()
-        self.sources: Any = WeakTensorKeyDictionary()
+        self._sources: Any = WeakTensorKeyDictionary()
 
-    def follow(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            self._holds[tensor] = self._sums[tensor] = self._holds.get(tensor, set()) | {name}
+    def start(self, weights: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> None:
+        for name, tensor in {**weights, **inputs}.items():
+            self._sums[tensor] = self._holds.setdefault(tensor, set())
+            self._holds[tensor].add(name)
+        self._sources.update({tensor: {name} for name, tensor in inputs.items()})
+
+    def end(self, returned: Any) -> None:
+        outputs = tree.tensors(returned).values()
+        self.usage.sources = [self._sources.get(tensor, set()) for tensor in outputs]
 
     @staticmethod
     def _names(known: Any, values: Iterable[Any]) -> set[str]:
-        return {n for t in tree.tensors(list(values)).values() for n in known.get(t, ())}
+        return {name for tensor in tensors_in(values) for name in known.get(tensor, ())}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, usage = func.overloadpacket.__name__, kwargs or {}, self.usage
-        self._see_indices(name.rstrip("_"), args)
-        if "scaled_dot_product" in name and args[1].shape[-2] != args[2].shape[-2]:
-            # The CPU kernel does not check this, and then writes out of bounds.
-            raise ValueError("keys and values differ in length")
-        result = func(*args, **kwargs)
-        given = [*args, *kwargs.values()]
+    def see(self, operation: Operation) -> Any:
+        name, args, usage = operation.name, operation.args, self.usage
+        self._see_indices(operation)
+        result, given = operation.run(), operation.values
         usage.read |= self._names(self._holds, given)
         usage.constants.update(value for value in given if type(value) in (int, float))
         holds = self._names(self._holds, args[:1]) if name in _SAME_VALUES else set()
         terms = (0,) if name in _SAME_VALUES else _ADDS.get(name, ())
         sums = self._names(self._sums, (args[at] for at in terms))
-        results = list(tree.tensors(result).values())
-        for tensor in results if holds or sums else ():
-            self._holds[tensor], self._sums[tensor] = holds, sums
-        if sources := self._names(self.sources, given):
-            self.sources.update(dict.fromkeys(results, sources))
+        sources, results = self._names(self._sources, given), tensors_in([result])
+        for tensor in results:
+            if holds or sums:
+                self._holds[tensor], self._sums[tensor] = holds, sums
+            if sources:
+                self._sources[tensor] = sources
         self._see_values(name, args)
-        if not func.is_view and results and not results[0].is_nested:
+        if not operation.func.is_view and results and not results[0].is_nested:
             usage.costs.append(_cost(name, args, results[0]))
             usage.largest = max(usage.largest, results[0].numel())
         return result
@@ -137,10 +140,10 @@ class _Watcher(DispatchMode):
         for source in self._names(self._holds, args[:1]) or [""] if name in _CHOOSING else ():
             usage.choices.setdefault(source, set()).add(name)
 
-    def _see_indices(self, name: str, args: Any) -> None:
-        usage = self.usage
+    def _see_indices(self, operation: Operation) -> None:
+        name, args, usage = operation.name.rstrip("_"), operation.args, self.usage
         overwrites = name in _OVERWRITING and not (name == "index_put" and any(args[3:4]))
-        for index, bound, ignored in checked_indices(name, args):
+        for index, bound, ignored in check_arguments(operation):
             for source in self._holds.get(index, ()):
                 usage.bounds[source] = min(bound, usage.bounds.get(source, bound))
                 usage.ignored |= {} if ignored is None else {source: ignored}
@@ -162,48 +165,35 @@ def _cost(name: str, args: Any, result: Tensor) -> float:
     if "scaled_dot_product" in name:
         return _SCORE_TENSORS * float(math.prod(args[0].shape[:-1]) * args[1].shape[-2])
     # A reduction reads more than it writes. A lookup reads only a part of its table.
-    read = () if name in _SAME_VALUES else tree.tensors(list(args)).values()
+    read = () if name in _SAME_VALUES else tensors_in(args)
     return max(tensor.numel() for tensor in (result, *read))
-
-
-class _OtherConstants(DispatchMode):
-    def __init__(self, changes: Mapping[float, float]) -> None:
-        super().__init__()
-        self._changes = changes
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def changed(value: Any) -> Any:
-            return self._changes.get(value, value) if type(value) in (int, float) else value
-
-        kwargs = kwargs or {}
-        # Any other integer is a size or an axis.
-        if torch.Tag.pointwise in func.tags:
-            args = tuple(map(changed, args))
-        floats = {name: changed(value) for name, value in kwargs.items() if type(value) is float}
-        return func(*args, **kwargs | floats)
 
 
 def call_with_constants(changes: Mapping[float, float], module: Any, inputs: Example) -> Any:
     """A call in which these numbers are replaced, wherever they are computed with."""
-    with _OtherConstants(changes).active():
+
+    def changed(value: Any) -> Any:
+        return changes.get(value, value) if type(value) in (int, float) else value
+
+    def run(operation: Operation) -> Any:
+        # Any other integer is a size or an axis.
+        if torch.Tag.pointwise in operation.func.tags:
+            operation.args = tuple(map(changed, operation.args))
+        floats = {name: changed(v) for name, v in operation.kwargs.items() if type(v) is float}
+        return operation.func(*operation.args, **operation.kwargs | floats)
+
+    with intercepting(run):
         return call_once(module, inputs)
 
 
 def watch(runner: Runner, example: Example, *, grad: bool) -> Usage:
-    """One pass of a new copy. With `grad`, fused layers show their parts. Raises `SideError`."""
-    runner.check_indices(example)
-    instance, watcher = runner.instance(fresh=True), _Watcher()
-
-    def call(module: nn.Module, inputs: Example) -> Any:
-        watcher.follow({**instance.tensors, **inputs.tensors()})
-        watcher.sources.update({tensor: {name} for name, tensor in inputs.tensors().items()})
-        with watcher.active():
-            returned = call_once(module, inputs)
-        watcher.usage.sources = [
-            watcher.sources.get(t, set()) for t in tree.tensors(returned).values()
-        ]
-        return returned
-
-    outputs = instance.run(Request(example=example, grad=grad, call=call)).outputs
+    """With `grad`, fused layers show their parts. Raises `SideError`."""
+    watcher, request = _Watcher(), Request(example=example, grad=grad)
+    outputs = run_intercepted(runner, request, watcher.see, watcher.start, watcher.end).outputs
     largest = max([watcher.usage.largest, *(t.numel() for t in example.tensors().values())])
     return replace(watcher.usage, largest=largest, ranks={n: t.ndim for n, t in outputs.items()})
+
+
+def checked_outputs(runner: Runner, example: Example) -> dict[str, Tensor]:
+    """From a pass that checks each index before a kernel uses it. Raises `SideError`."""
+    return run_intercepted(runner, Request(example=example), run_checked).outputs

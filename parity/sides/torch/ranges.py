@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from parity.comparison.pair import Pair
-from parity.comparison.trial import Trial
 from parity.sides.request import Request
-from parity.sides.torch.internals import DispatchMode
+from parity.sides.runner import Runner
+from parity.sides.torch.operators import Operation, intercepting
 
 _FUSED_NORMS = {"native_layer_norm", "native_group_norm", "linalg_vector_norm", "var", "var_mean"}
 _BATCH_NORMS = {"native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm"}
@@ -50,17 +49,16 @@ class ValueRanges:
         return self.product <= _HALF_MAX / 16 and self.total <= _HALF_MAX / 2
 
 
-class _Watcher(DispatchMode):
+class _Watcher:
     def __init__(self) -> None:
-        super().__init__()
         self.ranges = ValueRanges()
         self._squares: Tensor | None = None
         self._squared = self._peak = 0.0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def see(self, operation: Operation) -> Any:
+        result, args = operation.run(), operation.args
         if args and isinstance(args[0], Tensor) and args[0].is_floating_point() and args[0].numel():
-            self._see(func.overloadpacket.__name__, args, result)
+            self._see(operation.name, args, result)
         return result
 
     def _see(self, name: str, args: Any, result: Any) -> None:
@@ -98,14 +96,14 @@ class _RmsNorms(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def value_ranges(pair: Pair, trial: Trial) -> ValueRanges:
-    """From the reference in float32 or wider, with gradients on, which turns fused layers off."""
-    dtype = torch.promote_types(pair.dtype, torch.float32)
+def value_ranges(runner: Runner, request: Request) -> ValueRanges:
+    """From a run in float32 or wider. With gradients on, fused layers show their parts."""
+    dtype = torch.promote_types(runner.dtype, torch.float32)
     instance, watcher = (
-        pair.reference.instance(dtype, trial.weights, fresh=True, streamed=True),
+        runner.instance(dtype, request.weights, fresh=True, streamed=True),
         _Watcher(),
     )
-    with watcher.active(), _RmsNorms() as rms_norms:
-        spreads = instance.run(Request(example=trial.example, grad=pair.plan.grad)).spreads
+    with intercepting(watcher.see), _RmsNorms() as rms_norms:
+        spreads = instance.run(request).spreads
     fused = max(watcher.ranges.fused_norm, rms_norms.largest)
     return replace(watcher.ranges, fused_norm=fused, spread=max(spreads, default=0.0))
