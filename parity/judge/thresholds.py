@@ -54,6 +54,8 @@ NOISE_RERUNS, STORED_ROUNDING_RERUNS = 6, 4
 LONG_SUM_UNITS = 0.3
 # A tie is near within a few of the job's roundings, plus what a long float32 sum can lose.
 NEAR_TIE_UNITS, NEAR_TIE_FLOAT32_UNITS = 4, 256
+# An input is exact. Compared with a constant, only the constant's rounding and one more decide.
+INPUT_TIE_UNITS = 3
 # At the kinks of a large tensor rounding flips plenty, so the margin shrinks to flip about so many.
 KINK_FLIPS = 16
 # A choice that can be an output must flip wherever rounding could flip it. With this much more

@@ -13,6 +13,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import Change, NotApplicable, Reached, Trial
 from parity.core.errors import SideError
 from parity.probes.branch_edits import float_edits, integer_edits
+from parity.probes.defaults import moved
 from parity.probes.options import Option, other_options, taken_as_given, taken_on
 from parity.sides.torch.branches import Branch, Taken
 
@@ -45,11 +46,21 @@ def _wanted(branch: Branch, *, smooth: bool) -> list[str]:
     return ["below", "above", *(["just below", "just above"] if stepped else ["at"] * exact)]
 
 
+def _with_gates_open(pair: Pair) -> Trial:
+    """A scale that still holds its initial 0 hides every branch before it."""
+    weights = pair.reference.weights
+    zeros = [n for n, t in weights.items() if not (pair.calls or "bias" in n or t.any())]
+    if not (opened := {n: t for n, t in moved(pair).items() if n in zeros} if zeros else {}):
+        return Trial(example=pair.example)
+    label = f"{', '.join(list(opened)[:3])} not 0"
+    return Trial(example=pair.example, weights=opened, label=label, trigger=f"with {label}")
+
+
 class _Search:
     def __init__(self, pair: Pair) -> None:
         self._pair, self._options = pair, pair.once(other_options)
         self._spent, self._passes = 0.0, 0
-        self.given = _Tried(Trial(example=pair.example), pair.once(taken_as_given))
+        self.given = _Tried(_with_gates_open(pair), pair.once(taken_as_given))
         #: By the given inputs, and by the trials that other probes make.
         self.reached = self._reach(self.given.taken)
         for option in self._options if "options" in pair.plan.probes else ():
@@ -68,7 +79,7 @@ class _Search:
             return None
         self._passes, self._spent = self._passes + 1, self._spent + _PASS_COST
         with suppress(NotApplicable, SideError):
-            taken = taken_on(self._pair, (trial := change.apply(start.trial)).example)
+            taken = taken_on(self._pair, trial := change.apply(start.trial))
             self._spent += taken.cost
             if not taken.result.drew_random or self.given.taken.result.drew_random:
                 names = start.names | {name} if name else start.names
@@ -109,8 +120,8 @@ class _Search:
         """A factor of 1 on this path hides whether it is applied."""
         for option in filter(self._only_moves_a_number, self._options):
             if option.name not in path.names:
-                moved = self._try(path, option.change, option.name)
-                path = moved if moved and moved.taken.finite >= path.taken.finite else path
+                tried = self._try(path, option.change, option.name)
+                path = tried if tried and tried.taken.finite >= path.taken.finite else path
         return path
 
     def search_values(self, start: _Tried) -> set[Branch]:
@@ -141,8 +152,8 @@ def branches(pair: Pair) -> Iterator[Trial | Reached]:
     counted = search.search_values(search.given)
     paths = [search.given, *search.paths()]
     for path in paths:
-        if (moved := search.with_numbers_moved(path)) is not search.given:
-            search.search_values(moved)
+        if (start := search.with_numbers_moved(path)) is not search.given:
+            search.search_values(start)
         counted |= {branch for branch, _ in path.taken.sides}
     if not (search.found or any(_wanted(each, smooth=False) for each in counted)):
         raise NotApplicable("the reference has no branch that other values or options would take")

@@ -92,13 +92,15 @@ class Option(NamedTuple):
 
 def taken_as_given(pair: Pair) -> Taken:
     backward = pair.original.candidate.backward
-    return branches_taken(pair.reference, pair.example, grad=pair.plan.grad, backward=backward)
+    request = Request(example=pair.example, grad=pair.plan.grad, backward=backward)
+    return branches_taken(pair.reference, request)
 
 
-def taken_on(pair: Pair, example: Example) -> Taken:
+def taken_on(pair: Pair, trial: Trial) -> Taken:
     """Raises `SideError`."""
+    request = Request(example=trial.example, weights=trial.weights, grad=pair.plan.grad)
     backward = pair.once(taken_as_given).has_backward
-    return branches_taken(pair.reference, example, grad=pair.plan.grad, backward=backward)
+    return branches_taken(pair.reference, replace(request, backward=backward))
 
 
 def _code_run(pair: Pair) -> list[CodeType]:
@@ -190,7 +192,7 @@ def other_options(pair: Pair) -> list[Option]:
         for value in [*values, *(each for each in codes if each not in values)]:
             change = _change(pair, {name: value})
             with suppress(SideError):
-                taken = taken_on(pair, change.edit(Trial(example=pair.example)).example)
+                taken = taken_on(pair, change.edit(Trial(example=pair.example)))
                 first, second = before.result.outputs, taken.result.outputs
                 differs = first.keys() != second.keys() or not is_unchanged(
                     pair.reference, pair.example, first, second

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from parity.sides.example import Example
 from parity.sides.instructions import is_users
 from parity.sides.request import Request
 from parity.sides.result import Result
@@ -44,8 +43,9 @@ _SYMMETRIC = {
 }
 _SATURATING = {"sigmoid", "tanh", "silu", "gelu", "mish", "erf", "softplus", "log_sigmoid_forward"}
 _NORMS = {"native_layer_norm", "native_group_norm", "_fused_rms_norm"}
-# Those of norms in use. A smaller one only guards a division by 0, which the probe of zeros tries.
-_EPSILONS = (1e-8, 1e-3)
+# Those of norms in use, and the one that the probe of options gives them. A smaller one only
+# guards a division by 0, which the probe of zeros tries.
+_EPSILONS = (1e-8, 1e-2)
 # Past this, each of those is within 1% of a straight line.
 _SATURATED = 5.0
 # A bound this large only keeps values within a dtype's range.
@@ -158,7 +158,7 @@ def _sides(operation: Operation, values: Tensor) -> Iterator[tuple[Branch, dict[
         yield Branch(_place(name), known, kind), sides
 
 
-def branches_taken(runner: Runner, example: Example, *, grad: bool, backward: bool) -> Taken:
+def branches_taken(runner: Runner, request: Request) -> Taken:
     """One pass of a new copy. Raises `SideError`."""
     taken = Taken()
 
@@ -178,6 +178,5 @@ def branches_taken(runner: Runner, example: Example, *, grad: bool, backward: bo
                 taken.sides.update((branch, side) for side, where in sides.items() if where.any())
         return operation.run()
 
-    request = Request(example=example, grad=grad, backward=backward)
     taken.result = run_intercepted(runner, request, see)
     return taken

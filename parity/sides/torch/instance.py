@@ -1,9 +1,9 @@
 """One side's module, built in one dtype with one set of weights, and a pass through it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from parity.sides.torch.copying import distinct
 from parity.sides.torch.dropout import WithoutDropout
 from parity.sides.torch.gradients import WeightGradients, take_gradient
 from parity.sides.torch.half_products import fast_half_products
-from parity.sides.torch.internals import DispatchMode, is_compiled
+from parity.sides.torch.internals import is_compiled
 from parity.sides.torch.memory_guard import MemoryGuard
 from parity.sides.torch.passed_inputs import PassedInputs
 from parity.sides.torch.patches import Patches, patched
@@ -38,13 +38,6 @@ from parity.sides.torch.weights.links import pull
 from parity.sides.torch.weights.mapping import WeightMap, is_learnt, weights_of
 from parity.sides.torch.widening import Bfloat16Watcher, Widening
 from parity.spec.contract import UPSTREAM
-
-_PERTURBING: Mapping[str, tuple[Callable[[torch.dtype, int, int], DispatchMode], ...]] = {
-    "rounding": (FlippedChoices, OtherRounding),
-    "rounding, ranks kept": (partial(FlippedChoices, wide_ranks=True), OtherRounding),
-    "choices": (FlippedChoices,),
-    "constants": (RoundedConstants,),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +133,9 @@ class Instance:
             # Under a dispatch mode, compiled code would run uncompiled.
             guard.active() if guard and not self._is_compiled else nullcontext(),
             self.arithmetic(result, request.keep_bfloat16),
-            self._perturbed(request.perturbation),
+            self._perturbed(request.perturbation, inputs)
+            if request.perturbation
+            else nullcontext(),
         ):
             with self.running("forward"), torch.set_grad_enabled(request.grad):
                 returned = request.call(module, inputs)
@@ -171,12 +166,15 @@ class Instance:
         return stream.active(self.module, patched=patched)
 
     @contextmanager
-    def _perturbed(self, perturbation: Perturbation | None) -> Iterator[None]:
-        with ExitStack() as stack:
-            for mode in _PERTURBING[perturbation.kind] if perturbation else ():
-                assert perturbation is not None
-                dtype = perturbation.dtype or (LIKE_TF32 if self.emulates_tf32 else self.job_dtype)
-                stack.enter_context(mode(dtype, self.seed, perturbation.draw).active())
+    def _perturbed(self, perturbation: Perturbation, inputs: Example) -> Iterator[None]:
+        kind, draw, dtype = perturbation
+        how = dtype or (LIKE_TF32 if self.emulates_tf32 else self.job_dtype), self.seed, draw
+        first = (
+            RoundedConstants(*how)
+            if kind == "constants"
+            else FlippedChoices(*how, inputs.tensors().values(), wide_ranks="ranks" in kind)
+        )
+        with first.active(), OtherRounding(*how).active() if "rounding" in kind else nullcontext():
             yield
 
     def _recording(self, request: Request, result: Result) -> AbstractContextManager[None]:
