@@ -92,7 +92,7 @@ def float_edits(pair: Pair, trial: Trial, branches: Collection[Branch]) -> Itera
     yield from edits("all positive", torch.abs, signed=True)
     yield from edits("all negative", lambda t: -t.abs(), signed=True)
     yield from edits("between 0 and 1", torch.sigmoid, signed=True)
-    yield from () if half else edits("divided by 2^20", lambda t: t / 2**20, extreme=True)
+    yield from () if half else edits("divided by 2^24", lambda t: t / 2**24, extreme=True)
     # Sound code may break ties otherwise, and take another gradient exactly at a kink.
     if 0 in steps and not pair.calls and not pair.usage.choices:
         for name in (name for name in names[: 2 * _ALONE] if is_unbounded(tensors[name])):
