@@ -112,7 +112,7 @@ class Family:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     #: For a module that parity knows nothing of: (config, inputs) to (module, arguments).
     unknown: Callable[..., tuple[nn.Module, tuple[Any, ...]]] | None = None
-    #: Left out of tuning, and reported apart.
+    #: Left out of `--tuning`.
     held_out: bool = False
     entries: list[Entry] = field(default_factory=list, repr=False)
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from benchmarks.detection.catalogue import CATALOGUE, FAMILIES
+from benchmarks.detection.catalogue import CATALOGUE
 from benchmarks.detection.entries import DTYPES
 from benchmarks.detection.results import PEERS, Result
 
@@ -26,11 +26,7 @@ def render(results: Sequence[Result]) -> str:
     faults = sum(entry.kind is not None for entry in entries)
     seeds = ", ".join(map(str, sorted({result.task.seed for result in results})))
     parts = [f"{faults} faults and {len(entries) - faults} sound rewrites; seeds {seeds}."]
-    held_out = [r for r in results if CATALOGUE[r.task.name].family.held_out]
     parts += _scores(results) + _crossed(results)
-    if held_out and len(held_out) < len(results):
-        names = " and ".join(name for name, family in FAMILIES.items() if family.held_out)
-        parts += [f"### The held-out families alone: {names}", *_scores(held_out)]
     ours = [r for r in results if r.task.condition != PEERS]
     # Without probes, most faults that need a trigger are missed by design.
     ours = [r for r in ours if not (_is_fault(r) and r.task.condition.endswith("no-probes"))]
@@ -61,19 +57,23 @@ def _scores(results: Sequence[Result]) -> list[str]:
     for result in results:
         for judge in result.verdicts:
             by_judge[judge].append(result)
+    dtypes = [dtype for dtype in DTYPES if any(r.task.dtype == dtype for r in results)]
+    columns = {dtype: [dtype] for dtype in dtypes} | ({"all": dtypes} if len(dtypes) > 1 else {})
     rows, unclear = [], []
     for judge, own in by_judge.items():
         faults, sound = [r for r in own if _is_fault(r)], [r for r in own if not _is_fault(r)]
-        caught = [[r.is_right(judge) for r in faults if r.task.dtype == d] for d in DTYPES]
+        caught = [
+            [r.is_right(judge) for r in faults if r.task.dtype in column]
+            for column in columns.values()
+        ]
         alarms = [r.verdicts[judge] == "fail" for r in sound]
-        total = [flag for flags in caught for flag in flags]
-        rows.append([_OURS.get(judge, judge), *map(share, (*caught, total, alarms))])
+        rows.append([_OURS.get(judge, judge), *map(share, (*caught, alarms))])
         unclear += [
             r.verdicts[judge]
             for r in own
             if r.verdicts[judge] not in ("pass", "fail") and not r.is_right(judge)
         ]
-    head = ["Rule", *(f"Caught, {dtype}" for dtype in DTYPES), "Caught, all", "False alarms"]
+    head = ["Rule", *(f"Caught, {name}" for name in columns), "False alarms"]
     counts = Counter(unclear)
     return [
         table(head, rows),

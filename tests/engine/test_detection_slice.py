@@ -92,6 +92,27 @@ def test_no_verdict_is_neither_a_catch_nor_a_pass(name, verdict):
     assert f"1 `{verdict}`" in text and f"`{name}`" in text
 
 
+@pytest.mark.parametrize(
+    ("dtypes", "head", "row"),
+    [
+        (["bfloat16"], "Caught, bfloat16", "1 / 1 (100.0%)"),
+        (
+            ["bfloat16", "float32"],
+            "Caught, float32 | Caught, bfloat16 | Caught, all",
+            "0 / 1 (0.0%) | 1 / 1 (100.0%) | 1 / 2 (50.0%)",
+        ),
+    ],
+)
+def test_only_the_dtypes_that_were_run_have_columns(dtypes, head, row):
+    found = [
+        Result(Task("sdpa/soft-cap-left-on", dtype, 0, "float64"), {"float64": verdict})
+        for dtype, verdict in zip(dtypes, ["fail", "pass"], strict=False)
+    ]
+    lines = tables.render(found).splitlines()
+    assert f"| Rule | {head} | False alarms |" in lines
+    assert f"| **parity** | {row} | - |" in lines
+
+
 def test_a_stopped_run_resumes(tmp_path, capsys):
     path = tmp_path / "results.jsonl"
     arguments = ["--names", "sdpa/soft-cap-*", "--dtypes", "float32", "--conditions", "float64"]
