@@ -26,7 +26,7 @@ x-worker: &worker
   <<: *parity
   command: [worker]
   volumes: ["cache:/home/parity/.cache"]
-  # Docker's defaults forbid the sandbox that commits and uploaded code run in: see docs/sandbox.md.
+  # Docker's defaults forbid the sandbox that commits and uploaded code run in: see docs/service.md.
   security_opt:
     - no-new-privileges:true
     - seccomp=unconfined
@@ -81,6 +81,6 @@ volumes:
   database:
   # Pretrained weights and compiled kernels. Losing it costs only time.
   cache:
-  # NVIDIA's runtime covers part of /proc, and the sandbox needs a whole one: see docs/sandbox.md.
+  # NVIDIA's runtime covers part of /proc, and the sandbox needs a whole one: see docs/service.md.
   spare-proc:
     driver_opts: {type: proc, device: proc, o: "nosuid,nodev,noexec,hidepid=2"}

@@ -128,11 +128,11 @@ class Sandbox:
         if "mount proc" in said:
             return (
                 f"The sandbox does not work ({said}). Part of /proc is covered, as Docker and "
-                f"NVIDIA's runtime do. Mount proc at {SPARE_PROC} too: see docs/sandbox.md."
+                f"NVIDIA's runtime do. Mount proc at {SPARE_PROC} too: see docs/service.md."
             )
         return (
             f"The sandbox does not work ({said}). {INSTALL} It needs unprivileged user "
-            "namespaces, which Docker forbids by default: see docs/sandbox.md."
+            "namespaces, which Docker forbids by default: see docs/service.md."
         )
 
 

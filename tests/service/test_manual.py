@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import tomllib
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from parity_service.settings import Settings, WebhookSettings
 from typer.main import get_command
 
 from benchmarks.detection import __main__ as detection
+from parity.core.version import VERSION
 from parity.recording import record
 from parity.spec.loading import load_specs, parse_specs
 from tests.service.forges.stores import CALLBACK_SECRET
@@ -30,13 +32,13 @@ pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
+CHANGELOG = ROOT / "CHANGELOG.md"
 GUIDE = ROOT / "docs/guide.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
-#: The reference pages' commands that are not run here, each with the reason.
+#: The commands that are not run here, each with the reason.
 NOT_RUN = {
     "parity serve": "never ends",
     "parity worker": "never ends",
@@ -93,35 +95,48 @@ def shell(command, folder, server):
     return done.stdout
 
 
-def test_the_guide_runs_as_written(tmp_path):
-    """Its shell blocks run in order as one script, which starts a service of its own."""
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    files = [*blocks(GUIDE, "yaml"), *blocks(GUIDE, "python")]
-    for text in (text for text in files if text.startswith("# ")):
-        file_name = text.splitlines()[0].removeprefix("# ")
-        (tmp_path / file_name).write_text(text)
-    install, *steps = blocks(GUIDE, "sh")
-    assert install.startswith("make install")
-    port, log = free_port(), tmp_path / "output.log"
+def run_script(page, script, folder):
+    """The output of a page's shell lines, run beside the files that the page shows."""
+    (folder / "examples").symlink_to(ROOT / "examples")
+    for text in (*blocks(page, "yaml"), *blocks(page, "python")):
+        if text.startswith("# "):
+            (folder / text.splitlines()[0].removeprefix("# ")).write_text(text)
+    port, log = free_port(), folder / "output.log"
     settings = {"port": port, "server": f"http://127.0.0.1:{port}", "PATH": PATH}
-    settings["data_dir"] = tmp_path / "data"  # Other tests' services are running too.
-    stop_the_service = "kill $!; wait"
+    settings["data_dir"] = folder / "data"  # Other tests' services are running too.
     with log.open("w") as output:
-        script = subprocess.Popen(
-            ["sh", "-ec", "".join(steps) + stop_the_service],
-            cwd=tmp_path,
+        process = subprocess.Popen(
+            ["sh", "-ec", script],
+            cwd=folder,
             env=environment(settings),
             stdout=output,
             stderr=output,
             start_new_session=True,
         )
     try:
-        assert script.wait(900) == 0, log.read_text()
+        assert process.wait(500) == 0, log.read_text()
     finally:
         with suppress(ProcessLookupError):
-            os.killpg(script.pid, signal.SIGKILL)
-    assert len(re.findall("^PASS", log.read_text(), re.M)) >= 4, log.read_text()
-    assert (tmp_path / "junit.xml").exists() and (tmp_path / "report.html").exists()
+            os.killpg(process.pid, signal.SIGKILL)
+    return log.read_text()
+
+
+def test_the_guide_runs_as_written(tmp_path):
+    install, *steps = blocks(GUIDE, "sh")
+    assert install.startswith("make install")
+    output = run_script(GUIDE, "".join(steps), tmp_path)
+    assert len(re.findall("^PASS", output, re.M)) >= 2, output
+
+
+def test_the_kernel_tests_pass_as_written(tmp_path):
+    page = ROOT / "docs/kernels.md"
+    assert "2 passed" in run_script(page, blocks(page, "sh")[0], tmp_path)
+
+
+def test_a_teams_service_starts_as_written(tmp_path):
+    page, stop_the_service = ROOT / "docs/service.md", "kill $!; wait"
+    output = run_script(page, blocks(page, "sh")[0] + stop_the_service, tmp_path)
+    assert re.search("^PASS", output, re.M), output
 
 
 def test_the_guides_kernel_failure_names_its_cause():
@@ -163,19 +178,25 @@ def test_every_command_is_one_that_parity_takes():
         command.make_context("parity", arguments)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
-def test_the_readmes_failure_reads_as_shown(monkeypatch):
-    (session,) = blocks(README, "console")
-    command, *shown, _ = session.splitlines()
-    _, setting, _, *arguments = command.split()
-    monkeypatch.setenv(*setting.split("="))
-    ran = parity(*arguments, cwd=ROOT)
+def test_the_readmes_five_lines_fail_as_shown(capsys):
+    (example,), (shown,) = blocks(README, "python"), blocks(README, "text")
+    assert len([line for line in example.splitlines() if line]) == 5
+    exec(example, {})
 
     def words(text):
+        """Without the percentages, which depend on the random input."""
         return re.sub(r"[\d.]+%", "", " ".join(text.split()))
 
+    assert words(capsys.readouterr().out).startswith(words(shown.removesuffix("...\n")))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
+def test_the_job_in_the_readmes_picture_fails_as_shown(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    ran = parity("run", "examples/failing/kernel.yaml", cwd=ROOT)
     assert ran.returncode == 1
-    assert words(ran.stdout).startswith(words("\n".join(shown)))
+    shown = r"at transformer\.h\.3\.ln_2: its output is 0\.05\d% too small on average"
+    assert re.search(shown, " ".join(ran.stdout.split())), ran.stdout
 
 
 def test_the_python_examples_run():
@@ -220,12 +241,17 @@ def test_the_readme_lists_every_page():
     ] == []
 
 
+def test_the_package_and_the_changelog_have_one_version():
+    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == VERSION
+    assert re.findall(r"^## ([\d.]+) ", CHANGELOG.read_text(), re.M)[0] == VERSION
+
+
 def test_the_detection_benchmark_finds_its_place_in_the_manual():
     text = detection.PAGE.read_text()
     assert text.count(detection.START) == text.count(detection.END) == 1
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
