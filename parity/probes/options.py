@@ -197,12 +197,11 @@ def other_options(pair: Pair) -> list[Option]:
                 differs = first.keys() != second.keys() or not is_unchanged(
                     pair.reference, pair.example, first, second
                 )
-                # An integer that is compared with an input's, such as a padding index, picks rows.
-                picks = any(
-                    b.kind == "integers" and b.threshold == value
-                    for b, _ in taken.sides - before.sides
+                # A small integer that is no size may choose a constant, or name a padding index.
+                is_code = type(given) is int and abs(given) <= 2 and given not in sizes
+                chooses = taken.calls not in paths or (
+                    is_code and differs and value >= 0 and len(paths) < 3
                 )
-                chooses = taken.calls not in paths or (picks and differs and len(paths) == 1)
                 if not taken.result.drew_random and (value in values or (chooses and taken.finite)):
                     paths.append(taken.calls)
                     matters = differs or type(value) is int or taken.constants != before.constants
