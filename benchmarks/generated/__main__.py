@@ -21,9 +21,15 @@ from benchmarks.detection.results import default_path
 from benchmarks.generated import tables
 from benchmarks.generated.cases import Result, results_of
 from benchmarks.generated.edits import Source, shuffled
-from benchmarks.generated.references import SETS
+from benchmarks.generated.further_references import FURTHER
+from benchmarks.generated.references import HELD_OUT, TUNING, is_installed
 from parity.engine import preload
 
+SETS = {
+    "tuning": list(filter(is_installed, TUNING)),
+    "held-out": list(filter(is_installed, HELD_OUT)),
+    "further": list(filter(is_installed, FURTHER)),
+}
 DTYPES = ("float32", "float16", "bfloat16")
 #: Counted faults for each reference. The held-out set then has over 1,000 cases, even without fla.
 EACH = 8

@@ -1,5 +1,6 @@
 """Real references, by import path, with the input that their authors would test them on."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -28,51 +29,58 @@ class Reference:
     init: Callable[[], Args] | None = None
 
     def function(self) -> Callable[..., Any]:
-        found = resolve_name(self.path)
-        return found.forward if self.init else found
+        found: Any = resolve_name(self.path)
+        # With `kernels` installed, transformers hides a replaceable function inside a module.
+        if isinstance(found, nn.Module):
+            found = inspect.unwrap(inspect.getclosurevars(found.forward).nonlocals["func"])
+        function: Callable[..., Any] = found.forward if self.init else found
+        return function
 
     def module(self) -> nn.Module | None:
         if self.init is None:
             return None
         with torch.random.fork_rng():
             torch.manual_seed(0)
-            module = resolve_name(self.path)(*self.init())
+            module: nn.Module = resolve_name(self.path)(*self.init())
             # A router leaves this to its model, whose `initializer_range` is 0.02.
             if "Router" in self.path:
-                nn.init.normal_(module.weight, std=0.02)
+                nn.init.normal_(module.get_parameter("weight"), std=0.02)
+            if "Experts" in self.path:  # So do experts.
+                for weight in module.parameters():
+                    nn.init.normal_(weight, std=0.02)
         return module.eval()
 
 
-def _at(path: str, args: Callable[[Draw], Args], name: str = "", **options: Any) -> Reference:
+def at(path: str, args: Callable[[Draw], Args], name: str = "", **options: Any) -> Reference:
     return Reference(name or path.partition(":")[2], path, args, options)
 
 
-def _decomposition(name: str, args: Callable[[Draw], Args], **options: Any) -> Reference:
-    return _at(f"torch._decomp.decompositions:{name}", args, **options)
+def decomposition(name: str, args: Callable[[Draw], Args], **options: Any) -> Reference:
+    return at(f"torch._decomp.decompositions:{name}", args, **options)
 
 
-def _ref(name: str, args: Callable[[Draw], Args], **options: Any) -> Reference:
-    return _at(f"torch._refs.nn.functional:{name}", args, **options)
+def ref(name: str, args: Callable[[Draw], Args], **options: Any) -> Reference:
+    return at(f"torch._refs.nn.functional:{name}", args, **options)
 
 
-def _in(model: str, name: str) -> str:
+def in_model(model: str, name: str) -> str:
     return f"transformers.models.{model}.modeling_{model}:{name}"
 
 
-def _module(path: str, init: Callable[[], Args], *axes: str, **options: Any) -> Reference:
-    return Reference(path.partition(":")[2], path, _tensors(*axes), options, init)
+def from_module(path: str, init: Callable[[], Args], *axes: str, **options: Any) -> Reference:
+    return Reference(path.partition(":")[2], path, tensors(*axes), options, init)
 
 
-def _liger(loss: str, args: Callable[[Draw], Args], **options: Any) -> Reference:
+def liger(loss: str, args: Callable[[Draw], Args], **options: Any) -> Reference:
     path = f"liger_kernel.chunked_loss.{loss.lower()}_loss:LigerFusedLinear{loss}Function"
-    return _at(f"{path}.preference_loss_fn", args, f"{loss.lower()}_loss", beta=[0.5], **options)
+    return at(f"{path}.preference_loss_fn", args, f"{loss.lower()}_loss", beta=[0.5], **options)
 
 
-def _tensors(*axes: str) -> Callable[[Draw], Args]:
+def tensors(*axes: str) -> Callable[[Draw], Args]:
     return lambda d: tuple(map(d.x, axes))
 
 
-def _config(model: str, **sizes: Any) -> Callable[[], Args]:
+def config(model: str, **sizes: Any) -> Callable[[], Args]:
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 48}
     return lambda: (transformers.AutoConfig.for_model(model, hidden_size=WIDTH, **heads, **sizes),)
 
@@ -82,7 +90,7 @@ def _attention(d: Draw) -> Args:
     return layer, d.x("bHtE"), d.x("bKtE"), d.x("bKtE"), d.pick(d.causal_mask(), None)
 
 
-def _preferences(d: Draw) -> Args:
+def preferences(d: Draw) -> Args:
     targets = d.labels("nt").repeat(2, 1)
     return d.log_probabilities("n"), d.log_probabilities("n"), targets
 
@@ -108,7 +116,7 @@ def _batch_norm_backward(d: Draw) -> Args:
     return d.x("bct"), x, d.x("c"), *saved, d.pick(True, False), 1e-5, [True] * 3
 
 
-_ONE, _TWO = _tensors("nd"), _tensors("nd", "nd")
+_ONE, _TWO = tensors("nd"), tensors("nd", "nd")
 _CODES, _WORDS = [0, 2], ["none", "sum"]
 _ACTIVATION, _DETECTION = (
     "transformers.activations:",
@@ -117,118 +125,113 @@ _ACTIVATION, _DETECTION = (
 
 # fmt: off
 TUNING = [
-    _decomposition("silu_backward", _TWO),
-    _decomposition("hardswish", _ONE),
-    _decomposition("softplus_backward", lambda d: (*_TWO(d), d.pick(1.0, 2.0), d.pick(20.0, 5.0))),
-    _decomposition("smooth_l1_loss", _TWO, reduction=_CODES, beta=[0.1, 2.0]),
-    _decomposition("_log_softmax", lambda d: (d.x("nd"), d.pick(-1, 0), False)),
-    _decomposition("native_layer_norm_backward", _layer_norm_backward),
-    _ref("gelu", _ONE, approximate=["tanh"]),
-    _ref("hinge_embedding_loss", lambda d: (d.x("nd"), d.signs("nd")),
-         margin=[0.3], reduction=_WORDS),
-    _module(_in("llama", "LlamaRMSNorm"), lambda: (WIDTH,), "btW"),
-    _module(_in("llama", "LlamaMLP"), _config("llama"), "btW"),
-    _module(_in("mixtral", "MixtralTopKRouter"), _config("mixtral"), "btW"),
-    _at(_in("llama", "eager_attention_forward"), lambda d: (*_attention(d), d.pick(0.25, 1.0)),
-        "llama_attention"),
-    _at(_DETECTION + "dice_loss", lambda d: (d.x("nd"), d.bits("nd"), d.sizes["n"])),
-    _liger("CPO", _preferences, label_smoothing=[0.1]),
-    _at("fla.ops.hgrn.naive:naive_recurrent_hgrn",
-        lambda d: (d.x("btd"), d.log_probabilities("btd"), d.pick(d.x("bd"), None)),
-        output_final_state=[True]),
+    decomposition("silu_backward", _TWO),
+    decomposition("hardswish", _ONE),
+    decomposition("softplus_backward", lambda d: (*_TWO(d), d.pick(1.0, 2.0), d.pick(20.0, 5.0))),
+    decomposition("smooth_l1_loss", _TWO, reduction=_CODES, beta=[0.1, 2.0]),
+    decomposition("_log_softmax", lambda d: (d.x("nd"), d.pick(-1, 0), False)),
+    decomposition("native_layer_norm_backward", _layer_norm_backward),
+    ref("gelu", _ONE, approximate=["tanh"]),
+    ref("hinge_embedding_loss", lambda d: (d.x("nd"), d.signs("nd")),
+        margin=[0.3], reduction=_WORDS),
+    from_module(in_model("llama", "LlamaRMSNorm"), lambda: (WIDTH,), "btW"),
+    from_module(in_model("llama", "LlamaMLP"), config("llama"), "btW"),
+    from_module(in_model("mixtral", "MixtralTopKRouter"), config("mixtral"), "btW"),
+    at(in_model("llama", "eager_attention_forward"), lambda d: (*_attention(d), d.pick(0.25, 1.0)),
+       "llama_attention"),
+    at(_DETECTION + "dice_loss", lambda d: (d.x("nd"), d.bits("nd"), d.sizes["n"])),
+    liger("CPO", preferences, label_smoothing=[0.1]),
+    at("fla.ops.hgrn.naive:naive_recurrent_hgrn",
+       lambda d: (d.x("btd"), d.log_probabilities("btd"), d.pick(d.x("bd"), None)),
+       output_final_state=[True]),
 ]
 
 HELD_OUT = [
-    _decomposition("gelu_backward", _TWO, approximate=["tanh"]),
-    _decomposition("mish_backward", _TWO),
-    _decomposition("hardswish_backward", _TWO),
-    _decomposition("elu_backward", lambda d: (
+    decomposition("gelu_backward", _TWO, approximate=["tanh"]),
+    decomposition("mish_backward", _TWO),
+    decomposition("hardswish_backward", _TWO),
+    decomposition("elu_backward", lambda d: (
         d.x("nd"), d.pick(1.0, 0.5), d.pick(1.0, 2.0), d.pick(1.0, 0.5), d.pick(False, True),
         d.x("nd"))),
-    _decomposition("glu_backward", lambda d: (d.x("nE"), d.x("nW"), -1)),
-    _decomposition("logit_backward", lambda d: (d.x("nd"), d.x("nd").sigmoid()), eps=[1e-3, 0.2]),
-    _decomposition("huber_loss_backward",
-                   lambda d: (d.x(""), *_TWO(d), d.pick(1, 2), d.pick(1.0, 0.3, 2.0))),
-    _decomposition("binary_cross_entropy_backward",
-                   lambda d: (d.x(""), d.x("nd").sigmoid(), d.bits("nd"), d.weight("d")),
-                   reduction=[2]),
-    _decomposition("_softmax_backward_data",
-                   lambda d: (d.x("nd"), d.x("nd").softmax(-1), -1, d.dtype)),
-    _decomposition("native_group_norm_backward", _group_norm_backward),
-    _decomposition("native_batch_norm_backward", _batch_norm_backward),
-    _decomposition("embedding_dense_backward", lambda d: (
+    decomposition("glu_backward", lambda d: (d.x("nE"), d.x("nW"), -1)),
+    decomposition("logit_backward", lambda d: (d.x("nd"), d.x("nd").sigmoid()), eps=[1e-3, 0.2]),
+    decomposition("huber_loss_backward",
+                  lambda d: (d.x(""), *_TWO(d), d.pick(1, 2), d.pick(1.0, 0.3, 2.0))),
+    decomposition("binary_cross_entropy_backward",
+                  lambda d: (d.x(""), d.x("nd").sigmoid(), d.bits("nd"), d.weight("d")),
+                  reduction=[2]),
+    decomposition("_softmax_backward_data",
+                  lambda d: (d.x("nd"), d.x("nd").softmax(-1), -1, d.dtype)),
+    decomposition("native_group_norm_backward", _group_norm_backward),
+    decomposition("native_batch_norm_backward", _batch_norm_backward),
+    decomposition("embedding_dense_backward", lambda d: (
         d.x("btd"), d.labels("bt"), d.sizes["c"], d.pick(-1, 0), d.pick(False, True))),
-    _decomposition("binary_cross_entropy", lambda d: (d.x("nd").sigmoid(), d.bits("nd")),
-                   reduction=_CODES),
-    _decomposition("binary_cross_entropy_with_logits", lambda d: (
+    decomposition("binary_cross_entropy", lambda d: (d.x("nd").sigmoid(), d.bits("nd")),
+                  reduction=_CODES),
+    decomposition("binary_cross_entropy_with_logits", lambda d: (
         d.x("nd"), d.bits("nd"), d.pick(d.weight("d"), None), d.pick(d.weight("d"), None)),
         reduction=_CODES),
-    _decomposition("_nll_loss_forward", lambda d: (
+    decomposition("_nll_loss_forward", lambda d: (
         d.x("nc").log_softmax(-1), d.labels("n", -100), d.pick(d.weight("c"), None),
         d.pick(1, *_CODES), -100)),
-    _decomposition("multi_margin_loss", lambda d: (d.x("nc"), d.labels("n")),
-                   p=[2], margin=[0.3], reduction=_CODES),
-    _decomposition("log_sigmoid_forward", _ONE),
-    _decomposition("_euclidean_dist", _tensors("nd", "td")),
-    _decomposition("addmm", _tensors("c", "nd", "dc"), beta=[0, 0.5], alpha=[2.0]),
-    _ref("softplus", _ONE, beta=[0.5, 2.0], threshold=[5]),
-    _ref("elu", _ONE, alpha=[0.5], scale=[2.0], input_scale=[0.5]),
-    _ref("softshrink", _ONE, lambd=[0.1, 2.0]),
-    _ref("huber_loss", _TWO, reduction=_WORDS, delta=[0.3, 2.0]),
-    _ref("poisson_nll_loss", lambda d: (d.x("nd"), d.labels("nd").double()),
-         log_input=[False], full=[True], reduction=_WORDS),
-    _at("torch._refs:logsumexp", lambda d: (d.x("nd"), d.pick(-1, 0)), keepdim=[True]),
-    _module(_ACTIVATION + "NewGELUActivation", tuple, "btd"),
-    _module(_ACTIVATION + "LaplaceActivation", tuple, "btd", mu=[0.0], sigma=[1.0]),
-    _module(_in("dac", "Snake1d"), lambda: (WIDTH,), "bWt"),
-    _module(_in("cohere", "CohereLayerNorm"), lambda: (WIDTH,), "btW"),
-    _module(_in("zamba2", "Zamba2RMSNormGated"), lambda: (WIDTH, 8), "btW", "btW"),
-    _module(_in("convnextv2", "ConvNextV2GRN"), lambda: (WIDTH,), "bhnW"),
-    _module(_in("phi3", "Phi3MLP"), _config("phi3"), "btW"),
-    _module(_in("gpt_oss", "GptOssTopKRouter"), _config("gpt_oss", num_local_experts=8), "tW"),
-    _module(_in("deepseek_v3", "DeepseekV3TopkRouter"), _config(
+    decomposition("multi_margin_loss", lambda d: (d.x("nc"), d.labels("n")),
+                  p=[2], margin=[0.3], reduction=_CODES),
+    decomposition("log_sigmoid_forward", _ONE),
+    decomposition("_euclidean_dist", tensors("nd", "td")),
+    decomposition("addmm", tensors("c", "nd", "dc"), beta=[0, 0.5], alpha=[2.0]),
+    ref("softplus", _ONE, beta=[0.5, 2.0], threshold=[5]),
+    ref("elu", _ONE, alpha=[0.5], scale=[2.0], input_scale=[0.5]),
+    ref("softshrink", _ONE, lambd=[0.1, 2.0]),
+    ref("huber_loss", _TWO, reduction=_WORDS, delta=[0.3, 2.0]),
+    ref("poisson_nll_loss", lambda d: (d.x("nd"), d.labels("nd").double()),
+        log_input=[False], full=[True], reduction=_WORDS),
+    at("torch._refs:logsumexp", lambda d: (d.x("nd"), d.pick(-1, 0)), keepdim=[True]),
+    from_module(_ACTIVATION + "NewGELUActivation", tuple, "btd"),
+    from_module(_ACTIVATION + "LaplaceActivation", tuple, "btd", mu=[0.0], sigma=[1.0]),
+    from_module(in_model("dac", "Snake1d"), lambda: (WIDTH,), "bWt"),
+    from_module(in_model("cohere", "CohereLayerNorm"), lambda: (WIDTH,), "btW"),
+    from_module(in_model("zamba2", "Zamba2RMSNormGated"), lambda: (WIDTH, 8), "btW", "btW"),
+    from_module(in_model("convnextv2", "ConvNextV2GRN"), lambda: (WIDTH,), "bhnW"),
+    from_module(in_model("phi3", "Phi3MLP"), config("phi3"), "btW"),
+    from_module(in_model("gpt_oss", "GptOssTopKRouter"), config("gpt_oss", num_local_experts=8),
+                "tW"),
+    from_module(in_model("deepseek_v3", "DeepseekV3TopkRouter"), config(
         "deepseek_v3", n_routed_experts=16, n_group=4, topk_group=2, num_experts_per_tok=4), "btW"),
-    _at(_in("phi3", "apply_rotary_pos_emb"),
-        lambda d: (d.x("bHtE"), d.x("bKtE"), *d.rotation("btR", 2)), "phi3_rotary"),
-    _at(_in("gemma2", "eager_attention_forward"), _attention, "gemma2_attention",
-        scaling=[0.1], softcap=[5.0, 50.0]),
-    _at(_in("mixtral", "load_balancing_loss_func"), lambda d: (_tensors("tR", "tR")(d), SIZES["R"]),
-        top_k=[1, 4]),
-    _at("transformers.loss.loss_utils:ForCausalLMLoss",
-        lambda d: (d.x("btc"), d.labels("bt", -100), d.sizes["c"]),
-        num_items_in_batch=[7], ignore_index=[0]),
-    _at(_DETECTION + "sigmoid_focal_loss", lambda d: (d.x("nd"), d.bits("nd"), d.sizes["n"]),
-        alpha=[-1.0, 0.0, 0.5], gamma=[1, 3]),
-    _liger("SimPO", _preferences, gamma=[1.5], label_smoothing=[0.1]),
-    _liger("ORPO", _preferences),
-    _liger("KTO", lambda d: (d.log_probabilities("n"), d.bits("n").bool(), d.labels("nt"),
-                             d.pick(d.log_probabilities("n"), None))),
-    _at("liger_kernel.testing._op_helpers:pytorch_reference_rms_norm",
-        lambda d: (d.x("btd"), d.x("d"), d.pick(1e-6, 1e-3)), "liger_rms_norm",
-        offset=[1.0], casting_mode=["gemma", "none"]),
-    _at("fla.modules.norm.layernorm_gated:rms_norm_ref",
-        lambda d: (d.x("btW"), d.x("W"), d.pick(d.x("W"), None), d.pick(d.x("btW"), None)),
-        eps=[1e-3], group_size=[8], norm_before_gate=[False]),
-    _at("fla.ops.gla.naive:naive_recurrent_gla",
-        lambda d: (*_tensors("bthe", "bthe", "bthe")(d), d.log_probabilities("bthe")),
-        output_final_state=[True]),
-    _at("fla.ops.based.naive:naive_parallel_based", _tensors("bhte", "bhte", "bhte"),
-        scale=[1.0], use_norm=[False]),
-    _at("fla.ops.forgetting_attn.naive:naive_forgetting_attn",
-        lambda d: (*_tensors("btHe", "btKe", "btKe")(d), d.log_probabilities("btH")),
-        scale=[1.0], window_size=[4]),
-    _at("fla.ops.stickbreaking_attn.naive:naive_stickbreaking_attn",
-        _tensors("btHe", "btKe", "btKe"), scale=[1.0], attend_current=[True]),
+    at(in_model("phi3", "apply_rotary_pos_emb"),
+       lambda d: (d.x("bHtE"), d.x("bKtE"), *d.rotation("btR", 2)), "phi3_rotary"),
+    at(in_model("gemma2", "eager_attention_forward"), _attention, "gemma2_attention",
+       scaling=[0.1], softcap=[5.0, 50.0]),
+    at(in_model("mixtral", "load_balancing_loss_func"),
+       lambda d: (tensors("tR", "tR")(d), SIZES["R"]), top_k=[1, 4]),
+    at("transformers.loss.loss_utils:ForCausalLMLoss",
+       lambda d: (d.x("btc"), d.labels("bt", -100), d.sizes["c"]),
+       num_items_in_batch=[7], ignore_index=[0]),
+    at(_DETECTION + "sigmoid_focal_loss", lambda d: (d.x("nd"), d.bits("nd"), d.sizes["n"]),
+       alpha=[-1.0, 0.0, 0.5], gamma=[1, 3]),
+    liger("SimPO", preferences, gamma=[1.5], label_smoothing=[0.1]),
+    liger("ORPO", preferences),
+    liger("KTO", lambda d: (d.log_probabilities("n"), d.bits("n").bool(), d.labels("nt"),
+                            d.pick(d.log_probabilities("n"), None))),
+    at("liger_kernel.testing._op_helpers:pytorch_reference_rms_norm",
+       lambda d: (d.x("btd"), d.x("d"), d.pick(1e-6, 1e-3)), "liger_rms_norm",
+       offset=[1.0], casting_mode=["gemma", "none"]),
+    at("fla.modules.norm.layernorm_gated:rms_norm_ref",
+       lambda d: (d.x("btW"), d.x("W"), d.pick(d.x("W"), None), d.pick(d.x("btW"), None)),
+       eps=[1e-3], group_size=[8], norm_before_gate=[False]),
+    at("fla.ops.gla.naive:naive_recurrent_gla",
+       lambda d: (*tensors("bthe", "bthe", "bthe")(d), d.log_probabilities("bthe")),
+       output_final_state=[True]),
+    at("fla.ops.based.naive:naive_parallel_based", tensors("bhte", "bhte", "bhte"),
+       scale=[1.0], use_norm=[False]),
+    at("fla.ops.forgetting_attn.naive:naive_forgetting_attn",
+       lambda d: (*tensors("btHe", "btKe", "btKe")(d), d.log_probabilities("btH")),
+       scale=[1.0], window_size=[4]),
+    at("fla.ops.stickbreaking_attn.naive:naive_stickbreaking_attn",
+       tensors("btHe", "btKe", "btKe"), scale=[1.0], attend_current=[True]),
 ]
 # fmt: on
 
 
-def _is_installed(reference: Reference) -> bool:
+def is_installed(reference: Reference) -> bool:
     package = reference.path.partition(".")[0]
     return all(map(find_spec, ("fla", "einops") if package == "fla" else (package,)))
-
-
-SETS = {
-    "tuning": list(filter(_is_installed, TUNING)),
-    "held-out": list(filter(_is_installed, HELD_OUT)),
-}
