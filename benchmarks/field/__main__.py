@@ -34,6 +34,7 @@ GROUPS = (
     "engines",
     "recent",
     "third_party",
+    "latest",
 )
 
 

@@ -7,16 +7,18 @@ from typing import Any
 from ..entries import Entry, Sides
 
 
-def report(name: str, source: str, cause: str, make: Callable[[bool], Sides]) -> list[Entry]:
+def report(
+    name: str, source: str, cause: str, make: Callable[[bool], Sides], group: str = "recent"
+) -> list[Entry]:
     return [
         Entry(
-            name=f"recent/{name}",
+            name=f"{group}/{name}",
             summary=f"{source}: {cause}",
             make=partial(make, True),
             fault=True,
         ),
         Entry(
-            name=f"recent/{name}-repaired",
+            name=f"{group}/{name}-repaired",
             summary=f"{source}, repaired.",
             make=partial(make, False),
             fault=False,
