@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,11 +79,13 @@ def padding_value(example: Example, name: str) -> float | None:
     return known[1].reading[0] if known and known[1].name == name and known[1].reading else None
 
 
-def with_padding_of(changed: Example, example: Example, reference: Runner) -> Example:
+def with_padding_of(
+    changed: Example, example: Example, reference: Runner, *, same_masks: bool = False
+) -> Example:
     """`changed`, which is `example` with other sizes or masks, told where its padding is now."""
     changed, tensors = replace(changed, real={}), changed.tensors()
     if (known := _known_marking(example)) is None:
-        return with_padding(changed, reference)
+        return changed if same_masks else with_padding(changed, reference)
     carrier, before = known
     for marking in _markings(before.name, tensors[before.name], tensors[carrier].shape[:2]):
         if marking.reading == before.reading:
@@ -148,43 +152,51 @@ def _by_position(example: Example, outputs: dict[str, Tensor], where: Tensor) ->
     }
 
 
-def _moves(example: Example, source: Tensor, target: Tensor, reference: Runner) -> bool:
-    """Whether changing the data at the positions in `source` moves outputs at those in `target`."""
-    before, after = (
-        reference.run(Request(example=e)).outputs for e in (example, _disturbed(example, source))
-    )
-    for name, first in _by_position(example, before, target).items():
-        if (spread := _spread(target, first)) is not None and after[name].shape == first.shape:
-            moved = changed_elements(reference, example, first, after[name])
-            moved &= first.isfinite() & after[name].isfinite()
-            if (moved & spread).any():
-                return True
-    return False
+class _Experiment:
+    """The reference on one example, with the data at some positions changed."""
 
+    def __init__(self, example: Example, reference: Runner) -> None:
+        self._example, self._reference, self._after = example, reference, dict[int, Any]()
 
-def _gives_same(example: Example, other: Example, reference: Runner) -> bool:
-    """A layer that works token by token may take the mask, and leave padding to its caller."""
-    one, two = (reference.run(Request(example=each)).outputs for each in (example, other))
-    return is_unchanged(reference, example, one, two)
+    @cached_property
+    def outputs(self) -> dict[str, Tensor]:
+        return self._reference.run(Request(example=self._example)).outputs
+
+    def moves(self, source: Tensor, target: Tensor) -> bool:
+        """Whether a change at the positions in `source` moves outputs at those in `target`."""
+        example, reference = self._example, self._reference
+        if id(source) not in self._after:
+            self._after[id(source)] = reference.run(
+                Request(example=_disturbed(example, source))
+            ).outputs
+        after = self._after[id(source)]
+        for name, first in _by_position(example, self.outputs, target).items():
+            if (spread := _spread(target, first)) is not None and after[name].shape == first.shape:
+                moved = changed_elements(reference, example, first, after[name])
+                if (moved & first.isfinite() & after[name].isfinite() & spread).any():
+                    return True
+        return False
 
 
 def _is_padding(marking: _Marking, example: Example, reference: Runner) -> bool:
     marked, rest = marking.marked, ~marking.marked
-    unmasked = example.map(lambda name, t: marking.unmarked if name == marking.name else t)
+    without_mask = example.map(lambda name, t: marking.unmarked if name == marking.name else t)
+    masked, unmasked = _Experiment(example, reference), _Experiment(without_mask, reference)
     try:
-        if _moves(example, marked, rest, reference):
+        if masked.moves(marked, rest):
             return False
         # A position that ignores its own input is a [MASK] token, not padding.
-        predicted = _moves(example, rest, marked, reference)
-        if predicted and not _moves(example, marked, marked, reference):
+        predicted = masked.moves(rest, marked)
+        if predicted and not masked.moves(marked, marked):
             return False
-        if _moves(unmasked, marked, rest, reference):
+        if unmasked.moves(marked, rest):
             return True
         # In a causal model no suffix moves what is before it, so only the name can tell.
         if not _PADDING.search(marking.name):
             return False
-        mixes = predicted or _moves(unmasked, rest, marked, reference)
-        return mixes or _gives_same(example, unmasked, reference)
+        mixes = predicted or unmasked.moves(rest, marked)
+        # A layer that works token by token may take the mask, and leave padding to its caller.
+        return mixes or is_unchanged(reference, example, masked.outputs, unmasked.outputs)
     except SideError:
         return False
 

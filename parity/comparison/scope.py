@@ -135,7 +135,10 @@ def _judge_modules(
     """Inner modules come first, so that the innermost one at fault is named."""
     with _gap_if_it_raises(f"the modules of {prefix[:-1] or 'the model'}", scope):
         blocks = _Blocks(pair if not outer and pair.reference.is_large else None)
-        for module in module_pairs(pair, comparison, logic=logic):
+        probed = (outer[-1][0] if outer else comparison).trial.probe is not None
+        names = (name for name, _ in pair.reference.plain.named_modules())
+        only = {n for n in names if not is_under(prefix + n, scope.unchanged)} if probed else None
+        for module in module_pairs(pair, comparison, logic=logic, only=only):
             if isinstance(module, Gap):
                 scope.gaps.append(
                     module.model_copy(update={"what": layer_pattern(prefix) + module.what})
@@ -192,8 +195,6 @@ def _judge_with_parts(
     is_block: bool,
 ) -> None:
     pair, before, probe = module.pair, scope.differing, around[-1][0].trial.probe
-    if probe is not None and name in scope.unchanged:
-        return
     # The code around the parts has been judged in an earlier block, so the parts are enough.
     known = is_block and pair.plan.same_code and layer_pattern(name) in scope.judged_blocks
     if known:

@@ -31,7 +31,7 @@ _STEP = 1.125
 
 
 def _calls(pair: Pair) -> int:
-    if pair.reference.is_large or pair.plan.effort_of("history") == "quick":
+    if pair.reference.is_large or pair.plan.same_code or pair.plan.effort_of("history") == "quick":
         return 1
     if pair.plan.effort == "thorough":
         return _MANY_CALLS

@@ -44,9 +44,11 @@ def _data(tensor: Tensor, axis: int, size: int, source: torch.Generator) -> Tens
     shape = [*tensor.shape[:axis], size - tensor.shape[axis], *tensor.shape[axis + 1 :]]
     ordered = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLE].cpu().sort().values
     at = torch.rand(shape, generator=source, dtype=torch.float64, device="cpu") * (len(ordered) - 1)
-    drawn = ordered[at.round().long()]
     if tensor.is_floating_point():
-        drawn = ordered[at.long()].double().lerp(ordered[at.ceil().long()].double(), at.frac())
+        low, wide = at.long(), ordered.double()
+        drawn = wide.take(low).lerp_(wide.roll(-1).take(low), at.frac_())
+    else:
+        drawn = ordered[at.round().long()]
     return torch.cat([tensor, drawn.to(tensor)], axis)
 
 

@@ -123,7 +123,7 @@ class _Search:
             for each in [*cut, places]:
                 example = resized(example, each, pair.usage, pair.seed)
             check_valid(pair, example)
-            example = with_padding_of(example, trial.example, pair.reference)
+            example = with_padding_of(example, trial.example, pair.reference, same_masks=True)
             return replace(trial, example=example, guarded=True, gross=gross)
 
         if part:
