@@ -21,7 +21,7 @@ from benchmarks.detection.results import default_path
 from benchmarks.generated import tables
 from benchmarks.generated.cases import Result, results_of
 from benchmarks.generated.edits import Source, shuffled
-from benchmarks.generated.further_references import FURTHER
+from benchmarks.generated.further import FURTHER
 from benchmarks.generated.references import HELD_OUT, TUNING, is_installed
 from parity.engine import preload
 

@@ -84,7 +84,12 @@ class _Opaque(torch.autograd.Function):
         ctx.second = second
         ctx.save_for_backward(*tensors)
         with _unseen():
-            return tuple(first(cast(tensors, torch.float32)))
+            outputs = tuple(first(wide := cast(tensors, torch.float32)))
+            # A reference may update an argument, such as a running mean.
+            for tensor, own in zip(tensors, wide, strict=True):
+                if own._version:
+                    tensor.data.copy_(own)
+            return outputs
 
     @staticmethod
     @once_differentiable

@@ -34,7 +34,8 @@ def changeable_weights(original: Comparison) -> frozenset[str]:
 
 def _halved(original: Comparison, names: frozenset[str]) -> Request:
     weights = original.reference.runner.weights
-    halved = {name: weights[name].detach() / 2 for name in names}
+    # Halving would leave a weight of zeros as it is.
+    halved = {n: weights[n].detach() / 2 + (0 if weights[n].any() else 0.125) for n in names}
     return replace(original.candidate.request(False), weights=halved)
 
 

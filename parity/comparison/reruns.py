@@ -27,6 +27,7 @@ def add_noise_rerun(
     runner: Runner,
     request: Request,
     oracle: Result,
+    wide_dtype: torch.dtype | None,
     deciding: Collection[str],
 ) -> None:
     """Repeat `request` as another sound implementation might run it. That may round an input or
@@ -34,13 +35,21 @@ def add_noise_rerun(
     tensors from which the reference ranks in float32."""
     noise.remaining -= 1
     dither = Dither(ONE_ROUNDING * rounding_unit(runner.dtype), runner.seed, noise.remaining)
-    request = dither.request(request, parameters(runner), kept=deciding)
+    given, request = request, dither.request(request, parameters(runner), kept=deciding)
     perturbation = Perturbation("rounding, ranks kept" if deciding else "rounding", noise.remaining)
     try:
         rerun = runner.run(replace(request, perturbation=perturbation, fresh=True))
+        results = list(rerun.tensors.items())
+        if any(t is not None and not t.is_floating_point() for _, t in results):
+            # The reference may have rounded its way out of what is a tie in exact numbers.
+            flipping = Perturbation("choices", noise.remaining, torch.float32)
+            wide = runner.run(replace(given, dtype=wide_dtype, perturbation=flipping)).tensors
+            results += [
+                (k, t) for k, t in wide.items() if t is not None and not t.is_floating_point()
+            ]
     except SideError:
         return
-    for key, values in rerun.tensors.items():
+    for key, values in results:
         exact = oracle.tensors.get(key)
         if values is None or exact is None or values.shape != exact.shape:
             continue

@@ -166,7 +166,9 @@ class ReferenceRuns(Runs):
             t is not None and t.isnan().any() for t in result.tensors.values()
         )
         request = self.request(grad, torch.float32 if overflows else None)
-        add_noise_rerun(self.noise(grad), self.runner, request, oracle, self._deciding)
+        add_noise_rerun(
+            self.noise(grad), self.runner, request, oracle, self.oracle_dtype, self._deciding
+        )
 
     @cached_property
     def _deciding(self) -> frozenset[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -27,6 +28,8 @@ class Edit:
     #: It may count for reaching the flat part of a smooth function. Of several inputs, one may have
     #: to stay positive or small, and only a real branch says otherwise.
     smooth: bool = False
+    #: It changes all the floating-point data; or else integers.
+    whole: bool = False
     integers: bool = False
 
 
@@ -76,13 +79,15 @@ def float_edits(pair: Pair, trial: Trial, branches: Collection[Branch]) -> Itera
                 # In float16, sound code may overflow on the way: in a square, or a norm's backward.
                 change = _change(label, new, chosen, finite=not (extreme and half))
                 duplicate = chosen is names and activations and probe in pair.plan.probes
-                yield Edit(change, duplicate and not trial.label, lone and not extreme)
+                yield Edit(
+                    change, duplicate and not trial.label, lone and not extreme, chosen is names
+                )
 
     yield from edits("times 8", lambda t: t * 8, probe="large-inputs")
     yield from edits("divided by 64", lambda t: t / 64, extreme=True, probe="small-inputs")
     yield from edits("of both signs", _standardised)
     yield from edits("of both signs, and large", lambda t: _standardised(t) * 8)
-    steps = {each.threshold for each in branches if each.kind in ("order", "kink")}
+    steps = {each.threshold or 0.0 for each in branches if each.kind in ("order", "kink")}
     if thresholds := sorted(each for each in steps if each):
         factors = [sign * (1 + step * BESIDE / 2) for sign in (1, -1) for step in (1, -1)]
         beside = partial(_half_set_to, [f * t for f in factors for t in thresholds], pair.seed)
@@ -93,11 +98,16 @@ def float_edits(pair: Pair, trial: Trial, branches: Collection[Branch]) -> Itera
     yield from edits("all negative", lambda t: -t.abs(), signed=True)
     yield from edits("between 0 and 1", torch.sigmoid, signed=True)
     yield from () if half else edits("divided by 2^24", lambda t: t / 2**24, extreme=True)
+    exact = {each.threshold or 0.0 for each in branches if each.kind == "equal"} | (steps & {0.0})
+    signed = [name for name in names[: 2 * _ALONE] if is_unbounded(tensors[name])]
+    alike = ([n for n in signed if tensors[n].shape == tensors[name].shape] for name in signed)
+    groups = dict.fromkeys(map(tuple, (*alike, *([name] for name in signed))))
     # Sound code may break ties otherwise, and take another gradient exactly at a kink.
-    if 0 in steps and not pair.calls and not pair.usage.choices:
-        for name in (name for name in names[: 2 * _ALONE] if is_unbounded(tensors[name])):
-            zeros = partial(_half_set_to, [0.0], pair.seed)
-            yield Edit(_change("exactly 0 in places", zeros, [name], gradients=False))
+    for value, group in (
+        () if pair.calls or not exact or pair.usage.choices else product(sorted(exact), groups)
+    ):
+        new = partial(_half_set_to, [value], pair.seed)
+        yield Edit(_change(f"exactly {value:g} in places", new, group, gradients=False))
 
 
 def integer_edits(pair: Pair, branches: Collection[Branch]) -> Iterator[Edit]:
@@ -111,8 +121,9 @@ def integer_edits(pair: Pair, branches: Collection[Branch]) -> Iterator[Edit]:
         values = with_every_third(value, trial.example.tensors().get(name, torch.empty(0)))
         return replace(trial, example=trial.example.with_values({name: values}))
 
-    for name in (name for name, kind in kinds.items() if kind == "indices"):
-        unique = must_not_repeat(name, pair.example.tensors()[name], pair.usage)
+    for name in (name for name, kind in kinds.items() if kind in ("indices", "positions")):
+        tensor = pair.example.tensors()[name]
+        unique = kinds[name] == "positions" or must_not_repeat(name, tensor, pair.usage)
         for value in dict.fromkeys(number - step for number in numbers for step in (0, 1)):
             if value < 0 or not unique:
                 label, trigger = f"{name} with {value}", f"when {name} holds {value}"

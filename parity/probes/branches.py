@@ -39,8 +39,12 @@ class _Tried:
 def _wanted(branch: Branch, *, smooth: bool) -> list[str]:
     if branch.kind == "smooth" and not smooth:
         return []
-    if branch.kind == "integers":
-        return ["at"] if branch.place.startswith(("eq", "ne")) else ["below", "at", "above"]
+    if branch.kind in ("equal", "integers"):
+        return (
+            ["at"]
+            if branch.kind == "equal" or branch.place.startswith(("eq", "ne"))
+            else ["below", "at", "above"]
+        )
     stepped = branch.kind in ("order", "kink") and branch.threshold
     exact = branch.kind == "order" and branch.threshold == 0
     return ["below", "above", *(["just below", "just above"] if stepped else ["at"] * exact)]
@@ -132,7 +136,9 @@ class _Search:
             tries = (self._try(start, e.change) for e in float_edits(pair, start.trial, ()))
             start = next((each for each in tries if each and each.reach), start)
         branches = {branch for branch, _ in start.taken.sides}
-        edits = chain(integer_edits(pair, branches), float_edits(pair, start.trial, branches))
+        # Changes of all the inputs at once reach most, so they get the budget first.
+        floats = sorted(float_edits(pair, start.trial, branches), key=lambda each: not each.whole)
+        edits = chain(integer_edits(pair, branches), floats)
         known = self.reached | start.reach
         for edit in edits:
             own = (each for each in branches if (each.kind == "integers") == edit.integers)
@@ -167,7 +173,7 @@ def branches(pair: Pair) -> Iterator[Trial | Reached]:
         (branch, side)
         for branch in counted
         for side in ("below", "above")
-        if branch.kind not in ("smooth", "integers")
+        if branch.kind in ("order", "kink", "epsilon")
     )
     yield Reached({_described(*side): side in search.reached for side in sides})
 

@@ -76,6 +76,8 @@ def _indices(name: str, tensor: Tensor, usage: Usage, *, tokens: bool) -> Iterat
         yield "with a 0", f"{name} holds 0", lambda t: t.where(t != t[t > 0].min(), 0)
     if must_not_repeat(name, tensor, usage):
         return
+    if unbounded and not tokens and not tensor.any():  # Such as zero points, which then do nothing.
+        yield "not 0", f"{name} is not 0", lambda t: with_every_third(1, t) + 1
     bound, skipped = usage.bounds.get(name), usage.ignored.get(name)
     rows = tensor.sort().values if tensor.ndim > 1 and not tokens else None
     choices = rows is not None and 1 < rows.shape[-1] <= _MOST_CHOICES and bool(rows.diff().all())

@@ -5,10 +5,10 @@ import inspect
 import pytest
 import torch
 
+from benchmarks.generated.__main__ import SETS
 from benchmarks.generated.cases import Overtime, results_of, time_limit
 from benchmarks.generated.counting import Subject
 from benchmarks.generated.edits import Fault, Source, shuffled
-from benchmarks.generated.references import SETS
 
 TUNING = {reference.name: reference for reference in SETS["tuning"]}
 

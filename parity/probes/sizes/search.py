@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+
+import torch
 
 from parity.comparison.padding import with_padding_of
 from parity.comparison.pair import Pair
@@ -23,6 +25,7 @@ from parity.probes.sizes.resizing import Place, resized
 from parity.probes.sizes.rules import LONG, MORE, PAST_A_BLOCK, rule_for
 from parity.probes.validity import check_valid
 from parity.sides.example import Example
+from parity.sides.torch.arguments import is_mask
 
 
 def _title(place: Place, example: Example) -> str:
@@ -229,7 +232,37 @@ def _steps(pair: Pair, probe: str) -> Iterator[Change | Refused | str]:
             yield f"For {search.title}, after a refusal, it was given multiples of {search.step}."
         yield from search.changes(order, pair.plan.effort_of(probe))
     if probe == "lengths" and pair.plan.effort_of(probe) != "quick" and not pair.costly:
+        yield from _all_least([search for _, search in searches])
         yield from _past_one(pair)
+        yield from _table_for_each_sample(pair)
+
+
+def _all_least(searches: list[_Search]) -> Iterator[Change]:
+    """One token of one sample, as in decoding, often has a path of its own."""
+    changes = [each.change(each.step) for each in searches if each.step < each.axis.size]
+    if len(changes) > 1:
+
+        def edit(trial: Trial) -> Trial:
+            return reduce(lambda before, change: change.edit(before), changes, trial)
+
+        label = ", ".join(change.label for change in changes)
+        yield Change(label=label, trigger=f"with {label}", edit=edit)
+
+
+def _table_for_each_sample(pair: Pair) -> Iterator[Change]:
+    """Where one table of positions serves a whole batch, padding gives each sample its own."""
+    example, tensors = pair.example, pair.example.tensors()
+    batch = len(torch.atleast_1d(tensors[example.data[0]]))
+    values = {
+        name: torch.cat([tensor.detach().roll(row, axes[0]) for row in range(batch)])
+        for name, tensor in tensors.items()
+        if tensor.is_floating_point() and name not in example.data and not is_mask(name, tensor)
+        if tensor.layout == torch.strided and tensor.ndim > 2 and len(tensor) == 1 < batch
+        if len(axes := [axis for axis, size in enumerate(tensor.shape) if size > 1]) > 1
+    }
+    if values and is_accepted(pair, changed := example.with_values(values)):
+        label = f"other {' and '.join(values)} for each sample"
+        yield Change(label=label, trigger=f"with {label}", edit=partial(replace, example=changed))
 
 
 def _past_one(pair: Pair) -> Iterator[Change]:

@@ -1,6 +1,7 @@
 """Which way a pass of the reference goes: through its Python code, and at each comparison, clamp
 and kink."""
 
+import math
 import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -41,6 +42,7 @@ _SYMMETRIC = {
     "smooth_l1_loss": "beta",
     "huber_loss": "delta",
 }
+_TESTED_FOR = {"isinf": -math.inf, "isneginf": -math.inf}
 _SATURATING = {"sigmoid", "tanh", "silu", "gelu", "mish", "erf", "softplus", "log_sigmoid_forward"}
 _NORMS = {"native_layer_norm", "native_group_norm", "_fused_rms_norm"}
 # Those of norms in use, and the one that the probe of options gives them. A smaller one only
@@ -69,7 +71,8 @@ class Branch(NamedTuple):
     threshold: float | None
     #: order: `<` and its like. kink: a clamp, a maximum or a ReLU. smooth: nothing is compared, and
     #: a function only becomes flat or straight. epsilon: the threshold is added, and matters only
-    #: to values that are as small. integers: any comparison of integers with a number.
+    #: to values that are as small. equal: `==` with a number. integers: any comparison of
+    #: integers with a number.
     kind: str
 
 
@@ -126,6 +129,12 @@ def _sides(operation: Operation, values: Tensor) -> Iterator[tuple[Branch, dict[
                 sides if name in _ORDERS else {"at": sides["at"], "above": ~sides["at"]},
             )
         return
+    special = _TESTED_FOR.get(name, operation.args[-1] if name in ("eq", "ne") else None)
+    if isinstance(special, int | float) and not math.isnan(special):
+        yield (
+            Branch(_place(name), float(special), "equal"),
+            {"at": values == special, "above": values != special},
+        )
     if name == "add" or name in _NORMS:
         epsilon = operation.args[1] if name == "add" else operation.named["eps"]
         if type(epsilon) is float and _EPSILONS[0] <= epsilon <= _EPSILONS[1] and values.ndim:
