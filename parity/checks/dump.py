@@ -7,7 +7,7 @@ from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.core.errors import SideError
 from parity.dumps.reading import one_pass
-from parity.dumps.replay import Replay, Sides
+from parity.dumps.replay import Replay
 from parity.dumps.side import DumpRunner, written_in
 from parity.dumps.values import Value, upstream
 from parity.judge.detail import detail
@@ -48,7 +48,7 @@ def _replay(pair: Pair, tensors: dict[str, torch.Tensor]) -> Replay:
 
     def replay(dtype: torch.dtype) -> Replay:
         oracle = side.instance(dtype, streamed=True)
-        return Replay(Sides(reference, reference, oracle, request, pair.rule, pair.dtype), tensors)
+        return Replay(tensors, reference, reference, oracle, request, pair.rule, pair.dtype)
 
     try:
         return replay(torch.float64)

@@ -1,7 +1,7 @@
 """After a failure: where it starts, why, and the smallest case that shows it.
 
-`failure` picks the pass and the dtype to study. `run_log`, `module_errors` and `location` find the
-module, `pattern` and `nan` the error's shape, `causes` the reason and `smallest` the trigger.
+`steps` runs the others. `failure` picks the pass and the dtype to study, `location` finds the
+module, `pattern` describes the error, `causes` explains it and `smallest` shrinks the spec.
 
 Importing this package does not import torch, so that the registry of causes can be listed.
 """

@@ -20,13 +20,12 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.core.registry import CAUSES
 from parity.diagnosis.causes.experiments import Experiments
-from parity.diagnosis.causes.operations import Alteration, Op, run_altered
 from parity.diagnosis.causes.search import closing_hypotheses
-from parity.diagnosis.clock import Clock
-from parity.diagnosis.failure import Failure
+from parity.diagnosis.failure import Clock, Failure
 from parity.report.accepted import WHOLE_MODEL, Accepted, ConfirmedCause, Difference
 from parity.sides.runner import Abilities
 from parity.sides.torch.calls import ROOT, Invocation
+from parity.sides.torch.operations import Alteration, Op, run_altered
 from parity.sides.torch.patches import Patches
 from parity.sides.torch.runner import TorchRunner, Wanted
 from parity.sides.torch.weights.mapping import WeightMap
@@ -34,6 +33,8 @@ from parity.sides.torch.weights.mapping import WeightMap
 
 @dataclass(kw_only=True, eq=False)
 class _AlteredRunner(TorchRunner):
+    """The reference, with an alteration built into the modules of these `names`."""
+
     inner: TorchRunner
     names: Collection[str]
     alteration: Alteration
@@ -61,7 +62,7 @@ class _AlteredRunner(TorchRunner):
         @wraps(kind.forward)
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             call = Invocation(ROOT, module, args, kwargs, partial(kind.forward, module))
-            return run_altered(call, alteration, [""], opened=in_steps)
+            return run_altered(call, alteration, [""], in_steps)
 
         if kind not in self._subclasses:
             own = {"forward": forward, "__module__": kind.__module__}
@@ -96,13 +97,11 @@ def _experiments(place: Place, cause: ConfirmedCause, clock: Clock) -> Experimen
     failure = Failure(
         pair=place.pair,
         comparison=place.comparison,
-        kind="opaque" if place.comparison.evidence.logic_refusal else "logic",
+        kind="no float64" if place.comparison.evidence.logic_refusal else "logic",
         stage="backward" if cause.backward else "forward",
         clock=clock,
     )
-    experiments = Experiments(failure, failure.oracle, ROOT, [ROOT])
-    experiments.known_value = cause.value
-    return experiments.opened() if cause.in_steps else experiments
+    return Experiments(failure, failure.oracle, in_steps=cause.in_steps, known_value=cause.value)
 
 
 def confirm_cause(
@@ -156,11 +155,13 @@ def _with_cause(pair: Pair, difference: Difference) -> tuple[Pair, str]:
     for place in places(pair, trial or pair.original.trial, difference.modules):
         experiments, fails = _experiments(place, cause, Clock(math.inf)), place.fails()
         if alteration is None:
-            found = closing_hypotheses(CAUSES[cause.kind], experiments, text=difference.cause)
+            found = closing_hypotheses(
+                CAUSES[cause.kind], experiments.changed(wanted=difference.cause)
+            )
             alteration = next((hypothesis.alteration for hypothesis, _ in found), None)
         # A module may since have been mended. Without the trial that showed it, that is not known.
         if alteration and (
-            fails or trial is None or experiments.residual(alteration).norm() < experiments.gap
+            fails or trial is None or experiments.left(alteration) < experiments.gap
         ):
             names.add(place.name)
         failing |= fails

@@ -1,13 +1,15 @@
 """Adds a diagnosis to a checked case, within a limit of time."""
 
 import time
+from typing import Any
 
 from parity.checks.case import Checked, summarised
+from parity.checks.outcome import Outcome
 from parity.comparison.pair import Pair
 from parity.comparison.trial import Trial
-from parity.diagnosis.clock import Clock
 from parity.diagnosis.difference import measure_difference
 from parity.diagnosis.dump_cause import with_cause
+from parity.diagnosis.failure import Clock
 from parity.diagnosis.steps import Investigation
 from parity.probes.history import DEPENDS
 from parity.probes.sizes.parameters import with_parameters
@@ -41,76 +43,71 @@ class Diagnoser:
 
     def diagnose(self, checked: Checked) -> CaseReport:
         """The report with its diagnosis. Raises nothing, and never changes the verdict."""
-        pair, report, outcome = checked.pair, checked.report, checked.failure
+        pair, report, start = checked.pair, checked.report, time.perf_counter()
         if report.dump and report.diagnosis:
-            start = time.perf_counter()
             found = with_cause(pair, report.diagnosis, Clock(CASE_SECONDS / 3))
-            found = found.model_copy(update={"seconds": round(time.perf_counter() - start, 3)})
-            return summarised(report.model_copy(update={"diagnosis": found}))
-        # A server's check makes its own.
-        if report.diagnosis or report.dump or pair.candidate.progress.device_failed:
+            update = {"diagnosis": found.model_copy(update={"seconds": _since(start)})}
+        elif report.diagnosis or report.dump or pair.candidate.progress.device_failed:
+            return report  # A server's check makes its own.
+        elif checked.failure:
+            update = self._of_failure(checked, checked.failure, start)
+            self._spent += time.perf_counter() - start
+        elif pair.rule.budget and report.verdict == Verdict.PASS:
+            study = Investigation(pair, None, Clock(CASE_SECONDS))
+            study.chart_within_budget()
+            update = {
+                "diagnosis": Diagnosis(**study.found, notes=study.notes, seconds=_since(start))
+            }
+        else:
             return report
-        if not outcome and not (pair.rule.budget and report.verdict == Verdict.PASS):
-            return report
-        progress = pair.candidate.progress
-        if outcome:
-            progress.probe = progress.first_verdict = None
-            progress.expect(None)
-            progress.announce(None, "diagnosis")
-            if progress.provisional:
-                progress.listener(Provisional(**dict(report)))
-        cut_down = outcome is not None and outcome.pair is not None
-        pair = (outcome and outcome.pair) or pair
-        start, early = time.perf_counter(), not outcome or self._spent < _SWEEP_SECONDS[0]
-        failed = [each for each in outcome.findings if each.verdict == "fail"] if outcome else []
+        return summarised(report.model_copy(update=update))
+
+    def _of_failure(self, checked: Checked, outcome: Outcome, start: float) -> dict[str, Any]:
+        report, progress = checked.report, checked.pair.candidate.progress
+        progress.probe = progress.first_verdict = None
+        progress.expect(None)
+        progress.announce(None, "diagnosis")
+        if progress.provisional:
+            progress.listener(Provisional(**dict(report)))
+        early, has_time = (self._spent < seconds for seconds in _SWEEP_SECONDS)
+        failed = [each for each in outcome.findings if each.verdict == Verdict.FAIL]
         has_state = any(each.message.startswith(DEPENDS) for each in failed[:1])
         effects = [each for each in failed if each.check in ("inputs", "history")]
-        module = outcome.failed_module if outcome and not has_state else None
+        module = None if has_state else outcome.failed_module
         clock = Clock(CASE_SECONDS if early else _LATE_CASE_SECONDS)
-        investigation = Investigation(pair, module, clock)
-        pair, trigger = investigation.pair, report.trigger
-        if not outcome:
-            investigation.profile()  # Within a budget, users still want the error by module.
-        elif self._spent >= _SWEEP_SECONDS[1]:
-            investigation.notes.append(
-                "The job's time for diagnosis is spent; run this case alone."
-            )
+        study = Investigation(outcome.pair or checked.pair, module, clock)
+        pair, trigger, difference = study.pair, report.trigger, None
+        if not has_time:
+            study.notes.append("The job's time for diagnosis is spent; run this case alone.")
         elif not _fits(pair):
-            investigation.notes.append("It is too large to be studied further in this memory.")
+            study.notes.append("It is too large to be studied further in this memory.")
         elif any(each.check == "dropout" for each in failed):
-            investigation.locate_dropout()
+            study.explain_dropout()
         elif has_state:
-            investigation.locate_state()
+            study.explain_state()
         elif effects and not outcome.failure:
-            investigation.locate_effect(outcome.trial or Trial(example=pair.example), effects[0])
+            study.explain_effect(outcome.trial or Trial(example=pair.example), effects[0])
         elif outcome.failure or pair.plan.checks.keys() & {"forward", "backward"}:
             # With no failing tensor, a finding failed, and no smaller case is known to show it.
-            shrink = self._shrink and early and outcome.failure is not None and not module
-            shrink = shrink and not (
-                cut_down or pair.candidate.contract.shapes or pair.plan.accepted
-            )
-            investigation.run(outcome.failure or pair.original, shrink=shrink)
-        if outcome and outcome.change and early:
-            trigger = investigation.refine(outcome.change) or trigger
-        elif (
-            outcome
-            and outcome.failure
-            and early
-            and checked.pair.inputs
-            and not outcome.trial
-            and not trigger
-        ):
-            trigger = investigation.refine(with_parameters(checked.pair, {}))
+            fixed = module or outcome.pair or pair.candidate.contract.shapes or pair.plan.accepted
+            shrink = self._shrink and early and outcome.failure is not None and not fixed
+            study.run(outcome.failure or pair.original, shrink=shrink)
+        if early and outcome.change:
+            trigger = study.refine(outcome.change) or trigger
+        elif early and outcome.failure and checked.pair.inputs and not (outcome.trial or trigger):
+            trigger = study.refine(with_parameters(checked.pair, {}))
         if module and module.name:
-            investigation.place_in(module)
-        seconds, difference = round(time.perf_counter() - start, 3), None
-        if outcome and self._spent < _SWEEP_SECONDS[1] and _fits(pair):
-            with investigation.step("the size of the difference"):
+            study.place_in(module)
+        seconds = _since(start)
+        if has_time and _fits(pair):
+            with study.step("the size of the difference"):
                 clock = Clock(max(seconds, _LEAST_MEASURING_SECONDS) if early else 0)
                 difference = measure_difference(
-                    checked.pair, outcome, report.model, investigation.found, clock
+                    checked.pair, outcome, report.model, study.found, clock
                 )
-        self._spent += time.perf_counter() - start if outcome else 0
-        diagnosis = Diagnosis(**investigation.found, notes=investigation.notes, seconds=seconds)
-        update = {"diagnosis": diagnosis, "trigger": trigger, "difference": difference}
-        return summarised(report.model_copy(update=update))
+        diagnosis = Diagnosis(**study.found, notes=study.notes, seconds=seconds)
+        return {"diagnosis": diagnosis, "trigger": trigger, "difference": difference}
+
+
+def _since(start: float) -> float:
+    return round(time.perf_counter() - start, 3)

@@ -22,7 +22,7 @@ from parity.comparison.scope import is_identical, judge_modules
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.diagnosis.accepted_cause import confirm_cause
-from parity.diagnosis.clock import Clock, OutOfTime
+from parity.diagnosis.failure import Clock, OutOfTime
 from parity.judge.dtypes import dtype_name
 from parity.judge.thresholds import ACCEPTED_UNDER_PROBES
 from parity.report.accepted import WHOLE_MODEL, Difference, larger, largest_rms

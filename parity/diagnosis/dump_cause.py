@@ -3,17 +3,15 @@ is studied as if it were a candidate that gives the dumped output."""
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import Tensor
 
 from parity.comparison.pair import Pair, Plan
-from parity.diagnosis.clock import Clock
+from parity.diagnosis.failure import Clock, first_tensor
 from parity.diagnosis.steps import Investigation
 from parity.dumps.replay import Replay
 from parity.dumps.values import Value, around
 from parity.report.diagnosis import Diagnosis
-from parity.sides import tree
 from parity.sides.example import Example
 from parity.sides.inputs import snapshot
 from parity.sides.request import ModuleCall, Request
@@ -39,10 +37,6 @@ class _Dumped(Runner):
         return Result({Key("output", "output"): self.output})
 
 
-def _first_tensor(returned: Any) -> Tensor:
-    return next(iter(tree.tensors(returned).values()))
-
-
 def _output_of(replay: Replay, module: str, since: Value) -> Value | None:
     """The paired value that is this module's output, in the call that made `since`."""
     later = list(replay.rows)[list(replay.rows).index(since) :]
@@ -51,7 +45,7 @@ def _output_of(replay: Replay, module: str, since: Value) -> Value | None:
 
 
 def _alone(pair: Pair, replay: Replay, call: ModuleCall, value: Value) -> Pair:
-    instance, examples = replay.sides.reference, []
+    instance, examples = replay.reference, []
 
     def keep(invocation: Invocation) -> None:
         if invocation.call == call:
@@ -60,7 +54,7 @@ def _alone(pair: Pair, replay: Replay, call: ModuleCall, value: Value) -> Pair:
     module, sample = instance.submodule(call.name), replay.sample(value)
     replay.run(instance, calling=keep)
     real = {} if sample.real is None else {"output": sample.real}
-    example = replace(examples[0], select=_first_tensor, real=real)
+    example = replace(examples[0], select=first_tensor, real=real)
     output = sample.candidate.to(instance.device, sample.reference.dtype)
     return Pair(
         reference=module_runner(pair.reference, instance, module, module),
@@ -78,10 +72,10 @@ def with_cause(pair: Pair, found: Diagnosis, clock: Clock) -> Diagnosis:
     for name in () if found.cause else dict.fromkeys((found.module or "", first.maker, widest)):
         if (value := _output_of(replay, name, first)) is None:
             continue
-        study = Investigation(pair, None, clock.share(0.6))
-        with study.step("the cause"):
+        study = Investigation(pair, None, clock)
+        with study.step("the cause", 0.6):
             call = next(call for call in value.returned_by if call.name == name)
-            study = Investigation(alone := _alone(pair, replay, call, value), None, study.clock)
+            study = Investigation(alone := _alone(pair, replay, call, value), None, clock)
             study.run(alone.original, shrink=False)
         if cause := study.found.get("cause"):
             # A cause says where in the module it applies.

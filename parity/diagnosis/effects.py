@@ -1,43 +1,69 @@
-"""Finds the module behind a failure that is about memory or state, and not about values."""
+"""Finds the module behind a failure that is about memory, state or dropout, and not values."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
+from torch import nn
+
+from parity.checks.randomness import DropoutWatcher
 from parity.comparison.module_pairs import module_pairs
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
-from parity.diagnosis.clock import Clock
+from parity.diagnosis.failure import Clock
 from parity.evaluate.side_effects import shared_memory, side_effects
 from parity.probes.routines import disturbance, routines
 from parity.report.schema import Finding, Gap
-
-
-def _innermost(
-    pair: Pair, comparison: Comparison, shows: Callable[[Pair, Comparison], bool], clock: Clock
-) -> str:
-    """The name of the innermost module that shows the fault by itself; empty if none does."""
-    for module in module_pairs(pair, comparison, logic=False):
-        if isinstance(module, Gap):
-            continue
-        clock.check()
-        inner = module.pair
-        trial = replace(inner.original.trial, guarded=comparison.trial.guarded)
-        with suppress(SideError, NotApplicable):
-            if shows(inner, alone := inner.compare(trial)):
-                return f"{module.call.name}.{_innermost(inner, alone, shows, clock)}".rstrip(".")
-    return ""
+from parity.sides.request import ModuleCall, Request
+from parity.sides.torch.calls import Invocation, intercepted
+from parity.sides.torch.instance import Instance
+from parity.sides.torch.pairing import paired_modules
 
 
 def locate_effect(pair: Pair, trial: Trial, finding: Finding, clock: Clock) -> str:
-    def has_effect(pair: Pair, comparison: Comparison) -> bool:
+    """The innermost module that has this finding by itself; empty if none does."""
+
+    def shows(pair: Pair, comparison: Comparison) -> bool:
+        if finding.check != "inputs":
+            return any(disturbance(comparison.candidate, each)[0] > 1 for each in routines(pair))
         found = [*side_effects(comparison), *shared_memory(comparison)]
         return any(each.message.split()[1] == finding.message.split()[1] for each in found)
 
-    def is_disturbed(pair: Pair, comparison: Comparison) -> bool:
-        return any(disturbance(comparison.candidate, each)[0] > 1 for each in routines(pair))
+    def innermost(pair: Pair, comparison: Comparison) -> str:
+        for module in module_pairs(pair, comparison, logic=False):
+            clock.check()
+            with suppress(SideError, NotApplicable):
+                if not isinstance(module, Gap):
+                    own = replace(module.pair.original.trial, guarded=trial.guarded)
+                    if shows(module.pair, alone := module.pair.compare(own)):
+                        return f"{module.call.name}.{innermost(module.pair, alone)}".rstrip(".")
+        return ""
 
-    shows = has_effect if finding.check == "inputs" else is_disturbed
-    return _innermost(pair, pair.compare(replace(trial, label="")), shows, clock)
+    return innermost(pair, pair.compare(replace(trial, label="")))
+
+
+def locate_dropout(pair: Pair) -> str | None:
+    """The first module within which the two sides drop at different rates, in train mode."""
+
+    def rates(
+        instance: Instance, modules: Mapping[str, nn.Module]
+    ) -> dict[ModuleCall, list[float]]:
+        watcher, found = DropoutWatcher(), {}
+
+        def around(invocation: Invocation) -> Any:
+            before, result = len(watcher.rates), invocation.run()
+            found[invocation.call] = sorted(round(rate, 6) for rate in watcher.rates[before:])
+            return result
+
+        with intercepted(modules, around), watcher.active():
+            instance.run(Request(example=pair.example))
+        # A rate that could not be read is NaN, and proves no difference.
+        return {call: each for call, each in found.items() if math.isfinite(sum(each))}
+
+    first, second = (replace(s, train=True).instance() for s in (pair.reference, pair.candidate))
+    expected, found = map(rates, (first, second), paired_modules(first, second))
+    return next((call.name for call, own in expected.items() if found.get(call, own) != own), None)

@@ -2,31 +2,27 @@
 ONNX Runtime, a JAX function, several ranks. All that it computes is judged as a dump."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from parity.diagnosis.failure import Failure
 from parity.dumps.pairing import pair_values
-from parity.dumps.replay import Replay, Sides
-from parity.dumps.values import Place, Value, around, trace_values, visit_pass
+from parity.dumps.replay import Replay
+from parity.dumps.values import Value, around, trace_values
 from parity.judge.rule import LOGIC_LIMIT, Rule
 from parity.judge.statistics import measure
 from parity.sides.inner_values import inner_values_to
-from parity.sides.request import Request
 from parity.sides.torch.instance import Instance
-from parity.sides.torch.internals import without_modes
-
-
-def _request(failure: Failure) -> Request:
-    return replace(failure.request(failure.reference), weights=failure.trial.weights)
+from parity.sides.torch.module_log import Place, visit_pass
 
 
 def inner_values(failure: Failure) -> dict[str, Tensor]:
     candidate, found = failure.pair.candidate, dict[str, Tensor]()
     if candidate.abilities.inner_values:
-        request = replace(_request(failure), dtype=failure.dtype, inner_values=True)
+        request = replace(
+            failure.request(failure.reference), dtype=failure.dtype, inner_values=True
+        )
         found = candidate.run(request).inner_values
     else:  # A torch module, which may call another runtime.
         with inner_values_to(found):
@@ -37,37 +33,31 @@ def inner_values(failure: Failure) -> dict[str, Tensor]:
 def locate_by_values(failure: Failure, values: dict[str, Tensor]) -> tuple[str, str | None] | None:
     """The module, and the candidate's own name for the first wrong value. None if none is found."""
     traced = failure.pair.reference.instance(None, failure.trial.weights, fresh=True)
+    request = failure.request(failure.reference)
     if failure.backward:
-        return _in_backward(failure, trace_values(traced, _request(failure)), values)
+        return _in_backward(failure, trace_values(traced, request), values)
     dtype = torch.float32 if failure.kind == "logic" else failure.rounding
-    sides = Sides(traced, failure.reference, failure.oracle, _request(failure), Rule(), dtype)
-    replay = Replay(sides, values)
+    replay = Replay(values, traced, failure.reference, failure.oracle, request, Rule(), dtype)
     if not replay.failing:
         return None
     return replay.culprit(first := replay.failing[0]), replay.matches[first].name
 
 
-def _gradients(instance: Instance, request: Request) -> dict[Place, Tensor]:
+def _gradients(failure: Failure, instance: Instance) -> dict[Place, Tensor]:
     found: dict[Place, Tensor] = {}
 
-    @without_modes()
-    def keep(place: Place, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            found[place] = gradient.detach().to("cpu", copy=True)
+    def keep(place: Place, maker: str, gradient: Tensor) -> None:
+        found[place] = gradient.detach().to("cpu", copy=True)
 
-    def visit(place: Place, maker: str, tensor: Tensor) -> None:
-        if tensor.requires_grad:
-            tensor.register_hook(partial(keep, place))
-
-    visit_pass(instance, request, visit, backward=True)
+    visit_pass(instance, failure.request(instance), keep, gradients=True)
     return found
 
 
 def _in_backward(
     failure: Failure, values: list[Value], tensors: dict[str, Tensor]
 ) -> tuple[str, str | None] | None:
-    """Gradients are paired as values are, but are judged with what they have inherited."""
-    exact, rounded = (_gradients(i, _request(failure)) for i in (failure.oracle, failure.reference))
+    """Gradients are paired as values are, but their error includes what they inherit."""
+    exact, rounded = _gradients(failure, failure.oracle), _gradients(failure, failure.reference)
     values = [v for v in values if v.place in exact.keys() & rounded.keys()]
     for value in values:
         value.sample = value.rows.sample(exact[value.place].reshape(value.rows.count, -1))

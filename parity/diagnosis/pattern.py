@@ -1,12 +1,12 @@
 """Where in a tensor the error lies, in words."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from parity.diagnosis.causes.fitting import plainest
 from parity.diagnosis.failure import Failure
@@ -15,7 +15,8 @@ from parity.judge.masks import mask_fill
 from parity.judge.statistics import Distance
 from parity.report.diagnosis import FACTOR, OFFSET, ZEROS
 from parity.sides.result import Key
-from parity.sides.torch.calls import MAIN
+from parity.sides.torch.first_nan import finding_nan
+from parity.sides.torch.pairing import paired_modules
 
 # A factor or an offset is the error only if it leaves no more than this of it.
 _LEFT = 0.02
@@ -146,72 +147,90 @@ def _noise(failure: Failure, reference: Tensor, candidate: Tensor, oracle: Tenso
     return failure.precision_limit(Distance(0, peak(reference)), Distance(0, own)).largest
 
 
-def _final(failure: Failure) -> Iterator[tuple[str, Difference]]:
+def _in_results(failure: Failure) -> Iterator[tuple[str, Difference]]:
     """The first few tensors that failed."""
     comparison, grad = failure.comparison, failure.grad
     rows = [row for row in failure.failed_rows if row.worst and row.shape]
     for row in sorted(rows, key=lambda row: row.kind == "param_grad")[:2]:
         if (row.kind != "output") != failure.backward:
             continue
-        key, sample = Key(row.kind, row.name), comparison.sample(Key(row.kind, row.name), grad)
+        sample = comparison.sample(key := Key(row.kind, row.name), grad)
+        sides = (comparison.reference, comparison.candidate)
+        one, other = (runs.result(grad, failure.dtype).tensors.get(key) for runs in sides)
+        if one is None or other is None or not failure.dtype:
+            one, other = sample.reference, sample.candidate
         oracle = comparison.reference.oracle(grad).tensors.get(key)
-        reference, candidate = sample.reference, sample.candidate
-        if failure.dtype:
-            sides = (comparison.reference, comparison.candidate)
-            one, other = (runs.result(grad, failure.dtype).tensors.get(key) for runs in sides)
-            if one is not None and other is not None:
-                reference, candidate = one, other.to(one.device)
-        axes = sample.axes if sample.axes and len(sample.axes) == reference.ndim else ()
-        real = None if sample.real is None else sample.real.to(reference.device)
-        noise = _noise(failure, reference, candidate, oracle)
-        label = f"the gradient of {row.name}" if failure.backward else ""
-        yield (
-            label,
-            Difference(reference, candidate, noise, real, axes, None, _padded_rows(failure)),
-        )
+        axes = sample.axes if sample.axes and len(sample.axes) == one.ndim else ()
+        where = f" in the gradient of {row.name}" if failure.backward else ""
+        yield where, _difference(failure, oracle, one, other, sample.real, axes)
 
 
-def _heads(module: nn.Module) -> int | None:
-    holders = (module, getattr(module, "config", None))
-    counts = (getattr(holder, name, None) for holder in holders for name in _HEADS)
-    return next((count for count in counts if isinstance(count, int)), None)
-
-
-def _first(failure: Failure, location: Location) -> Iterator[tuple[str, Difference]]:
+def _at_module(location: Location) -> Iterator[tuple[str, Difference]]:
     """The boundary where the error first shows, before later layers smear it."""
-    errors = location.errors
-    for wrong in location.wrong_calls[:1]:
-        oracle, reference, candidate = errors.observed.at(wrong.call, wrong.boundary, MAIN)
-        if not (wrong.call.name and oracle and reference and candidate and candidate.whole):
+    failure, layout = location.failure, location.failure.layout
+    for wrong in location.wrong[:1]:
+        oracle, one, other = location.free.at(wrong.call, wrong.boundary)
+        if not (wrong.call.name and oracle and one and other and other.whole):
             return
-        if candidate.shape != oracle.shape or candidate.non_finite:
+        if other.shape != oracle.shape or other.non_finite:
             return
-        first, second = reference.values, candidate.values.to(reference.values.device)
-        layout, real = failure.layout, failure.layout.real(oracle.shape)
-        known = layout.position_axis(oracle.shape) is not None and layout.axes
-        boundary = wrong.boundary.replace("_grad", " gradient")
-        yield (
-            f"the {boundary} of {wrong.call.name}",
-            Difference(
-                first,
-                second,
-                _noise(failure, first, second, oracle.values),
-                None if real is None else real.to(first.device).expand(first.shape),
-                (*layout.axes, "feature") if known and first.ndim == 3 else (),
-                _heads(errors.in_reference[wrong.culprit.name]),
-                _padded_rows(failure),
-            ),
+        known = layout.axes and len(one.shape) == 3 and layout.position_axis(one.shape) is not None
+        axes, real = (*layout.axes, "feature") if known else (), layout.real(one.shape)
+        found = _difference(failure, oracle.values, one.values, other.values, real, axes)
+        module = location.in_reference[wrong.culprit.name]
+        counts = (
+            getattr(m, n, None) for m in (module, getattr(module, "config", 0)) for n in _HEADS
         )
+        heads = next((count for count in counts if isinstance(count, int)), None)
+        boundary = wrong.boundary.replace("_grad", " gradient")
+        yield f" in the {boundary} of {wrong.call.name}", replace(found, heads=heads)
+
+
+def _difference(
+    failure: Failure,
+    oracle: Tensor | None,
+    reference: Tensor,
+    candidate: Tensor,
+    real: Tensor | None,
+    axes: Sequence[str],
+) -> Difference:
+    candidate = candidate.to(reference.device)
+    real = None if real is None else real.to(reference.device).expand(reference.shape)
+    noise = _noise(failure, reference, candidate, oracle)
+    return Difference(reference, candidate, noise, real, axes, None, _padded_rows(failure))
+
+
+def _first_nan(failure: Failure) -> str | None:
+    """Of the candidate in the job's dtype, where its results are not finite."""
+    pair, rows = (
+        failure.pair,
+        [r for r in failure.failed_rows if r.question == "finite" and r.worst],
+    )
+    if not rows or (worst := rows[0].worst) is None or math.isfinite(worst.candidate):
+        return None
+    if not (pair.reference.abilities.modules and pair.candidate.abilities.modules):
+        return None
+    instance = failure.instance(pair.candidate, None)
+    with finding_nan(paired_modules(pair.reference.instance(), instance)[1]) as found:
+        failure.run(instance)
+    value = "NaN" if math.isnan(worst.candidate) else "infinity"
+    overflow = f"an overflow at {found['overflow']}" if "overflow" in found else None
+    source = ", after ".join(filter(None, (found.get("nan"), overflow)))
+    text = f"the first {value} is at {rows[0].name}{worst.index}"
+    return f"{text} and comes from {source}" if source else text
 
 
 def find_pattern(failure: Failure, location: Location | None) -> str | None:
-    def first_of(differences: Iterator[tuple[str, Difference]]) -> tuple[str, str]:
-        described = ((label, describe(difference)) for label, difference in differences)
-        return next(((label, text) for label, text in described if text), ("", ""))
+    def first_of(differences: Iterable[tuple[str, Difference]]) -> tuple[str, str]:
+        described = ((describe(difference), where) for where, difference in differences)
+        return next(((text, where) for text, where in described if text), ("", ""))
 
-    final = first_of(_final(failure))
-    inner = first_of(_first(failure, location)) if location else ("", "")
-    # The inner one is worth its words only if it says what the outputs no longer show.
-    telling = any(word in inner[1] and word not in final[1] for word in ("head", "constant"))
-    label, text = inner if telling or not final[1] else final
-    return (f"{text} in {label}" if label else text) or None
+    if nan := _first_nan(failure):
+        return nan
+    final, inner = (
+        first_of(_in_results(failure)),
+        first_of(_at_module(location) if location else ()),
+    )
+    # The module's is reported only if it says what the results no longer show.
+    says_more = any(word in inner[0] and word not in final[0] for word in ("head", "constant"))
+    return "".join(inner if says_more or not final[0] else final) or None

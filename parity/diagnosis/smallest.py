@@ -7,6 +7,7 @@ above. The gap between the last size that passes and the first that fails is the
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -17,20 +18,17 @@ from parity.comparison.from_spec import pair_of_case
 from parity.comparison.model import draw_example
 from parity.comparison.pair import Pair
 from parity.comparison.reuse import ReferenceReuse
-from parity.comparison.rows import Comparison
 from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError, SpecError
 from parity.core.registry import PROBES
 from parity.diagnosis.accepted_cause import with_accepted_causes
-from parity.diagnosis.clock import OutOfTime
-from parity.diagnosis.failure import Failure
+from parity.diagnosis.failure import Failure, OutOfTime
 from parity.diagnosis.location import Location
-from parity.diagnosis.module_errors import ModuleErrors
 from parity.judge.rule import LOGIC_LIMIT
 from parity.report.base import Verdict
 from parity.report.diagnosis import NOTHING_SMALLER, Smallest
 from parity.report.figures import listed
-from parity.sides.torch.internals import uncompiled
+from parity.sides.torch.module_log import eagerly
 from parity.spec.cases import Case, expand
 from parity.spec.matrix import changed
 from parity.spec.schema import Spec
@@ -47,31 +45,24 @@ _CONFIG_SIZES = {
 _PLAINLY = 100.0
 
 
-def spec_of_trial(case: Case, pair: Pair, trial: Trial) -> Spec:
+def _spec_of(case: Case, pair: Pair, trial: Trial) -> Spec:
     """The case's spec, changed to run the failing trial and little else."""
-    changes: dict[str, Any] = {"probes": [trial.probe] if trial.probe in PROBES else "none"}
     if trial.calls:
-        changes["probes"] = case.spec.probes
-    elif trial.probe in ("lengths", "padding", "variations") and pair.model and pair.known_model:
-        word, _, value = trial.label.partition(" ")
-        if trial.probe == "variations":
-            inputs = pair.model.variations()[trial.label]
-        elif word == "length":
-            inputs = {"seq_len": int(value), **_batch_of(case, trial)}
-        else:
-            inputs = {"padding": value}
-        varied = pair.model.vary(inputs).model_dump(mode="json", exclude_unset=True)
-        changes = {"probes": "none", "inputs": varied}
-    return changed(case.spec, changes)
-
-
-def _batch_of(case: Case, trial: Trial) -> dict[str, int]:
-    example, stated = trial.example, case.inputs.model_fields_set
-    has_batch = getattr(case.inputs, "batch", None) and "leading" not in stated
-    for name, axes in example.axes.items():
-        if "batch" in axes and name in example.data and has_batch:
-            return {"batch": example.tensors()[name].shape[axes.index("batch")]}
-    return {}
+        return case.spec
+    if trial.probe not in ("lengths", "padding", "variations") or not (model := pair.known_model):
+        return changed(case.spec, {"probes": [trial.probe] if trial.probe in PROBES else "none"})
+    word, _, value = trial.label.partition(" ")
+    inputs: dict[str, Any] = {"padding": value}
+    if trial.probe == "variations":
+        inputs = dict(model.variations()[trial.label])
+    elif word == "length":
+        inputs, example = {"seq_len": int(value)}, trial.example
+        if getattr(case.inputs, "batch", None) and "leading" not in case.inputs.model_fields_set:
+            for name, axes in example.axes.items():
+                if "batch" in axes and name in example.data:
+                    inputs.setdefault("batch", example.tensors()[name].shape[axes.index("batch")])
+    varied = model.vary(inputs).model_dump(mode="json", exclude_unset=True)
+    return changed(case.spec, {"probes": "none", "inputs": varied})
 
 
 @dataclass
@@ -85,8 +76,6 @@ class _Shrinker:
     sizes: dict[str, int] = field(default_factory=dict)
     needed: list[str] = field(default_factory=list)
     irrelevant: list[str] = field(default_factory=list)
-    #: The specs that failed, the last of them the smallest.
-    history: list[Spec] = field(default_factory=list)
 
     def run(self) -> None:
         self._drop_options()
@@ -181,27 +170,17 @@ class _Shrinker:
         try:
             spec = changed(self.spec, changes)
             case = expand([spec])[0]
-            pair = self._pair(case, all(key.startswith("inputs") for key in changes))
-            answer = self._ask(pair)
+            # Other inputs need no new build of a built-in model, unless the candidate is traced.
+            reuse = self.pair.known_model and not self.pair.costly
+            reuse = reuse and all(key.startswith("inputs") for key in changes)
+            pair, answers = _with_inputs(self.pair, case) if reuse else pair_of_case(case), set()
+            for trial in self._trials(pair):
+                answers.add(self._judge(self.failure.on(pair.compare(trial), pair)))
+                if "fails" in answers:
+                    self.spec, self.case, self.pair = spec, case, pair
+                    return "fails"
         except (SpecError, SideError, NotApplicable):
             return "other"
-        if answer == "fails":
-            self.spec, self.case, self.pair = spec, case, pair
-            self.history.append(spec)
-        return answer
-
-    def _pair(self, case: Case, same_model: bool) -> Pair:
-        # A built-in family's other inputs need no new build, unless the candidate traced the old.
-        if same_model and self.pair.known_model and not self.pair.costly:
-            return _with_inputs(self.pair, case)
-        return pair_of_case(case)
-
-    def _ask(self, pair: Pair) -> Attempt:
-        answers = set()
-        for trial in self._trials(pair):
-            answers.add(answer := self._judge(pair, pair.compare(trial)))
-            if answer == "fails":
-                return answer
         return "passes" if answers == {"passes"} else "other"
 
     def _trials(self, pair: Pair) -> Iterator[Trial]:
@@ -214,26 +193,18 @@ class _Shrinker:
         else:
             yield Trial(example=pair.example, probe="diagnosis")
 
-    def _judge(self, pair: Pair, comparison: Comparison) -> Attempt:
-        failure = replace(self.failure, pair=pair, comparison=comparison)
+    def _judge(self, failure: Failure) -> Attempt:
         if failure.kind != "logic":
-            if not comparison.failed:
+            if not (rows := failure.failed_rows):
                 return "passes"
-            return (
-                "fails"
-                if (failure.failed_rows[0].kind != "output") == failure.backward
-                else "other"
-            )
-        if self.first_module is None:
-            gap, same = failure.observed_gap, True
-        else:
-            with uncompiled():
-                errors = ModuleErrors(failure)
-            gap, same = errors.gap, first_difference(errors) == self.first_module
-        gone = gap <= min(LOGIC_LIMIT, self.failure.observed_gap / _PLAINLY)
-        if gone or (gap < LOGIC_LIMIT * _PLAINLY and not comparison.failed):
+            return "fails" if (rows[0].kind != "output") == failure.backward else "other"
+        with eagerly(self.first_module is not None):
+            location = None if self.first_module is None else Location(failure)
+        gap = (location or failure).gap
+        gone = gap <= min(LOGIC_LIMIT, self.failure.gap / _PLAINLY)
+        if gone or (gap < LOGIC_LIMIT * _PLAINLY and not failure.comparison.failed):
             return "passes"
-        return "fails" if same else "other"
+        return "fails" if _first_module(location) == self.first_module else "other"
 
     @property
     def trigger(self) -> str:
@@ -256,35 +227,29 @@ def _with_inputs(pair: Pair, case: Case) -> Pair:
     return replace(pair, candidate=candidate, example=example, model=model, reuse=ReferenceReuse())
 
 
-def first_difference(errors: ModuleErrors) -> str | None:
-    return next((call.name for call in errors.calls if errors.error(call).ratio > 1), None)
+def _first_module(location: Location | None) -> str | None:
+    call = location.first_difference if location and location.failure.kind == "logic" else None
+    return call.name if call else None
 
 
-def _fails(spec: Spec) -> bool:
-    pair = pair_of_case(expand([spec])[0])
-    return check_pair(pair, with_accepted_causes, name="", model="").report.verdict == Verdict.FAIL
-
-
-def find_smallest(failure: Failure, location: Location | None) -> tuple[Smallest, bool] | None:
-    """The smallest case, and whether the search for it came to its end."""
-    pair = failure.pair
-    case = pair.model.case if pair.model else None
+def find_smallest(failure: Failure, location: Location | None, notes: list[str]) -> Smallest | None:
+    """If time runs out, the smallest so far, with a line in `notes`."""
+    case = failure.pair.model.case if failure.pair.model else None
     if case is None or case.spec.data.inputs:
         return None
-    spec = spec_of_trial(case, pair, failure.trial)
-    first_module = (
-        first_difference(location.errors) if location and failure.kind == "logic" else None
-    )
-    shrinker = _Shrinker(failure, first_module, spec, expand([spec])[0], pair)
-    finished = True
-    try:
+    spec, finished = _spec_of(case, failure.pair, failure.trial), False
+    shrinker = _Shrinker(failure, _first_module(location), spec, expand([spec])[0], failure.pair)
+    with suppress(OutOfTime):
         shrinker.run()
-    except OutOfTime:
-        finished = False
-    if not (finished or shrinker.history):
+        finished = True
+    if shrinker.spec is spec and not finished:
         return None
     # The search took short cuts, and what is offered has to fail when it is run.
-    if (shrinker.history or spec.inputs != case.spec.inputs) and not _fails(shrinker.spec):
-        return None
+    if shrinker.spec is not spec or spec.inputs != case.spec.inputs:
+        pair = pair_of_case(shrinker.case)
+        if check_pair(pair, with_accepted_causes, name="", model="").report.verdict != Verdict.FAIL:
+            return None
     trigger = shrinker.trigger if finished or shrinker.sizes else "the search was cut short"
-    return Smallest(spec=shrinker.spec.to_data(), trigger=trigger, sizes=shrinker.sizes), finished
+    if not finished:
+        notes.append("Diagnosis ran out of time while looking for the smallest case.")
+    return Smallest(spec=shrinker.spec.to_data(), trigger=trigger, sizes=shrinker.sizes)

@@ -17,7 +17,7 @@ from parity.sides.result import Key
 _CHART_POSITIONS, _TEXT_POSITIONS, _TOP = 256, 64, 5
 
 
-def token_agreement(pair: Pair, comparison: Comparison, *, grad: bool) -> TokenAgreement | None:
+def token_agreement(pair: Pair, comparison: Comparison, grad: bool) -> TokenAgreement | None:
     """Of the first output that holds logits, in the job's dtype."""
     candidate = comparison.candidate.result(grad).outputs
     for name, reference in comparison.reference.result(grad).outputs.items():

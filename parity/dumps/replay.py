@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parity.dumps.pairing import Match, distance, pair_values, whole_match
-from parity.dumps.values import Place, Rows, Value, around, trace_values, upstream, visit_pass
+from parity.dumps.values import Rows, Value, around, trace_values, upstream
 from parity.judge.auto import judge
 from parity.judge.budget import judge_budget
 from parity.judge.dtypes import rounding_unit, smallest_step
@@ -38,6 +38,7 @@ from parity.report.tensors import TensorRow
 from parity.sides.request import Request
 from parity.sides.torch.calls import Invocation
 from parity.sides.torch.instance import Instance
+from parity.sides.torch.module_log import Place, visit_pass
 
 # Setting a look-alike aside can uncover another. No dump that was tried needed a third round.
 _ROUNDS = 3
@@ -49,10 +50,10 @@ _FEWEST_ELEMENTS = 512
 _GROSS = 0.1
 
 
-@dataclass(frozen=True)
-class Sides:
-    """`traced` is a fresh copy of the reference."""
-
+@dataclass(eq=False)
+class Replay:
+    tensors: Mapping[str, Tensor]
+    #: A fresh copy of the reference, which is changed to find what each value is computed from.
     traced: Instance
     reference: Instance
     oracle: Instance
@@ -61,13 +62,10 @@ class Sides:
     #: Whose rounding the dump may have.
     dtype: torch.dtype
 
-
-class Replay:
-    def __init__(self, sides: Sides, tensors: Mapping[str, Tensor]) -> None:
-        self.sides, self.tensors = sides, tensors
-        self.values = trace_values(sides.traced, sides.request)
-        self.matches = pair_values(self.values, tensors, self._biases())
-        #: Tensors that are near a value, but are not what the next modules were given.
+    def __post_init__(self) -> None:
+        self.values = trace_values(self.traced, self.request)
+        self.matches = pair_values(self.values, self.tensors, self._biases())
+        #: Look-alikes: tensors that are near a value, but not what the next modules were given.
         self.look_alikes: dict[Value, Match] = {}
         #: Values whose bias is missing in the dump, and is never added.
         self.without_bias: list[Value] = []
@@ -81,6 +79,7 @@ class Replay:
         self._find_missing_biases()
 
     def _settle(self) -> None:
+        """Judge the current pairs, and drop those that prove to be look-alikes."""
         self._pair_results()
         self._judge()
         for _ in range(_ROUNDS):
@@ -89,10 +88,12 @@ class Replay:
 
     @property
     def _dumped_kinds(self) -> set[object]:
+        """The kinds of value that the dump has, and has right, in some layer."""
         return {value.kind for value, row in self.rows.items() if row.verdict == Verdict.PASS}
 
     def _pair_as_in_other_layers(self, wrong: Value) -> bool:
-        """A wrong output may be more like the module's input, which no other layer's dump has."""
+        """A wrong output may have been paired with the module's input. If other layers have the
+        output dumped and not the input, pair it with the output."""
         kinds = self._dumped_kinds
         for value in () if wrong.kind in kinds else self.values:
             is_next = wrong in value.sources and value.shape == wrong.shape
@@ -102,7 +103,8 @@ class Replay:
         return False
 
     def _pair_other_source(self, wrong: Value) -> bool:
-        """The dump may have a module's right input, and yet the module was given another."""
+        """The dump may hold both a module's right input and a wrong one that it was given. If that
+        one explains the output, pair it with the input."""
         sources = [value for value in wrong.sources if value in self.matches]
         for source, match in pair_values(sources, self.unpaired, {}).items():
             other = self._run_with({source: match})
@@ -113,16 +115,17 @@ class Replay:
 
     def _run_with(self, matches: Mapping[Value, Match]) -> dict[Value, Tensor]:
         given = self._found | {value: match.tensor(value) for value, match in matches.items()}
-        return self.run(self.sides.oracle, lambda value, _: given[value])
+        return self.run(self.oracle, lambda value, _: given[value])
 
     def _fails(self, value: Value, exact: Tensor) -> bool:
-        """If the oracle had given `exact`, and the reference had erred as it did."""
+        """Whether it would fail if the oracle gave `exact`, and the reference's error stayed."""
         rounded = exact + (self._rounded[value] - self._exact[value])
         row = self._row(value, exact, rounded.to(self._rounded[value]))
         return row is not None and row.verdict == Verdict.FAIL
 
     def _pair_again(self, first: Value) -> None:
-        """After a gross fault, the dump is like the reference only if that has the fault too."""
+        """After a gross fault, nothing is near the reference's values. So pair the later ones
+        again, in a pass that goes on from the dump's wrong tensor."""
         later = {value.place: value for value in self.values[self.values.index(first) + 1 :]}
         earlier = {v: match for v, match in self.matches.items() if v.place not in later}
 
@@ -133,13 +136,13 @@ class Replay:
                 value.sample = value.rows.sample(tensor.reshape(value.rows.count, -1))
 
         by_place = {value.place: value for value in earlier}
-        visit_pass(self.sides.reference, replace(self.sides.request, grad=False), visit)
+        visit_pass(self.reference, replace(self.request, grad=False), visit)
         again = pair_values(self.values, self.tensors, self._biases())
         self.matches = earlier | {v: match for v, match in again.items() if v.place in later}
         self.look_alikes = {v: m for v, m in self.look_alikes.items() if v.place not in later}
 
     def _biases(self) -> dict[Value, Tensor]:
-        found, modules = {}, dict(self.sides.traced.module.named_modules())
+        found, modules = {}, dict(self.traced.module.named_modules())
         for value in self.values:
             bias = getattr(modules[value.maker], "bias", None)
             if isinstance(bias, Tensor) and bias.ndim == 1 and not value.place.is_input:
@@ -201,15 +204,15 @@ class Replay:
             if (given := instead(value, own) if instead else self._found[value]) is not None:
                 _put(value, given, tensor)
 
-        visit_pass(instance, replace(self.sides.request, grad=False), visit, calling)
+        visit_pass(instance, replace(self.request, grad=False), visit, calling)
         return computed
 
     def _judge(self) -> None:
         self._found = {value: match.tensor(value) for value, match in self.matches.items()}
-        self._exact = self._rounded = self.run(self.sides.oracle)
-        if self.sides.reference is not self.sides.oracle:
+        self._exact = self._rounded = self.run(self.oracle)
+        if self.reference is not self.oracle:
             with _plain_attention():
-                self._rounded = self.run(self.sides.reference)
+                self._rounded = self.run(self.reference)
         reached = self._exact.keys() & self._rounded.keys()
         self.matches = {v: match for v, match in self.matches.items() if v in reached}
         rows = {v: self._row(v, self._exact[v], self._rounded[v]) for v in self.matches}
@@ -225,12 +228,12 @@ class Replay:
         )
 
     def _row(self, value: Value, exact: Tensor, rounded: Tensor) -> TensorRow | None:
-        sample, rule = replace(self.sample(value), reference=rounded), self.sides.rule
+        sample, rule = replace(self.sample(value), reference=rounded), self.rule
         if rule.budget:
             return judge_budget(sample, rule.budget, logits=value.is_result)
         if closeness := rule.closeness(sample):
             return judge_fixed(replace(sample, candidate=sample.candidate.to(rounded)), closeness)
-        dtype, noise = max(self.sides.dtype, sample.candidate.dtype, key=rounding_unit), Distance()
+        dtype, noise = max(self.dtype, sample.candidate.dtype, key=rounding_unit), Distance()
         if dtype.itemsize > 2:
             noise = error_of(rounded, exact, sample.real) * ORDER_OF_SUMS
         row = judge(sample, Evidence(oracle=exact, dtype=dtype, noise=noise))
@@ -273,7 +276,7 @@ class Replay:
                 return None
             return self._found[value]
 
-        other = self.run(self.sides.oracle, instead) if failing else {}
+        other = self.run(self.oracle, instead) if failing else {}
         aside = [value for value in kept_own if self._dump_follows(value, other, kept_own)]
         for value in aside:
             self.look_alikes[value] = self.matches.pop(value)
@@ -316,7 +319,7 @@ class Replay:
         return around([value.maker, *(v.maker for v in stretch if not self._is_bare(v))])
 
     def _is_bare(self, value: Value) -> bool:
-        module = self.sides.reference.submodule(value.maker)
+        module = self.reference.submodule(value.maker)
         return not [*module.children(), *module.parameters()]
 
     def _is_off_by_channel(self, value: Value) -> bool:
@@ -326,7 +329,7 @@ class Replay:
         )
         x, error = exact - exact.mean(0), (found - exact) - (found - exact).mean(0)
         left = error - x * ((x * error).sum(0) / x.square().sum(0)).nan_to_num()
-        rounding = (rounded - exact).norm() + rounding_unit(self.sides.dtype) * exact.norm()
+        rounding = (rounded - exact).norm() + rounding_unit(self.dtype) * exact.norm()
         return len(x) >= _FEWEST_ROWS and bool(left.norm() < PRECISION_MULTIPLES.rms / 2 * rounding)
 
 

@@ -6,32 +6,24 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from parity.core.errors import SideError
-from parity.sides import tree
 from parity.sides.example import Example
 from parity.sides.request import ModuleCall, Request
-from parity.sides.torch.calls import ROOT, Invocation, intercepted, layer_pattern
+from parity.sides.torch.calls import ROOT, layer_pattern
 from parity.sides.torch.copying import is_plain
 from parity.sides.torch.instance import Instance
-from parity.sides.torch.internals import uncompiled, without_modes
+from parity.sides.torch.module_log import Place, visit_pass
 
 # Pairing looks at so many rows of each tensor. The verdict looks at all.
 _SAMPLED_ROWS = 16
 # Autograd's names for residual sums, gates and changes of shape.
 _SIMPLE = ("Add", "Mul", "View", "UnsafeView", "Reshape", "Clone", "ToCopy", "Slice", "Alias")
-
-
-class Place(NamedTuple):
-    call: ModuleCall
-    is_input: bool
-    #: Which of the call's tensors it is. Of its inputs, only the first is looked at.
-    number: int
 
 
 @dataclass(frozen=True)
@@ -108,47 +100,6 @@ def upstream(
 def around(names: Iterable[str]) -> str:
     """The innermost module that holds all of these."""
     return ".".join(os.path.commonprefix([name.split(".") for name in names]))  # noqa: RUF071
-
-
-def visit_pass(
-    instance: Instance,
-    request: Request,
-    visit: Callable[[Place, str, Tensor], None],
-    calling: Callable[[Invocation], None] = lambda _: None,
-    *,
-    backward: bool = False,
-) -> None:
-    """Make a pass, and show `visit` each tensor that goes into a module or comes out of one."""
-    callers, stored = [""], {id(tensor) for tensor in instance.tensors.values()}
-
-    def show(call: ModuleCall, is_input: bool, tensors: Iterable[Tensor]) -> None:
-        for number, tensor in enumerate(tensors):
-            usable = is_plain(tensor) and not tensor.is_nested and tensor.numel() > 1
-            if usable and id(tensor) not in stored:
-                with without_modes():
-                    visit(Place(call, is_input, number), callers[-1], tensor)
-
-    def watch(invocation: Invocation) -> Any:
-        inputs = tree.tensors((invocation.args, invocation.kwargs))
-        show(invocation.call, True, list(inputs.values())[:1])
-        calling(invocation)
-        callers.append(invocation.call.name)
-        returned = invocation.run()
-        show(invocation.call, False, tree.tensors(returned).values())
-        callers.pop()
-        return returned
-
-    def call(module: Any, inputs: Example) -> Any:
-        # The fast path calls no submodule. The runner puts this setting back.
-        torch.backends.mha.set_fastpath_enabled(False)
-        if backward:
-            return request.call(module, inputs)
-        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: _):
-            request.call(module, inputs)
-        return None
-
-    with uncompiled(), intercepted(dict(instance.module.named_modules()), watch):
-        instance.run(replace(request, call=call, backward=backward))
 
 
 def _rows_of(shape: torch.Size, example: Example) -> Rows | None:

@@ -1,14 +1,14 @@
 """Another activation. Each of them is `x * gate(x)`, so only the gate has to be exchanged."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from parity.diagnosis.causes.experiments import Experiments, Hypothesis
-from parity.diagnosis.causes.operations import Alteration, Op
+from parity.diagnosis.causes.experiments import Experiments, Hypotheses
+from parity.sides.torch.operations import Op
 
 _ROOT, _CUBIC, _QUICK = math.sqrt(2 / math.pi), 0.044715, 1.702
 _EXACT, _TANH = "the exact (erf) GELU", "the tanh approximation of GELU"
@@ -30,15 +30,11 @@ def _before_tanh(inner: Tensor) -> Tensor:
 
 
 def _own(op: Op) -> str | None:
-    """The activation that an operation is or, in one written by hand, is the heart of."""
+    """The activation that an operation is, or is the nonlinear step of."""
     if op.name == "gelu":
         return _TANH if op.kwargs.get("approximate") == "tanh" else _EXACT
     known = {"silu": "SiLU", "relu": "ReLU", "tanh": _TANH, "erf": _EXACT, "sigmoid": _SIGMOID}
     return known.get(op.name)
-
-
-def _is_activation(op: Op) -> bool:
-    return _own(op) is not None
 
 
 def _gated(gate: Gate, stretch: float, op: Op) -> Tensor:
@@ -50,15 +46,12 @@ def _gated(gate: Gate, stretch: float, op: Op) -> Tensor:
     return gate(x / stretch) if op.name == "sigmoid" else x * gate(x)
 
 
-def other(experiments: Experiments) -> Iterator[Hypothesis]:
-    for site in experiments.sites(_is_activation):
-        readings = {_own(site.op): _QUICK} | ({"SiLU": 1.0} if site.op.name == "sigmoid" else {})
-        for own, stretch in readings.items():
-            for name, gate in _GATES.items():
-                if name != own:
-                    alteration = Alteration(
-                        _is_activation, partial(_gated, gate, stretch), site.numbers
-                    )
-                    # A lone sigmoid does not say which activation the reference has.
-                    instead = "" if site.op.name == "sigmoid" else f", not {own}"
-                    yield Hypothesis(f"it uses {name}{site.where}{instead}", alteration)
+def other(experiments: Experiments) -> Hypotheses:
+    for site in experiments.sites(lambda op: _own(op) is not None):
+        # A sigmoid may be SiLU's or the approximate GELU's, so the reference's is not named.
+        is_sigmoid = site.op.name == "sigmoid"
+        readings = {_own(site.op): _QUICK} | ({"SiLU": 1.0} if is_sigmoid else {})
+        for (own, stretch), (name, gate) in product(readings.items(), _GATES.items()):
+            if name != own:
+                text = f"it uses {name}{site.where}{'' if is_sigmoid else f', not {own}'}"
+                yield text, site.alter(_gated, gate, stretch)

@@ -1,7 +1,6 @@
 """Causes in which the right numbers meet in the wrong order: heads, halves, axes, arguments."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from itertools import combinations, count
 from typing import Any
@@ -9,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.diagnosis.causes.experiments import UNALTERED, Experiments, Hypothesis
-from parity.diagnosis.causes.operations import INPUT, OUTPUT, Alteration, Op
+from parity.diagnosis.causes.blocks import BLOCKS
+from parity.diagnosis.causes.experiments import Experiments, Hypotheses
+from parity.diagnosis.failure import first_tensor
 from parity.sides import tree
 from parity.sides.torch.calls import Invocation, with_outputs
-
-_CHUNKS = [2**power for power in range(12, 1, -1)]
+from parity.sides.torch.operations import INPUT, OUTPUT, Alteration, Op
 
 
 def _repeats_heads(op: Op) -> bool:
@@ -24,66 +23,41 @@ def _repeats_heads(op: Op) -> bool:
     return op.name == "expand" and op.args[0].ndim == 5 and op.args[0].shape[2] == 1
 
 
-def _by_group(op: Op) -> tuple[Tensor, int]:
-    """The result with one axis for groups and the next for the heads of a group; and the first."""
-    if op.name == "expand":
-        return op.run(), 1
-    axis = op.argument(2, "dim") % op.args[0].ndim
-    return op.run().unflatten(axis, (-1, op.argument(1, "repeats"))), axis
-
-
-def _regrouped(change: Callable[[Tensor, int], Tensor], op: Op) -> Tensor:
-    changed: Tensor = change(*_by_group(op)).reshape(op.run().shape)
-    return changed
-
-
-def _one_gradient(head: int, groups: Tensor, axis: int) -> Tensor:
+def _regrouped(only_head: int | None, op: Op) -> Any:
+    """Groups and their heads change places, or else only one head of each gets a gradient."""
+    result = groups = op.run()
+    axis = 1
+    if op.name != "expand":
+        axis = op.argument(2, "dim") % result.ndim
+        groups = result.unflatten(axis, (-1, op.argument(1, "repeats")))
+    if only_head is None:
+        return groups.transpose(axis, axis + 1).reshape(result.shape)
     heads = torch.arange(groups.shape[axis + 1], device=groups.device)
-    counts = (heads == heads[head]).view(-1, *[1] * (groups.ndim - axis - 2))
-    return groups.where(counts, groups.detach())
+    counts = (heads == heads[only_head]).view(-1, *[1] * (groups.ndim - axis - 2))
+    return groups.where(counts, groups.detach()).reshape(result.shape)
 
 
-def heads(experiments: Experiments) -> Iterator[Hypothesis]:
-    changes: dict[str, Callable[[Tensor, int], Tensor]] = {
-        "query head h is paired with key and value head h % groups, not h // group size": (
-            lambda groups, axis: groups.transpose(axis, axis + 1)
-        )
-    }
+def heads(experiments: Experiments) -> Hypotheses:
+    text = "query head h is paired with key and value head h % groups, not h // group size{where}"
+    changes = {text: partial(_regrouped, None)}
     for head, word in ((-1, "last"), (0, "first")) if experiments.failure.backward else ():
         text = f"a shared key or value head gets the gradient of only its {word} query head"
-        changes[text] = partial(_one_gradient, head)
-    for site in experiments.sites(_repeats_heads):
-        for text, change in changes.items():
-            alteration = Alteration(_repeats_heads, partial(_regrouped, change), site.numbers)
-            yield Hypothesis(text + site.where, alteration)
+        changes[text + "{where}"] = partial(_regrouped, head)
+    return experiments.at_each_site(_repeats_heads, changes)
 
 
-def _boundary(experiments: Experiments, name: str) -> list[Op]:
-    return [op for op in experiments.ops if op.name == name]
-
-
-def _pairs_to_halves(tensor: Tensor) -> Tensor:
-    return torch.unflatten(tensor, -1, (-1, 2)).mT.flatten(-2)
-
-
-def _halves_to_pairs(tensor: Tensor) -> Tensor:
-    return torch.unflatten(tensor, -1, (2, -1)).mT.flatten(-2)
-
-
-Reorder = Callable[[Tensor], Tensor]
-
-
-def _reordered(there: Reorder, back: Reorder, inputs: int, invocation: Invocation) -> Any:
-    """Of its first `inputs` tensors; those after them are tables."""
+def _reordered(split: tuple[int, int], inputs: int, invocation: Invocation) -> Any:
+    """Transpose the last axis, split so, of the first `inputs` tensors, and undo it in the result.
+    The later tensors are tables."""
     seen = count()
+
+    def reorder(sizes: tuple[int, int], tensor: Tensor) -> Tensor:
+        return torch.unflatten(tensor, -1, sizes).mT.flatten(-2)
+
     result = invocation.with_inputs(
-        lambda _, t: there(t) if t.is_floating_point() and next(seen) < inputs else t
+        lambda _, t: reorder(split, t) if t.is_floating_point() and next(seen) < inputs else t
     ).run()
-    return with_outputs(result, lambda _, tensor: back(tensor))
-
-
-def _halves_swapped(op: Op) -> Any:
-    return op.run()[::-1]
+    return with_outputs(result, lambda _, tensor: reorder(split[::-1], tensor))
 
 
 def _even_and_odd(op: Op) -> Any:
@@ -91,43 +65,37 @@ def _even_and_odd(op: Op) -> Any:
     return op.args[0].unflatten(axis, (-1, 2)).unbind(axis + 1)
 
 
-def _splits_in_two(op: Op) -> bool:
-    return op.name == "chunk" and op.argument(1, "chunks") == 2 and bool(op.floats)
-
-
-def channels(experiments: Experiments) -> Iterator[Hypothesis]:
-    outputs = len(_boundary(experiments, OUTPUT))
-    for text, there, back in (
-        ("adjacent channels, where the reference pairs halves", _pairs_to_halves, _halves_to_pairs),
-        ("halves, where the reference pairs adjacent channels", _halves_to_pairs, _pairs_to_halves),
+def channels(experiments: Experiments) -> Hypotheses:
+    outputs = sum(op.name == OUTPUT for op in experiments.ops)
+    for text, split in (
+        ("it pairs adjacent channels, where the reference pairs halves", (-1, 2)),
+        ("it pairs halves, where the reference pairs adjacent channels", (2, -1)),
     ):
-        instead = partial(_reordered, there, back, outputs)
-        yield Hypothesis(f"it pairs {text}", replace(UNALTERED, instead=instead))
-    for site in experiments.sites(_splits_in_two):
-        for text, apply in (
-            (f"the two halves of the chunk{site.where} are swapped", _halves_swapped),
-            (f"it splits into even and odd channels{site.where}, not halves", _even_and_odd),
-        ):
-            yield Hypothesis(text, Alteration(_splits_in_two, apply, site.numbers))
+        yield text, Alteration(instead=partial(_reordered, split, outputs))
+    changes: dict[str, Callable[[Op], Any]] = {
+        "the two halves of the chunk{where} are swapped": lambda op: op.run()[::-1],
+        "it splits into even and odd channels{where}, not halves": _even_and_odd,
+    }
+    yield from experiments.at_each_site(
+        lambda op: op.name == "chunk" and op.argument(1, "chunks") == 2 and bool(op.floats), changes
+    )
 
 
 def _swapped(first: str, second: str, invocation: Invocation) -> Any:
     given: dict[str, Tensor] = {}
     invocation.with_inputs(given.setdefault)
-    others = {first: given[second], second: given[first]}
-    return invocation.with_inputs(others.get).run()
+    return invocation.with_inputs({first: given[second], second: given[first]}.get).run()
 
 
-def arguments(experiments: Experiments) -> Iterator[Hypothesis]:
-    for first, second in combinations(_boundary(experiments, INPUT), 2):
+def arguments(experiments: Experiments) -> Hypotheses:
+    for first, second in combinations((op for op in experiments.ops if op.name == INPUT), 2):
         if first.args[0].shape == second.args[0].shape:
             text = f"{first.place or 'its first input'} and {second.place} are swapped"
-            instead = partial(_swapped, first.place, second.place)
-            yield Hypothesis(text, replace(UNALTERED, instead=instead))
+            yield text, Alteration(instead=partial(_swapped, first.place, second.place))
 
 
 def _in_chunks(axis: int, chunk: int, invocation: Invocation) -> Any:
-    size = next(iter(tree.tensors([invocation.args, invocation.kwargs]).values())).shape[axis]
+    size = first_tensor([invocation.args, invocation.kwargs]).shape[axis]
 
     def cut(start: int, _: str, tensor: Tensor) -> Tensor:
         along = tensor.ndim > axis and tensor.shape[axis] == size
@@ -138,11 +106,10 @@ def _in_chunks(axis: int, chunk: int, invocation: Invocation) -> Any:
     return tree.map_tensors(lambda name, _: torch.cat([p[name] for p in pieces], axis), results[0])
 
 
-def chunks(experiments: Experiments) -> Iterator[Hypothesis]:
-    for op in _boundary(experiments, INPUT)[:1]:
-        for axis, size in enumerate(op.args[0].shape):
-            # More pieces than this cost too much time.
-            for chunk in (chunk for chunk in _CHUNKS if chunk < size <= 32 * chunk):
-                text = f"it starts afresh every {chunk} along axis {axis}, and carries nothing over"
-                instead = partial(_in_chunks, axis, chunk)
-                yield Hypothesis(text, replace(UNALTERED, instead=instead))
+def chunks(experiments: Experiments) -> Hypotheses:
+    shape = next((op.args[0].shape for op in experiments.ops if op.name == INPUT), ())
+    for axis, size in enumerate(shape):
+        # More than 32 pieces cost too much time.
+        for chunk in (chunk for chunk in BLOCKS if chunk < size <= 32 * chunk):
+            text = f"it starts afresh every {chunk} along axis {axis}, and carries nothing over"
+            yield text, Alteration(instead=partial(_in_chunks, axis, chunk))

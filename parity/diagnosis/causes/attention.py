@@ -6,24 +6,23 @@ subtract one large number instead, from which both the score and the mask can be
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from parity.diagnosis.causes.experiments import Experiments, Hypothesis, Site
+from parity.diagnosis.causes.experiments import Experiments, Hypotheses, Site
 from parity.diagnosis.causes.fitting import factor_text, fit
-from parity.diagnosis.causes.operations import Alteration, Op
 from parity.judge.thresholds import MASKED
-from parity.sides.torch.internals import SAFE_SOFTMAX
+from parity.sides.torch.operations import Alteration, Op, named
 
 # Far above any score, and leaves a float64 score exact to 1e-10.
 _STEP = 2.0**20
 # Finite, so that a padded query with no key gives no NaN.
 _HIDDEN = -1e30
-_MASK_VALUES = (-1e4, -1e3, -100.0, -50.0, -30.0, -20.0, -10.0)
+_MASK_VALUES = [-1e4, -1e3, -100.0, -50.0, -30.0, -20.0, -10.0]
 
 
 def _is_softmax(op: Op) -> bool:
@@ -52,7 +51,7 @@ def _recoverable(op: Op) -> Any:
         op = op.with_argument(1, "other", _as_steps(op.args[1]))
         return (op if op.in_place else op.with_argument(0, "input", _as_steps(op.args[0]))).run()
     if op.name == "baddbmm" and not op.in_place and op.kwargs.get("beta", 1):
-        return op.with_argument(0, "input", _as_steps(op.args[0])).run()
+        return op.run_on(_as_steps(op.args[0]))
     if op.name == "masked_fill" and _is_fill(op.argument(2, "value")) and op.floats:
         steps = _STEP * op.argument(1, "mask")
         return op.args[0].sub_(steps) if op.in_place else op.args[0] - steps
@@ -87,7 +86,6 @@ class _Scores:
     @cached_property
     def diagonal(self) -> int | None:
         """Past which keys are hidden; None if attention is not causal."""
-
         options = sorted({0, self.corner})
         return next((d for d in options if (self.hidden | (self.ahead <= d)).all()), None)
 
@@ -115,51 +113,48 @@ class _Scores:
         return self.hiding(self.future(diagonal), self.padding, self.others)
 
 
-def _on_scores(change: Callable[[_Scores], Tensor], site: Site) -> Alteration:
+def _on_scores(site: Site, change: Callable[..., Tensor], *arguments: Any) -> Alteration:
+    """The softmax is given `change(*arguments, scores)`."""
+
     def apply(op: Op) -> Any:
         steps = (-op.args[0].detach() / _STEP).round()
         if not steps.abs().max() < 8:  # Masked in a way that could not be followed.
             return op.run()
-        scores = _Scores(op.args[0] + steps * _STEP, steps > 0)
-        values = change(scores)
-        if op.function is SAFE_SOFTMAX:
+        values = change(*arguments, _Scores(op.args[0] + steps * _STEP, steps > 0))
+        if op.is_safe_softmax:
             values = values.masked_fill(values <= _HIDDEN, -math.inf)
-        return op.with_argument(0, "input", values).run()
+        return op.run_on(values)
 
-    return Alteration(_is_softmax, apply, site.numbers, _recoverable)
-
-
-def _on_visible(change: Callable[[Tensor, float], Tensor], site: Site, value: float) -> Alteration:
-    def apply(op: Op) -> Any:
-        scores = op.args[0]
-        hidden = scores <= MASKED
-        changed = scores.where(hidden, change(scores.masked_fill(hidden, 0), value))
-        return op.with_argument(0, "input", changed).run()
-
-    return Alteration(_is_softmax, apply, site.numbers)
+    return replace(site.alter(apply), others=_recoverable)
 
 
-def scale(experiments: Experiments) -> Iterator[Hypothesis]:
+def _on_visible(change: Callable[[Tensor, float], Tensor], value: float, op: Op) -> Any:
+    hidden = op.args[0] <= MASKED
+    return op.run_on(op.args[0].where(hidden, change(op.args[0].masked_fill(hidden, 0), value)))
+
+
+def scale(experiments: Experiments) -> Hypotheses:
     for site in experiments.sites(_is_softmax):
-        make = partial(_on_visible, torch.mul, site)
+        make = partial(site.alter, _on_visible, torch.mul)
         if (factor := fit(experiments, make, given=1, first=1.05, lowest=0)) is not None:
             text = f"attention scores{site.where} are scaled by {factor_text(factor)}"
-            yield Hypothesis(f"{text} times the reference's scale", make(factor))
+            yield f"{text} times the reference's scale", make(factor)
 
 
-def _tame_sites(experiments: Experiments) -> Iterator[Site]:
-    """Under extreme scores a mask value that is too small acts like no mask at all."""
-    return experiments.sites(_is_softmax) if experiments.failure.trial.precision else iter(())
+def _mask_sites(
+    experiments: Experiments, matches: Callable[[Op], bool] = _is_softmax
+) -> Iterator[Site]:
+    """None under extreme scores, where a mask value that is too small acts like no mask at all."""
+    return experiments.sites(matches) if experiments.failure.trial.precision else iter(())
 
 
-def padding(experiments: Experiments) -> Iterator[Hypothesis]:
-    for site in _tame_sites(experiments):
-        ignored = _on_scores(lambda s: s.hiding(s.future(s.diagonal), s.others), site)
-        yield Hypothesis(f"the padding mask{site.where} is ignored", ignored)
+def padding(experiments: Experiments) -> Hypotheses:
+    for site in _mask_sites(experiments):
+        ignored = _on_scores(site, lambda s: s.hiding(s.future(s.diagonal), s.others))
+        yield f"the padding mask{site.where} is ignored", ignored
     # Under another mask that hides keys too, padding can be told apart only as it is applied.
-    for site in experiments.sites(_masks_keys) if experiments.failure.trial.precision else ():
-        skipped = Alteration(_masks_keys, _unmasked, site.numbers)
-        yield Hypothesis(f"the padding mask{site.where} is ignored", skipped)
+    for site in _mask_sites(experiments, _masks_keys):
+        yield f"the padding mask{site.where} is ignored", site.alter(_unmasked)
 
 
 def _masks_keys(op: Op) -> bool:
@@ -177,45 +172,10 @@ def _unmasked(op: Op) -> Any:
     return op.args[0] + mask.masked_fill(mask <= MASKED, 0)
 
 
-def _shifted(by: int, scores: _Scores) -> Tensor:
-    diagonal = scores.diagonal
-    return scores.with_diagonal(None if diagonal is None else diagonal + by)
-
-
 def _without_self(scores: _Scores) -> Tensor:
     """As a mask that is shifted back usually is: the first query keeps its one key."""
-    values = _shifted(-1, scores)
+    values = scores.with_diagonal((scores.diagonal or 0) - 1)
     return values.where((values > _HIDDEN).any(-1, keepdim=True), scores.hiding(scores.hidden))
-
-
-def causal(experiments: Experiments) -> Iterator[Hypothesis]:
-    for site in _tame_sites(experiments):
-        mask, (queries, keys) = f"the causal mask{site.where}", site.op.args[0].shape[-2:]
-        changes: list[tuple[str, Callable[[_Scores], Tensor]]] = []
-        # In a cached decode the first call is square, and the later ones are not.
-        if 1 < queries != keys or experiments.failure.trial.calls:
-            changes += [
-                (f"{mask} is anchored top left", lambda s: s.with_diagonal(0)),
-                (f"{mask} is anchored bottom right", lambda s: s.with_diagonal(s.corner)),
-                (f"{mask} is anchored bottom right", _bottom_right_or_first),
-            ]
-        back = f"{mask} is shifted by one, so a position does not see itself"
-        changes += [
-            (f"{mask} is absent", lambda s: s.with_diagonal(None)),
-            (f"{mask} is shifted by one, so a position sees the next", partial(_shifted, 1)),
-            (back, partial(_shifted, -1)),
-            (back, _without_self),
-            (f"{mask} is absent, and so is that of padding", lambda s: s.values),
-            (f"{mask} is applied, where the reference has none", lambda s: s.with_diagonal(0)),
-        ]
-        for text, change in changes:
-            yield Hypothesis(
-                text, _on_scores(partial(_if_causal, "none" not in text, change), site)
-            )
-
-
-def _bottom_right_or_first(scores: _Scores) -> Tensor:
-    return scores.with_diagonal(max(scores.corner, 0))
 
 
 def _if_causal(wanted: bool, change: Callable[[_Scores], Tensor], scores: _Scores) -> Tensor:
@@ -223,7 +183,35 @@ def _if_causal(wanted: bool, change: Callable[[_Scores], Tensor], scores: _Score
     return change(scores) if applies else scores.hiding(scores.hidden)
 
 
-def _finite(value: float, way: str, scores: _Scores) -> Tensor:
+_ANCHORS: list[tuple[str, Callable[[Any], Tensor]]] = [
+    ("anchored top left", lambda s: s.with_diagonal(0)),
+    ("anchored bottom right", lambda s: s.with_diagonal(s.corner)),
+    ("anchored bottom right", lambda s: s.with_diagonal(max(s.corner, 0))),
+]
+_CAUSAL_FAULTS: list[tuple[str, Callable[[Any], Tensor]]] = [
+    ("absent", lambda s: s.with_diagonal(None)),
+    ("shifted by one, so a position sees the next", lambda s: s.with_diagonal(s.diagonal + 1)),
+    (
+        "shifted by one, so a position does not see itself",
+        lambda s: s.with_diagonal(s.diagonal - 1),
+    ),
+    ("shifted by one, so a position does not see itself", _without_self),
+    ("absent, and so is that of padding", lambda s: s.values),
+]
+
+
+def causal(experiments: Experiments) -> Hypotheses:
+    for site in _mask_sites(experiments):
+        mask, (queries, keys) = f"the causal mask{site.where}", site.op.args[0].shape[-2:]
+        # In a cached decode the first call is square, and the later ones are not.
+        anchors = _ANCHORS if 1 < queries != keys or experiments.failure.trial.calls else []
+        for text, change in anchors + _CAUSAL_FAULTS:
+            yield f"{mask} is {text}", _on_scores(site, _if_causal, True, change)
+        added = _on_scores(site, _if_causal, False, lambda s: s.with_diagonal(0))
+        yield f"{mask} is applied, where the reference has none", added
+
+
+def _finite(way: str, value: float, scores: _Scores) -> Tensor:
     future = scores.future(scores.diagonal)
     if way == "written":
         return scores.values.masked_fill(scores.hidden, value)
@@ -234,39 +222,32 @@ def _finite(value: float, way: str, scores: _Scores) -> Tensor:
     return scores.values + value * scores.hidden
 
 
-def mask_value(experiments: Experiments) -> Iterator[Hypothesis]:
+def mask_value(experiments: Experiments) -> Hypotheses:
     for site in experiments.sites(_is_softmax):
-        hard = _on_scores(lambda s: s.hiding(s.hidden), site)
-        yield Hypothesis(f"the reference's mask value{site.where} is finite, and this is not", hard)
+        hard = _on_scores(site, lambda s: s.hiding(s.hidden))
+        yield f"the reference's mask value{site.where} is finite, and this is not", hard
         for way in ("added", "written", "causal", "padding"):
-
-            def make(value: float, way: str = way, site: Site = site) -> Alteration:
-                return _on_scores(partial(_finite, value, way), site)
-
-            if (value := _find_mask_value(experiments, make)) is not None:
-                exact = not experiments.closes(make(value * 1.5)) and not experiments.closes(
-                    make(value / 1.5)
-                )
-                number = f"{value:g}" if exact else "number, and lets hidden keys through"
-                yield Hypothesis(f"the mask value{site.where} is a finite {number}", make(value))
+            make = partial(_on_scores, site, _finite, way)
+            values = _mask_values(experiments, make)
+            if value := next((each for each in values if experiments.closes(make(each))), None):
+                vague = any(experiments.closes(make(each)) for each in (value * 1.5, value / 1.5))
+                number = "number, and lets hidden keys through" if vague else f"{value:g}"
+                yield f"the mask value{site.where} is a finite {number}", make(value)
 
 
-def _find_mask_value(experiments: Experiments, make: Callable[[float], Alteration]) -> float | None:
+def _mask_values(experiments: Experiments, make: Callable[[float], Alteration]) -> list[float]:
+    """Those worth trying."""
     if not experiments.failure.trial.precision:
-        return next((value for value in _MASK_VALUES if experiments.closes(make(value))), None)
+        return _MASK_VALUES
 
     # What leaks through is linear in the exponential of the value.
     def leaking(leak: float) -> Alteration:
         return make(math.log(leak) if leak > 0 else _HIDDEN)
 
     if leak := fit(experiments, leaking, given=0, first=math.exp(-10), lowest=0):
-        options = (round(math.log(leak), digits) for digits in range(5))
-        return next(
-            (value for value in options if value <= -1 and experiments.closes(make(value))), None
-        )
+        return [value for digits in range(5) if (value := round(math.log(leak), digits)) <= -1]
     # A large one shows in a query that has no key and, less linearly, under a probe's sharp scores.
-    values = _MASK_VALUES[:5] if experiments.failure.trial.probe else _MASK_VALUES[:1]
-    return next((value for value in values if experiments.closes(make(value))), None)
+    return _MASK_VALUES[: 5 if experiments.failure.trial.probe else 1]
 
 
 def _windowed(width: int, scores: _Scores) -> Tensor:
@@ -274,30 +255,36 @@ def _windowed(width: int, scores: _Scores) -> Tensor:
     return scores.hiding(scores.future(scores.diagonal), scores.padding, distance >= width)
 
 
-def window(experiments: Experiments) -> Iterator[Hypothesis]:
-    for site in _tame_sites(experiments):
-        none = _on_scores(lambda s: s.hiding(s.future(s.diagonal), s.padding), site)
-        yield Hypothesis(f"the sliding window{site.where} is ignored", none)
+def _first_wrong_position(experiments: Experiments) -> int:
+    for reference, candidate in experiments.differing.values():
+        if candidate and len(reference.shape) > 2:
+            axis = experiments.failure.layout.position_axis(reference.shape)
+            error = (reference.values.cpu() - candidate.values.cpu()).abs()
+            error = error.movedim(-2 if axis is None else axis, 0).flatten(1).amax(1)
+            return int((error > error.max() / 100).byte().argmax())
+    return 0
+
+
+def window(experiments: Experiments) -> Hypotheses:
+    for site in _mask_sites(experiments):
+        none = _on_scores(site, lambda s: s.hiding(s.future(s.diagonal), s.padding))
+        yield f"the sliding window{site.where} is ignored", none
         # A window first shows at the position that equals the narrower of the two widths.
-        if (first := experiments.first_position) is not None and first > 0:
-            for width in (first, first + 1):
-                text = f"the sliding window{site.where} is {width} positions wide"
-                yield Hypothesis(text, _on_scores(partial(_windowed, width), site))
+        first = _first_wrong_position(experiments)
+        for width in (first, first + 1) if first else ():
+            text = f"the sliding window{site.where} is {width} positions wide"
+            yield text, _on_scores(site, _windowed, width)
 
 
 def _capped(scores: Tensor, bend: float) -> Tensor:
-    """`bend` is the cap to the power of -2, in which a mild cap is linear."""
+    """`bend` is 1 / cap ** 2. The effect of a high cap is linear in that, which suits `fit`."""
     return torch.tanh(scores * math.sqrt(bend)) / math.sqrt(bend) if bend else scores
 
 
-def soft_cap(experiments: Experiments) -> Iterator[Hypothesis]:
-    def is_tanh(op: Op) -> bool:
-        return op.name == "tanh"
-
-    for site in experiments.sites(is_tanh):
-        dropped = Alteration(is_tanh, lambda op: op.args[0], site.numbers)
-        yield Hypothesis(f"the tanh{site.where}, as of a soft cap, is left out", dropped)
+def soft_cap(experiments: Experiments) -> Hypotheses:
+    text = "the tanh{where}, as of a soft cap, is left out"
+    yield from experiments.at_each_site(named("tanh"), {text: lambda op: op.args[0]})
     for site in experiments.sites(_is_softmax):
-        make = partial(_on_visible, _capped, site)
+        make = partial(site.alter, _on_visible, _capped)
         if bend := fit(experiments, make, given=0, first=50**-2, lowest=0):
-            yield Hypothesis(f"scores{site.where} are soft-capped at {bend**-0.5:.4g}", make(bend))
+            yield f"scores{site.where} are soft-capped at {bend**-0.5:.4g}", make(bend)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from parity.diagnosis.causes.experiments import Experiments
-from parity.diagnosis.causes.operations import Alteration
+from parity.sides.torch.operations import Alteration
 
 _STEPS = 12
 # A step that is expected to leave more than this of the gap is not worth taking.
@@ -21,7 +21,7 @@ def fit(
     first: float,
     lowest: float = -math.inf,
 ) -> float | None:
-    """The plainest value that closes the gap, if there is one.
+    """The simplest value that closes the gap, if there is one.
 
     The secant method on the vector of differences, from the reference's value, `given`, and a
     `first` try. The effect of most parameters is nearly linear, so one run refutes a wrong cause

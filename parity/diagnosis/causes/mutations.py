@@ -1,18 +1,17 @@
 """Causes that fit any formula: one of the reference's steps, changed in one plain way."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
-from parity.diagnosis.causes.experiments import Experiments, Hypothesis, Site
+from parity.diagnosis.causes.experiments import Experiments, Hypotheses
 from parity.diagnosis.causes.fitting import factor_text, fit
-from parity.diagnosis.causes.operations import INPUT, OUTPUT, Alteration, Op
+from parity.sides.torch.operations import BOUNDARIES, INPUT, Op, named
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "rtruediv", "pow", "rpow"}
 _BOUNDS = {"clamp", "clamp_min", "clamp_max", "clip", "leaky_relu", "elu", "softplus"}
@@ -53,88 +52,52 @@ _OPTIONS: dict[str, Any] = {
     "unbiased": True,
     "dilation": 1,
 }
-# By function, an option that modules pass by position, and its default.
-_POSITIONAL = {f"avg_pool{n}d": (5, "count_include_pad", True) for n in (1, 2, 3)}
-_STRICTNESS = {"lt": torch.le, "le": torch.lt, "gt": torch.ge, "ge": torch.gt}
-_SIGNS = {"lt": ("<=", "<"), "le": ("<", "<="), "gt": (">=", ">"), "ge": (">", ">=")}
+# By comparison: the one that it is mistaken for, that one's sign, and its own.
+_STRICTNESS = {
+    "lt": (torch.le, "<=", "<"),
+    "le": (torch.lt, "<", "<="),
+    "gt": (torch.ge, ">=", ">"),
+    "ge": (torch.gt, ">", ">="),
+}
 _ALONG_AN_AXIS = {"softmax", "log_softmax", "cumsum", "mean", "sum", "amax", "var", "logsumexp"}
-_SQUASHES = (1.0, 6.0, 7.0, 8.0, 10.0, 20.0, 30.0, 50.0)
+_SCALABLE = _ARITHMETIC | {"mean", "sum", "var", "matmul", "linear", "einsum"}
+_CLAMPS = (1.0, 6.0, 7.0, 8.0, 10.0, 20.0, 30.0, 50.0)
 
 
 def _inside(op: Op) -> bool:
-    return op.computes and op.name not in (INPUT, OUTPUT)
+    return op.computes and op.name not in BOUNDARIES
 
 
-def _title(experiments: Experiments, site: Site) -> str:
-    """Such as "its mul in mlp (number 2 of the reference's 3)"."""
-    like = [op for op in experiments.ops if (op.name, op.place) == (site.op.name, site.op.place)]
-    number = next(at for at, op in enumerate(like, 1) if op is site.op)
-    which = f" (number {number} of the reference's {len(like)})" if like[1:] else ""
-    return f"its {site.op.name}{site.where}{which}"
+def _with(at: int | str, name: str, value: Any, op: Op) -> Any:
+    """Run it with another argument: a keyword, or one at a position or else of this name."""
+    return op.run(**{at: value}) if isinstance(at, str) else op.with_argument(at, name, value).run()
 
 
-def _each(experiments: Experiments, matches: Callable[[Op], bool]) -> Iterator[tuple[str, Site]]:
-    for site in experiments.sites(matches, together=False):
-        yield _title(experiments, site), site
-
-
-def _named(experiments: Experiments, names: Collection[str]) -> Iterator[tuple[str, Site]]:
-    """Each site is numbered among the operations of its own name, as `_at` takes it."""
-    for name in dict.fromkeys(op.name for op in experiments.ops if op.name in names):
-        yield from _each(experiments, partial(_is_named, name))
-
-
-def _is_named(name: str, op: Op) -> bool:
-    return op.name == name
-
-
-def _at(site: Site, apply: Callable[[Op], Any]) -> Alteration:
-    return Alteration(partial(_is_named, site.op.name), apply, site.numbers)
-
-
-def _with(site: Site, position: int, name: str, value: Any) -> Alteration:
-    return _at(site, lambda op: op.with_argument(position, name, value).run())
-
-
-def option(experiments: Experiments) -> Iterator[Hypothesis]:
-    for title, site in _each(experiments, _inside):
+def option(experiments: Experiments) -> Hypotheses:
+    for site in experiments.sites(_inside, together=False):
         for name, given in site.op.kwargs.items():
-            default = _OPTIONS.get(name, given)
             others = [not given] if isinstance(given, bool) else [0] if name == "correction" else []
-            for value in [default, *others] if name in _OPTIONS else ():
-                if value is not given and (isinstance(given, Tensor) or value != given):
-
-                    def apply(op: Op, name: str = name, value: Any = value) -> Any:
-                        return replace(op, kwargs={**op.kwargs, name: value}).run()
-
-                    text = f"{title} runs with {name}={value}"
-                    yield Hypothesis(text, Alteration(_inside, apply, site.numbers))
-    for title, site in _named(experiments, _POSITIONAL):
-        position, name, default = _POSITIONAL[site.op.name]
-        value = not site.op.argument(position, name, default)
-        yield Hypothesis(f"{title} runs with {name}={value}", _with(site, position, name, value))
-    for title, site in _each(experiments, _takes_mean_of_loss):
-        text = f"{title} divides by all targets, the ignored ones included"
-        yield Hypothesis(text, Alteration(_takes_mean_of_loss, _over_all, site.numbers))
-    for title, site in _each(experiments, _has_padding_row):
-        alteration = Alteration(_has_padding_row, _no_padding_row, site.numbers)
-        yield Hypothesis(f"{title} ignores its padding_idx", alteration)
-
-
-def _takes_mean_of_loss(op: Op) -> bool:
-    return op.name in ("cross_entropy", "nll_loss") and op.kwargs.get("reduction") == "mean"
-
-
-def _over_all(op: Op) -> Any:
-    return replace(op, kwargs={**op.kwargs, "reduction": "none"}).run().mean()
-
-
-def _has_padding_row(op: Op) -> bool:
-    return op.name == "embedding" and op.argument(2, "padding_idx") is not None
-
-
-def _no_padding_row(op: Op) -> Any:
-    return op.with_argument(2, "padding_idx", None).run()
+            for value in [_OPTIONS[name], *others] if name in _OPTIONS else ():
+                if value is not given and (torch.is_tensor(given) or value != given):
+                    text = f"{site.title} runs with {name}={value}"
+                    yield text, site.alter(_with, name, name, value)
+    # Modules pass the next options by position.
+    for site in experiments.sites(named("avg_pool1d", "avg_pool2d", "avg_pool3d"), together=False):
+        value = not site.op.argument(5, name := "count_include_pad", True)
+        yield f"{site.title} runs with {name}={value}", site.alter(_with, 5, name, value)
+    text = "{title} divides by all targets, the ignored ones included"
+    yield from experiments.at_each_site(
+        lambda op: (
+            op.name in ("cross_entropy", "nll_loss") and op.kwargs.get("reduction") == "mean"
+        ),
+        {text: lambda op: op.run(reduction="none").mean()},
+        together=False,
+    )
+    yield from experiments.at_each_site(
+        lambda op: op.name == "embedding" and op.argument(2, "padding_idx") is not None,
+        {"{title} ignores its padding_idx": partial(_with, 2, "padding_idx", None)},
+        together=False,
+    )
 
 
 def _numbers(op: Op) -> dict[int | str, float]:
@@ -144,139 +107,102 @@ def _numbers(op: Op) -> dict[int | str, float]:
     return {at: value for at, value in given if type(value) in (int, float)}
 
 
-def _has_number(op: Op) -> bool:
-    return bool(_numbers(op))
-
-
-def _with_number(at: int | str, site: Site, value: float) -> Alteration:
-    place = (at, "") if isinstance(at, int) else (len(site.op.args), at)
-    return Alteration(_has_number, lambda op: op.with_argument(*place, value).run(), site.numbers)
-
-
-def constant(experiments: Experiments) -> Iterator[Hypothesis]:
-    for title, site in _each(experiments, _has_number):
+def constant(experiments: Experiments) -> Hypotheses:
+    for site in experiments.sites(lambda op: bool(_numbers(op)), together=False):
         for at, given in _numbers(site.op).items():
-            make = partial(_with_number, at, site)
-            first = given * 1.01 or 0.01
-            value = fit(experiments, make, given=given, first=first) if math.isfinite(given) else 0
-            if value:
-                text = f"{title} has {factor_text(value)}, not {factor_text(given)}"
-                yield Hypothesis(text, make(value))
+            make, first = partial(site.alter, _with, at, ""), given * 1.01 or 0.01
+            if math.isfinite(given) and (value := fit(experiments, make, given=given, first=first)):
+                yield (
+                    f"{site.title} has {factor_text(value)}, not {factor_text(given)}",
+                    make(value),
+                )
 
 
-def _operand(position: int, op: Op) -> Tensor:
-    """In the result's shape, so that only an operation that keeps it can be left out."""
-    kept: Tensor = op.floats[position].clone().expand_as(op.run())
-    return kept
+def _only_operand(position: int, op: Op) -> Any:
+    """In the result's shape, so that only an operation that keeps the shape can be left out."""
+    return op.floats[position].clone().expand_as(op.run())
 
 
-def _capped(low: float | None, high: float | None, op: Op) -> Any:
+def _calling(function: Callable[..., Any], op: Op) -> Any:
+    return function(*op.args, **{k: v for k, v in op.kwargs.items() if k != "inplace"})
+
+
+def _clamped(low: float | None, high: float | None, op: Op) -> Any:
     return op.run().clamp(low, high)
 
 
-def operation(experiments: Experiments) -> Iterator[Hypothesis]:
-    for title, site in _each(experiments, _inside):
-        changes: dict[str, Callable[[Op], Any]] = {f"{title} is left out": partial(_operand, 0)}
+def operation(experiments: Experiments) -> Hypotheses:
+    for site in experiments.sites(_inside, together=False):
         if len(site.op.floats) == 2 and site.op.name in _ARITHMETIC:
-            changes[f"the first operand of {title} is left out"] = partial(_operand, 1)
-            changes[f"the second operand of {title} is left out"] = changes.pop(next(iter(changes)))
+            yield f"the first operand of {site.title} is left out", site.alter(_only_operand, 1)
+            yield f"the second operand of {site.title} is left out", site.alter(_only_operand, 0)
+        else:
+            yield f"{site.title} is left out", site.alter(_only_operand, 0)
         for name, function in _MISTAKEN.get(site.op.name, {}).items():
-
-            def apply(op: Op, function: Callable[..., Any] = function) -> Any:
-                return function(*op.args, **{k: v for k, v in op.kwargs.items() if k != "inplace"})
-
-            changes[f"{title} is {name} instead"] = apply
-        for text, change in changes.items():
-            yield Hypothesis(text, Alteration(_inside, change, site.numbers))
-    for site in experiments.sites(lambda op: op.name == INPUT, together=False):
+            yield f"{site.title} is {name} instead", site.alter(_calling, function)
+    for site in experiments.sites(named(INPUT), together=False):
         name = f"its input {site.op.place}".strip()
-        inputs: dict[str, Callable[[Op], Any]] = {
-            f"{name} is ignored, as if it were 0": lambda op: op.args[0] * 0,
-            f"{name} is ignored, as if it were 1": lambda op: op.args[0] * 0 + 1,
-        }
-        for n in _SQUASHES:  # Where one side alone fits, that claims less.
-            inputs[f"{name} is clamped above {n:g}"] = partial(_capped, None, n)
-            inputs[f"{name} is clamped below -{n:g}"] = partial(_capped, -n, None)
-            inputs[f"{name} is clamped to ±{n:g}"] = partial(_capped, -n, n)
-        for text, change in inputs.items():
-            yield Hypothesis(text, Alteration(lambda op: op.name == INPUT, change, site.numbers))
+        yield f"{name} is ignored, as if it were 0", site.alter(lambda op: op.args[0] * 0)
+        yield f"{name} is ignored, as if it were 1", site.alter(lambda op: op.args[0] * 0 + 1)
+        # A clamp that no value reaches needs no run, unless an accepted file names it.
+        for n in (n for n in _CLAMPS if experiments.wanted or (site.op.args[0].abs() >= n).any()):
+            # Where one side alone fits, that claims less.
+            yield f"{name} is clamped above {n:g}", site.alter(_clamped, None, n)
+            yield f"{name} is clamped below -{n:g}", site.alter(_clamped, -n, None)
+            yield f"{name} is clamped to ±{n:g}", site.alter(_clamped, -n, n)
 
 
-def _times(site: Site, value: float) -> Alteration:
-    return Alteration(_inside, lambda op: op.run() * value, site.numbers)
+def factor(experiments: Experiments) -> Hypotheses:
+    for site in experiments.sites(_inside, together=False):
+        make = partial(site.alter, lambda value, op: op.run() * value)
+        if site.op.name in _SCALABLE and (value := fit(experiments, make, given=1, first=1.01)):
+            yield f"the result of {site.title} is scaled by {factor_text(value)}", make(value)
 
 
-def factor(experiments: Experiments) -> Iterator[Hypothesis]:
-    for title, site in _each(experiments, _inside):
-        if site.op.name not in _ARITHMETIC | {"mean", "sum", "var", "matmul", "linear", "einsum"}:
-            continue
-        if value := fit(experiments, partial(_times, site), given=1, first=1.01):
-            text = f"the result of {title} is scaled by {factor_text(value)}"
-            yield Hypothesis(text, _times(site, value))
-
-
-def off_by_one(experiments: Experiments) -> Iterator[Hypothesis]:
-    for title, site in _named(experiments, _STRICTNESS):
-        wrong, right = _SIGNS[site.op.name]
-        text = f"{title} compares with {wrong}, not {right}"
-        yield Hypothesis(text, _at(site, lambda op: _STRICTNESS[op.name](*op.args)))
+def off_by_one(experiments: Experiments) -> Hypotheses:
+    for site in experiments.sites(named(*_STRICTNESS), together=False):
+        other, wrong, right = _STRICTNESS[site.op.name]
+        yield f"{site.title} compares with {wrong}, not {right}", site.alter(_calling, other)
     for step in (1, -1):
-        for title, site in _named(experiments, ("tril", "triu")):
-            diagonal = site.op.argument(1, "diagonal", 0) + step
-            yield Hypothesis(
-                f"{title} has diagonal={diagonal}", _with(site, 1, "diagonal", diagonal)
-            )
-        for title, site in _named(experiments, ("arange",)):
-            text = f"what {title} counts is {'more' if step > 0 else 'less'} by 1"
-            yield Hypothesis(text, _at(site, partial(_plus, step)))
+        for site in experiments.sites(named("tril", "triu"), together=False):
+            moved = site.op.argument(1, "diagonal", 0) + step
+            yield f"{site.title} has diagonal={moved}", site.alter(_with, 1, "diagonal", moved)
+        for site in experiments.sites(named("arange"), together=False):
+            text = f"what {site.title} counts is {'more' if step > 0 else 'less'} by 1"
+            yield text, site.alter(lambda step, op: op.run() + step, step)
 
 
-def _plus(step: int, op: Op) -> Any:
-    return op.run() + step
-
-
-def _over_everything(op: Op) -> Any:
-    return op.with_argument(1, "dim", list(range(op.args[0].ndim))).run()
-
-
-def axis(experiments: Experiments) -> Iterator[Hypothesis]:
-    for title, site in _named(experiments, _ALONG_AN_AXIS):
+def axis(experiments: Experiments) -> Hypotheses:
+    for site in experiments.sites(named(*_ALONG_AN_AXIS), together=False):
         given, count = site.op.argument(1, "dim"), site.op.args[0].ndim
         if type(given) is int and count > 1:
             for other in (other for other in range(count) if other != given % count):
-                text = f"{title} runs along axis {other}, not {given % count}"
-                yield Hypothesis(text, _with(site, 1, "dim", other))
-            text = f"{title} is taken over the whole tensor, not along axis {given % count}"
-            yield Hypothesis(text, _at(site, _over_everything))
+                text = f"{site.title} runs along axis {other}, not {given % count}"
+                yield text, site.alter(_with, 1, "dim", other)
+            text = f"{site.title} is taken over the whole tensor, not along axis {given % count}"
+            yield text, site.alter(_with, 1, "dim", list(range(count)))
 
 
 def _given_earlier(position: int, back: int, op: Op) -> Any:
-    return op.with_argument(position, "", op.earlier[back][1].to(op.args[position].dtype)).run()
+    return _with(position, "", op.earlier[back][1].to(op.args[position].dtype), op)
 
 
-def _saved_earlier(position: int, back: int, op: Op) -> Tensor:
+def _saved_earlier(position: int, back: int, op: Op) -> Any:
     """The other operand's gradient is computed from the wrong tensor; this one's is right."""
-    wrong = op.earlier[back][1].detach().to(op.args[position].dtype)
-    mistaken = op.with_argument(position, "", wrong).run()
+    mistaken = _with(position, "", op.earlier[back][1].detach().to(op.args[position].dtype), op)
     right = op.with_floats(lambda t: t if t is op.args[position] else t.detach()).run()
-    both: Tensor = right + (mistaken - mistaken.detach())
-    return both
+    return right + (mistaken - mistaken.detach())
 
 
-def wrong_value(experiments: Experiments) -> Iterator[Hypothesis]:
+def wrong_value(experiments: Experiments) -> Hypotheses:
     """One variable in the place of another: a residual taken after the norm, say."""
-    for title, site in _each(experiments, _inside):
-        for position, word in enumerate(("first", "second")[: len(site.op.args)]):
-            shape = getattr(site.op.args[position], "shape", None)
-            for back, (what, tensor) in enumerate(site.op.earlier):
-                if tensor.shape != shape:
-                    continue
-                text = f"{title} gets {what} as its {word} operand"
-                apply = partial(_given_earlier, position, back)
-                yield Hypothesis(text, Alteration(_inside, apply, site.numbers))
-                if experiments.failure.backward and site.op.floats[1:]:
-                    text = (
-                        f"the gradient of {title} is computed from {what}, not its {word} operand"
-                    )
-                    apply = partial(_saved_earlier, position, back)
-                    yield Hypothesis(text, Alteration(_inside, apply, site.numbers))
+    for site in experiments.sites(_inside, together=False):
+        operands, earlier = enumerate(site.op.args[:2]), enumerate(site.op.earlier)
+        for (position, operand), (back, (what, tensor)) in product(operands, earlier):
+            if tensor is operand or tensor.shape != getattr(operand, "shape", None):
+                continue
+            which = f"its {('first', 'second')[position]} operand"
+            yield f"{site.title} gets {what} as {which}", site.alter(_given_earlier, position, back)
+            if experiments.failure.backward and site.op.floats[1:]:
+                text = f"the gradient of {site.title} is computed from {what}, not {which}"
+                yield text, site.alter(_saved_earlier, position, back)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import parity
-from parity.diagnosis import run_log
+from parity.sides.torch import module_log
 from tests.engine.diagnosis.models import (
     WIDTH,
     Attention,
@@ -180,7 +180,7 @@ def test_torchs_own_encoder_layer():
 
 
 def test_with_little_memory_only_the_nearest_modules_are_forced(monkeypatch):
-    monkeypatch.setattr(run_log, "KEPT_BYTES", 40_000)
+    monkeypatch.setattr(module_log, "KEPT_BYTES", 40_000)
     found = diagnosed(tanh_gelu)
     assert found.module == "layers.1.mlp.1"
     assert found.cause_kind == "activation"

@@ -1,4 +1,4 @@
-"""A tensor in bounded space, such that distances between tensors are kept."""
+"""Sketches: copies of tensors, of at most 256 kB, that keep the distances between them."""
 
 import math
 from dataclasses import dataclass

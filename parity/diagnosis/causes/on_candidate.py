@@ -1,18 +1,22 @@
-"""Causes in memory and state. They show on the candidate itself: same values, another result."""
+"""Causes that no change of the reference can imitate. The candidate is run again to show them."""
 
 from dataclasses import replace
 
 from parity.diagnosis.failure import Failure
+from parity.judge.dtypes import dtype_name
 from parity.judge.statistics import identical
+from parity.report.base import Verdict
 from parity.sides.example import Example
 from parity.sides.inputs import private_inputs
 from parity.sides.narrow_floats import decoded
 from parity.sides.request import Request
+from parity.sides.result import Key
 from parity.sides.spread import is_unchanged
 from parity.sides.torch.memory_guard import NEW_TENSORS
+from parity.sides.torch.narrow_casts import without_narrow_casts
 from parity.spec.contract import UPSTREAM
 
-# What is left of a gap that is gone is rounding, as for any cause that is read through it.
+# A gap counts as gone below this share of it, which leaves room for rounding.
 _GONE = 1 / 20
 
 
@@ -62,17 +66,17 @@ def state_cause(failure: Failure) -> str | None:
     comparison, candidate = failure.comparison, failure.pair.candidate
     if not (candidate.implementation.user_code and candidate.abilities.modules):
         return None
-    request, expected = comparison.candidate.request(failure.grad), comparison.reference
-    first = comparison.candidate.result(failure.grad)
-    gap = failure.gap(expected.result(failure.grad), first)
+    request = comparison.candidate.request(failure.grad)
+    expected = failure.results(comparison.reference.result(failure.grad))
+    gap = expected.gap(failure.results(comparison.candidate.result(failure.grad)))
     for text, fresh in (
         ("the same call is right when it is made again, so it depends on earlier calls", False),
         ("it keeps state from earlier calls", True),
     ):
         failure.clock.check()
-        again = [candidate.run(replace(request, fresh=fresh)) for _ in range(2)]
-        # A gap that comes and goes at random is a race, or stray memory.
-        if all(failure.gap(expected.result(failure.grad), each) < gap * _GONE for each in again):
+        # Twice, since a gap that comes and goes at random is a race, or stray memory.
+        again = (candidate.run(replace(request, fresh=fresh)) for _ in range(2))
+        if all(expected.gap(failure.results(each)) < gap * _GONE for each in again):
             return text
     return None
 
@@ -100,3 +104,22 @@ def memory_cause(failure: Failure) -> str | None:
         or _layout(failure)
         or (_stray_read(failure) if candidate.abilities.modules else None)
     )
+
+
+def narrow_cast_cause(failure: Failure) -> str | None:
+    """For a narrow intermediate that the reference lacks, such as a block's accumulator. It is the
+    cause if every failing tensor passes once the candidate keeps it wide."""
+    comparison, instance = failure.comparison, failure.candidate
+    with without_narrow_casts(failure.pair.dtype) as avoided:
+        results = instance.run(comparison.candidate.request(failure.grad))
+    if len(avoided) != 1 or not failure.failed_rows:
+        return None
+    for row in failure.failed_rows:
+        key = Key(row.kind, row.name)
+        if (values := results.tensors.get(key)) is None or row.worst is None:
+            return None
+        sample = comparison.sample(key, failure.grad)
+        sample = replace(sample, candidate=values.to(sample.candidate))
+        if (judged := comparison.judge(sample, failure.grad)) and judged.verdict != Verdict.PASS:
+            return None
+    return f"it rounds an intermediate to {dtype_name(avoided.pop())}, and passes without that"

@@ -6,7 +6,6 @@ Each returns None for arguments that it does not cover, and the fused function i
 import math
 import types
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -41,16 +40,11 @@ def _attention(
     return (SAFE_SOFTMAX(scores, -1) @ value).to(dtype)
 
 
-@cache
-def _unchecked_multi_head_attention() -> Callable[..., Any]:
-    """torch's own function, less the test that would hand it straight back to the mode."""
+def _multi_head_attention() -> Callable[..., Any]:
+    """torch's own function, without the check that hands the call to an active function mode."""
     whole = F.multi_head_attention_forward
     scope = {**whole.__globals__, "has_torch_function": lambda tensors: False}
     return types.FunctionType(whole.__code__, scope, whole.__name__, whole.__defaults__)
-
-
-def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
-    return _unchecked_multi_head_attention()(*args, **kwargs)
 
 
 def _silu(input: Tensor, inplace: bool = False) -> Tensor | None:
@@ -110,12 +104,12 @@ def _batch_norm(
     return _affine(unit, weight, bias).movedim(-1, 1)
 
 
-#: These are always opened: most causes in attention are about its softmax.
+#: These always run in steps: most faults in attention are about its softmax.
 ATTENTION: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
-    "multi_head_attention_forward": _multi_head_attention,
+    "multi_head_attention_forward": _multi_head_attention(),
 }
-#: These only if no cause fits them whole.
+#: These run in steps only on request.
 FORMULAS: dict[str, Callable[..., Any]] = {
     "silu": _silu,
     "gelu": _gelu,
