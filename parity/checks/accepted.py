@@ -44,7 +44,7 @@ def label_of(trial: Trial) -> str:
 
 
 def probe_trials(pair: Pair, probes: Sequence[str]) -> Iterator[Trial]:
-    """Those that `check_accepted` makes of these probes."""
+    """The trials of these probes that `check_accepted` runs."""
     for probe in (PROBES[name] for name in probes if pair.wants_probes):
         if not probe.explains and (probe.quick or pair.plan.effort_of(probe.name) != "quick"):
             with suppress(NotApplicable, SideError):
@@ -52,6 +52,7 @@ def probe_trials(pair: Pair, probes: Sequence[str]) -> Iterator[Trial]:
 
 
 def allowed(difference: Difference, name: str, trial: Trial) -> Sizes:
+    """The accepted size of a module's error on this trial."""
     if trial.probe is None:
         return difference.modules[name]
     alike = (
@@ -65,7 +66,7 @@ def allowed(difference: Difference, name: str, trial: Trial) -> Sizes:
 
 
 def is_measurable(place: Place) -> bool:
-    """Not where sound sides may differ in values, or either may overflow first."""
+    """False on a trial with ties or near an overflow, where sound sides may differ."""
     comparison = place.comparison
     if comparison.trial.probe is None:
         return True
@@ -100,7 +101,7 @@ def check_accepted(pair: Pair, differences: Sequence[Difference]) -> Rest:
         found.gaps += outcome.gaps
         outcome = found
         if not outcome.failed:
-            # The probes of the candidate's own behaviour have now seen the real one.
+            # Probes of the candidate alone have run on the real one, and need not run again.
             rest = tuple(name for name in pair.plan.probes if not PROBES[name].explains)
             pair = replace(pair, plan=replace(pair.plan, probes=rest))
             passes = passes and WHOLE_MODEL not in names
@@ -115,8 +116,8 @@ def check_accepted(pair: Pair, differences: Sequence[Difference]) -> Rest:
 
 
 def _inner_first(differences: Sequence[Difference]) -> list[tuple[int, list[str]]]:
-    """Each entry's modules, and apart from those its whole model. A module that holds another is
-    measured once that has been replaced."""
+    """Each entry's index with its modules, deepest first, and the whole model last. So a module is
+    measured after any accepted one inside it has been replaced."""
     steps = [
         (at, names)
         for at, each in enumerate(differences)
@@ -136,19 +137,20 @@ def _failing_with(place: Place, found: ErrorAndLimit) -> TensorRow:
 
 
 def _only_under(pair: Pair, difference: Difference) -> list[Trial]:
-    probes = [name for name in pair.plan.probes if _names_probe(difference.only_under, name)]
+    wanted = {label.partition(": ")[0] for label in difference.only_under}
+    probes = [name for name in pair.plan.probes if name in wanted]
     return [t for t in probe_trials(pair, probes) if label_of(t) in difference.only_under]
 
 
 def failing_trial(pair: Pair, difference: Difference) -> Trial | None:
-    """The trial that showed it; None if that is not made here."""
+    """The trial on which it was found; None if this case does not run that."""
     trials = _only_under(pair, difference) if difference.only_under else [pair.original.trial]
     return next(iter(trials), None)
 
 
 def fingerprinted(place: Place, difference: Difference) -> Iterator[tuple[str, Comparison]]:
     """The comparisons whose fingerprints an entry holds, with their keys. Its modules have the same
-    code, so the first stands for the others on all but ordinary inputs."""
+    code, so probes and extreme scales are tried only on the first."""
     trial, is_first = place.comparison.trial, place.name == next(iter(difference.modules))
     if is_first or trial.probe is None:
         yield ": ".join(filter(None, (place.name, label_of(trial)))), place.comparison
@@ -186,10 +188,6 @@ def _is_needed(pair: Pair, difference: Difference, names: Collection[str]) -> bo
             if any(place.fails() for place in places(pair, trial, names)):
                 return True
     return False
-
-
-def _names_probe(labels: Collection[str], probe: str) -> bool:
-    return any(label.partition(": ")[0] == probe for label in labels)
 
 
 def _check(pair: Pair, difference: Difference, names: Sequence[str]) -> Outcome:

@@ -82,7 +82,7 @@ def _other_origin(pair: Pair, replay: Replay, *, known_inputs: bool) -> str | No
     stretches = replay.stretches
     weighted = [v for v in stretches if any(e.maker in owners for e in (v, *stretches[v]))]
     alone = [v for v in weighted if v.maker in owners and v.sources and not stretches[v]]
-    # A fault is in one layer, or in one kind of layer. Other weights are in most of them.
+    # A fault is in one layer, or in one kind of layer. Another checkpoint differs in most layers.
     for group, share in ((weighted if weighted[:1] == failing[:1] else [], 0.5), (alone, 0.75)):
         if len(group) > 2 and (count := len({*group} & {*failing})) > share * len(group):
             return (
@@ -96,6 +96,7 @@ def _other_origin(pair: Pair, replay: Replay, *, known_inputs: bool) -> str | No
 
 
 def _is_other(replay: Replay, value: Value) -> bool:
+    """Whether a wrong value is the model's input, or has a row unrelated to the reference's."""
     sample = replay.sample(value)
     expected, found = value.real_rows(sample.reference), value.real_rows(sample.candidate)
     cosines = functional.cosine_similarity(expected, found)

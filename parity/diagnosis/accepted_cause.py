@@ -71,7 +71,7 @@ class _AlteredRunner(TorchRunner):
 
 
 def _rounding_once(apply: Callable[[Op], Any], op: Op) -> Any:
-    """In 16 bits, the formula's own steps would add to the reference's error, and so to limits."""
+    """Compute in float32. Steps in 16 bits would add to the reference's error, and so to limits."""
     dtypes = {tensor.dtype for tensor in op.floats}
     if len(dtypes) != 1 or (dtype := dtypes.pop()).itemsize > 2:
         return apply(op)
@@ -137,7 +137,7 @@ def _passing(pair: Pair, trial: Trial, names: Sequence[str]) -> list[str]:
 def with_accepted_causes(
     pair: Pair, differences: Sequence[Difference]
 ) -> tuple[Pair, list[Accepted]]:
-    """In their order, since each was found beside a reference that had the earlier ones."""
+    """In their order, since each was found with the earlier ones applied to the reference."""
     results = []
     for difference in differences:
         status = "not_run"
@@ -159,7 +159,7 @@ def _with_cause(pair: Pair, difference: Difference) -> tuple[Pair, str]:
                 CAUSES[cause.kind], experiments.changed(wanted=difference.cause)
             )
             alteration = next((hypothesis.alteration for hypothesis, _ in found), None)
-        # A module may since have been mended. Without the trial that showed it, that is not known.
+        # Leave out a module that has since been fixed. Only the trial that failed can tell.
         if alteration and (
             fails or trial is None or experiments.left(alteration) < experiments.gap
         ):

@@ -30,10 +30,10 @@ from parity.report.base import Verdict
 
 # A trial is recorded from this share of its limit on, which leaves room for another machine.
 _RECORDED_FROM = 0.67
-# Twice what any probe is allowed. Past that it may be a second fault, so it is left to fail, and
-# the user sees it before accepting it.
+# A probe's error that is larger than this many times the one shown may be a second fault. It is not
+# recorded, so that it fails the next run and the user sees it before accepting it.
 _MOST_GROWTH = 2 * ACCEPTED_UNDER_PROBES
-# The diagnosis has already found the cause, in at most this time.
+# As long as the diagnosis had to find the cause.
 _CONFIRMING_SECONDS = 60.0
 
 
@@ -107,8 +107,8 @@ def _add_fingerprints(found: Difference, place: Place) -> None:
 
 
 def _where(pair: Pair, outcome: Outcome, trial: Trial) -> list[Sequence[str]]:
-    """The modules that differ in the same way. Where the reference's cannot stand in for them,
-    the whole model too."""
+    """The modules that differ in the same way, as one group. If the reference's modules cannot be
+    put in their place, the whole model is a second group."""
     failed = outcome.failed_module
     if failed is None and not any(row.question == "accepted" for row in outcome.rows):
         failed = judge_modules(pair, pair.compare(trial) if trial.probe else pair.original).failed

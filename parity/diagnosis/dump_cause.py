@@ -24,6 +24,8 @@ from parity.sides.torch.submodules import module_runner
 
 @dataclass(kw_only=True, eq=False)
 class _Dumped(Runner):
+    """Gives the dumped output for this one example."""
+
     example: Example
     output: Tensor
 
@@ -45,6 +47,7 @@ def _output_of(replay: Replay, module: str, since: Value) -> Value | None:
 
 
 def _alone(pair: Pair, replay: Replay, call: ModuleCall, value: Value) -> Pair:
+    """One call of the reference's module on the dump's inputs, against its dumped output."""
     instance, examples = replay.reference, []
 
     def keep(invocation: Invocation) -> None:
@@ -78,7 +81,7 @@ def with_cause(pair: Pair, found: Diagnosis, clock: Clock) -> Diagnosis:
             study = Investigation(alone := _alone(pair, replay, call, value), None, clock)
             study.run(alone.original, shrink=False)
         if cause := study.found.get("cause"):
-            # A cause says where in the module it applies.
+            # If the cause names one submodule, blame that.
             words = {re.sub(r"\.(weight|bias)$", "", word) for word in re.findall(r"[\w.]+", cause)}
             parts = [part for part, _ in alone.reference.plain.named_modules() if part in words]
             name = ".".join(filter(None, (name, *parts))) if len(parts) == 1 else name

@@ -127,7 +127,8 @@ class Location:
                 or (counts[0][call.name] == counts[1][call.name] and self._alike(call))
             )
         }
-        order = sorted(alike, key=lambda call: -alike[call].start * self.failure.backward)
+        by_start = sorted(alike, key=lambda call: -alike[call].start)
+        order = by_start if self.failure.backward else list(alike)
         return {call: [each for each in alike[call].callers if each in alike] for call in order}
 
     def _parent(self, call: ModuleCall) -> ModuleCall | None:
@@ -173,7 +174,7 @@ class Location:
 
     @cached_property
     def _forced(self) -> dict[ModuleCall, Runs]:
-        """For each call that could be forced, those runs. None is if the candidate refuses them."""
+        """The forced runs, under each call that was forced. Empty if the candidate refuses them."""
         failure, chosen, values = self.failure, set(self.calls), self._kept.values
         self._kept.values = {}
         with suppress(SideError):
@@ -256,9 +257,8 @@ class Location:
         """The error of a call's results that is its own; None where that cannot be told."""
         forced, runs = call in self._forced, self._forced.get(call, self.free)
         reference, candidate = runs.reference.calls[call], runs.candidate.calls[call]
-        cut_before = (
-            self.failure.backward and reference.input_requires_grad > candidate.input_requires_grad
-        )
+        cut_before = self.failure.backward and reference.input_requires_grad
+        cut_before = cut_before and not candidate.input_requires_grad
         unreached = any(each[0] and not each[2] for _, each in runs.shared(call, self._in))
         inherited = not forced and self._error_at(call, self._in).ratio > 1
         unknown = not candidate.detaches and (cut_before or unreached or inherited)
@@ -309,7 +309,7 @@ class Location:
 
     @cached_property
     def all_wrong(self) -> list[Wrong]:
-        """However little, in the order of the pass."""
+        """Each error that is a module's own, however small, in the order of the pass."""
         found: list[Wrong] = []
         for call in self._suspects:
             found += self._wrongly_given(call, first_only=True)
@@ -323,7 +323,7 @@ class Location:
 
     @cached_property
     def wrong(self) -> list[Wrong]:
-        """Without the minor ones. Under a budget, only the module that adds most."""
+        """Those of `all_wrong` that are not minor. Under a budget, only the largest."""
         top = max((each.ratio for each in self.all_wrong), default=0)
         minor = _MINOR["budget" if self.failure.pair.rule.budget else self.failure.kind]
         least = max(top / minor, min(1, top / _MINOR["precision"]))
@@ -334,8 +334,9 @@ class Location:
         """A call that overwrites a tensor which its caller still needs. The forced runs hide that,
         since they hand out copies."""
         reference, candidate = self.free.reference.calls, self.free.candidate.calls
-        writers = (c for c in self.calls if candidate[c].changes_input > reference[c].changes_input)
-        return next((call for call in writers if self._parent(call) in self._suspects), None)
+        writers = (c for c in self.calls if candidate[c].changes_input)
+        new = (call for call in writers if not reference[call].changes_input)
+        return next((call for call in new if self._parent(call) in self._suspects), None)
 
     @cached_property
     def culprit(self) -> ModuleCall | None:

@@ -41,8 +41,8 @@ _CONFIG_SIZES = {
     "layers": ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "layers", "depth"),
     "heads": ("num_attention_heads", "n_head", "num_heads", "n_heads", "heads"),
 }
-# A gap in float64 this many times the least limit fails whatever the reference's own error is.
-_PLAINLY = 100.0
+# A gap in float64 of this many times `LOGIC_LIMIT` fails, whatever the reference's own error is.
+_CERTAIN = 100.0
 
 
 def _spec_of(case: Case, pair: Pair, trial: Trial) -> Spec:
@@ -83,7 +83,7 @@ class _Shrinker:
         start = self.spec, self.case, self.pair
         others = {key: self._shrink(key, word, n) for key, word, n in inputs if word != "length"}
         for key, word, value in (size for size in inputs if size[1] == "length"):
-            # Each is judged with the other at its full size. In one short row a fault may vanish
+            # Shrink the length at the full batch size. In one short row a fault may vanish
             # by chance, which would move the threshold or make the batch seem to matter.
             self.spec, self.case, self.pair = start
             self._shrink(key, word, value)
@@ -201,8 +201,8 @@ class _Shrinker:
         with eagerly(self.first_module is not None):
             location = None if self.first_module is None else Location(failure)
         gap = (location or failure).gap
-        gone = gap <= min(LOGIC_LIMIT, self.failure.gap / _PLAINLY)
-        if gone or (gap < LOGIC_LIMIT * _PLAINLY and not failure.comparison.failed):
+        gone = gap <= min(LOGIC_LIMIT, self.failure.gap / _CERTAIN)
+        if gone or (gap < LOGIC_LIMIT * _CERTAIN and not failure.comparison.failed):
             return "passes"
         return "fails" if _first_module(location) == self.first_module else "other"
 
@@ -244,7 +244,7 @@ def find_smallest(failure: Failure, location: Location | None, notes: list[str])
         finished = True
     if shrinker.spec is spec and not finished:
         return None
-    # The search took short cuts, and what is offered has to fail when it is run.
+    # The search did not run the full check, so confirm that the spec fails it.
     if shrinker.spec is not spec or spec.inputs != case.spec.inputs:
         pair = pair_of_case(shrinker.case)
         if check_pair(pair, with_accepted_causes, name="", model="").report.verdict != Verdict.FAIL:

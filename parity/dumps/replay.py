@@ -249,8 +249,8 @@ class Replay:
     def _dump_follows(
         self, value: Value, other: Mapping[Value, Tensor], doubted: Collection[Value] = ()
     ) -> bool:
-        """Whether what the dump computed from `value` is nearer to the oracle's `other` pass. The
-        `doubted` are wrong in both, and may have been paired for being like the other's."""
+        """Whether the dump's tensors that depend on `value` are nearer to the `other` pass than to
+        the usual one. The `doubted` may be paired wrongly, so they need a wider margin."""
         reached = {value}
         for later in self.values[self.values.index(value) + 1 :]:
             if not reached.isdisjoint(later.sources):
@@ -266,7 +266,7 @@ class Replay:
 
     def _set_look_alikes_aside(self) -> bool:
         """A dump has tensors that are near a module's output without being it, such as a query
-        after its rotation. A wrong output would have gone on into the next modules."""
+        after its rotation. Unlike a wrong output, these did not go on into the next modules."""
         failing, kept_own = set(self.failing), []
 
         def instead(value: Value, own: Tensor) -> Tensor | None:
@@ -285,6 +285,7 @@ class Replay:
         return bool(aside)
 
     def _find_missing_biases(self) -> None:
+        """An output that was dumped before its bias is wrong if no later kernel adds that."""
         early = {v: replace(m, bias=None) for v, m in self.matches.items() if m.bias is not None}
         other = self._run_with(early) if early else {}
         self.without_bias = [value for value in early if self._dump_follows(value, other)]
@@ -316,14 +317,14 @@ class Replay:
             paired = (each for each in value.sources if each in self.matches)
             stretch += [each for each in paired if self.matches[each].bias is not None]
         # An activation is named only if the search for a cause finds another one.
-        return around([value.maker, *(v.maker for v in stretch if not self._is_bare(v))])
+        return around([value.maker, *(v.maker for v in stretch if not self._is_activation(v))])
 
-    def _is_bare(self, value: Value) -> bool:
+    def _is_activation(self, value: Value) -> bool:
         module = self.reference.submodule(value.maker)
         return not [*module.children(), *module.parameters()]
 
     def _is_off_by_channel(self, value: Value) -> bool:
-        """Whether a gain and an offset for each channel explain it, as a module's own can."""
+        """Whether the error is a gain and an offset by channel, as from a wrong weight or bias."""
         exact, rounded, found = (
             value.real_rows(each[value]) for each in (self._exact, self._rounded, self._found)
         )

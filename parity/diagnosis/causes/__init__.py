@@ -14,7 +14,7 @@ def _cause(name: str, run: str, summary: str) -> Cause:
     )
 
 
-# In the order they are tried. Where two describe one change, the first is the more telling.
+# In the order they are tried. Where two describe one change, the first is the more specific.
 ENTRIES = (
     _cause("upstream-ignored", "gradients:upstream_ignored", "A loss that takes 1 for granted."),
     _cause("repeated-indices", "indices:repeated", "A write in the place of a sum."),

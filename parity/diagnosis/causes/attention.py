@@ -1,7 +1,7 @@
 """Causes in attention, all of which are changes to what a softmax is given.
 
-A mask destroys the scores that it hides. So while a mask is in question, the reference's masks
-subtract one large number instead, from which both the score and the mask can be read back.
+A mask overwrites the scores that it hides. So to try another mask, the reference's masks are made
+to subtract one large number instead, from which both the score and the mask can be recovered.
 """
 
 import math
@@ -47,6 +47,7 @@ def _as_steps(value: Any) -> Any:
 
 
 def _recoverable(op: Op) -> Any:
+    """Run an operation; if it applies a mask, by subtracting `_STEP`."""
     if op.name == "add" and len(op.args) == 2 and op.floats:
         op = op.with_argument(1, "other", _as_steps(op.args[1]))
         return (op if op.in_place else op.with_argument(0, "input", _as_steps(op.args[0]))).run()
@@ -85,7 +86,7 @@ class _Scores:
 
     @cached_property
     def diagonal(self) -> int | None:
-        """Past which keys are hidden; None if attention is not causal."""
+        """The diagonal past which keys are hidden; None if attention is not causal."""
         options = sorted({0, self.corner})
         return next((d for d in options if (self.hidden | (self.ahead <= d)).all()), None)
 
@@ -236,7 +237,7 @@ def mask_value(experiments: Experiments) -> Hypotheses:
 
 
 def _mask_values(experiments: Experiments, make: Callable[[float], Alteration]) -> list[float]:
-    """Those worth trying."""
+    """The mask values that are worth trying."""
     if not experiments.failure.trial.precision:
         return _MASK_VALUES
 

@@ -17,6 +17,7 @@ from parity.judge.statistics import Distance
 from parity.sides.request import ModuleCall, Request
 from parity.sides.result import Key
 from parity.sides.torch.calls import MAIN, ROOT, Invocation, layer_pattern
+from parity.sides.torch.formulas import FORMULAS
 from parity.sides.torch.instance import Instance
 from parity.sides.torch.module_log import Values
 from parity.sides.torch.operations import BOUNDARIES, Alteration, Op, altered, listing
@@ -137,8 +138,11 @@ class Experiments:
         """What the module at fault does in the reference."""
         return self._unaltered[0]
 
-    def sites(self, matches: Callable[[Op], bool], *, together: bool = True) -> Iterator[Site]:
-        """All matching operations `together`, then the same one in every layer, then each alone."""
+    def sites(
+        self, matches: Callable[[Op], bool], *, together: bool = True, again: bool = False
+    ) -> Iterator[Site]:
+        """All matching operations `together`, then the same one in every layer, then each alone.
+        In steps, those outside fused functions were tried before, and come only with `again`."""
         found = [op for op in self.ops if matches(op)]
         if together and len(found) > 1:
             yield self._site(matches, None, found[0], {op.place for op in found})
@@ -149,12 +153,17 @@ class Experiments:
         shared = [each for each in groups.values() if 1 < len(each) < len(found) + (not together)]
         for numbers in [*shared, *([number] for number in range(len(found)))][:_SITES]:
             places = {found[n].place for n in numbers if found[n].name not in BOUNDARIES}
-            yield self._site(matches, frozenset(numbers), found[numbers[0]], places)
+            if again or not self.in_steps or found[numbers[0]].place.split(" ")[0] in FORMULAS:
+                yield self._site(matches, frozenset(numbers), found[numbers[0]], places)
 
     def _site(
-        self, matches: Callable[[Op], bool], numbers: frozenset[int] | None, op: Op, in_: set[str]
+        self,
+        matches: Callable[[Op], bool],
+        numbers: frozenset[int] | None,
+        op: Op,
+        places: set[str],
     ) -> Site:
-        names = in_ if len(in_) == 1 else set(map(layer_pattern, in_))
+        names = places if len(places) == 1 else set(map(layer_pattern, places))
         where = f" in {min(names)}" if len(names) == 1 and names != {self.culprit.name} else ""
         like = [id(other) for other in self.ops if (other.name, other.place) == (op.name, op.place)]
         which = f" (number {like.index(id(op)) + 1} of the reference's {len(like)})"

@@ -28,6 +28,10 @@ def _index_of(op: Op) -> Any:
     return index if picks and op.floats else None
 
 
+def _picks_rows(op: Op) -> bool:
+    return _index_of(op) is not None
+
+
 def _one_gradient_each(keep: str, op: Op) -> Any:
     index, rows = _index_of(op), op.run()
     flat, order = index.flatten().long(), torch.arange(index.numel(), device=index.device)
@@ -42,8 +46,8 @@ def repeated(experiments: Experiments) -> Hypotheses:
     yield from experiments.at_each_site(
         named(*_WRITES), {text: lambda op: _WRITES[op.name](*op.args, **op.kwargs)}
     )
-    for site in experiments.sites(lambda op: _index_of(op) is not None):
-        for keep, word in (("amax", "last"), ("amin", "first")) * experiments.failure.backward:
+    for site in experiments.sites(_picks_rows) if experiments.failure.backward else ():
+        for keep, word in (("amax", "last"), ("amin", "first")):
             text = f"a repeated index{site.where} gets only its {word} gradient, not their sum"
             yield text, site.alter(_one_gradient_each, keep)
 

@@ -69,7 +69,7 @@ def _inside(op: Op) -> bool:
 
 
 def _with(at: int | str, name: str, value: Any, op: Op) -> Any:
-    """Run it with another argument: a keyword, or one at a position or else of this name."""
+    """Run it with one argument changed. `at` is a keyword, or the position of `name`."""
     return op.run(**{at: value}) if isinstance(at, str) else op.with_argument(at, name, value).run()
 
 
@@ -196,7 +196,8 @@ def _saved_earlier(position: int, back: int, op: Op) -> Any:
 
 def wrong_value(experiments: Experiments) -> Hypotheses:
     """One variable in the place of another: a residual taken after the norm, say."""
-    for site in experiments.sites(_inside, together=False):
+    # In steps, there are more earlier results to be mistaken for an operand.
+    for site in experiments.sites(_inside, together=False, again=True):
         operands, earlier = enumerate(site.op.args[:2]), enumerate(site.op.earlier)
         for (position, operand), (back, (what, tensor)) in product(operands, earlier):
             if tensor is operand or tensor.shape != getattr(operand, "shape", None):
