@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from parity.checks.randomness import DropoutWatcher
 from parity.comparison.module_pairs import module_pairs
 from parity.comparison.pair import Pair
 from parity.comparison.rows import Comparison
@@ -20,6 +19,7 @@ from parity.probes.routines import disturbance, routines
 from parity.report.schema import Finding, Gap
 from parity.sides.request import ModuleCall, Request
 from parity.sides.torch.calls import Invocation, intercepted
+from parity.sides.torch.dropout import noting_dropout
 from parity.sides.torch.instance import Instance
 from parity.sides.torch.pairing import paired_modules
 
@@ -52,14 +52,14 @@ def locate_dropout(pair: Pair) -> str | None:
     def rates(
         instance: Instance, modules: Mapping[str, nn.Module]
     ) -> dict[ModuleCall, list[float]]:
-        watcher, found = DropoutWatcher(), {}
+        found = {}
 
         def around(invocation: Invocation) -> Any:
-            before, result = len(watcher.rates), invocation.run()
-            found[invocation.call] = sorted(round(rate, 6) for rate in watcher.rates[before:])
+            before, result = len(seen), invocation.run()
+            found[invocation.call] = sorted(round(rate, 6) for rate in seen[before:])
             return result
 
-        with intercepted(modules, around), watcher.active():
+        with intercepted(modules, around), noting_dropout() as seen:
             instance.run(Request(example=pair.example))
         # A rate that could not be read is NaN, and proves no difference.
         return {call: each for call, each in found.items() if math.isfinite(sum(each))}
