@@ -24,8 +24,8 @@ from parity.diagnosis.causes.search import closing_hypotheses
 from parity.diagnosis.failure import Clock, Failure
 from parity.report.accepted import WHOLE_MODEL, Accepted, ConfirmedCause, Difference
 from parity.sides.runner import Abilities
+from parity.sides.torch.alterations import Alteration, Op, run_altered
 from parity.sides.torch.calls import ROOT, Invocation
-from parity.sides.torch.operations import Alteration, Op, run_altered
 from parity.sides.torch.patches import Patches
 from parity.sides.torch.runner import TorchRunner, Wanted
 from parity.sides.torch.weights.mapping import WeightMap

@@ -52,7 +52,7 @@ def locate_dropout(pair: Pair) -> str | None:
     def rates(
         instance: Instance, modules: Mapping[str, nn.Module]
     ) -> dict[ModuleCall, list[float]]:
-        found = {}
+        found: dict[ModuleCall, list[float]] = {}
 
         def around(invocation: Invocation) -> Any:
             before, result = len(seen), invocation.run()

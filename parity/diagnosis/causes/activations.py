@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from parity.diagnosis.causes.experiments import Experiments, Hypotheses
-from parity.sides.torch.operations import Op
+from parity.sides.torch.alterations import Op
 
 _ROOT, _CUBIC, _QUICK = math.sqrt(2 / math.pi), 0.044715, 1.702
 _EXACT, _TANH = "the exact (erf) GELU", "the tanh approximation of GELU"

@@ -12,8 +12,8 @@ from parity.diagnosis.causes.blocks import BLOCKS
 from parity.diagnosis.causes.experiments import Experiments, Hypotheses
 from parity.diagnosis.failure import first_tensor
 from parity.sides import tree
+from parity.sides.torch.alterations import INPUT, OUTPUT, Alteration, Op
 from parity.sides.torch.calls import Invocation, with_outputs
-from parity.sides.torch.operations import INPUT, OUTPUT, Alteration, Op
 
 
 def _repeats_heads(op: Op) -> bool:

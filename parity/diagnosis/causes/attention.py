@@ -16,7 +16,7 @@ from torch import Tensor
 from parity.diagnosis.causes.experiments import Experiments, Hypotheses, Site
 from parity.diagnosis.causes.fitting import factor_text, fit
 from parity.judge.thresholds import MASKED
-from parity.sides.torch.operations import Alteration, Op, named
+from parity.sides.torch.alterations import Alteration, Op, named
 
 # Far above any score, and leaves a float64 score exact to 1e-10.
 _STEP = 2.0**20

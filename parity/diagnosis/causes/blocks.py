@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parity.diagnosis.causes.experiments import Experiments, Hypotheses
+from parity.sides.torch.alterations import OUTPUT, Alteration, Op
 from parity.sides.torch.calls import MAIN
-from parity.sides.torch.operations import OUTPUT, Alteration, Op
 
 BLOCKS = [2**power for power in range(12, 1, -1)]
 _REDUCTIONS = {"sum", "mean", "var", "std", "amax", "amin", "logsumexp"}

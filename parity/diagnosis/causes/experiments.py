@@ -16,11 +16,11 @@ from parity.judge.dtypes import rounding_unit
 from parity.judge.statistics import Distance
 from parity.sides.request import ModuleCall, Request
 from parity.sides.result import Key
+from parity.sides.torch.alterations import BOUNDARIES, Alteration, Op, altered, listing
 from parity.sides.torch.calls import MAIN, ROOT, Invocation, layer_pattern
 from parity.sides.torch.formulas import FORMULAS
 from parity.sides.torch.instance import Instance
 from parity.sides.torch.module_log import Values
-from parity.sides.torch.operations import BOUNDARIES, Alteration, Op, altered, listing
 from parity.sides.torch.sketches import Sketch, sketch
 
 # The share of the gap that a cause may leave. Near misses leave far more: an output scaled in the

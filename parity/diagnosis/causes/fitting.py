@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from parity.diagnosis.causes.experiments import Experiments
-from parity.sides.torch.operations import Alteration
+from parity.sides.torch.alterations import Alteration
 
 _STEPS = 12
 # A step that is expected to leave more than this of the gap is not worth taking.

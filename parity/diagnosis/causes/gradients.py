@@ -11,7 +11,7 @@ from torch import Tensor
 from parity.diagnosis.causes.experiments import Experiments, Hypotheses
 from parity.diagnosis.causes.fitting import factor_text, fit
 from parity.diagnosis.causes.norms import is_layer_norm, layer_norm_with
-from parity.sides.torch.operations import (
+from parity.sides.torch.alterations import (
     BOUNDARIES,
     OUTPUT,
     Alteration,

@@ -12,7 +12,7 @@ from parity.diagnosis.causes.experiments import Experiments, Hypotheses
 from parity.judge.thresholds import MASKED
 from parity.probes.mask_reading import Mask, read_masks
 from parity.sides.example import Example
-from parity.sides.torch.operations import DISCRETE_INPUT, INPUT, Op, at_boundary, named
+from parity.sides.torch.alterations import DISCRETE_INPUT, INPUT, Op, at_boundary, named
 
 _WRITES: dict[str, Any] = {"index_add": torch.index_copy, "scatter_add": torch.scatter}
 # Tables and narrow integers end at a power of two.

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from parity.diagnosis.causes.experiments import Experiments, Hypotheses
 from parity.diagnosis.causes.fitting import factor_text, fit
-from parity.sides.torch.operations import BOUNDARIES, INPUT, Op, named
+from parity.sides.torch.alterations import BOUNDARIES, INPUT, Op, named
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "rtruediv", "pow", "rpow"}
 _BOUNDS = {"clamp", "clamp_min", "clamp_max", "clip", "leaky_relu", "elu", "softplus"}

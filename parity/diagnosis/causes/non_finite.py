@@ -15,7 +15,7 @@ from parity.diagnosis.failure import Failure
 from parity.judge.thresholds import MASKED
 from parity.sides.request import ModuleCall
 from parity.sides.result import Result
-from parity.sides.torch.operations import Alteration, Op, altered, named
+from parity.sides.torch.alterations import Alteration, Op, altered, named
 
 # The smallest block in which kernels take an online softmax.
 _BLOCK = 16

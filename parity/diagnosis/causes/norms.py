@@ -9,7 +9,7 @@ from torch import Tensor
 
 from parity.diagnosis.causes.experiments import Experiments, Hypotheses
 from parity.diagnosis.causes.fitting import fit
-from parity.sides.torch.operations import Op, named
+from parity.sides.torch.alterations import Op, named
 
 # By function: where its epsilon is among the arguments, and the default.
 _EPSILONS = {

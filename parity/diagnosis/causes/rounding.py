@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from parity.diagnosis.causes.experiments import Experiments, Hypotheses
 from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.sides.example import cast
-from parity.sides.torch.operations import (
+from parity.sides.torch.alterations import (
     BOUNDARIES,
     CASTS,
     DISCRETE_INPUT,

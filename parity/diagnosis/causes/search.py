@@ -23,9 +23,9 @@ from parity.diagnosis.location import Location
 from parity.probes.integers import other_inputs
 from parity.sides.example import Example
 from parity.sides.request import ModuleCall
+from parity.sides.torch.alterations import Alteration
 from parity.sides.torch.calls import ROOT, layer_pattern
 from parity.sides.torch.formulas import FORMULAS
-from parity.sides.torch.operations import Alteration
 
 # Two predictions this near, as a share of the gap, are the same: fitted values have 3 to 7 digits.
 _ALIKE = 1e-3

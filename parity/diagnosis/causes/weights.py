@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from parity.diagnosis.causes.experiments import Experiments, Hypotheses
 from parity.diagnosis.causes.fitting import factor_text, fit
+from parity.sides.torch.alterations import OUTPUT, Alteration, at_boundary, on_tensors
 from parity.sides.torch.calls import MAIN, layer_pattern
-from parity.sides.torch.operations import OUTPUT, Alteration, at_boundary, on_tensors
 from parity.sides.torch.weights.inference import is_constant
 
 # Kinds of weight that are tried, and pairs of them: a transformer layer has up to 16 and 20.

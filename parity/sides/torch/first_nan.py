@@ -8,29 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from parity.sides import tree
-from parity.sides.request import ModuleCall
-from parity.sides.torch.internals import DispatchMode, in_backward
+from parity.sides.torch.internals import in_backward
 from parity.sides.torch.module_log import call_stack
-
-
-class _Finder(DispatchMode):
-    def __init__(self, calls: list[ModuleCall]) -> None:
-        super().__init__()
-        self.calls, self.found = calls, dict[str, str]()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__.strip("_")
-        if "nan" in self.found or func.is_view or "empty" in name:
-            return func(*args, **(kwargs or {}))
-        before = _not_finite([args, kwargs])
-        after = _not_finite(result := func(*args, **(kwargs or {})))
-        module = f" in {self.calls[-1].name}" if self.calls and self.calls[-1].name else ""
-        where = name + (" during backward" if in_backward() else module)
-        if "nan" in after - before:
-            self.found["nan"] = where
-        elif "inf" in after - before or (after and not before):  # A mask's -inf is no overflow.
-            self.found.setdefault("overflow", where)
-        return result
+from parity.sides.torch.operators import Operation, intercepting
 
 
 def _not_finite(value: object) -> set[str]:
@@ -48,5 +28,20 @@ def _not_finite(value: object) -> set[str]:
 @contextmanager
 def finding_nan(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, str]]:
     """Yields a dict that afterwards says where the first `nan` and `overflow` came from, if any."""
-    with call_stack(modules) as calls, (finder := _Finder(calls)).active():
-        yield finder.found
+    found: dict[str, str] = {}
+
+    def around(operation: Operation) -> Any:
+        if "nan" in found or operation.func.is_view or "empty" in operation.name:
+            return operation.run()
+        before = _not_finite(operation.values)
+        after = _not_finite(result := operation.run())
+        module = f" in {calls[-1].name}" if calls and calls[-1].name else ""
+        where = operation.name.strip("_") + (" during backward" if in_backward() else module)
+        if "nan" in after - before:
+            found["nan"] = where
+        elif "inf" in after - before or (after and not before):  # A mask's -inf is no overflow.
+            found.setdefault("overflow", where)
+        return result
+
+    with call_stack(modules) as calls, intercepting(around):
+        yield found
