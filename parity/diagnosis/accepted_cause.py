@@ -20,12 +20,11 @@ from parity.comparison.trial import NotApplicable, Trial
 from parity.core.errors import SideError
 from parity.core.registry import CAUSES
 from parity.diagnosis.causes.experiments import Experiments
-from parity.diagnosis.causes.operations import Alteration, Op, run_altered
 from parity.diagnosis.causes.search import closing_hypotheses
-from parity.diagnosis.clock import Clock
-from parity.diagnosis.failure import Failure
+from parity.diagnosis.failure import Clock, Failure
 from parity.report.accepted import WHOLE_MODEL, Accepted, ConfirmedCause, Difference
 from parity.sides.runner import Abilities
+from parity.sides.torch.alterations import Alteration, Op, run_altered
 from parity.sides.torch.calls import ROOT, Invocation
 from parity.sides.torch.patches import Patches
 from parity.sides.torch.runner import TorchRunner, Wanted
@@ -34,6 +33,8 @@ from parity.sides.torch.weights.mapping import WeightMap
 
 @dataclass(kw_only=True, eq=False)
 class _AlteredRunner(TorchRunner):
+    """The reference, with an alteration built into the modules of these `names`."""
+
     inner: TorchRunner
     names: Collection[str]
     alteration: Alteration
@@ -61,7 +62,7 @@ class _AlteredRunner(TorchRunner):
         @wraps(kind.forward)
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             call = Invocation(ROOT, module, args, kwargs, partial(kind.forward, module))
-            return run_altered(call, alteration, [""], opened=in_steps)
+            return run_altered(call, alteration, [""], in_steps)
 
         if kind not in self._subclasses:
             own = {"forward": forward, "__module__": kind.__module__}
@@ -70,7 +71,7 @@ class _AlteredRunner(TorchRunner):
 
 
 def _rounding_once(apply: Callable[[Op], Any], op: Op) -> Any:
-    """In 16 bits, the formula's own steps would add to the reference's error, and so to limits."""
+    """Compute in float32. Steps in 16 bits would add to the reference's error, and so to limits."""
     dtypes = {tensor.dtype for tensor in op.floats}
     if len(dtypes) != 1 or (dtype := dtypes.pop()).itemsize > 2:
         return apply(op)
@@ -96,13 +97,11 @@ def _experiments(place: Place, cause: ConfirmedCause, clock: Clock) -> Experimen
     failure = Failure(
         pair=place.pair,
         comparison=place.comparison,
-        kind="opaque" if place.comparison.evidence.logic_refusal else "logic",
+        kind="no float64" if place.comparison.evidence.logic_refusal else "logic",
         stage="backward" if cause.backward else "forward",
         clock=clock,
     )
-    experiments = Experiments(failure, failure.oracle, ROOT, [ROOT])
-    experiments.known_value = cause.value
-    return experiments.opened() if cause.in_steps else experiments
+    return Experiments(failure, failure.oracle, in_steps=cause.in_steps, known_value=cause.value)
 
 
 def confirm_cause(
@@ -138,7 +137,7 @@ def _passing(pair: Pair, trial: Trial, names: Sequence[str]) -> list[str]:
 def with_accepted_causes(
     pair: Pair, differences: Sequence[Difference]
 ) -> tuple[Pair, list[Accepted]]:
-    """In their order, since each was found beside a reference that had the earlier ones."""
+    """In their order, since each was found with the earlier ones applied to the reference."""
     results = []
     for difference in differences:
         status = "not_run"
@@ -156,11 +155,13 @@ def _with_cause(pair: Pair, difference: Difference) -> tuple[Pair, str]:
     for place in places(pair, trial or pair.original.trial, difference.modules):
         experiments, fails = _experiments(place, cause, Clock(math.inf)), place.fails()
         if alteration is None:
-            found = closing_hypotheses(CAUSES[cause.kind], experiments, text=difference.cause)
+            found = closing_hypotheses(
+                CAUSES[cause.kind], experiments.changed(wanted=difference.cause)
+            )
             alteration = next((hypothesis.alteration for hypothesis, _ in found), None)
-        # A module may since have been mended. Without the trial that showed it, that is not known.
+        # Leave out a module that has since been fixed. Only the trial that failed can tell.
         if alteration and (
-            fails or trial is None or experiments.residual(alteration).norm() < experiments.gap
+            fails or trial is None or experiments.left(alteration) < experiments.gap
         ):
             names.add(place.name)
         failing |= fails
