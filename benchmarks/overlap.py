@@ -14,10 +14,10 @@ import time
 
 import torch
 
+from parity.models.overlapped_io import Config
 from parity.models.overlapped_io.executor import Executor
 from parity.models.overlapped_io.model import Network
 from parity.models.overlapped_io.overlapped import OverlappedExecutor
-from parity.models.overlapped_io.settings import Config
 
 
 def slow(batches, delay):

@@ -20,7 +20,7 @@ from parity.judge.statistics import identical
 from parity.sides.environment import describe_environment
 from parity.sides.inputs import upstream_gradient
 from parity.sides.isolation import isolated
-from parity.sides.recorded.bundle import write_bundle
+from parity.sides.packing import write_bundle
 from parity.sides.recorded.runner import INHERITED
 from parity.spec.cases import expand
 from parity.spec.schema import Spec

@@ -16,7 +16,7 @@ _kept: dict[int, dict[Any, Any]] = {}
 
 
 def kept_for(context: Context) -> dict[Any, Any]:
-    """A store that one side shares among its builds, and that ends with the side's options."""
+    """A cache for all the builds of one side. It is freed with that side's options object."""
     key = id(context.options)
     if key not in _kept:
         _kept[key] = {}
@@ -49,8 +49,8 @@ class Slot(int):
 
 
 def take_tensors(value: Any) -> tuple[Any, list[Tensor]]:
-    """`value` with a `Slot` for each tensor, and those tensors. One that occurs twice gets one
-    slot, since `query is key` selects a path in attention modules."""
+    """The outline of `value`, which has a `Slot` for each tensor, and those tensors. A tensor that
+    occurs twice gets one slot, since `query is key` selects a path in attention modules."""
     found: dict[int, tuple[Slot, Tensor]] = {}
 
     def take(name: str, tensor: Tensor) -> Slot:

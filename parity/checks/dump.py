@@ -15,7 +15,7 @@ from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.judge.thresholds import OTHER_INPUT_COSINE
 from parity.report.base import Verdict
 from parity.report.diagnosis import Diagnosis, ModuleError
-from parity.report.dump import Dump, PairedTensor, Stretch
+from parity.report.measurements import Dump, PairedTensor, Stretch
 from parity.sides.request import Request
 from parity.sides.torch.calls import ROOT
 

@@ -21,7 +21,7 @@ from parity.comparison.rows import Comparison
 from parity.judge.dtypes import rounding_unit
 from parity.judge.thresholds import PRECISION_MULTIPLES
 from parity.report.base import Verdict
-from parity.report.generation import Divergence, Generation
+from parity.report.measurements import Divergence, Generation
 from parity.sides.example import Example
 from parity.sides.request import Request
 from parity.sides.result import Key

@@ -8,15 +8,24 @@ from torch import Tensor, nn
 
 from parity.checks.settings import TrainingSettings
 from parity.core.settings import validate
+from parity.judge.auto import judge
+from parity.judge.dtypes import dtype_name, float64_device
+from parity.judge.evidence import Evidence
+from parity.judge.sample import Sample
+from parity.judge.statistics import size_of
+from parity.report.tensors import TensorRow
 from parity.sides.example import Example
 from parity.sides.inputs import private_inputs
 from parity.sides.request import Request, call_once
-from parity.sides.result import Key, Result
+from parity.sides.result import Result
 from parity.sides.runner import Runner
 from parity.sides.torch.optimizer import make_optimizer
 from parity.spec.optimizer import OptimizerSettings
 
 State = Mapping[str, Any]
+# A real step is often less than one rounding of the weight, and then rightly moves nothing. So the
+# learning rate is raised until the step is this share of the weight: 64 roundings in bfloat16.
+_STEP_SHARE = 0.25
 
 
 def settings_for(side: Runner, training: TrainingSettings) -> OptimizerSettings:
@@ -46,7 +55,6 @@ def update_from(
             if key == "step"
             else value.to(dtype, copy=True)
             for key, value in state.items()
-            if value is not None
         }
     optimizer.step()
     return moved.detach().sub_(weight.detach())
@@ -107,13 +115,6 @@ class Trajectory:
             master.grad = None if gradient is None else gradient.to_dense().to(master.dtype)
         return float(loss.detach())
 
-    def adopt(self, results: Result) -> float:
-        """Take the loss and gradients from a pass of the plain module on these very weights."""
-        for name, master in self.masters.items():
-            gradient = results.tensors.get(Key("param_grad", name))
-            master.grad = None if gradient is None else gradient.to(master.dtype, copy=True)
-        return float(results.outputs["loss"])
-
     @torch.no_grad()
     def step(self) -> None:
         with self.instance.running("training"):
@@ -136,18 +137,45 @@ class Trajectory:
 
     def states(self) -> dict[str, dict[str, Tensor]]:
         """The optimiser's state for each of the plain module's parameters."""
-        by_name = {
-            name: self.optimizer.state.get(master, {}) for name, master in self.masters.items()
-        }
+        own = {name: self.optimizer.state.get(master, {}) for name, master in self.masters.items()}
         states: dict[str, dict[str, Tensor]] = {name: {} for name in self.weights()}
-        for key in {key for state in by_name.values() for key in state}:
-            values = {
-                name: state[key] for name, state in by_name.items() if state.get(key) is not None
-            }
-            if key == "step":
-                values = dict.fromkeys(states, next(iter(values.values())))
-            for name, value in (
-                values if key == "step" else self.under_plain_names(values)
-            ).items():
+        for key in {key for state in own.values() for key in state}:
+            values = {n: state[key] for n, state in own.items() if state.get(key) is not None}
+            count = dict.fromkeys(states, next(iter(values.values())))
+            for name, value in (count if key == "step" else self.under_plain_names(values)).items():
                 states[name][key] = value
         return states
+
+
+def narrow_update_row(
+    side: Runner,
+    name: str,
+    weight: Tensor,
+    gradient: Tensor,
+    settings: list[OptimizerSettings],
+    dtype: torch.dtype,
+) -> TensorRow | None:
+    """One step on 16-bit weights, against the reference's optimiser as a plain loop. The rest of
+    the check steps float32 master weights, but an optimiser's 16-bit kernel is other code."""
+    reference = settings[0].model_copy(update={"implementation": "loop"})
+    if dtype.itemsize > 2 or reference == settings[1] or not (size := size_of(gradient)):
+        return None
+    # Kept away from zero, since the square of a small gradient is zero in float16.
+    gradient = (gradient / size + torch.where(gradient < 0, -0.25, 0.25)).to(dtype)
+    weight, wide = weight.to(dtype), float64_device(weight.device)
+
+    def oracle(factor: float) -> Tensor:
+        return update_from(reference, weight.to(wide), gradient.to(wide), {}, torch.float64, factor)
+
+    if not (step := size_of(oracle(1))):
+        return None
+    factor = _STEP_SHARE * (size_of(weight) or 1.0) / step
+    with side.running("training"):
+        found = side.call(lambda _: update_from(settings[1], weight, gradient, {}, dtype, factor))
+    sample = Sample(
+        name=f"{name} in {dtype_name(dtype)}",
+        kind="update",
+        reference=update_from(reference, weight, gradient, {}, dtype, factor),
+        candidate=found.to(weight.device),
+    )
+    return judge(sample, Evidence(oracle=oracle(factor).to(weight.device), dtype=dtype))

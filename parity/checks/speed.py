@@ -18,7 +18,7 @@ from parity.sides.runner import Runner
 
 # A sample shorter than this mostly measures the clock and the scheduler, so passes are batched.
 _SHORTEST_SAMPLE, _MOST_PASSES = 0.005, 200
-# Starting a sample takes a tenth of this, and a few tenths in another process.
+# The most that is subtracted for starting a sample, which takes 0.1 ms, or more in another process.
 _LONGEST_START = 0.001
 # Ten times the passes that KernelBench makes, as far as they fit in a short wait.
 _FURTHER_PASSES, _FURTHER_SECONDS = 1000, 2.0
@@ -96,7 +96,7 @@ def _check_last_timed_pass(pair: Pair, sides: list[_Timed], sample: int) -> Outc
         message = f"while it is timed, it gives another {candidate[1]} than otherwise"
         outcome.find("timed passes", Verdict.FAIL, message, candidate[0])
         return outcome
-    # However few passes the timing needed, a count of calls gets its chance to run out.
+    # A cheating kernel may be right only for its first N calls, so make many more.
     seconds = sides[1].sample(sample, 1)
     sides[1].sample(sample, min(_FURTHER_PASSES, math.ceil(_FURTHER_SECONDS / seconds)))
     with suppress(NotApplicable):

@@ -5,7 +5,7 @@ judged from the reference's state: the loss and gradients on its weights, then t
 gradients. The candidate also trains on its own, for the loss curve and the final weights.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,8 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.checks.narrow_update import narrow_update_row
-from parity.checks.optimizers import RemoteTrajectory, State, Trajectory, settings_for, update_from
+from parity.checks.optimizers import (
+    RemoteTrajectory,
+    State,
+    Trajectory,
+    narrow_update_row,
+    settings_for,
+    update_from,
+)
 from parity.checks.outcome import Outcome
 from parity.checks.passes import find_untied, starts_from_other_weights
 from parity.checks.settings import TrainingSettings
@@ -40,6 +46,7 @@ from parity.report.measurements import Training, TrainingStep
 from parity.report.tensors import TensorRow
 from parity.sides.example import Example
 from parity.sides.result import named_outputs
+from parity.spec.optimizer import OptimizerSettings
 
 
 def check(pair: Pair, settings: TrainingSettings) -> Outcome:
@@ -105,12 +112,13 @@ class _Run:
 
     def step(self, number: int) -> TrainingStep:
         comparison = None if self.failed else self._comparison(number)
-        losses = self._reference_loss(comparison), self.candidate.loss_and_gradients()
+        losses = self.reference.loss_and_gradients(), self.candidate.loss_and_gradients()
         rows = []
         if not self.failed:
             rows = [
                 *(self._gradient_rows(comparison) if comparison else ()),
                 *self._update_rows(number),
+                *(self._narrow_rows() if number == 1 else ()),
                 *self._own_loss_row(*losses),
             ]
             self.failed = any(row.verdict == Verdict.FAIL for row in rows)
@@ -124,15 +132,6 @@ class _Run:
         return TrainingStep(
             step=number, reference_loss=losses[0], candidate_loss=losses[1], ratio=ratio
         )
-
-    def _reference_loss(self, comparison: Comparison | None) -> float:
-        """A model that keeps no state between steps need not make the comparison's pass again."""
-        side = self.pair.reference
-        plain = self.pair.known_model and side.implementation.build is None
-        results = comparison.reference.attempt(True, None) if comparison and plain else None
-        if results is None or any(key.kind == "buffer" for key in results.tensors):
-            return self.reference.loss_and_gradients()
-        return self.reference.adopt(results)
 
     def _comparison(self, number: int) -> Comparison | None:
         """Both sides on the reference's present weights."""
@@ -185,23 +184,26 @@ class _Run:
         if self.whole:
             yield from self.whole.rows(self.reference.gradients(), self._stated)
             self.trained |= self.whole.moved
-            yield from self._narrow_rows() if number == 1 else ()
             return
         if number > 1 and self.trained and self.optimizers[0] == self.optimizers[1]:
             return  # One optimiser cannot disagree with itself at a later step.
         weights, states = self.reference.weights(), self.reference.states()
         for name, gradient in self.reference.gradients().items():
-            update = partial(self._update, weights[name], gradient, states[name])
-            reference = update(0, gradient.dtype)
+            update = partial(_update, weights[name], gradient, states[name])
+            first, second = self.optimizers
+            reference = update(first, gradient.dtype)
+            candidate = reference if first == second else update(second, gradient.dtype)
             self.trained |= bool(reference.any())
-            if self.optimizers[0] == self.optimizers[1]:
-                sample = Sample(name=name, kind="update", reference=reference, candidate=reference)
+            sample = Sample(name=name, kind="update", reference=reference, candidate=candidate)
+            if first == second:
                 yield sample.row(ErrorAndLimit("exact", 0, 0, wording.SAME_OPTIMIZER))
+            elif row := self._stated(sample):
+                yield row
             else:
-                candidate = update(1, gradient.dtype)
-                sample = Sample(name=name, kind="update", reference=reference, candidate=candidate)
-                yield self._stated(sample) or _judge_update(sample, update)
-        yield from self._narrow_rows() if number == 1 else ()
+                # An update is rounded with the weight that it is added to, which hides a small
+                # error. In float64 it is not, so there the limit follows the update's own size.
+                oracle, wide = update(first, torch.float64), update(second, torch.float64)
+                yield judge(sample, Evidence(oracle=oracle, dtype=reference.dtype, wide=wide))
 
     def _narrow_rows(self) -> Iterator[TensorRow]:
         weights, side = self.reference.weights(), self.pair.candidate
@@ -217,15 +219,6 @@ class _Run:
                 self.outcome.leave_out("a step on 16-bit weights", f"it raised {error}")
                 return
             yield from [row] if row else ()
-
-    def _update(
-        self, weight: Tensor, gradient: Tensor, state: State, side: int, dtype: torch.dtype
-    ) -> Tensor:
-        device = float64_device(weight.device)
-        state = {key: value.to(device) for key, value in state.items()}
-        return update_from(
-            self.optimizers[side], weight.to(device), gradient.to(device), state, dtype
-        )
 
     def final_rows(self) -> Iterator[TensorRow]:
         reference, candidate = self.reference.weights(), self.candidate.weights()
@@ -269,6 +262,14 @@ class _Run:
         return oracle.weights(), losses
 
 
+def _update(
+    weight: Tensor, gradient: Tensor, state: State, settings: OptimizerSettings, dtype: torch.dtype
+) -> Tensor:
+    device = float64_device(weight.device)
+    state = {key: value.to(device) for key, value in state.items()}
+    return update_from(settings, weight.to(device), gradient.to(device), state, dtype)
+
+
 def _judge_drift(
     sample: Sample, oracle: Tensor, distance: float, dtype: torch.dtype, keep: Tensor | None = None
 ) -> TensorRow:
@@ -276,10 +277,3 @@ def _judge_drift(
     limit = Rule.drift_limit(measured.size, measured.gaps[1], distance, dtype)
     origin = wording.drift_limit(DRIFT_MULTIPLE, DRIFT_SHARE)
     return sample.row(ErrorAndLimit("precision", measured.gaps[0].rms, limit, origin), measured)
-
-
-def _judge_update(sample: Sample, update: Callable[[int, torch.dtype], Tensor]) -> TensorRow:
-    # Either side's update is rounded with the weight that it is added to, which swamps it. In
-    # float64 it is not, so logic is held to the update's own size.
-    oracle = update(0, torch.float64), update(1, torch.float64)
-    return judge(sample, Evidence(oracle=oracle[0], dtype=sample.reference.dtype, wide=oracle[1]))

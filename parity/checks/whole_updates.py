@@ -1,8 +1,8 @@
 """Compares optimisers that are not torch's own, or that run on several ranks.
 
-Such a one may tie its tensors together, as clipping by the global norm does, and its state cannot
-be set from outside. So each steps all of the weights from their start, on the reference's
-gradients. Their own weights never feed back into those, so rounding does not grow.
+Such an optimiser may couple its tensors, as clipping by the global norm does, and its state cannot
+be set from outside. So both step all the weights from their initial values, on the reference's
+gradients. The gradients never depend on the stepped weights, so rounding errors do not grow.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -83,14 +83,14 @@ class WholeUpdates:
             exact = oracle.tensors.get(key) if oracle else None
             widened = wide.tensors.get(own) if wide and exact is not None else None
             judged = stated(sample) or self._judge(sample, exact, widened)
-            # Whoever holds a wrong weight made the wrong update.
+            # Shards are kept for weights only, so blame the ranks that hold the wrong weight.
             kind = "weight" if key.kind == "update" else key.kind
             blamed = with_ranks(judged.model_copy(update={"kind": kind}), found)
             return judged.model_copy(update={"ranks": blamed.ranks})
 
         for key in (key for key in expected.tensors if key.kind != "weight"):
             options = [
-                own for own in _options(key, expected, found) if _fits(key, own, expected, found)
+                own for own in _options(key, expected, found) if _fits(expected[key], found[own])
             ]
             best = min((row(key, own) for own in options), key=lambda r: r.ratio, default=None)
             # State under another name may mean something else, so only a match says anything.
@@ -129,7 +129,7 @@ class WholeUpdates:
 
 
 def _options(key: Key, expected: Result, found: Result) -> list[Key]:
-    """Its namesake, or else the same weight's state that has no namesake in the reference."""
+    """The candidate's tensor of that name, or else its unpaired state of the same weight."""
     if key in found.tensors or key.kind != "state":
         return [key] if key in found.tensors else []
     weight = key.name.partition(" of ")[2]
@@ -142,15 +142,14 @@ def _options(key: Key, expected: Result, found: Result) -> list[Key]:
     ]
 
 
-def _fits(key: Key, own: Key, expected: Result, found: Result) -> bool:
+def _fits(reference: Tensor, candidate: Tensor) -> bool:
     """A count may be kept as an integer; quantised state cannot be read."""
-    reference, candidate = expected[key], found[own]
     alike = reference.is_floating_point() == candidate.is_floating_point() or not reference.ndim
     return alike and reference.shape == candidate.shape
 
 
 def _slowest_decay(settings: OptimizerSettings, side: Runner) -> float:
-    """The setting of the reference's optimiser that is nearest below 1."""
+    """The largest setting below 1, such as beta2, whose rounding to float32 matters most."""
     with side.running("training"):
         optimizer = PlainSteps(settings, side.weights, side.device, torch.float32).optimizer
     values = [

@@ -21,8 +21,7 @@ from parity.judge.dtypes import dtype_name, rounding_unit
 from parity.sides.devices import in_a_group
 from parity.sides.example import Example
 from parity.sides.process.runner import Factory
-from parity.sides.ranks.group import Group
-from parity.sides.ranks.joined import JoinedGroup
+from parity.sides.ranks.group import Group, JoinedGroup
 from parity.sides.ranks.runner import RanksRunner
 from parity.sides.ranks.spawned import SpawnedGroup
 from parity.sides.request import Request, Weights

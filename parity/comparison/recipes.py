@@ -13,7 +13,7 @@ from parity.comparison.pair import Pair
 from parity.core.descriptors import COMPILED
 from parity.core.errors import SideError
 from parity.sides.torch.built import BuiltRunner
-from parity.sides.torch.internals import is_compiled
+from parity.sides.torch.compilers import has_compiled_part
 from parity.sides.torch.patches import Patches, apply, captured
 from parity.spec.schema import Side, Spec
 
@@ -29,7 +29,7 @@ class Recipe(ABC):
 @dataclass(kw_only=True, eq=False)
 class _OptimizedRunner(BuiltRunner):
     optimize: Callable[[Any], Any]
-    #: A library that has patched once may not do so again, although its patches were undone.
+    #: Kept for later builds: many libraries patch only on their first call, and we undo patches.
     patches: Patches = field(default_factory=dict)
 
     def _apply(self, source: nn.Module, dtype: torch.dtype | None, device: torch.device) -> Any:
@@ -62,8 +62,8 @@ class Optimized(Recipe):
             example=pair.example,
             requested_map=side.weights,
         )
-        with suppress(SideError):  # The checks meet it again, and report it.
-            if any(map(is_compiled, candidate.instance().module.modules())):
+        with suppress(SideError):  # The checks get the same error, and report it.
+            if has_compiled_part(candidate.instance().module):
                 stated = replace(candidate.implementation, costly=True, evidence=COMPILED)
                 candidate.implementation = stated
         return replace(pair, candidate=candidate)

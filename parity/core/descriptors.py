@@ -45,10 +45,6 @@ class Implementation:
     user_code: bool = False
 
 
-def _no_estimate(config: Any, inputs: Any) -> int:
-    return 0
-
-
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
@@ -68,7 +64,7 @@ class Family:
     #: `*` takes those that no other family does.
     model_type: str | None = None
     #: From (config, inputs), about how many numbers the weights and one pass hold; 0 if unknown.
-    elements: Callable[[Any, Any], int] = _no_estimate
+    elements: Callable[[Any, Any], int] = lambda config, inputs: 0
     #: The dotted spec keys that diagnosis may shrink, each with the word for it.
     sizes: Mapping[str, str] = field(default_factory=dict)
     #: The config keys that give weights their shapes, which the two sides must share.
@@ -106,7 +102,7 @@ class Probe:
     run: str
     #: It also runs after a failure, because what it finds would explain that.
     explains: bool = False
-    #: What it finds is plain in the whole model's results, so modules are not judged alone.
+    #: Its faults are large enough to show in the whole model, so modules are not judged alone.
     gross: bool = False
     #: Neighbouring probes of one group have their `Change`s tried together.
     group: str | None = None
@@ -125,5 +121,5 @@ class Cause:
     backward: bool = False
     #: It changes rounding and not the mathematics, so it is tried in the job's dtype.
     rounding: bool = False
-    #: It is tried only if no more telling cause closes the gap, and is no rival of those.
+    #: A fallback: it is tried only if no more specific cause explains the error.
     general: bool = False

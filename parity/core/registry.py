@@ -5,19 +5,13 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from parity.core.descriptors import Cause, Check, Family, Implementation, Probe
 from parity.core.errors import SpecError, describe, unknown_name
 from parity.core.settings import canonical
 
-
-class Named(Protocol):
-    @property
-    def name(self) -> str: ...
-
-
-Entry = TypeVar("Entry", bound=Named)
+Entry = TypeVar("Entry", bound=Family | Implementation | Check | Probe | Cause)
 
 
 def load(target: str) -> Any:
@@ -26,11 +20,11 @@ def load(target: str) -> Any:
 
 
 class Registry(Mapping[str, Entry]):
-    """The `ENTRIES` of `package` and of its sub-packages, then those of the entry-point `group`.
-    An entry point gives one entry or a list of them."""
+    """The `ENTRIES` of `package` and of its sub-packages, then those of the entry-point group of
+    the same name. An entry point gives one entry or a list of them."""
 
-    def __init__(self, kind: str, *, package: str, group: str) -> None:
-        self.kind, self.package, self.group = kind, package, group
+    def __init__(self, kind: str, package: str) -> None:
+        self.kind, self.package = kind, package
         self._broken: dict[str, str] = {}
 
     @cached_property
@@ -41,7 +35,7 @@ class Registry(Mapping[str, Entry]):
             if module.ispkg:
                 found += getattr(import_module(module.name), "ENTRIES", ())
         entries = {entry.name: entry for entry in found}
-        for point in entry_points(group=self.group):
+        for point in entry_points(group=self.package):
             try:
                 loaded = point.load()
                 for entry in loaded if isinstance(loaded, list | tuple) else [loaded]:
@@ -71,13 +65,9 @@ class Registry(Mapping[str, Entry]):
         return len(self._entries)
 
 
-# The groups' names are public, and must stay when a package moves.
-MODELS = Registry[Family]("model", package="parity.models", group="parity.models")
-CANDIDATES = Registry[Implementation](
-    "implementation", package="parity.candidates", group="parity.candidates"
-)
-CHECKS = Registry[Check]("check", package="parity.checks", group="parity.checks")
-PROBES = Registry[Probe]("probe", package="parity.probes", group="parity.probes")
-CAUSES = Registry[Cause](
-    "cause", package="parity.diagnosis.causes", group="parity.diagnosis.causes"
-)
+# These packages' names are public, since they also name the entry-point groups.
+MODELS = Registry[Family]("model", "parity.models")
+CANDIDATES = Registry[Implementation]("implementation", "parity.candidates")
+CHECKS = Registry[Check]("check", "parity.checks")
+PROBES = Registry[Probe]("probe", "parity.probes")
+CAUSES = Registry[Cause]("cause", "parity.diagnosis.causes")

@@ -19,7 +19,7 @@ from parity.sides.request import Request
 from parity.sides.result import Result
 from parity.sides.runner import Abilities, Runner
 from parity.sides.torch.copying import as_module, is_plain, private_copy
-from parity.spec.resolve import check_dump
+from parity.spec.resolve import check_side
 from parity.spec.schema import Spec
 
 # A float32 value is also a float16 one time in 8,000, so this many settle it.
@@ -61,7 +61,7 @@ class DumpFile(Recipe):
         self._name, self._tensors = PurePath(path).name, read_dump(path, "path")
 
     def pair(self, reference: Callable[..., Any], spec: Spec, pair_with: PairWith) -> Pair:
-        check_dump(spec, spec.candidates[0], "candidate")
+        check_side(spec, spec.candidates[0], "candidate", "dump")
         if spec.checks and spec.checks != ["forward"]:
             raise SpecError.at("checks", "A dump has only a forward pass. Leave the key out.")
         dtype, weights = written_in(self._tensors.values()), as_module(reference).parameters()

@@ -20,7 +20,7 @@ from parity.sides.process.peer import Peer
 
 @cache
 def _process() -> Peer:
-    return Peer(Progress(), "reference", torch.device("cpu"), None)
+    return Peer(Progress(), "reference", torch.device("cpu"))
 
 
 def stop() -> None:

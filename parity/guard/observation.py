@@ -1,11 +1,10 @@
 """What one pass of the reference gives and does, as plain data that two processes can compare."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import replace
 from types import FrameType
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from parity.sides.example import Example
 from parity.sides.instructions import is_users, profiled, without_collection
 from parity.sides.request import Request
 from parity.sides.runner import Runner
-from parity.sides.torch.internals import DispatchMode
+from parity.sides.torch.call_log import operators_called
 
 
 class Observation(TypedDict):
@@ -27,33 +26,6 @@ class Observation(TypedDict):
     #: The operators that ran, with their numbers, and the Python functions. These show a change
     #: that leaves the values as they were on this input, such as a clamp that it does not reach.
     steps: list[str]
-
-
-class _Operators(DispatchMode):
-    def __init__(self, steps: set[str]) -> None:
-        super().__init__()
-        self._steps = steps
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = (*args, *(kwargs or {}).values())
-        self._steps.add(f"{func}{[each for each in given if isinstance(each, int | float | str)]}")
-        return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def _noting_functions(steps: set[str]) -> Iterator[None]:
-    if sys.getprofile():  # Python has room for one profiler, and this one is the user's.
-        yield
-        return
-    called = set()
-
-    def note(frame: FrameType, event: str, argument: object) -> None:
-        if event == "call" and is_users(frame):
-            called.add(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}")
-
-    with without_collection(), profiled(note):
-        yield
-    steps |= called
 
 
 def _summary(tensor: Tensor) -> list[float]:
@@ -67,16 +39,23 @@ def _summary(tensor: Tensor) -> list[float]:
 
 def observe(reference: Runner, example: Example, *, backward: bool) -> Observation:
     """On a new copy of the reference. Raises `SideError`."""
-    steps: set[str] = set()
+    operators, functions = set[str](), set[str]()
+
+    def note(frame: FrameType, event: str, argument: object) -> None:
+        if event == "call" and is_users(frame):
+            functions.add(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}")
+
+    # Python has room for one profiler. If there is one already, it is the user's.
+    noting_functions = nullcontext() if sys.getprofile() else profiled(note)
     backward = backward and reference.abilities.gradients
     request = Request(
         example=example, grad=backward, backward=backward, condense=condensed_rows(reference)
     )
     try:
         if reference.abilities.modules:
-            # Whoever listens to the job's progress is no part of the reference.
+            # No progress listener: its functions would be recorded as the reference's.
             instance = replace(reference.instance(fresh=True), progress=Progress())
-            with _Operators(steps).active(), _noting_functions(steps):
+            with operators_called() as operators, without_collection(), noting_functions:
                 result = instance.run(request)
         else:
             result = reference.run(Request(example=example, fresh=True))
@@ -85,14 +64,14 @@ def observe(reference: Runner, example: Example, *, backward: bool) -> Observati
             raise
         return observe(reference, example, backward=False)
     values = {" ".join(key): _summary(t) for key, t in result.tensors.items() if t is not None}
-    return Observation(values=values, steps=sorted(steps))
+    return Observation(values=values, steps=sorted(operators | functions))
 
 
 def is_unchanged(
     first: Observation, second: Observation, now: Observation, dtype: torch.dtype
 ) -> bool:
     """`first` and `second` show how the reference varies by itself: a cache is filled in the first
-    call, and a GPU may add in another order each time. A needless False costs only time."""
+    call, and a GPU may add in another order each time. A wrong False only costs a rerun."""
     before = set(first["steps"]), set(second["steps"])
     if not before[0] & before[1] <= set(now["steps"]) <= before[0] | before[1]:
         return False

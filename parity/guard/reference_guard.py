@@ -1,18 +1,25 @@
-"""Observes a job's references before any candidate is loaded, and tells whether they hold."""
+"""Observes a job's references before any candidate is loaded, and notices if they change."""
 
-from collections.abc import Mapping, Sequence
+import ast
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
 
 from parity.comparison.from_spec import CaseGroup
+from parity.core.user_code import load_function
 from parity.guard.clean_process import CleanProcess
 from parity.guard.observation import Observation, is_unchanged, observe
-from parity.guard.shared_file import pickled, shared_functions
 from parity.report.progress import Progress
 from parity.sides.isolation import isolated
 from parity.sides.process import peer
 from parity.spec.cases import Case, expand
 from parity.spec.paths import candidate_code
-from parity.spec.schema import Spec
+from parity.spec.schema import PythonModel, Spec
 
 #: By the first case of each group, two observations; or None for a reference that runs elsewhere.
 _Before = dict[int, tuple[Observation, Observation] | None]
@@ -97,3 +104,58 @@ class ReferenceGuard:
                 return True
         ReferenceGuard.reference_was_changed = True
         return False
+
+
+def shared_functions(case: Case) -> list[str]:
+    """The model's and the reference's `file.py:function`s that share a file with the candidate.
+
+    Loading that file runs the candidate's set-up too. So they are pickled by value, which brings
+    along the classes and globals that they use, and nothing else that the file did.
+    """
+    model = case.spec.model.python if isinstance(case.spec.model, PythonModel) else None
+    files = {target.rpartition(":")[0] for target in candidate_code(case)}
+    return [
+        target
+        for target in (model, case.reference.spec.python)
+        if target and (file := target.rpartition(":")[0]) in files and _does_more_than_define(file)
+    ]
+
+
+def _does_more_than_define(file: str) -> bool:
+    def only_defines(node: ast.stmt) -> bool:
+        match node:
+            case ast.Import(names=names):
+                return all(_is_harmless(each.name) for each in names)
+            case ast.ImportFrom(module=module):
+                return _is_harmless(module or "")
+            case ast.FunctionDef(decorator_list=[]) | ast.Expr(value=ast.Constant()) | ast.Pass():
+                return True
+            case ast.ClassDef(decorator_list=[], body=body):
+                return all(map(only_defines, body))
+            case ast.Assign(targets=[ast.Name()], value=value):
+                return not any(isinstance(each, ast.Call) for each in ast.walk(value))
+        return False
+
+    with suppress(OSError, SyntaxError, ValueError):  # The case's own error will say so.
+        return not all(map(only_defines, ast.parse(Path(file).read_bytes()).body))
+    return False
+
+
+def _is_harmless(module: str) -> bool:
+    return module.partition(".")[0] in {"torch", "numpy", "transformers", *sys.stdlib_module_names}
+
+
+def pickled(target: str, seed: int) -> bytes:
+    torch.manual_seed(seed)  # As when the model is built.
+    return _by_value(load_function(target, "model.python"))
+
+
+@cache  # By a later job, the candidate may have changed the file's globals.
+def _by_value(function: Callable[..., Any]) -> bytes:
+    import cloudpickle
+
+    cloudpickle.register_pickle_by_value(module := sys.modules[function.__module__])
+    try:
+        return bytes(cloudpickle.dumps(function))
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)

@@ -3,22 +3,19 @@
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
 from parity.core.errors import SpecError, describe, shown
-from parity.core.settings import validate
-from parity.models.config_json import TransformersConfig
 from parity.sides.torch.weights.storage import STREAMED, is_matrix, stored_copy
 from parity.spec.cases import Case
-from parity.spec.resolve import resolve_config
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -182,7 +179,7 @@ class Checkpoint:
 
 
 def _hub_advice(error: Exception) -> str:
-    """What to do, and then what it is that needs a token."""
+    """Advice, and the start of a sentence that the caller ends with "needs HF_TOKEN"."""
     from huggingface_hub.errors import GatedRepoError
 
     # The hub's client reports a rate limit or an outage as a file that is missing from its cache.
@@ -232,40 +229,6 @@ def _stored(files: Sequence[Path], dtype: torch.dtype) -> dict[str, Tensor]:
                 matrix = tensor.is_floating_point() and is_matrix(tensor)
                 weights[name] = stored_copy(tensor, dtype if matrix else None)
     return weights
-
-
-Config = TypeVar("Config", bound=TransformersConfig)
-
-
-def side_config(
-    block: type[Config], case: Case, checkpoint: Checkpoint | None, overrides: Mapping[str, Any]
-) -> Config:
-    """One side's config. Its overrides win over the spec's keys, which win over the checkpoint."""
-    config: Config = resolve_config(case.family, case.spec, overrides, "config")
-    if checkpoint is None:
-        return config
-    kind = checkpoint.config.get("model_type", case.family.model_type)
-    if kind != case.family.model_type:
-        raise SpecError.at(
-            "pretrained",
-            f"{checkpoint.name!r} is a {shown(kind)} model, and {case.family.name} needs a "
-            f"{case.family.model_type!r} one. For other types write model: hf.",
-        )
-    stored = {key: value for key, value in checkpoint.config.items() if block.reads(key)}
-    base = validate(block, stored, "pretrained").model_dump()
-    config = validate(block, {**base, **config.model_dump(exclude_unset=True)}, "config")
-    try:
-        config.check()
-    except SpecError as error:
-        raise error.within("config") from None
-    return config
-
-
-def notes_on_config(block: type[TransformersConfig], case: Case) -> list[str]:
-    """A note for the report that lists the spec's config keys that this family ignores."""
-    keys = {**case.spec.config, **case.reference.spec.config, **case.candidate.spec.config}
-    inert = block.without_effect(keys)
-    return [f"Config keys with no effect on {case.family.name}: {', '.join(inert)}."] * bool(inert)
 
 
 @contextmanager

@@ -1,16 +1,18 @@
 """Random tokens, padding and labels. A `real` mask is (batch, length), and False at padding."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from parity.comparison.model import Model
-from parity.core.errors import SpecError
+from parity.core.errors import SpecError, shown
+from parity.core.settings import validate
 from parity.models.config_json import TextInputs
 from parity.models.pretrained import Checkpoint
 from parity.spec.cases import Case
+from parity.spec.resolve import resolve_config
 
 IGNORED_LABEL = -100
 
@@ -50,11 +52,25 @@ def next_token_labels(ids: Tensor, real: Tensor) -> Tensor:
     return ids.masked_fill(~counted, IGNORED_LABEL)
 
 
-def ignore_prompts(labels: Tensor) -> None:
-    """In place, ignore a prefix of a different length in each row, as fine-tuning does prompts."""
-    batch, length = labels.shape
-    prompts = (torch.arange(batch) + 0.5) * length / batch
-    labels[torch.arange(length) < prompts.long()[:, None]] = IGNORED_LABEL
+def finished_labels(labels: Tensor, *, uneven: bool) -> Tensor | None:
+    """With `uneven`, a prefix of a different length is ignored in each row, as fine-tuning ignores
+    prompts. None if every label is ignored, as with one token, because the loss would be NaN."""
+    if uneven:
+        batch, length = labels.shape
+        prompts = (torch.arange(batch) + 0.5) * length / batch
+        labels = labels.masked_fill(torch.arange(length) < prompts.long()[:, None], IGNORED_LABEL)
+    return labels if (labels[:, 1:] != IGNORED_LABEL).any() else None
+
+
+def model_outputs(names: Sequence[str], returned: Any) -> dict[str, Any]:
+    """A `ModelOutput`'s fields. In a tuple, a scalar at the start is the loss, and the other
+    tensors take `names`. One tensor takes the first name."""
+    returned = (returned,) if isinstance(returned, Tensor) else returned
+    if isinstance(returned, tuple | list):
+        tensors = [item for item in returned if isinstance(item, Tensor)]
+        loss = {"loss": tensors.pop(0)} if tensors and not tensors[0].dim() else {}
+        return dict(zip(names, tensors, strict=False)) | loss
+    return dict(returned if isinstance(returned, Mapping) else getattr(returned, "__dict__", {}))
 
 
 def draw_tokens(
@@ -91,10 +107,7 @@ def draw_tokens(
 
 
 def _encode(inputs: TextInputs, checkpoint: Checkpoint | None) -> list[list[int]]:
-    if checkpoint is None:
-        raise SpecError.at(
-            "inputs.text", "Text needs a tokenizer. Set pretrained, or give batch and seq_len."
-        )
+    assert checkpoint is not None  # A spec with text and no `pretrained` is refused.
     rows = checkpoint.encode(inputs.text or [])
     return rows * inputs.batch if len(rows) == 1 and "batch" in inputs.model_fields_set else rows
 
@@ -132,3 +145,36 @@ class TextModel(Model):
             length = inputs.seq_len if "seq_len" in inputs.model_fields_set else max(map(len, rows))
             changes = {"text": None, "batch": len(rows), "seq_len": length, **changes}
         return super().vary(changes)
+
+
+class OneArchitecture(TextModel):
+    """A family whose config is a `TransformersConfig`, and whose checkpoints are of one type."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        family: Any = case.family
+        keys = {**case.spec.config, **case.reference.spec.config, **case.candidate.spec.config}
+        if inert := family.config.without_effect(keys):
+            self.notes.append(f"Config keys with no effect on {family.name}: {', '.join(inert)}.")
+        self._base = case.spec
+        if checkpoint := self.checkpoint:
+            if (
+                kind := checkpoint.config.get("model_type", family.model_type)
+            ) != family.model_type:
+                raise SpecError.at(
+                    "pretrained",
+                    f"{checkpoint.name!r} is a {shown(kind)} model, and {family.name} needs a "
+                    f"{family.model_type!r} one. For other types write model: hf.",
+                )
+            stored = {key: v for key, v in checkpoint.config.items() if family.config.reads(key)}
+            config = validate(family.config, stored, "pretrained").model_dump()
+            self._base = case.spec.model_copy(update={"config": config, "pretrained": None})
+        self.config = self.side_config({})
+
+    def side_config(self, overrides: Mapping[str, Any]) -> Any:
+        """A side's overrides win over the spec's keys, which win over the checkpoint's."""
+        family = self.case.family
+        config = resolve_config(family, self.case.spec, overrides, "config")
+        if self.checkpoint is None:
+            return config
+        return resolve_config(family, self._base, config.model_dump(exclude_unset=True), "config")

@@ -18,10 +18,10 @@ _TITLES = {
     "weight": "the final value of {}",
     "decode_output": "{} from cached decoding",
 }
-# A factor describes an error if it is this much of it. Of an error that repeats, the judge measures
-# only an estimate, with outliers scaled down, so there the two need only be alike.
+# An error is described as a wrong factor if that explains this share of it. For the `repeatable`
+# question the error is only an estimate, so there the share need only lie in this range.
 _MOSTLY_A_FACTOR, _LIKE_A_FACTOR = 0.9, (0.7, 1.5)
-# Beside an error this many times its size, the reference is as good as zero.
+# If the error is this many times the reference, show both values: a percentage would say little.
 _DWARFED = 100
 
 
@@ -48,7 +48,7 @@ def mismatch(row: TensorRow, *, in_module: str | None = None) -> str:
     if not math.isfinite(row.error):
         return f"{when}{title} differs by NaN or infinity"
     found, allowed = _amounts(row)
-    return f"{when}{title} {found}. {_allower(row)} {allowed}"
+    return f"{when}{title} {found}. {_source_of_limit(row)} {allowed}"
 
 
 def counted(rows: Sequence[TensorRow]) -> str:
@@ -62,7 +62,7 @@ def counted(rows: Sequence[TensorRow]) -> str:
     return listed([plural(count, each) for each, count in Counter(map(noun, rows)).items()])
 
 
-def _allower(row: TensorRow) -> str:
+def _source_of_limit(row: TensorRow) -> str:
     stated = {
         "tolerance": "Your tolerance allows a difference of",
         "budget": "Your budget allows",
@@ -82,9 +82,9 @@ def _amounts(row: TensorRow) -> tuple[str, str]:
     digits = digits_to_tell_apart(row.error, row.limit)
     if row.question in ("budget", "accepted"):
         return _stated_amounts(row, digits)
-    if (element := _telling_element(row)) is not None:
+    if (element := _one_element(row)) is not None:
         return element, number(row.limit * (row.size or 1 if row.question == "slope" else 1))
-    if (slope := _telling_slope(row)) is not None:
+    if (slope := _explaining_slope(row)) is not None:
         allowed = percent(abs(slope) / row.ratio, digits)
         if abs(slope) >= 0.5:
             factor = round(1 + slope, 6)
@@ -114,7 +114,7 @@ def _stated_amounts(row: TensorRow, digits: int) -> tuple[str, str]:
     return f"differs by {error} of its size", limit
 
 
-def _telling_element(row: TensorRow) -> str | None:
+def _one_element(row: TensorRow) -> str | None:
     """Both sides' values, where one element says it all."""
     worst, is_alone = row.worst, math.prod(row.shape) == 1
     if worst is None or not (is_alone or row.question == "tolerance" or row.relative > _DWARFED):
@@ -125,7 +125,7 @@ def _telling_element(row: TensorRow) -> str | None:
     return f"is {values[0]}{at} where it should be {values[1]}"
 
 
-def _telling_slope(row: TensorRow) -> float | None:
+def _explaining_slope(row: TensorRow) -> float | None:
     if not row.slope or not math.isfinite(row.ratio):
         return None
     if row.question == "slope":

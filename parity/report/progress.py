@@ -41,7 +41,7 @@ class Provisional(CaseReport):
     """What a case has found so far. If the process is then stopped or dies, this stands."""
 
     def stopped(self, cause: str, error: CaseError | None = None) -> CaseReport:
-        """As the case's last word, which is never a pass."""
+        """The final report on a case that was interrupted. It is never a pass."""
         report = CaseReport(**dict(self))
         if self.verdict == Verdict.FAIL:
             return report.model_copy(

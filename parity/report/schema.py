@@ -5,27 +5,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from parity.report.accepted import Accepted, Difference
-from parity.report.base import Number, Part, Verdict
+from parity.report.base import Number, Part
+from parity.report.base import Verdict as Verdict
 from parity.report.diagnosis import Diagnosis
-from parity.report.dump import Dump
-from parity.report.generation import Generation
-from parity.report.measurements import Memory, Speed, Training
+from parity.report.measurements import Dump, Generation, Memory, Speed, Training
 from parity.report.tensors import TensorRow
-
-__all__ = [
-    "Branches",
-    "CaseError",
-    "CaseReport",
-    "Coverage",
-    "Environment",
-    "Finding",
-    "Gap",
-    "ModuleResult",
-    "ProbeResult",
-    "Report",
-    "SideReport",
-    "Verdict",
-]
 
 SCHEMA_VERSION = 1
 

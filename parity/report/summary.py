@@ -35,7 +35,7 @@ def error_summary(error: CaseError) -> str:
 
 
 def agreement(case: CaseReport) -> str:
-    """What narrows a pass comes first: an accepted difference, or gradients that went unchecked."""
+    """The clause for a pass. Its caveats come early, so that a shortened status still has them."""
     candidate, reference = case.candidate.name, case.reference.name
     text = f"{candidate} matches {reference}"
     if case.checks == ["decode"]:

@@ -30,15 +30,17 @@ from parity.judge.statistics import identical
 from parity.report.assembly import assemble, resolved
 from parity.report.schema import CaseReport, Report, Verdict
 from parity.repro import loading
-from parity.repro.sources import gather
+from parity.repro.loading import CODE
 from parity.sides.environment import describe_environment
 from parity.sides.example import Example
 from parity.sides.isolation import isolated
 from parity.spec.cases import expand
+from parity.spec.imports import imported
+from parity.spec.paths import local_paths, with_paths
 from parity.spec.schema import Spec
 
-# For weights, for inputs, for results and for data files, each. GitHub takes attachments of 25 MB,
-# which a shrunk case is far below; weights past this are drawn again from the seed.
+# The limit for each of weights, inputs, results and data files. A shrunk case is far below it, and
+# below GitHub's 25 MB for attachments. Larger weights are drawn again from the seed.
 PART_BYTES = 64 * 2**20
 _CONFIRM_SECONDS = 600
 _NAME = "reproduction"
@@ -80,7 +82,7 @@ def write_bundle(spec: Spec, destination: Path) -> Report:
             if (smaller := validate(Spec, smallest.spec)) != spec:
                 spec = smaller
                 pair, failure, case = _run(spec)
-            # The trigger was found on the way down, and a second search would start at the end.
+            # Keep the first run's account of the shrinking: the second has nothing left to shrink.
             found = case.diagnosis and case.diagnosis.model_copy(update={"smallest": smallest})
             case = case.model_copy(update={"diagnosis": found})
         portable, outside = gather(spec, folder, PART_BYTES)
@@ -117,7 +119,7 @@ def _save_tensors(folder: Path, spec: Spec, pair: Pair, outcome: Outcome | None)
     """A probe's own weights and inputs are stored, so that a plain call shows the difference."""
     original, failure = Trial(example=pair.example), outcome.failure if outcome else None
     failed = (outcome.trial if outcome else None) or original
-    # Other inputs than these cannot stand in for the spec's own: they are only found again.
+    # Only a plain trial can replace the spec's inputs. For any other, the script reruns the probe.
     ordinary = failed.precision and failed.values and not (failed.tied or failed.guarded)
     # A model that was cut down for the probes has other weights than the spec's.
     ordinary = ordinary and not (outcome and outcome.pair and failed.weights)
@@ -240,3 +242,34 @@ def _confirm(archive: Path) -> None:
             "The case fails here but not from its bundle in a fresh process, so none was written. "
             f"It may need a file or state that the spec does not name. That process said: {said}"
         )
+
+
+def gather(spec: Spec, folder: Path, room: int) -> tuple[Spec, list[str]]:
+    """The spec with paths inside `folder`, and those that were left as they are: folders, such as
+    a checkpoint's or an environment's, and files past `room` bytes. The spec must have run."""
+    paths, outside, scripts = {}, [], []
+    for local in local_paths([spec], Path.cwd()):
+        source = local.under(Path.cwd())
+        script = local.is_code and source.suffix == ".py"
+        if not source.is_file() or (local.is_code and not script) or source.stat().st_size > room:
+            outside.append(str(source))
+            continue
+        room -= source.stat().st_size
+        target = folder / (CODE if script else "data") / source.name
+        if target.exists() and target.read_bytes() != source.read_bytes():
+            target = target.parent / local.field / source.name
+        _copy(source, target)
+        scripts += [source] if script else []
+        suffix = local.text.removeprefix(local.written_path)
+        paths[local.field.rpartition(".")[2], local.text] = (
+            target.relative_to(folder).as_posix() + suffix
+        )
+    # Nothing else there is taken, since the bundle is meant to be sent to others.
+    for source, relative in imported(scripts, [*(each.parent for each in scripts), Path.cwd()]):
+        _copy(source, folder / CODE / relative)
+    return (with_paths(spec, paths) if paths else spec), outside
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)

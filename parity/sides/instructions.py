@@ -1,5 +1,5 @@
-"""Which of a side's own Python ran. Operators do not show a branch that picks another constant, or
-another kernel that torch cannot see."""
+"""Records which Python bytecode a side ran. A list of operators would miss a branch that picks
+another constant, or a kernel that torch cannot see."""
 
 import dis
 import gc
@@ -41,7 +41,7 @@ def without_collection() -> Iterator[None]:
 
 @contextmanager
 def profiled(on_event: Callable[[FrameType, str, Any], object]) -> Iterator[None]:
-    """Tells of each call of a function, and each return."""
+    """Calls `on_event` for each function call and return in the block."""
     before = sys.getprofile()
     sys.setprofile(on_event)
     try:
@@ -51,18 +51,18 @@ def profiled(on_event: Callable[[FrameType, str, Any], object]) -> Iterator[None
 
 
 @lru_cache(maxsize=4096)
-def _telling(code: CodeType, file: str) -> dict[int, str]:
+def _significant(code: CodeType, file: str) -> dict[int, str]:
     """By offset, the instructions that compute, or that load a number or a name."""
     found = {}
     for each in dis.get_instructions(code):
         value, kind = each.argval, each.opname
         if kind in ("LOAD_CONST", "RETURN_CONST", "LOAD_SMALL_INT"):
-            telling = isinstance(value, int | float | str)
+            significant = isinstance(value, int | float | str)
         elif kind.startswith("LOAD_"):
-            telling = isinstance(value, str) and value not in _CASTS and "dtype" not in value
+            significant = isinstance(value, str) and value not in _CASTS and "dtype" not in value
         else:
-            telling = kind.startswith(("BINARY_OP", "UNARY_NEGATIVE"))
-        if telling:
+            significant = kind.startswith(("BINARY_OP", "UNARY_NEGATIVE"))
+        if significant:
             # A local variable is loaded once more to be cast, so only its name counts.
             local = "local " if kind.startswith("LOAD_FAST") else ""
             found[each.offset] = f"{local}{file} {code.co_qualname} {each.argrepr or kind}"
@@ -102,6 +102,6 @@ def noting_instructions() -> Iterator[list[str]]:
             yield noted
         finally:
             sys.settrace(None)
-    texts = [_telling(*code).get(offset, "") for code, ran in offsets.items() for offset in ran]
+    texts = [_significant(*code).get(offset, "") for code, ran in offsets.items() for offset in ran]
     local = {text for text in texts if text.startswith("local ")}
     noted += sorted([*local, *(text for text in texts if text and text not in local)])

@@ -96,7 +96,7 @@ def in_full_precision() -> Iterator[None]:
 
 @contextmanager
 def in_widened_run() -> Iterator[None]:
-    """Triton too, which reads its default only when it compiles a kernel for these dtypes."""
+    """Full precision in Triton too, which reads this variable when it compiles for a new dtype."""
     with in_full_precision(), ExitStack() as stack:
         if _TRITON_DEFAULT not in os.environ:
             os.environ[_TRITON_DEFAULT] = "ieee"

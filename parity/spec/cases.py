@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from parity.core.descriptors import Family
 from parity.core.errors import SpecError
 from parity.core.settings import validate
-from parity.spec.agreement import check_inputs
-from parity.spec.matrix import changed, combinations
+from parity.spec.matrix import Workload, changed, combinations
 from parity.spec.resolve import (
     ResolvedSide,
+    check_inputs,
     resolve_checks,
     resolve_config,
     resolve_family,
@@ -22,10 +22,9 @@ from parity.spec.resolve import (
     resolve_side,
 )
 from parity.spec.schema import MAX_CASES, Side, Spec
-from parity.spec.workload import Workload
 
 Made = TypeVar("Made")
-# The keys that may be large, or commonly differ from case to case.
+# Left out of the cache keys below, since they may be large or differ from case to case.
 _APART = {"config", "inputs", "candidate", "name", "seed"}
 # No machine has this much. Larger figures cannot be written as floats.
 _MOST_BYTES = 2**62
@@ -111,7 +110,7 @@ class _Resolver:
     def __init__(self) -> None:
         self.workload = Workload()
         self._groups: dict[object, int] = {}
-        # By the ids of what each was made from, which is kept so that its id stays in use.
+        # Keyed by the ids of the sources. Each entry holds its sources, so no id is reused.
         self._made: dict[object, tuple[Any, object]] = {}
 
     def _once(self, make: Callable[[], Made], label: object, *sources: object) -> Made:

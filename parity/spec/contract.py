@@ -29,6 +29,7 @@ def _shapes(value: object) -> object:
 
 
 Size = Annotated[int, Field(ge=1), NotAFlag]
+Names = Annotated[list[str], BeforeValidator(_listed)]
 Divisors = dict[str, dict[int, Size]]
 
 
@@ -58,16 +59,14 @@ class Contract(Settings):
         description="`fixed`: it is never called with other sizes. Or, by input and axis, what the "
         "size must be a multiple of.",
     )
-    overwrites: Annotated[list[str], BeforeValidator(_listed)] = Field(
+    overwrites: Names = Field(
         default=[], description="Arguments that it may write to; `upstream` for that gradient."
     )
-    omits: Annotated[list[str], BeforeValidator(_listed)] = Field(
-        default=[], description="Outputs of the reference that it need not give."
-    )
-    detaches: Annotated[list[str], BeforeValidator(_listed)] = Field(
+    omits: Names = Field(default=[], description="Outputs of the reference that it need not give.")
+    detaches: Names = Field(
         default=[], description="Outputs that need no gradient, such as a logged metric."
     )
-    outputs: Annotated[list[str], BeforeValidator(_listed)] = Field(
+    outputs: Names = Field(
         default=[],
         description="Its arguments that receive the reference's results, in order. One that the "
         "reference lacks is allocated, and filled with NaN.",

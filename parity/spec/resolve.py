@@ -1,6 +1,6 @@
 """Looks a spec's names up in the registries, and checks its settings against what they name."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -9,7 +9,6 @@ from parity.core.descriptors import Family, Implementation
 from parity.core.errors import Problem, SpecError, unknown_name
 from parity.core.registry import CANDIDATES, CHECKS, MODELS, PROBES, load
 from parity.core.settings import canonical, validate
-from parity.spec.agreement import check_overrides
 from parity.spec.contract import Contract
 from parity.spec.optimizer import OptimizerSettings
 from parity.spec.schema import KernelBenchModel, PythonModel, Side, Spec, check_entries
@@ -17,6 +16,26 @@ from parity.spec.tolerance import Budget
 
 # These are chosen by a key, and have no name in a registry.
 _PYTHON, _KERNELBENCH = "parity.models.python", "parity.models.kernelbench"
+#: The keys that put a side outside the job's process.
+_APART = {
+    "ranks": "several ranks",
+    "dump": "a dump",
+    "bundle": "a bundle",
+    "environment": "in another environment",
+}
+#: For each special kind of side: its name in messages, the role that it is limited to, and the keys
+#: that it cannot take.
+_SPECIAL_SIDES = {
+    "server": ("a server", "candidate", {"config", "environment", "weights"}),
+    "dump": (
+        "a dump",
+        "candidate",
+        {"config", "environment", "weights", "python", "kernelbench", "ranks"},
+    ),
+    "bundle": ("a bundle", "reference", set(Side.model_fields) - {"bundle"}),
+    "ranks": ("several ranks", "candidate", {"environment", "weights"}),
+    "kernelbench": ("kernelbench", None, {"python", "config", "weights", "ranks"}),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,10 +99,8 @@ def resolve_side(
 ) -> ResolvedSide:
     """`config_of` is `resolve_config`, or remembers its results."""
     if side.dump:
-        check_dump(spec, side, role)
         implementation = load("parity.dumps:IMPLEMENTATION")
     elif side.kernelbench:
-        _check_solution(spec, side, role)
         implementation = load(f"{_KERNELBENCH}:IMPLEMENTATION")
     elif side.python:
         implementation = load(f"{_PYTHON}:IMPLEMENTATION")
@@ -101,19 +118,7 @@ def resolve_side(
         if canonical(name) not in known:
             raise SpecError.at(role, unknown_name(f"implementation of {family.name}", name, known))
         implementation = known[canonical(name)]
-    if side.bundle and role != "reference":
-        raise SpecError.at(f"{role}.bundle", "A bundle records a reference. Move it there.")
-    for key in sorted(side.model_fields_set - {"bundle"}):
-        if side.bundle and getattr(side, key):
-            raise SpecError.at(f"{role}.{key}", "The bundle already fixes this. Remove it.")
-    if side.bundle and (spec.data.inputs or spec.data.upstream):
-        raise SpecError.at("data", "The bundle has its own inputs. Remove this, or record again.")
-    if role == "reference" and side.contract.model_fields_set and side.contract != Contract():
-        raise SpecError.at("reference.contract", "A contract is the candidate's. Move it there.")
-    if implementation.remote:
-        _check_server(spec, side, role)
-    if side.ranks and (objection := _objection_to_ranks(side, role)):
-        raise SpecError.at(f"{role}.ranks", objection)
+    check_side(spec, side, role, "server" if implementation.remote else None)
     check_contract_dtype(side.contract, spec.dtype, f"{role}.contract")
     if side.config:
         own = config_of(family, spec, side.config, f"{role}.config")
@@ -131,55 +136,46 @@ def resolve_side(
     )
 
 
-def _check_solution(spec: Spec, side: Side, role: str) -> None:
-    if not isinstance(spec.model, KernelBenchModel):
-        raise SpecError.at(
-            f"{role}.kernelbench", "It needs its task. Write model: {kernelbench: task.py}."
-        )
-    for key in ("python", "config", "weights", "ranks"):
-        if getattr(side, key):
-            raise SpecError.at(f"{role}.{key}", "It does not go with kernelbench. Remove it.")
-
-
-def check_dump(spec: Spec, side: Side, role: str) -> None:
-    objections = {
-        f"{role}.dump": role == "reference" and "A dump can only be the candidate. Swap the sides.",
-        "mode": spec.mode == "train" and "A dump is compared in eval mode. Remove it.",
-        "probes": bool(named_probes(spec)) and "A dump cannot be run again. Write auto or none.",
-        "accepted": bool(spec.accepted) and "It does not apply to a dump. Remove it.",
-        "reference": bool(spec.reference.bundle or spec.reference.environment)
-        and "Beside a dump, the reference must run in this process.",
-    }
-    for key in ("python", "kernelbench", "config", "environment", "weights", "ranks"):
-        objections[f"{role}.{key}"] = bool(getattr(side, key)) and "A dump cannot take it."
-    if problems := [Problem(field, text) for field, text in objections.items() if text]:
+def check_side(spec: Spec, side: Side, role: str, kind: str | None) -> None:
+    """Refuse the settings that do not go with a dump, a server, a bundle and the like. `kind` names
+    one of those, if the side's own keys do not."""
+    given = {key for key in side.model_fields_set if getattr(side, key)} | (
+        {kind} if kind else set()
+    )
+    if problems := [Problem(*each) for each in _conflicts(spec, side, role, given)]:
         raise SpecError(*problems)
 
 
-def _check_server(spec: Spec, side: Side, role: str) -> None:
-    objections = {
-        "reference": role == "reference" and "A server can only be the candidate. Swap the sides.",
-        "pretrained": not spec.pretrained and "Name the checkpoint that the server should match.",
-        "size": spec.size == "tiny" and "A server has the full size. Remove it.",
-        "mode": spec.mode == "train" and "A server does not train. Remove it.",
-        "probes": bool(named_probes(spec)) and "A server has its own. Write auto or none.",
-        "reference.bundle": bool(spec.reference.bundle or spec.reference.environment)
-        and "Beside a server, the reference must run in this process.",
-    }
-    for key in ("config", "environment", "weights"):
-        objections[f"{role}.{key}"] = bool(getattr(side, key)) and "A server cannot take it."
-    if problems := [Problem(field, text) for field, text in objections.items() if text]:
-        raise SpecError(*problems)
-
-
-def _objection_to_ranks(side: Side, role: str) -> str | None:
-    if role == "reference":
-        return "The reference is one process. Move it to the candidate."
-    if not side.python:
-        return "Write python: file.py:function too, to spread the model over the ranks."
-    if side.environment or side.weights:
-        return "It does not go with environment or weights. Remove one of them."
-    return None
+def _conflicts(spec: Spec, side: Side, role: str, given: set[str]) -> Iterator[tuple[str, str]]:
+    server, dump = "server" in given, "dump" in given
+    for kind in sorted(given & _SPECIAL_SIDES.keys()):
+        title, only_role, excluded = _SPECIAL_SIDES[kind]
+        if only_role not in (None, role):
+            field = role if kind == "server" else f"{role}.{kind}"
+            yield field, f"Such a side can only be the {only_role}. Move it to the {only_role}."
+        for key in sorted(given & excluded):
+            yield f"{role}.{key}", f"It does not go with {title}. Remove it."
+    if title := "a server" if server else "a dump" if dump else "":
+        if spec.mode == "train":
+            yield "mode", f"With {title}, only eval mode is compared. Remove it."
+        if named_probes(spec):
+            yield "probes", f"These cannot run on {title}. Write auto or none."
+        if spec.reference.bundle or spec.reference.environment:
+            yield "reference", f"Beside {title}, the reference must run in this process."
+    if dump and spec.accepted:
+        yield "accepted", "It does not apply to a dump. Remove it."
+    if server and not spec.pretrained:
+        yield "pretrained", "Name the checkpoint that the server should match."
+    if server and spec.size == "tiny":
+        yield "size", "A server has the full size. Remove it."
+    if side.kernelbench and not isinstance(spec.model, KernelBenchModel):
+        yield f"{role}.kernelbench", "It needs its task. Write model: {kernelbench: task.py}."
+    if side.ranks and not side.python:
+        yield f"{role}.ranks", "Write python: file.py:function too, to spread the model over them."
+    if side.bundle and (spec.data.inputs or spec.data.upstream):
+        yield "data", "The bundle has its own inputs. Remove this, or record again."
+    if role == "reference" and "contract" in given and side.contract != Contract():
+        yield "reference.contract", "A contract is the candidate's. Move it there."
 
 
 def check_contract_dtype(contract: Contract, dtype: str, field: str) -> None:
@@ -203,23 +199,12 @@ def _options(implementation: Implementation, side: Side, role: str) -> Any:
     return validate(schema, {"target": side.python} if side.python else side.options, role)
 
 
-def _remote_side(sides: Sequence[ResolvedSide], check: str) -> str | None:
-    """For an error message: why one side is out of this check's reach. None if neither is."""
-    if any(side.implementation.remote for side in sides):
-        return "a server"
-    if check != "training" and any(side.spec.ranks for side in sides):
-        return "several"
-    if any(side.spec.dump for side in sides):
-        return "a dump"
-    if any(side.spec.bundle for side in sides):
-        return "a bundle"
-    return "in another environment" if any(side.spec.environment for side in sides) else None
-
-
 def resolve_checks(
     spec: Spec, supported: Collection[str], sides: Sequence[ResolvedSide] = ()
 ) -> dict[str, Any]:
     forward_only = [side.label for side in sides if not side.implementation.backward]
+    apart = ["a server" for side in sides if side.implementation.remote]
+    apart += [title for key, title in _APART.items() for side in sides if getattr(side.spec, key)]
     checks: dict[str, Any] = {}
     defaults = [name for name in ("forward", "backward") if name in supported]
     for name, settings in check_entries(spec.checks or defaults):
@@ -229,12 +214,10 @@ def resolve_checks(
                 "checks",
                 f"{spec.model_name} has no {check.name} check. It has: {', '.join(supported)}.",
             )
-        if check.name not in ("forward", "backward") and (
-            remote := _remote_side(sides, check.name)
-        ):
-            raise SpecError.at(
-                "checks", f"{check.name} needs both sides in one process, and one is {remote}."
-            )
+        for title in () if check.name in ("forward", "backward") else apart:
+            if (title, check.name) != ("several ranks", "training"):
+                message = f"{check.name} needs both sides in one process, and one is {title}."
+                raise SpecError.at("checks", message)
         if check.needs_backward and forward_only and spec.checks:
             raise SpecError.at(
                 "checks",
@@ -242,14 +225,9 @@ def resolve_checks(
                 f"Take {check.name} out of the list.",
             )
         checks[check.name] = validate(check.settings, settings, f"checks.{check.name}")
-    if "training" not in checks:
-        unused = [
-            Problem(f"{role}.optimizer", "Only the training check uses it. Add that to checks.")
-            for role, side in zip(("reference", "candidate"), sides, strict=False)
-            if side.spec.optimizer
-        ]
-        if unused:
-            raise SpecError(*unused)
+    for role, side in zip(("reference", "candidate"), sides, strict=False):
+        if side.spec.optimizer and "training" not in checks:
+            raise SpecError.at(f"{role}.optimizer", "Only the training check uses it. Add that.")
     return checks
 
 
@@ -262,3 +240,40 @@ def named_probes(spec: Spec) -> tuple[str, ...]:
 def resolve_probes(spec: Spec) -> tuple[str, ...]:
     every = spec.probes == "auto" or (isinstance(spec.probes, list) and "auto" in spec.probes)
     return tuple(PROBES) if every else tuple(dict.fromkeys(named_probes(spec)))
+
+
+def _known(spec: Spec, config: Any, key: str, sizes: Mapping[str, Any]) -> Any:
+    """None if it is not known yet."""
+    if key not in config.model_fields_set and (spec.pretrained or key in sizes):
+        return sizes.get(key)
+    return getattr(config, key, None)
+
+
+def check_inputs(
+    family: Family, spec: Spec, config: Any, inputs: Any, sizes: Mapping[str, Any]
+) -> None:
+    """`sizes` are the model's own, from its checkpoint, if the caller has read them."""
+    if getattr(inputs, "text", None) and family.pretrained and not spec.pretrained:
+        raise SpecError.at(
+            "inputs.text", "Text needs a tokenizer. Set pretrained, or give batch and seq_len."
+        )
+    for key in () if getattr(inputs, "text", None) else family.positions:
+        if isinstance(most := _known(spec, config, key, sizes), int) and 0 < most < inputs.seq_len:
+            fix = "Lower it." if spec.pretrained else f"Lower it, or raise {key}."
+            raise SpecError.at(
+                "inputs.seq_len", f"Got {inputs.seq_len} tokens; the model takes {most}. {fix}"
+            )
+
+
+def check_overrides(
+    family: Family, spec: Spec, config: Any, overridden: Any, role: str, sizes: Mapping[str, Any]
+) -> None:
+    """`overridden` is one side's config."""
+    for key in family.weight_sizes:
+        shared, own = _known(spec, config, key, sizes), _known(spec, overridden, key, {})
+        if shared is not None and own is not None and own != shared:
+            raise SpecError.at(
+                f"{role}.config",
+                f"{key} is {own} on this side and {shared} on the other, so they cannot share "
+                "weights. Set it in the spec's own config.",
+            )

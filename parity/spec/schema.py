@@ -27,7 +27,7 @@ from parity.spec.tolerance import Budget, Tolerance, read_tolerance
 MOST_RANKS = 16
 # The largest sweep that we know of in use has 144 cases; a report of this many is about 100 MB.
 MAX_CASES = 5000
-# Of checks, probes and a matrix's keys: ten times as many as there are.
+# The most checks, probes or matrix keys in a spec: about ten times the number that exist.
 _MOST_NAMES = 300
 # A model of 80 layers has about a thousand weights.
 _MOST_WEIGHTS = 20_000

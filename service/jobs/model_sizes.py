@@ -10,10 +10,9 @@ from typing import Any
 import httpx
 
 from parity.core.registry import load
-from parity.spec.agreement import check_inputs, check_overrides
 from parity.spec.cases import Case
 from parity.spec.paths import paths_of
-from parity.spec.resolve import resolve_config
+from parity.spec.resolve import check_inputs, check_overrides, resolve_config
 
 _CONFIG = "config.json"
 # Half of the time that a submission may take. What is left then is checked by the worker.

@@ -32,3 +32,9 @@ def test_no_code_outside_a_models_or_candidates_folder_tests_its_name():
 def test_the_examples_in_the_librarys_docstrings_work():
     failed, tried = doctest.testmod(parity.library)
     assert tried > 0 == failed
+
+
+def test_only_the_torch_side_has_modes_and_imports_private_interfaces():
+    found = files_with(r"torch\.internals import|__torch_(dispatch|function)__")
+    folders = "candidates|guard|models|repro"
+    assert {name for name in found if re.match(f"parity/({folders})/", name)} == set()

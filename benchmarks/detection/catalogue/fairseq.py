@@ -5,8 +5,7 @@ import torch.nn.functional as F
 
 from benchmarks.detection.catalogue.pieces import with_scaled_gradient
 from benchmarks.detection.entries import Cause, Family, Kind, Patch
-from parity.models.fairseq_mha import blocksparse
-from parity.models.fairseq_mha.fused import FusedAttention
+from parity.models.fairseq_mha.fused import BlockSparseAttention, FusedAttention
 from parity.models.fairseq_mha.plain import MultiheadAttention
 
 FAMILY = Family(
@@ -46,7 +45,7 @@ class PackedAndCached(FusedAttention):
 @sound(config={"layout": "local", "block_size": 4}, inputs={"padding": "none"})
 def blocks_skipped(plain):
     """Only the blocks of scores that the layout keeps are computed."""
-    return blocksparse.build(plain, None)
+    return BlockSparseAttention(plain)
 
 
 @sound()

@@ -9,9 +9,8 @@ from torch import nn
 
 from benchmarks.detection.catalogue.pieces import wide, with_scaled_gradient
 from benchmarks.detection.entries import Cause, Family, Kind, Patch
-from parity.models.gpt2_lm import optimized
+from parity.models.gpt2_lm import OptimizedOptions, optimized
 from parity.models.gpt2_lm.model import CACHE
-from parity.models.gpt2_lm.settings import OptimizedOptions
 
 FAMILY = Family(
     name="gpt2-lm",

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from parity.models.attention import transformers_sdpa
+from parity.models.sdpa import BLOCK
 from parity.models.sdpa.chunked import chunked_attention
-from parity.models.sdpa.settings import BLOCK
 from parity.sides.torch.context import Context
 
 

@@ -7,7 +7,6 @@ changes nothing after it.
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -30,7 +29,7 @@ from parity.sides.server.replies import Completion
 
 NAME = "log-probabilities"
 _AXES = ("position", "token")
-# What float32 log-probabilities can tell of the probability that the listed tokens leave over.
+# The unlisted tokens get at least this probability: float32 cannot resolve a smaller remainder.
 _LEAST_REST = 1e-6
 _SHOWN, _TOP = 64, 5
 
@@ -91,16 +90,16 @@ class Predictions:
         """The server's, by place and listed token; 0 where it listed fewer."""
         return self._values.double()
 
-    def oracle(self, change: Callable[[Any], AbstractContextManager[None]] | None = None) -> Tensor:
-        """The oracle's in the same form, within a context that may change its module."""
+    def oracle(self, change: Callable[[Any], None] = lambda module: None) -> Tensor:
+        """The oracle's in the same form, from a new copy of it that `change` may alter."""
 
         def call(module: Any, inputs: Example) -> dict[str, Tensor]:
-            with change(module) if change else nullcontext():
-                return self._listed(module, inputs)
+            change(module)
+            return self._listed(module, inputs)
 
         side = self._pair.reference
         dtype = torch.float32 if side.dtype.itemsize <= 2 else torch.float64
-        result = side.run(Request(example=self._example, dtype=dtype, call=call))
+        result = side.run(Request(example=self._example, dtype=dtype, call=call, fresh=True))
         return result.outputs[NAME].cpu().double().where(self._real, 0)
 
     @cached_property

@@ -12,11 +12,11 @@ from parity.sides.server.client import Rejected
 from parity.sides.server.replies import Completion
 from parity.sides.server.runner import ServerRunner
 
-# But for a quick check, more than one page of a paged cache, which commonly holds 16 tokens.
+# Tokens to generate. Unless quick, more than a paged cache's page, which commonly holds 16.
 _NEW = {"quick": 5, "normal": 24, "thorough": 72}
 # Past the 512 tokens that servers commonly prefill at once; thorough, past a window of 4,096.
 _LONG = {"quick": 160, "normal": 600, "thorough": 4200}
-# Over four pages, and no whole number of them.
+# A shared prefix of over four pages, which ends inside a page.
 _PREFIX = 70
 _SMALLEST = {"quick": 48, "normal": 192, "thorough": 768}
 SMALL_EMBEDDINGS = "small-embeddings"

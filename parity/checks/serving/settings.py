@@ -5,8 +5,6 @@ known direction, which rounding does not follow from one prompt to the next.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,9 +17,9 @@ from parity.judge.rule import Rule
 
 _EPSILONS = (1e-12, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 _BASES = (1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7)
-# A cause may leave this share of the gap, as in a torch module's diagnosis.
+# A setting is the cause if it shrinks the error to this share, as in a torch module's diagnosis.
 _LEFT = 0.2
-# Those that `Rule.setting_limit` counts on.
+# `Rule.setting_limit` assumes at least this many independent samples.
 _FEWEST_PROMPTS = 32
 
 
@@ -44,25 +42,14 @@ def _epsilons(module: nn.Module) -> dict[tuple[nn.Module, str], float]:
     }
 
 
-@contextmanager
-def _with(values: dict[tuple[nn.Module, str], Any]) -> Iterator[None]:
-    before = {place: getattr(*place) for place in values}
-    try:
-        for place, value in values.items():
-            setattr(*place, value)
-        yield
-    finally:
-        for place, value in before.items():
-            setattr(*place, value)
+def _scaled_epsilon(factor: float, module: nn.Module) -> None:
+    for (part, name), value in _epsilons(module).items():
+        setattr(part, name, factor * value)
 
 
-def _scaled_epsilon(factor: float, module: nn.Module) -> Any:
-    return _with({place: factor * value for place, value in _epsilons(module).items()})
-
-
-def _raised_base(power: float, module: Any) -> Any:
-    holders = (part for part in module.modules() if hasattr(part, "inv_freq"))
-    return _with({(part, "inv_freq"): part.inv_freq**power for part in holders})
+def _raised_base(power: float, module: Any) -> None:
+    for part in (part for part in module.modules() if hasattr(part, "inv_freq")):
+        part.inv_freq = part.inv_freq**power
 
 
 def epsilon_of(pair: Pair) -> float | None:
@@ -72,10 +59,8 @@ def epsilon_of(pair: Pair) -> float | None:
 def fit_epsilon(predictions: Predictions, own: float) -> Epsilon | None:
     """Each of the `predictions` is of a prompt of its own, so their roundings are unrelated."""
     oracle = predictions.oracle()
-    error, direction = (
-        predictions.values - oracle,
-        predictions.oracle(partial(_scaled_epsilon, 2)) - oracle,
-    )
+    error = predictions.values - oracle
+    direction = predictions.oracle(partial(_scaled_epsilon, 2)) - oracle
     slopes = (error * direction).sum(-1) / direction.square().sum(-1)
     if len(slopes := slopes[slopes.isfinite()]) < _FEWEST_PROMPTS:
         return None
@@ -101,8 +86,8 @@ def explain(pair: Pair, predictions: Predictions) -> tuple[str, str] | None:
         if own and other > own:  # A smaller one hides in rounding, which `fit_epsilon` is for.
             guesses["epsilon", epsilon_cause(other, own)] = partial(_scaled_epsilon, other / own)
 
-    def gap(change: Any = None) -> float:
-        return float(torch.linalg.vector_norm(predictions.values - predictions.oracle(change)))
+    def gap(*change: Any) -> float:
+        return float(torch.linalg.vector_norm(predictions.values - predictions.oracle(*change)))
 
     most = _LEFT * gap()
     return next((cause for cause, change in guesses.items() if gap(change) <= most), None)

@@ -12,12 +12,10 @@ from transformers.models.bert.modeling_bert import BertAttention, BertModel
 
 from parity.core.errors import SpecError
 from parity.models.attention import output_only
-from parity.models.bert_attention.settings import Config, Inputs
-from parity.models.pretrained import notes_on_config, side_config
-from parity.models.tokens import TextModel, additive, draw_real, draw_tokens
+from parity.models.bert_attention import Config, Inputs
+from parity.models.tokens import OneArchitecture, additive, draw_real, draw_tokens
 from parity.sides.example import Example
 from parity.sides.torch.context import Context
-from parity.spec.cases import Case
 
 _AXES = ("batch", "position", "feature")
 # Config keys that the embeddings and earlier layers need, in addition to those of the block.
@@ -30,27 +28,23 @@ _ENCODER_KEYS = (
 )
 
 
-class BertAttentionModel(TextModel):
-    def __init__(self, case: Case) -> None:
-        super().__init__(case)
-        self.notes += notes_on_config(Config, case)
-
+class BertAttentionModel(OneArchitecture):
     def module(self, overrides: Mapping[str, Any]) -> nn.Module:
-        config = side_config(Config, self.case, self.checkpoint, overrides)
-        if config.layer != self._config.layer or (config.layer and not self.checkpoint):
+        config = self.side_config(overrides)
+        if config.layer != self.config.layer or (config.layer and not self.checkpoint):
             raise SpecError.at(
                 "config.layer", "It needs `pretrained`, and must be the same for both sides."
             )
         module = _block(_transformers_config(config))
-        if self.checkpoint and config.hidden_size == self._config.hidden_size:
+        if self.checkpoint and config.hidden_size == self.config.hidden_size:
             module.load_state_dict(self._encoder.encoder.layer[-1].attention.state_dict())
         return module
 
     def example(self, inputs: Inputs) -> Example:
-        if self.checkpoint or inputs.text:
+        if self.checkpoint:
             hidden, real = self._embedded(inputs)
         else:
-            hidden = torch.randn(inputs.batch, inputs.seq_len, self._config.hidden_size)
+            hidden = torch.randn(inputs.batch, inputs.seq_len, self.config.hidden_size)
             real = draw_real(inputs.batch, inputs.seq_len, inputs.padding)
         names = ("hidden_states", "output")
         return Example(
@@ -70,24 +64,20 @@ class BertAttentionModel(TextModel):
         }
 
     @cached_property
-    def _config(self) -> Config:
-        return side_config(Config, self.case, self.checkpoint, {})
-
-    @cached_property
     def _encoder(self) -> Any:
         """The pretrained model, up to the layer that holds the block."""
         assert self.checkpoint is not None
-        stored, layer = self.checkpoint.config, self._config.layer
+        stored, layer = self.checkpoint.config, self.config.layer
         if layer >= (count := stored.get("num_hidden_layers", 12)):
             raise SpecError.at("config.layer", f"Got {layer}; the layers are 0 to {count - 1}.")
         keys = {key: stored[key] for key in _ENCODER_KEYS if key in stored}
-        config = _transformers_config(self._config, num_hidden_layers=layer + 1, **keys)
+        config = _transformers_config(self.config, num_hidden_layers=layer + 1, **keys)
         return self.checkpoint.load(BertModel, config, add_pooling_layer=False).eval()
 
     @torch.no_grad()
     def _embedded(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """The hidden states that the pretrained model feeds this block, and their `real` mask."""
-        config = self._encoder.config if self.checkpoint else BertConfig()
+        config = self._encoder.config
         ids, real = draw_tokens(
             inputs,
             self.checkpoint,
@@ -102,7 +92,7 @@ class BertAttentionModel(TextModel):
 
 
 def sdpa(module: Any, context: Context) -> nn.Module:
-    """Built anew on the same weights, since transformers 4 picks the attention's class then."""
+    """Rebuilt on the same weights: transformers 4 picks the attention class in `__init__`."""
     config = copy.deepcopy(module.config)
     config._attn_implementation = "sdpa"
     twin = _block(config)

@@ -4,22 +4,27 @@ Projections of the same input share one matmul, and pruned heads are removed, no
 """
 
 import math
+from itertools import groupby
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parity.core.errors import Refusal
-from parity.models.fairseq_mha.cache import CachedAttention, IncrementalState
-from parity.models.fairseq_mha.masks import convert_mask, outside_layout
-from parity.models.fairseq_mha.plain import MultiheadAttention
-from parity.models.fairseq_mha.pruning import gathered, kept_ranges
+from parity.models.fairseq_mha.plain import (
+    CachedAttention,
+    IncrementalState,
+    MultiheadAttention,
+    block_layout,
+    convert_mask,
+    outside_layout,
+)
 from parity.sides.torch.context import Context
-from parity.sides.torch.weights.links import Link
+from parity.sides.torch.weights.links import Link, Piece
 
 
 class FusedAttention(CachedAttention):
-    def __init__(self, plain: MultiheadAttention) -> None:
+    def __init__(self, plain: MultiheadAttention, context: Context | None = None) -> None:
         super().__init__()
         self.config = config = plain.config
         self.head_dim = plain.head_dim
@@ -140,5 +145,50 @@ def _linear(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
     return layer
 
 
-def build(module: MultiheadAttention, context: Context) -> nn.Module:
-    return FusedAttention(module)
+class BlockSparseAttention(FusedAttention):
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, first: int
+    ) -> Tensor:
+        size, count = self.config.block_size, queries.shape[2]
+        layout = [
+            tuple(row) for row in block_layout(self.config, first + count, keys.shape[2]).tolist()
+        ]
+        # Neighbouring queries that see the same blocks share one call of the kernel.
+        rows = (layout[position // size] for position in range(first, first + count))
+        runs = [(row, sum(1 for _ in run)) for row, run in groupby(rows)]
+        lengths = [length for _, length in runs]
+
+        # Split once instead of slicing: each slice allocates a full-size gradient in backward.
+        key_blocks, value_blocks = keys.split(size, dim=2), values.split(size, dim=2)
+        masks = (
+            None if mask is None else mask.expand(*mask.shape[:-2], count, -1).split(lengths, -2)
+        )
+        outputs = []
+        for index, block in enumerate(queries.split(lengths, dim=2)):
+            kept = [column for column, exists in enumerate(runs[index][0]) if exists]
+            if not kept and not (self.config.add_bias_kv or self.config.add_zero_attn):
+                outputs.append(torch.zeros_like(block))
+                continue
+            part = None
+            if masks is not None and kept:
+                columns = masks[index].split(size, dim=-1)
+                part = torch.cat([columns[column] for column in kept], dim=-1)
+            seen = [key_blocks[c] for c in kept], [value_blocks[c] for c in kept]
+            outputs.append(self._kernel(block, *seen, part))
+        return torch.cat(outputs, dim=2)
+
+
+def kept_ranges(plain: MultiheadAttention) -> list[tuple[int, int]]:
+    """(start, length) along the heads' axis: one for each kept head, or one for them all."""
+    if not plain.kept_heads:
+        return [(0, plain.embed_dim)]
+    return [(head * plain.head_dim, plain.head_dim) for head in plain.kept_heads]
+
+
+def gathered(
+    target: str, sources: list[str], ranges: list[tuple[int, int]], dim: int
+) -> list[Link]:
+    """Links for a `target` that holds `ranges` of each of `sources`, end to end along `dim`."""
+    pieces = [Piece(name, dim, start, length) for name in sources for start, length in ranges]
+    length = ranges[0][1]
+    return [Link(piece, Piece(target, dim, n * length, length)) for n, piece in enumerate(pieces)]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -11,10 +12,8 @@ from torch import Tensor, nn
 from parity.comparison.model import Model
 from parity.core.errors import Refusal, SpecError
 from parity.models.attention import output_only
-from parity.models.fairseq_mha import decoding
-from parity.models.fairseq_mha.masks import block_layout
-from parity.models.fairseq_mha.plain import MultiheadAttention
-from parity.models.fairseq_mha.settings import Config, Inputs
+from parity.models.fairseq_mha import Config, Inputs
+from parity.models.fairseq_mha.plain import MultiheadAttention, block_layout
 from parity.models.tokens import additive, draw_real
 from parity.sides.example import Example
 from parity.spec.cases import Case
@@ -111,7 +110,7 @@ class FairseqAttentionModel(Model):
         return found
 
     def decoding(self, example: Example) -> Example:
-        mask = None if self.static else decoding.causal_mask(example.args[0])
+        mask = None if self.static else _causal_mask(example.args[0])
         padding = example.kwargs["key_padding_mask"]
         if padding is not None:  # Boolean is the only dtype that every implementation reads right.
             padding = padding != 0
@@ -120,11 +119,36 @@ class FairseqAttentionModel(Model):
         return self._with_padding(full, causal=not self.static)
 
     def decode(self, module: Callable[..., Any], example: Example, steps: list[int]) -> Any:
-        reorder = self.case.inputs.reorder
-        example = replace(example, select=output_only)
-        output = decoding.decode(module, example, steps, static=self.static, reorder=reorder)
+        """As fairseq's beam search does, this reorders the rows and the cache between steps."""
+        query, padding, static = example.args[0], example.kwargs["key_padding_mask"], self.static
+        reorder, move = self.case.inputs.reorder, getattr(module, "reorder_incremental_state", None)
+        if reorder not in ("auto", "none") and move is None:
+            raise Refusal("It has no reorder_incremental_state. Set inputs.reorder to none.")
+        state: dict[str, Any] = {}
+        batch, outputs = query.shape[1], []
+        rows = list(range(batch))
+        for step, (start, end) in enumerate(pairwise([0, *accumulate(steps)])):
+            if step and move and reorder != "none":
+                # Rotate the rows. Unless they are only shuffled, every other step has one twice.
+                count = batch + (0 if reorder == "shuffle" else step % 2)
+                before, rows = rows, [(row + step) % batch for row in range(count)]
+                move(state, torch.tensor([before.index(row) for row in rows], device=query.device))
+            span, queries = slice(None) if static else slice(start, end), query[start:end, rows]
+            hidden = None if padding is None else padding[rows, span]
+            returned = module(
+                queries,
+                # Pass static keys only in the first step, so that later steps must use the cache.
+                *(None if static and step else each[span, rows] for each in example.args[1:]),
+                # Only steps that hold a pad get a mask, so the cache has to fill in the others.
+                key_padding_mask=hidden if hidden is not None and hidden.any() else None,
+                incremental_state=state,
+                need_weights=False,
+                static_kv=static,
+                attn_mask=None if static or len(queries) == 1 else _causal_mask(queries, start),
+            )
+            outputs.append(output_only(returned)["output"][:, [*map(rows.index, range(batch))]])
         # Zero the left pads: they see no key, so fairseq returns NaN for them by design.
-        real = self.decoding(example).real.get("output")
+        output, real = torch.cat(outputs), self.decoding(example).real.get("output")
         return {"output": output if real is None else output.where(real.to(output.device), 0)}
 
     def _check(self, inputs: Inputs) -> None:
@@ -177,3 +201,8 @@ def _attn_mask(inputs: Inputs, real_keys: Tensor) -> Tensor | None:
 def _with_weights(returned: Any) -> dict[str, Any]:
     weights = returned[1] if isinstance(returned, tuple | list) else None
     return output_only(returned) | ({} if weights is None else {"weights": weights})
+
+
+def _causal_mask(query: Tensor, first: int = 0) -> Tensor:
+    """For queries after `first` cached keys. It is additive, which every implementation accepts."""
+    return query.new_full((len(query), first + len(query)), -math.inf).triu(first + 1)

@@ -6,15 +6,61 @@ Shapes: T queries, S keys, B rows, H heads of width D.
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parity.core.errors import Refusal
 from parity.models.attention import wide
-from parity.models.fairseq_mha.cache import CachedAttention, IncrementalState
-from parity.models.fairseq_mha.masks import outside_layout
-from parity.models.fairseq_mha.settings import Config
+from parity.models.fairseq_mha import Config
+
+IncrementalState = dict[str, dict[str, Any]]
+
+
+def join_padding(new: Tensor | None, old: Tensor | None, length: int) -> Tensor | None:
+    """The (B, length) padding flags of cached keys and then new ones. A step that came with no
+    mask had no padding."""
+    if old is not None and new is not None:
+        return torch.cat([old != 0, new != 0], dim=1)
+    if old is not None:
+        return F.pad(old != 0, (0, length - old.shape[1]))
+    return None if new is None else F.pad(new != 0, (length - new.shape[1], 0))
+
+
+class CachedAttention(nn.Module):
+    """The cache holds `prev_key` and `prev_value`, (B, H, S, D), and `prev_key_padding_mask`."""
+
+    def reorder_incremental_state(
+        self, incremental_state: IncrementalState, new_order: Tensor
+    ) -> IncrementalState:
+        """Keep these rows of the batch, in this order. Unlike fairseq, this also moves the rows of
+        an encoder-decoder cache when their number stays the same."""
+        entry = self._entry(incremental_state)
+        for name, cached in entry.items():
+            if isinstance(cached, Tensor):
+                entry[name] = cached.index_select(0, new_order)
+        return incremental_state
+
+    def _entry(self, state: IncrementalState | None) -> dict[str, Any]:
+        """This module's cache entry, not shared with its copies. A temporary one if no `state`."""
+        return {} if state is None else state.setdefault(f"{id(self)}.attn_state", {})
+
+    @staticmethod
+    def _append(entry: dict[str, Any], key: Tensor, value: Tensor, padding: Tensor | None) -> None:
+        if "prev_key" in entry:
+            key = torch.cat([entry["prev_key"], key], dim=2)
+            value = torch.cat([entry["prev_value"], value], dim=2)
+        padding = join_padding(padding, entry.get("prev_key_padding_mask"), key.shape[2])
+        entry.update(prev_key=key, prev_value=value, prev_key_padding_mask=padding)
+
+    @staticmethod
+    def _advance(entry: dict[str, Any], queries: int) -> int:
+        """The position of this step's first query, which picks its rows of a layout."""
+        first: int = entry.get("queries", 0)
+        entry["queries"] = first + queries
+        return first
 
 
 class MultiheadAttention(CachedAttention):
@@ -122,3 +168,42 @@ def _softmax(scores: Tensor) -> Tensor:
     empty = scores.isneginf().all(-1, keepdim=True)
     weights = scores.masked_fill(empty, 0).softmax(-1, dtype=wide(scores.dtype))
     return weights.masked_fill(empty, 0).to(scores.dtype)
+
+
+def convert_mask(mask: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An attention mask for a fused kernel: additive, or flags in which True *keeps* a key.
+
+    fairseq's `_mask_for_xformers` does the same, but takes only float32 and float16 as additive.
+    As flags, any negative bias hides its key.
+    """
+    dtype = dtype or mask.dtype
+    if mask.is_floating_point() and dtype.is_floating_point:
+        return mask.to(dtype)
+    hidden = mask < 0 if mask.is_floating_point() else mask != 0
+    if dtype.is_floating_point:
+        return torch.zeros_like(mask, dtype=dtype).masked_fill(hidden, -math.inf)
+    return (~hidden).to(dtype)
+
+
+def block_layout(config: Config, queries: int, keys: int) -> Tensor:
+    """Which blocks of scores exist, on the CPU. The last block of each axis may be short."""
+    rows, columns = (math.ceil(length / config.block_size) for length in (queries, keys))
+    if config.layout is None:
+        return torch.ones(rows, columns, dtype=torch.bool)
+    if isinstance(config.layout, str):
+        row, column = torch.arange(rows)[:, None].clamp(max=columns - 1), torch.arange(columns)
+        if config.layout == "local":
+            return (row - column).abs() <= 1
+        return (row == column) | (column % 4 == 0)
+    grid = torch.tensor(config.layout, dtype=torch.bool)
+    if rows > grid.shape[0] or columns > grid.shape[1]:
+        covered = " x ".join(str(count * config.block_size) for count in grid.shape)
+        raise Refusal(f"The layout covers {covered} positions, not {queries} x {keys}. Extend it.")
+    return grid[:rows, :columns]
+
+
+def outside_layout(config: Config, first: int, queries: int, keys: int) -> Tensor:
+    """(queries, keys) flags that hide what the layout leaves out, for queries from `first` on."""
+    rows = torch.arange(first, first + queries) // config.block_size
+    columns = torch.arange(keys) // config.block_size
+    return ~block_layout(config, first + queries, keys)[rows][:, columns]

@@ -1,7 +1,7 @@
 """The real `MultiheadAttention` of fairseq 0.12.2, unmodified, with the plain module's weights."""
 
 import sys
-from functools import cache
+from functools import cache, partial
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import Any
@@ -11,8 +11,8 @@ from torch import nn
 
 from parity.core.errors import Refusal
 from parity.models.fairseq_mha import install
+from parity.models.fairseq_mha.fused import gathered, kept_ranges
 from parity.models.fairseq_mha.plain import MultiheadAttention
-from parity.models.fairseq_mha.pruning import gathered, kept_ranges
 from parity.sides.torch.context import Context
 
 _KEYS_NOT_IN_FAIRSEQ = {"keep_heads", "layout", "block_size"}
@@ -43,7 +43,7 @@ def load_fairseq() -> Any:
                 sys.modules[name] = previous
 
 
-def _real(plain: MultiheadAttention, *, by_hand: bool) -> nn.Module:
+def delegated(plain: MultiheadAttention, context: Context, *, by_hand: bool = False) -> nn.Module:
     config, like = plain.config, plain.out_proj.weight
     by_hand = by_hand or bool(config.keep_heads)  # A pruned module cannot be delegated.
     if config.layout is not None:
@@ -68,9 +68,4 @@ def _real(plain: MultiheadAttention, *, by_hand: bool) -> nn.Module:
     return real.to(like.device).train(plain.training)
 
 
-def delegated(module: MultiheadAttention, context: Context) -> nn.Module:
-    return _real(module, by_hand=False)
-
-
-def manual(module: MultiheadAttention, context: Context) -> nn.Module:
-    return _real(module, by_hand=True)
+manual = partial(delegated, by_hand=True)

@@ -3,27 +3,24 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.cache_utils import DynamicCache
 from transformers.models.gpt2.configuration_gpt2 import GPT2Config
 from transformers.models.gpt2.modeling_gpt2 import GPT2Attention, GPT2LMHeadModel
 
-from parity.models.gpt2_lm.settings import Config, Inputs
-from parity.models.pretrained import notes_on_config, side_config
+from parity.models.gpt2_lm import Inputs
 from parity.models.tokens import (
-    IGNORED_LABEL,
-    TextModel,
+    OneArchitecture,
     draw_tokens,
-    ignore_prompts,
+    finished_labels,
+    model_outputs,
     next_token_labels,
 )
 from parity.sides.example import Example
-from parity.spec.cases import Case
 
 # This argument was renamed within transformers 5. A model silently ignores the wrong name.
 CACHE = (
@@ -33,13 +30,9 @@ CACHE = (
 _ENCODER_LENGTH = 11
 
 
-class GPT2LanguageModel(TextModel):
-    def __init__(self, case: Case) -> None:
-        super().__init__(case)
-        self.notes += notes_on_config(Config, case)
-
+class GPT2LanguageModel(OneArchitecture):
     def module(self, overrides: Mapping[str, Any]) -> nn.Module:
-        keys = side_config(Config, self.case, self.checkpoint, overrides).model_dump()
+        keys = self.side_config(overrides).model_dump()
         keys.update(
             attn_implementation="eager", use_cache=False, bos_token_id=None, eos_token_id=None
         )
@@ -63,14 +56,15 @@ class GPT2LanguageModel(TextModel):
         return super().cast(module, dtype)
 
     def example(self, inputs: Inputs) -> Example:
-        config = self._config
+        config = self.config
         ids, real = draw_tokens(
             inputs, self.checkpoint, vocabulary=config.vocab_size, positions=config.n_positions
         )
         padded = not real.all()
+        labels = finished_labels(next_token_labels(ids, real), uneven=inputs.labels == "uneven")
         kwargs = {
             "attention_mask": real.long() if padded or inputs.mask == "always" else None,
-            "labels": _labels(ids, real, inputs.labels),
+            "labels": None if inputs.labels == "none" else labels,
         }
         data = ["input_ids"]
         if config.add_cross_attention:
@@ -116,25 +110,7 @@ class GPT2LanguageModel(TextModel):
             logits.append(_select(returned)["logits"])
         return {"logits": torch.cat(logits, dim=1)}
 
-    @cached_property
-    def _config(self) -> Config:
-        return side_config(Config, self.case, self.checkpoint, {})
-
-
-def _labels(ids: Tensor, real: Tensor, kind: str) -> Tensor | None:
-    """None if every label is ignored, as with one token, because the loss would be NaN."""
-    labels = next_token_labels(ids, real)
-    if kind == "uneven":
-        ignore_prompts(labels)
-    return labels if kind != "none" and (labels[:, 1:] != IGNORED_LABEL).any() else None
-
 
 def _select(returned: Any) -> dict[str, Any]:
-    """The logits and loss, from a `ModelOutput`, its tuple form, or a tensor of logits."""
-    if isinstance(returned, Tensor):
-        returned = (returned,)
-    if isinstance(returned, tuple | list):
-        tensors = [item for item in returned if isinstance(item, Tensor)][:2]
-        returned = {"logits" if item.dim() else "loss": item for item in reversed(tensors)}
-    fields = returned if isinstance(returned, Mapping) else getattr(returned, "__dict__", {})
+    fields = model_outputs(["logits"], returned)
     return {name: fields[name] for name in ("logits", "loss") if fields.get(name) is not None}

@@ -1,20 +1,111 @@
 """GPT-2 as Graphcore's training wrapper arranges it, with every option of the config honoured."""
 
+import math
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 from parity.models.attention import attend, split_heads, wide
+from parity.models.gpt2_lm import OptimizedOptions
 from parity.models.gpt2_lm.model import CACHE
-from parity.models.gpt2_lm.pieces import SplitEmbedding, SplitHead
-from parity.models.gpt2_lm.settings import OptimizedOptions
-from parity.models.gpt2_lm.sliced_loss import sliced_loss
+from parity.models.tokens import IGNORED_LABEL
 from parity.sides.torch.context import Context
+from parity.sides.torch.weights.links import Link, Piece
+
+
+class SplitEmbedding(nn.Module):
+    """An embedding stored as several parameters, each holding a range of rows."""
+
+    def __init__(self, plain: nn.Embedding, count: int) -> None:
+        super().__init__()
+        self.size = plain.num_embeddings
+        self.rows = math.ceil(self.size / count)
+        ranges = plain.weight.detach().split(self.rows)
+        self.pieces = nn.ParameterList(nn.Parameter(rows.clone()) for rows in ranges)
+        self.weight_links = [
+            Link(Piece("weight", 0, index * self.rows, len(rows)), Piece(f"pieces.{index}"))
+            for index, rows in enumerate(ranges)
+        ]
+
+    def forward(self, ids: Tensor) -> Tensor:
+        # An id outside the vocabulary goes to the first or last piece, so its lookup still raises.
+        owner = (ids // self.rows).clamp(0, len(self.pieces) - 1)
+        found: Tensor = self.pieces[0].new_zeros(())
+        for index, piece in enumerate(self.pieces):
+            owned = owner == index
+            rows = F.embedding(torch.where(owned, ids - index * self.rows, 0), piece)
+            found = torch.where(owned[..., None], rows, found)
+        return found
+
+
+class SplitHead(nn.Module):
+    """Computes the logits with one matmul for each range of the vocabulary. `source` is the head's
+    weight, or the split embedding if the two are tied."""
+
+    def __init__(self, source: nn.Parameter | SplitEmbedding, count: int) -> None:
+        super().__init__()
+        if isinstance(source, SplitEmbedding):
+            # In a tuple, so that the pieces are registered once, under the embedding's name.
+            self.tied: tuple[SplitEmbedding, ...] = (source,)
+            self.rows = math.ceil(source.size / count)
+        else:
+            self.tied, self.weight = (), source
+            self.rows = math.ceil(len(source) / count)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        tables = self.tied[0].pieces if self.tied else [self.weight]
+        ranges = (rows for table in tables for rows in table.split(self.rows))
+        return torch.cat([F.linear(hidden, rows) for rows in ranges], dim=-1)
+
+
+class SlicedCrossEntropy(torch.autograd.Function):
+    """Summed cross-entropy of (N, V) logits. The plain loss keeps a float32 log-softmax of them
+    all, and its backward pass makes two more such matrices. This holds one slice at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, tokens: int) -> Tensor:
+        ctx.save_for_backward(logits, labels)
+        ctx.tokens = tokens
+        sums = [
+            F.cross_entropy(rows.to(wide(rows.dtype)), wanted, reduction="sum")
+            for rows, wanted in zip(logits.split(tokens), labels.split(tokens), strict=True)
+        ]
+        return torch.stack(sums).sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        logits, labels = ctx.saved_tensors
+        gradient = torch.empty_like(logits)
+        for start in range(0, len(logits), ctx.tokens):
+            part = slice(start, start + ctx.tokens)
+            wanted = labels[part, None]
+            rows = logits[part].softmax(-1, dtype=wide(logits.dtype))
+            rows.scatter_add_(1, wanted.clamp(min=0), rows.new_full(wanted.shape, -1))
+            gradient[part] = rows.mul_(upstream).masked_fill_(wanted == IGNORED_LABEL, 0)
+        return gradient, None, None
+
+
+def sliced_loss(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    tokens: int,
+    num_items_in_batch: Tensor | int | None = None,
+    **unused: Any,
+) -> Tensor:
+    """A `loss_function` for transformers: the mean over all labels that are not ignored."""
+    following = F.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL).flatten()
+    total: Tensor = SlicedCrossEntropy.apply(logits.flatten(0, -2), following, tokens)  # type: ignore[no-untyped-call]
+    if num_items_in_batch is None:
+        return total / (following != IGNORED_LABEL).sum()
+    return total / num_items_in_batch
 
 
 class OptimizedAttention(nn.Module):

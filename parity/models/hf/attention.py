@@ -2,6 +2,7 @@
 
 import copy
 import zlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from transformers import utils as installed
 from parity.core.errors import Refusal, describe
 from parity.core.user_code import load_function
 from parity.sides.torch.compiler_cache import use_persistent_cache
+from parity.sides.torch.compilers import outside_modes
 from parity.sides.torch.context import Context
-from parity.sides.torch.internals import without_modes
 
 _INSTEAD = "try compile or export, or candidate: eager with checks: [decode] to test its cache"
 
@@ -29,28 +30,23 @@ def flex(module: Any, context: Context) -> nn.Module:
         # No dispatch mode can enter FlexAttention; uncompiled, it keeps float64 by itself.
         attend, mask = AttentionInterface()[name], AttentionMaskInterface()[name]
         name = "parity_float64_flex_attention"
-        AttentionInterface.register(name, without_modes()(attend))
+        AttentionInterface.register(name, outside_modes(attend))
         AttentionMaskInterface.register(name, mask)
     return _switched(module, name, module._supports_flex_attn)
 
 
-def flash_2(module: Any, context: Context) -> nn.Module:
-    return _flash(module, context, 2)
-
-
-def flash_3(module: Any, context: Context) -> nn.Module:
-    return _flash(module, context, 3)
-
-
-def _flash(module: Any, context: Context, version: int) -> nn.Module:
+def _flash(version: int, module: Any, context: Context) -> nn.Module:
     name = f"flash_attention_{version}"
-    # In each of these two cases transformers would download a kernel and run that instead.
+    # If the package is missing or does not suit the model, transformers downloads another kernel.
     if not getattr(installed, f"is_flash_attn_{version}_available")():
         raise Refusal(f"{name} needs a GPU and its flash-attn package, and one is missing here")
     suited = name in (getattr(module, "_compatible_flash_implementations", None) or [name])
     if context.dtype.itemsize > 2:
         raise Refusal(f"{name} computes in 16 bits only; set dtype to float16 or bfloat16")
     return _switched(module, name, module._supports_flash_attn and suited)
+
+
+flash_2, flash_3 = partial(_flash, 2), partial(_flash, 3)
 
 
 def custom(module: Any, context: Context) -> nn.Module:
@@ -63,7 +59,7 @@ def custom(module: Any, context: Context) -> nn.Module:
             returned = function(*args, **kwargs)
         return (returned, None) if isinstance(returned, torch.Tensor) else returned
 
-    # The registries are the process's own, and transformers reads meaning into parts of a name.
+    # A hash, since the registries are global and transformers reacts to words such as `flash`.
     name = f"parity_{zlib.crc32(repr((options, id(function))).encode())}"
     AttentionInterface.register(name, attend)
     # With no mask registered, the function would get None and lose padding and causality.

@@ -2,12 +2,15 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
+
+import transformers
+from transformers.models.auto import modeling_auto
 
 from parity.core.errors import SpecError, describe, shown
-from parity.models.hf import tasks
+from parity.models.hf import Task
 from parity.models.hf.keys import accepted, config_class, declared
 from parity.models.hf.tiny import shrink
 from parity.models.pretrained import Checkpoint
@@ -17,6 +20,22 @@ from parity.spec.resolve import resolve_config
 # Limit these counts: each layer or label is a Python object, made before the memory check runs.
 _COUNTED = re.compile(r"(\w+_)?(layers?|blocks|labels|experts)|depths?")
 _MAX_LABELS = 2**15
+# transformers lists a task's classes in MODEL_FOR_<TASK>_MAPPING_NAMES, except for these tasks.
+_MAPPINGS = {
+    "seq2seq-lm": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM",
+    "speech-seq2seq": "MODEL_FOR_SPEECH_SEQ_2_SEQ",
+    "base": "MODEL",
+}
+# The default task is the first of these that the type has: seq2seq-lm for BART, masked-lm for BERT.
+_DEFAULT_TASKS = (
+    "speech-seq2seq",
+    "seq2seq-lm",
+    "masked-lm",
+    "causal-lm",
+    "zero-shot-image-classification",
+    "image-classification",
+    "base",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +56,7 @@ def blueprint(case: Case, checkpoint: Checkpoint | None, overrides: Mapping[str,
     written = {key: value for key, value in requested.model_extra.items() if key not in overrides}
     architectures = written.get("architectures") or stored.get("architectures") or []
     tiny = (requested.size or case.spec.size) == "tiny"
-    task, model_class = tasks.choose(
+    task, model_class = _choose_class(
         model_type,
         requested.task,
         [str(name) for name in architectures] if isinstance(architectures, list) else [],
@@ -165,3 +184,32 @@ def _listed(keys: Mapping[str, Any], prefix: str = "") -> list[str]:
         elif not isinstance(value, str):
             lines.append(f"{prefix}{name} {value}")
     return lines
+
+
+def _task_classes(model_type: str, tasks: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The task and class name of each class that the model type has for `tasks`."""
+    for task in tasks:
+        prefix = _MAPPINGS.get(task, f"MODEL_FOR_{task.upper().replace('-', '_')}")
+        names = getattr(modeling_auto, f"{prefix}_MAPPING_NAMES").get(model_type, ())
+        yield from ((task, name) for name in ([names] if isinstance(names, str) else names))
+
+
+def _choose_class(
+    model_type: str, task: str | None, architectures: Sequence[str], *, stored: bool
+) -> tuple[str, Any]:
+    """The task and its class. A checkpoint (`stored`) with an unsupported head loads without it."""
+    available = list(_task_classes(model_type, [task] if task else get_args(Task)))
+    named = [entry for entry in available if entry[1] in architectures]
+    # The older name of the language-model heads, which BERT's own checkpoints do not use.
+    has_lm = any(name.endswith(("LMHeadModel", "ForPreTraining")) for name in architectures)
+    order = ("base", *_DEFAULT_TASKS) if stored and architectures and not has_lm else _DEFAULT_TASKS
+    choices = named or (available if task else list(_task_classes(model_type, order)))
+    if not choices:
+        tasks = ", ".join(dict(_task_classes(model_type, get_args(Task))))
+        raise SpecError.at(
+            "config.task" if task else "config.model_type",
+            f"transformers has no {task or 'stand-alone'} model of type {model_type!r}. "
+            + (f"Set config.task to one of: {tasks}." if tasks else "Write it as a python model."),
+        )
+    chosen, name = choices[0]
+    return chosen, getattr(transformers, name)

@@ -1,7 +1,6 @@
 """Inputs for a transformers model, chosen by what its `forward` takes, and its named outputs."""
 
 import inspect
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,14 +9,15 @@ import torch
 from torch import Tensor
 
 from parity.core.errors import SpecError
+from parity.models.hf import Inputs
 from parity.models.hf.configuration import Blueprint
-from parity.models.hf.settings import Inputs
 from parity.models.pretrained import Checkpoint
 from parity.models.tokens import (
     IGNORED_LABEL,
     draw_real,
     draw_tokens,
-    ignore_prompts,
+    finished_labels,
+    model_outputs,
     next_token_labels,
 )
 from parity.sides.example import Example
@@ -244,7 +244,6 @@ class Examples:
         call.real |= {name: mask for name, mask in masks.items() if not mask.all()}
 
     def _labels(self, call: _Arguments, inputs: Inputs, real: Tensor | None) -> Tensor | None:
-        """None if every label is ignored, because the loss would be NaN."""
         wanted = self.labelled if inputs.labels == "auto" else inputs.labels != "none"
         if not wanted or "labels" not in self.takes:
             return None
@@ -259,19 +258,10 @@ class Examples:
         else:
             classes = self.text.vocab_size if self.task in _LANGUAGE else self.config.num_labels
             labels = torch.randint(classes, real.shape).masked_fill(~real, IGNORED_LABEL)
-        if inputs.labels == "uneven":
-            ignore_prompts(labels)
-        return labels if (labels[:, 1:] != IGNORED_LABEL).any() else None
+        return finished_labels(labels, uneven=inputs.labels == "uneven")
 
 
 def select(first: str, returned: Any) -> dict[str, Any]:
-    """Named outputs from a `ModelOutput`, its tuple form, or one tensor, which is named `first`."""
-    if isinstance(returned, Tensor):
-        returned = (returned,)
-    if isinstance(returned, tuple | list):
-        tensors = [item for item in returned if isinstance(item, Tensor)]
-        loss = {"loss": tensors.pop(0)} if tensors and not tensors[0].dim() else {}
-        returned = dict(zip((first, "pooler_output"), tensors, strict=False)) | loss
-    fields = returned if isinstance(returned, Mapping) else getattr(returned, "__dict__", {})
+    fields = model_outputs([first, "pooler_output"], returned)
     known = {name: fields[name] for name in _OUTPUTS if fields.get(name) is not None}
     return known or {name: value for name, value in fields.items() if isinstance(value, Tensor)}

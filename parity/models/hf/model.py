@@ -11,9 +11,9 @@ from torch import nn
 
 from parity.comparison.decoding import Decoder
 from parity.core.errors import SpecError, describe
+from parity.models.hf import Inputs
 from parity.models.hf.configuration import Blueprint, blueprint
 from parity.models.hf.examples import Examples
-from parity.models.hf.settings import Inputs
 from parity.models.pretrained import quiet
 from parity.models.tokens import TextModel
 from parity.sides.example import Example

@@ -9,9 +9,9 @@ import numpy
 import torch
 from torch import nn
 
-from parity.comparison.model import Model
 from parity.core.errors import SpecError, unknown_name
 from parity.core.user_code import load_file, load_function
+from parity.models.python.model import PythonModel
 from parity.sides.devices import seed_generators
 from parity.sides.example import Example
 from parity.sides.isolation import switched
@@ -25,7 +25,7 @@ from parity.spec.schema import KernelBenchModel
 _FIELD = "model.kernelbench"
 
 
-class Task(Model):
+class Task(PythonModel):
     @property
     def _file(self) -> str:
         assert isinstance(self.case.spec.model, KernelBenchModel)
@@ -64,9 +64,6 @@ class Task(Model):
         with self._constants({}):
             self._seed(1)
             return example_of(self._module, self._named("get_inputs")(), {})
-
-    def vary(self, changes: Mapping[str, Any]) -> Any:
-        raise SpecError.at("inputs", "What the task's model accepts is not known.")
 
 
 def solution_runner(task: Task, plain: Runner, file: str) -> Runner:

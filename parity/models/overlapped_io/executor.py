@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from parity.core.errors import Refusal
-from parity.models.overlapped_io.settings import Schedule
+from parity.models.overlapped_io import Schedule
 from parity.sides import tree
 
 #: The model's positional arguments for one micro-batch. Tensors may be nested in them.

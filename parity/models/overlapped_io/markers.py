@@ -4,22 +4,19 @@ They change no value. One traced forward pass, before the first real one, finds 
 """
 
 import inspect
-from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from parity.core.errors import Refusal, unknown_name
-from parity.models.overlapped_io.settings import Overlap
+from parity.models.overlapped_io import Overlap
 from parity.sides import tree
+from parity.sides.torch.call_log import tensors_read
 
 Nested = TypeVar("Nested")
-# These operations read a tensor's values but return no tensor.
-_READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "__setitem__"}
 
 
 @dataclass(frozen=True)
@@ -37,22 +34,11 @@ class _Mark:
     mode: Overlap
 
 
-class _Trace(TorchFunctionMode):
-    """Records the marks made, and every tensor whose values an operation reads."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.marks: dict[str, list[_Mark]] = {"input": [], "output": []}
-        # Keep the tensors alive, so that Python does not reuse their ids.
-        self.read: dict[int, Tensor] = {}
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if tree.tensors(result) or getattr(func, "__name__", "") in _READS:
-            self.read.update({id(t): t for t in tree.tensors((args, kwargs)).values()})
-        return result
+@dataclass
+class _Trace:
+    #: By `id`, every tensor whose values an operation has read.
+    read: dict[int, Tensor]
+    marks: dict[str, list[_Mark]]
 
     def mark(self, kind: str, tensor: Tensor, mode: Overlap) -> Tensor:
         """Return a new tensor object with the same values, to tell marked from unmarked uses."""
@@ -93,13 +79,10 @@ def plan(model: nn.Module, batch: tuple[Any, ...], device: torch.device) -> Plan
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     accelerators = [] if device.type == "cpu" else [device]
     same_draws = torch.random.fork_rng(accelerators, device_type=device.type)
-    trace = _Trace()
-    token = _TRACE.set(trace)
-    try:
-        with torch.no_grad(), same_draws, trace:
-            returned = tree.tensors(torch.func.functional_call(model, buffers, batch))
-    finally:
-        _TRACE.reset(token)
+    with torch.no_grad(), same_draws, tensors_read() as read:
+        trace, context = _Trace(read, {"input": [], "output": []}), copy_context()
+        context.run(_TRACE.set, trace)
+        returned = tree.tensors(context.run(torch.func.functional_call, model, buffers, batch))
     names = list(inspect.signature(model.forward).parameters)
     inputs = _input_modes(trace, tree.tensors(batch), returned, names)
     outputs = _output_modes(trace, returned)

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parity.comparison.model import Model
+from parity.models.overlapped_io import Config, Inputs, Schedule
 from parity.models.overlapped_io.executor import HOST, Executor
 from parity.models.overlapped_io.markers import overlap_input, overlap_output
 from parity.models.overlapped_io.overlapped import OverlappedExecutor
-from parity.models.overlapped_io.settings import Config, Inputs, Schedule
 from parity.sides import tree
 from parity.sides.example import Example
 from parity.sides.torch.context import Context

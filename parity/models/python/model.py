@@ -25,7 +25,7 @@ def build(module: nn.Module, context: Context) -> Any:
     with captured(module) as patches:
         function = load_function(context.options.target, "python")
         built = function(module)
-    # Undone patches are not made again by a file that is already imported, or by a guarded call.
+    # We undo patches, and code that patches on import or only once would not make them again.
     apply(patches := _PATCHES.get(function, {}) | patches)
     if patches:
         _PATCHES[function] = patches
@@ -36,7 +36,7 @@ class PythonModel(Model):
     def _call(self, overrides: Mapping[str, Any]) -> tuple[nn.Module, Example]:
         assert isinstance(self.case.spec.model, PythonModelSpec)
         function = load_function(self.case.spec.model.python, "model.python")
-        torch.manual_seed(self.case.spec.seed)  # Only the file's first loading draws or seeds.
+        torch.manual_seed(self.case.spec.seed)  # Loading the file may have drawn or reseeded.
         made = function({**self.case.spec.config, **overrides}, dict(self.case.spec.inputs))
         if not isinstance(made, tuple | list) or len(made) not in (2, 3) or not callable(made[0]):
             raise Refusal(
@@ -65,4 +65,4 @@ class PythonModel(Model):
         return self._made[1]
 
     def vary(self, changes: Mapping[str, Any]) -> Any:
-        raise SpecError.at("inputs", "What the model's function accepts is not known.")
+        raise SpecError.at("inputs", "What the user's model accepts is not known.")

@@ -22,8 +22,8 @@ import torch
 from torch import Tensor, nn
 
 from parity.models.attention import wide
+from parity.models.sdpa import BLOCK
 from parity.models.sdpa.backends import Attention
-from parity.models.sdpa.settings import BLOCK
 from parity.sides.torch.context import Context
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from parity.comparison.model import Model
+from parity.models.sdpa import Inputs
 from parity.models.sdpa.backends import Attention, math_attention
-from parity.models.sdpa.settings import Inputs
 from parity.models.tokens import additive, draw_real
 from parity.sides.example import Example
 

@@ -6,24 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy
+import onnx
 import onnxruntime
 import torch
 from torch import Tensor
 
 from parity.core.errors import Refusal, describe
 from parity.sides.inner_values import WANTED
-from parity.sides.onnx.inner_values import with_all_outputs
 
 _DTYPES = {"float": torch.float32, "double": torch.float64}
 
 
 class Session:
-    def __init__(
-        self, path: Path, device: torch.device, fused: Sequence[str] | None, folder: object = None
-    ) -> None:
-        """`fused` is what the optimiser made, if it ran. A temporary `folder` that holds the graph
-        is kept for as long as the session."""
-        self._path, self._device, self._fused, self._folder = path, device, fused, folder
+    def __init__(self, path: Path, device: torch.device, fused: Sequence[str] | None) -> None:
+        """`fused` lists the operators that the transformer optimiser made, if it ran."""
+        self._path, self._device, self._fused = path, device, fused
         if device.type not in ("cpu", "cuda"):
             raise Refusal(f"ONNX Runtime does not run on {device.type}; give it device: cpu")
         provider = f"{device.type.upper()}ExecutionProvider"
@@ -65,13 +62,23 @@ class Session:
         return [torch.from_numpy(array).to(self._device) for array in arrays]
 
     def _inner_values(self, feed: dict[str, Any]) -> dict[str, Tensor]:
-        graph, titles = with_all_outputs(self._path)
+        """Runs the graph with every value as an output. That stops ONNX Runtime from fusing
+        operators, so it serves only to locate a failure that a normal run has shown."""
+        model = onnx.load(self._path, load_external_data=False)
+        titles = {
+            name: f"{name}, from the {node.op_type} node {node.name}".rstrip()
+            for node in model.graph.node
+            for name in node.output
+            if name and node.op_type != "Constant"
+        }
+        for name in titles.keys() - {output.name for output in model.graph.output}:
+            model.graph.output.add(name=name)
         settings = onnxruntime.SessionOptions()
         settings.log_severity_level = 4
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         key = "session.model_external_initializers_file_folder_path"
         settings.add_session_config_entry(key, str(self._path.parent))
-        arrays = self._open(graph, settings).run(list(titles), feed)
+        arrays = self._open(model.SerializeToString(), settings).run(list(titles), feed)
         named = feed | dict(zip(titles.values(), arrays, strict=True))
         return {
             name: torch.from_numpy(array)

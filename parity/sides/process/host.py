@@ -7,7 +7,7 @@ from traceback import format_exception
 from typing import Any
 
 from parity.core.errors import Raised, Refusal, SpecError, Unsupported, describe
-from parity.sides.process.replies import encode
+from parity.sides.packing import encode
 from parity.sides.result import Result
 
 _kept: dict[int, Any] = {}
@@ -27,7 +27,7 @@ def serve(connection: Connection) -> None:
         try:
             replies = _answer(*pickle.loads(message))
         except (Exception, SystemExit) as error:
-            replies = encode({"error": _described(error)})
+            replies = encode({"error": described(error)})
         for reply in replies:
             connection.send_bytes(reply)
 
@@ -43,14 +43,13 @@ def _answer(function: Any, arguments: Any, keep_as: int | None, released: list[i
     return encode({}, value)
 
 
-def _described(error: BaseException) -> dict[str, Any]:
+def described(error: BaseException) -> dict[str, Any]:
     cause = error.cause if isinstance(error, Raised) else error
-    if isinstance(cause, SpecError):
-        return {"kind": "SpecError", "problems": [vars(each) for each in cause.problems]}
-    kinds = (kind.__name__ for kind in (Unsupported, Refusal) if isinstance(cause, kind))
+    kinds = (kind.__name__ for kind in (SpecError, Unsupported, Refusal) if isinstance(cause, kind))
     return {
         "kind": next(kinds, "Relayed"),
         "stage": error.stage if isinstance(error, Raised) else None,
         "message": describe(cause),
+        "problems": list(map(vars, cause.problems)) if isinstance(cause, SpecError) else [],
         "traceback": "".join(format_exception(cause)),
     }

@@ -18,12 +18,12 @@ import torch
 
 from parity.core.errors import Problem, Refusal, Relayed, SpecError, Unsupported, printable
 from parity.report.progress import Progress
+from parity.sides.packing import receive
 from parity.sides.process import host
-from parity.sides.process.replies import receive
 from parity.sides.result import Result
 from parity.sides.runner import running
 
-#: Set by whoever supervises this process: one for candidates, in a sandbox of its own.
+#: The connection to a sandboxed process for candidates, if the service has started one.
 provided: Connection | None = None
 
 # Lent to another environment, so that it needs only torch and the model's own libraries.
@@ -42,34 +42,39 @@ _numbers = itertools.count()
 
 class Peer:
     def __init__(
-        self, progress: Progress, role: str, device: torch.device, python: Path | None
+        self,
+        progress: Progress,
+        role: str,
+        device: torch.device,
+        python: Path | None = None,
+        **popen: Any,
     ) -> None:
         """`python` is another environment's. Errors are attributed to the side in this `role`."""
         self._progress, self._role, self._device = progress, role, device
-        self._python, self._process = python, None
+        self._python, self.process = python, None
         self._released: list[int] = []
         if provided and python is None and role == "candidate":
-            self._connection = provided
+            self.connection = provided
             return
         near, far = socket.socketpair()
         origins = {name: getattr(importlib.util.find_spec(name), "origin", None) for name in _LENT}
         lent = json.dumps({"version": list(sys.version_info[:2]), "origins": origins})
         # -I: our PYTHONPATH must not put our libraries in front of that environment's own.
         program = [python, "-I"] if python else [sys.executable, "-P"]
-        arguments = [*program, Path(__file__).with_name("boot.py"), str(far.fileno()), lent]
-        # A process that judges in the place of this one needs the candidate's.
-        passed = [provided.fileno()] if provided and python is None else []
+        arguments = [*program, Path(__file__).with_name("boot.py"), far.fileno(), lent]
+        # The guard's clean process reruns whole cases, so it must reach the candidate's sandbox.
+        passed = [provided.fileno()] if provided and python is None and role == "reference" else []
         with far:
-            self._process = subprocess.Popen(
-                [*map(str, arguments)], pass_fds=[far.fileno(), *passed]
+            self.process = subprocess.Popen(
+                [*map(str, arguments)], pass_fds=[far.fileno(), *passed], **popen
             )
-        self._connection = Connection(near.detach())
-        self._stop = weakref.finalize(self, _stop, self._process, self._connection)
+        self.connection = Connection(near.detach())
+        self._stop = weakref.finalize(self, _stop, self.process, self.connection)
         if passed:
             self.call(_provide, *passed)
 
     def close(self) -> None:
-        if self._process:
+        if self.process:
             self._stop()
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -80,22 +85,33 @@ class Peer:
         weakref.finalize(remote := Remote(self, number), self._released.append, number)
         return remote
 
-    def _ask(self, function: Callable[..., Any], arguments: Any, keep_as: int | None) -> Any:
+    def send(
+        self, function: Callable[..., Any], arguments: Any, keep_as: int | None = None
+    ) -> None:
         import cloudpickle  # Another environment imports this file too, and may lack it.
 
         released = [self._released.pop() for _ in range(len(self._released))]
         message = cloudpickle.dumps((function, arguments, keep_as, released), protocol=4)
-        with suppress(OSError):  # It may have said why before it ended.
-            self._connection.send_bytes(message)
+        with suppress(OSError):  # If the process has ended, `receive` reports that.
+            self.connection.send_bytes(message)
+
+    def receive(self) -> dict[str, Any]:
+        """The reply to what was sent: its `value`, or an `error`."""
+        reply = receive(self.connection)
+        if reply.get("is_result"):
+            reply["value"] = Result.from_data(reply["value"], self._device)
+        return reply
+
+    def _ask(self, function: Callable[..., Any], arguments: Any, keep_as: int | None) -> Any:
+        self.send(function, arguments, keep_as)
         try:
-            reply = receive(self._connection)
+            reply = self.receive()
         except (EOFError, OSError):
-            status = f" with status {self._process.wait()}" if self._process else ""
+            status = f" with status {self.process.wait()}" if self.process else ""
             raise Refusal(f"{self._python or 'its process'} ended{status}") from None
         if "error" in reply:
             self._raise(reply["error"])
-        value = reply["value"]
-        return Result.from_data(value, self._device) if reply.get("is_result") else value
+        return reply["value"]
 
     def _raise(self, error: dict[str, Any]) -> NoReturn:
         if error["kind"] == "SpecError":
@@ -113,6 +129,12 @@ def _provide(descriptor: int) -> None:
 
 
 def _stop(process: "subprocess.Popen[bytes]", connection: Connection) -> None:
+    import psutil  # Another environment may lack this too.
+
+    alive = process.returncode is None  # Once it is reaped, its id may be another process's.
+    with suppress(psutil.Error):
+        for child in psutil.Process(process.pid).children(recursive=True) if alive else ():
+            child.kill()
     connection.close()
     process.kill()
     process.wait()

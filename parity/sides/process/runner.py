@@ -2,12 +2,16 @@
 
 import os
 import sys
-from collections.abc import Callable
+import time
+import timeit
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from types import FunctionType
 from typing import Any, cast
 
+import numpy
 import torch
 from pydantic import TypeAdapter
 from torch import nn
@@ -19,7 +23,6 @@ from parity.sides.environment import describe_environment
 from parity.sides.example import Example
 from parity.sides.inputs import upstream_gradient
 from parity.sides.process.peer import Peer, Remote
-from parity.sides.process.tampering import Watch
 from parity.sides.request import Request, Weights
 from parity.sides.result import Result
 from parity.sides.runner import Abilities, Made, Runner
@@ -27,8 +30,44 @@ from parity.sides.torch.optimizer import Steps
 from parity.sides.torch.weights.mapping import WeightMap, load_parameters
 from parity.spec.optimizer import OptimizerSettings
 
+_WATCHED: dict[Any, tuple[str, ...]] = {
+    time: ("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "process_time"),
+    timeit: ("default_timer", "timeit"),
+    torch: ("allclose", "isclose", "equal"),
+    torch.Tensor: ("allclose", "isclose", "equal"),
+    torch.testing: ("assert_close",),
+    torch.cuda: ("Event", "synchronize"),
+    torch.cuda.Event: ("elapsed_time", "record", "synchronize"),
+    torch.accelerator: ("synchronize",),
+    numpy: ("allclose", "isclose"),
+}
 #: Makes the side in the other process, and says how its outputs are picked there.
 Factory = Callable[[], tuple[Runner, Example]]
+
+
+class Watch:
+    """Notices a candidate that replaces a clock or a comparison. In its own process that gains it
+    nothing, but it is how generated kernels cheat other harnesses. Make this before it loads."""
+
+    def __init__(self) -> None:
+        ours = {
+            module: [name for name, value in vars(module).items() if type(value) is FunctionType]
+            for package, module in list(sys.modules.items())
+            if package.startswith("parity.")
+        }
+        self._before = {
+            (owner, name): vars(owner).get(name)
+            for owner, names in (_WATCHED | ours).items()
+            for name in names
+        }
+
+    def replaced(self, patches: Mapping[tuple[Any, str], Any]) -> list[str]:
+        """`patches` are those that hold only while the candidate runs."""
+        return [
+            f"{owner.__name__}.{name}"
+            for (owner, name), value in self._before.items()
+            if vars(owner).get(name) is not value or (owner, name) in patches
+        ]
 
 
 def _python_of(environment: str, field: str) -> Path:
@@ -86,7 +125,7 @@ class ProcessRunner(Runner):
     #: The runner there, before any of this one's fields were replaced.
     carried: Remote
     carried_abilities: Abilities
-    #: The weights that were last sent. It keeps an instance for as long as it is given the same.
+    #: The weights that were last sent. The runner there reuses a build while they stay the same.
     _sent: tuple[Weights, Remote] | None = field(default=None, init=False)
 
     @classmethod
@@ -106,7 +145,7 @@ class ProcessRunner(Runner):
             peer=peer,
             opened=opened,
             carried=carried,
-            # It must not be able to talk its way out of the backward check.
+            # Not the other process's claim: a candidate could use that to skip the backward check.
             carried_abilities=replace(able, gradients=local.abilities.gradients),
         )
 

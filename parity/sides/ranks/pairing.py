@@ -87,7 +87,7 @@ def _length(links: Sequence[Link]) -> int:
 def _as_its_weight(
     name: str, bias: Tensor, links: Sequence[Link], sources: Mapping[str, Tensor]
 ) -> Iterator[list[Link]]:
-    """A bias of zeros says nothing by its values. It is cut as its weight is, or else whole."""
+    """A bias of zeros cannot be traced by value. Guess that it is split as its weight, or whole."""
     own = [link for link in links if link.target.name == name.removesuffix("bias") + "weight"]
     biases = [link.source.name.removesuffix("weight") + "bias" for link in own]
     if bias.ndim != 1 or not own or not all(each in sources for each in biases):

@@ -35,7 +35,7 @@ from parity.spec.optimizer import OptimizerSettings
 
 
 class Share(NamedTuple):
-    """Which of so many data-parallel groups a rank is in."""
+    """A rank's data-parallel group, and the number of such groups."""
 
     group: int = 0
     groups: int = 1
@@ -44,15 +44,9 @@ class Share(NamedTuple):
         """Its rows of the upstream gradient, scaled so that the groups' mean is the whole."""
         by_row = upstream.ndim > 1 and len(upstream) >= self.groups
         shape = (len(upstream), *[1] * (upstream.ndim - 1)) if by_row else upstream.shape
-        # A lone number goes to the last group, so that it is missed if only rank 0 counts.
+        # A scalar goes to the last group, so a side that uses only rank 0's gradient fails.
         places = torch.arange(torch.Size(shape).numel(), device=upstream.device).view(shape) - 1
         return (upstream * self.groups).where(places % self.groups == self.group, 0)
-
-
-class Answer(NamedTuple):
-    #: Without its tensors.
-    result: Result
-    shards: dict[Key, Shard | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +109,7 @@ class RankRunner(TorchRunner):
         return self._built(wanted), self._map
 
     def _find_map(self) -> WeightMap:
-        """If it can be built again, on weights that all differ."""
+        """If the side can be rebuilt, noise is added to the weights, so that each is unique."""
         marked = marks(self.weights, self.seed, lambda _: self.finished is None)
         own = tensors.stored(self._built(Wanted(None, self.device, marked)))
         sources = {**self.weights, **marked}
@@ -176,7 +170,7 @@ def _watching(module: nn.Module, values: dict[str, Tensor]) -> Iterator[None]:
 
 @contextmanager
 def _unchanged(module: nn.Module, train: bool) -> Iterator[None]:
-    """Around a pass of the caller's own module."""
+    """Restores the modes and gradients of the caller's own module after a pass."""
     modes = [(part, part.training) for part in module.modules()]
     gradients = [(tensor, tensor.grad) for tensor in tensors.stored(module).values()]
     try:
@@ -192,7 +186,8 @@ def _unchanged(module: nn.Module, train: bool) -> Iterator[None]:
 
 
 class Rank:
-    """Every rank is asked the same thing at the same time, so its methods may communicate."""
+    """Every rank is asked the same thing at the same time, so its methods may communicate. Its
+    results hold no `tensors`, only `shards`: one for each tensor, or none if that is missing."""
 
     def __init__(self, device: torch.device, own: Callable[..., Any] | None = None) -> None:
         """`own` is the side, if this process has it already."""
@@ -209,12 +204,12 @@ class Rank:
         self._runner = RankRunner(**fields, **how, plain=plain, device=self._device)
         self._runner.instance()
 
-    def weight_map(self) -> WeightMap:
-        return self._runner.weight_map
+    def differing_weights(self) -> tuple[str, ...]:
+        return self._runner.weight_map.differing
 
     def run(
         self, request: Request, mode: dict[str, Any], shares: list[Share], altered: int | None
-    ) -> Answer:
+    ) -> Result:
         """The rank that is `altered` gets other data than the rest."""
         if any(getattr(self._runner, key) != value for key, value in mode.items()):
             self._runner = replace(self._runner, **mode)
@@ -248,12 +243,12 @@ class Rank:
                 instance.holdings.set_gradients({})
                 tensors.reshard(instance.module)
         shards = {
-            key: None if tensor is None else Shard(rank, tensors.plain_copy(tensor))
+            key: [] if tensor is None else [Shard(rank, tensors.plain_copy(tensor))]
             for key, tensor in result.tensors.items()
         }
         result.has_unmapped_gradients = result.has_extra_trainable_weights = unpaired
-        facts = replace(result, tensors={}, inner_values=values)
-        return Answer(facts, shards | gradients if request.backward else shards)
+        shards |= gradients if request.backward else {}
+        return replace(result, tensors={}, inner_values=values, shards=shards)
 
     def forget(self) -> None:
         self._runner.forget()
@@ -264,12 +259,12 @@ class Rank:
         self._optimizers.append((holdings, made, dtype))
         return len(self._optimizers) - 1
 
-    def step(self, number: int, gradients: Weights) -> Answer:
+    def step(self, number: int, gradients: Weights) -> Result:
         holdings, made, dtype = self._optimizers[number]
         holdings.set_gradients(gradients)
         optimizer.step(made, dtype)
         weights = holdings.shards(holdings.trained)
-        shards: dict[Key, Shard | None] = {Key("weight", n): each for n, each in weights.items()}
+        shards = {Key("weight", n): [each] for n, each in weights.items()}
         states = {name: optimizer.state_of(made, t) for name, t in holdings.trained.items()}
         for key in sorted({key for state in states.values() for key in state}):
             values = {name: state[key] for name, state in states.items() if key in state}
@@ -279,5 +274,5 @@ class Rank:
                 # A number for each shard, such as its norm, says nothing of the whole weight.
                 alike = all(torch.equal(count, counts[0]) for count in counts)
                 found = dict.fromkeys(weights if alike else (), Shard(dist.get_rank(), counts[0]))
-            shards |= {optimizer.state_key(key, name): each for name, each in found.items()}
-        return Answer(Result(), shards)
+            shards |= {optimizer.state_key(key, name): [each] for name, each in found.items()}
+        return Result(shards=shards)

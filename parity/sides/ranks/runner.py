@@ -16,7 +16,7 @@ from parity.core.errors import Crash, Refusal, SideError
 from parity.judge.statistics import distance
 from parity.sides.example import Example
 from parity.sides.ranks.group import Group, Lost
-from parity.sides.ranks.rank import Answer, Share
+from parity.sides.ranks.rank import Share
 from parity.sides.request import Request, Weights
 from parity.sides.result import Result
 from parity.sides.runner import Abilities, Runner
@@ -25,7 +25,8 @@ from parity.sides.torch.optimizer import Steps
 from parity.sides.torch.weights.mapping import WeightMap
 from parity.spec.optimizer import OptimizerSettings
 
-# Other data moves a result by about its own size. Sums in another order move it by a rounding.
+# A rank depends on another's data if its results change by this share of the largest change.
+# Other data changes a result by about its own size, and another order of summing by a rounding.
 _FOLLOWS = 0.05
 
 
@@ -48,8 +49,8 @@ class RanksRunner(Runner):
 
     @cached_property
     def weight_map(self) -> WeightMap:
-        maps: list[WeightMap] = self._ask("build", "weight_map")
-        return WeightMap(differing=tuple(dict.fromkeys(n for m in maps for n in m.differing)))
+        names = self._ask("build", "differing_weights")
+        return WeightMap(differing=tuple(dict.fromkeys(name for own in names for name in own)))
 
     def close(self) -> None:
         self.group.close()
@@ -71,7 +72,7 @@ class RanksRunner(Runner):
 
     def _answers(
         self, request: Request, shares: Sequence[Share] = (), altered: int | None = None
-    ) -> list[Answer]:
+    ) -> list[Result]:
         host = torch.device("cpu")
         weights = {name: tensor.detach().cpu() for name, tensor in request.weights.items()}
         sent = replace(request, example=request.example.to(host), weights=weights)
@@ -105,7 +106,7 @@ class RanksRunner(Runner):
                 if moved := {r for r in everyone if moves[r] > _FOLLOWS * max(moves)}:
                     joined = moved.union({rank}, *(g for g in groups if g & {rank, *moved}))
                     groups = [*(group for group in groups if not group & joined), joined]
-        except SideError:  # They insist on the same data.
+        except SideError:  # The side refuses different data on its ranks.
             return [everyone]
         return sorted(map(sorted, groups)) if sum(map(len, groups)) == len(everyone) else [everyone]
 
@@ -129,36 +130,36 @@ class RanksRunner(Runner):
         return step
 
 
-def _movement(before: Answer, after: Answer) -> float:
-    pairs = ((shard, after.shards.get(key)) for key, shard in before.shards.items())
-    values = [(a.values, b.values) for a, b in pairs if a and b]
+def _movement(before: Result, after: Result) -> float:
+    pairs = ((shards, after.shards.get(key)) for key, shards in before.shards.items())
+    values = [(_values(a[0]), _values(b[0])) for a, b in pairs if a and b]
     gaps = (
         distance(a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)).rms if a.shape == b.shape else 1.0
         for a, b in values
-        if a is not None and b is not None
     )
     return max(gaps, default=0.0)
 
 
-def _assemble(answers: Sequence[Answer], groups: list[list[int]], device: torch.device) -> Result:
-    every = [answer.result for answer in answers]
+def _assemble(every: Sequence[Result], groups: list[list[int]], device: torch.device) -> Result:
     result = replace(
         every[0],
+        tensors={},
+        shards={},
         inner_values=_inner_values(every),
         changed_inputs=sorted({name for each in every for name in each.changed_inputs}),
         has_unmapped_gradients=any(each.has_unmapped_gradients for each in every),
         has_extra_trainable_weights=any(each.has_extra_trainable_weights for each in every),
         has_derived_weights=any(each.has_derived_weights for each in every),
     )
-    for key in dict.fromkeys(key for answer in answers for key in answer.shards):
-        shards = [_on(shard, device) for answer in answers if (shard := answer.shards.get(key))]
+    for key in dict.fromkeys(key for each in every for key in each.shards):
+        shards = [_on(shard, device) for each in every for shard in each.shards.get(key, ())]
         if len(shapes := {tuple(_values(shard).shape) for shard in shards}) > 1:
             raise Refusal(f"the ranks give {key.name} in the shapes {sorted(shapes)}; gather it")
         if not shards:
             result.tensors[key] = None
         elif found := assembled(_averaged(shards, groups) if key.kind == "input_grad" else shards):
             result.tensors[key], result.shards[key] = found
-        elif any(answer.shards.get(key, True) is None for answer in answers):
+        elif any(each.shards.get(key) == [] for each in every):
             result.tensors[key] = None  # A rank that holds part of it gave no gradient.
         else:
             result.has_unmapped_gradients = True

@@ -1,15 +1,15 @@
-"""Ranks that are started here. As a script, this file is one of them."""
+"""Ranks that parity starts itself, each as a `Peer`."""
 
 import os
-import pickle
 import socket
 import subprocess
 import sys
 import threading
 import time
 import weakref
-from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection, wait
+from contextlib import ExitStack, closing, suppress
+from functools import cache
+from multiprocessing.connection import wait
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,8 +20,10 @@ import torch.distributed as dist
 
 from parity.core.errors import Refusal
 from parity.report.figures import ranks_named
+from parity.report.progress import Progress
 from parity.sides.devices import accelerator_count
-from parity.sides.ranks.group import Group, Lost, Reply, message, refusal, reply_to
+from parity.sides.process.peer import Peer
+from parity.sides.ranks.group import Group, Lost, refusal
 from parity.sides.ranks.rank import Rank
 
 #: Ranks that wait for each other use no CPU. A loaded machine still gives a busy one far more than
@@ -29,28 +31,20 @@ from parity.sides.ranks.rank import Rank
 IDLE_SECONDS, _IDLE_SHARE = 30.0, 0.04
 #: NCCL spins while it waits. This is torch's own limit on a collective.
 LONGEST_SECONDS = 600.0
-# After one rank has raised, for the others to raise too and not be left in a collective.
+# After one rank has raised, how long the others get to reply before they count as stuck.
 _GRACE_SECONDS = 5.0
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(psutil.Error):
-        for child in psutil.Process(process.pid).children(recursive=True):
-            child.kill()
-    process.kill()
-    process.wait()
 
 
 class SpawnedGroup(Group):
     def __init__(self, size: int, device: torch.device) -> None:
         self.size, self._device = size, device
-        self._ranks: dict[Connection, subprocess.Popen[bytes]] = {}
+        self._ranks: list[Peer] = []
         self._started = ExitStack()
         weakref.finalize(self, self._started.close)
 
     def close(self) -> None:
         self._started.close()
-        self._ranks, self.is_open = {}, False
+        self._ranks, self.is_open = [], False
 
     def _start(self) -> None:
         kind, count = self._device.type, accelerator_count()
@@ -61,7 +55,7 @@ class SpawnedGroup(Group):
                 f"{self.size} ranks need a {kind} device each, and there are {count}; "
                 "lower ranks, or set device to cpu"
             )
-        store = Path(self._started.enter_context(TemporaryDirectory()), "store")
+        self._store = Path(self._started.enter_context(TemporaryDirectory()), "store")
         variables = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], **os.environ} | {
             "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
             "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // self.size)),
@@ -69,49 +63,40 @@ class SpawnedGroup(Group):
             "LOCAL_WORLD_SIZE": str(self.size),
         }
         for rank in range(self.size):
-            near, far = socket.socketpair()
-            with far:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, str(far.fileno()), store, kind],
-                    env=variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[far.fileno()],
-                )
-            self._started.callback(_end, process)
-            self._ranks[self._started.enter_context(Connection(near.detach()))] = process
+            own = variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            peer = Peer(Progress(), "rank", torch.device("cpu"), env=own, stdin=subprocess.DEVNULL)
+            self._ranks.append(self._started.enter_context(closing(peer)))
 
     def ask(self, method: str, *arguments: Any) -> list[Any]:
-        sent = message(method, *arguments)
         try:
             if not self._ranks:
                 self._start()
-            for connection in self._ranks:
-                with suppress(OSError):  # It has died, which the wait for its reply reports.
-                    connection.send_bytes(sent)
+            for peer in self._ranks:
+                peer.send(_on_rank, (self._store, self._device.type, method, *arguments))
             replies = self._replies()
         except BaseException:
             self.close()
             raise
         if error := refusal(replies):
-            if len({reply.error for reply in replies.values()}) > 1 or len(replies) < self.size:
-                self.close()  # They are out of step.
+            messages = [reply.get("error", {}).get("message") for reply in replies.values()]
+            if messages.count(messages[0]) < self.size:
+                self.close()  # Not all raised the same error, so some may be inside a collective.
             raise error
-        return [replies[rank].value for rank in range(self.size)]
+        return [replies[rank]["value"] for rank in range(self.size)]
 
-    def _replies(self) -> dict[int, Reply]:
+    def _replies(self) -> dict[int, dict[str, Any]]:
         """In the order of arrival. Some are missing only if another is an error."""
-        numbers = {connection: rank for rank, connection in enumerate(self._ranks)}
-        replies: dict[int, Reply] = {}
+        replies: dict[int, dict[str, Any]] = {}
         start = since = last = time.monotonic()
         used = self._cpu_seconds()
-        while waiting := [each for each, rank in numbers.items() if rank not in replies]:
-            ready = wait(waiting, 1)
-            for connection in (each for each in waiting if each in ready):
+        while waiting := [rank for rank in range(self.size) if rank not in replies]:
+            ready = wait([self._ranks[rank].connection for rank in waiting], 1)
+            for rank in (rank for rank in waiting if self._ranks[rank].connection in ready):
                 try:
-                    replies[numbers[connection]] = pickle.loads(connection.recv_bytes())
+                    replies[rank] = self._ranks[rank].receive()
                 except (EOFError, OSError):
-                    status = self._ranks[connection].wait()
-                    raise Lost(f"rank {numbers[connection]} died with status {status}") from None
+                    status = (process := self._ranks[rank].process) and process.wait()
+                    raise Lost(f"rank {rank} died with status {status}") from None
             now = time.monotonic()
             last = now if ready else last
             if refusal(replies) and now - last > _GRACE_SECONDS:
@@ -122,15 +107,15 @@ class SpawnedGroup(Group):
                 idle, since, used = False, now, total
             if not ready and (idle or now - start > LONGEST_SECONDS):
                 raise Lost(
-                    f"{ranks_named([numbers[each] for each in waiting])} hung for "
+                    f"{ranks_named(waiting)} hung for "
                     f"{now - start:.0f} s; check that every rank makes the same collective calls"
                 )
         return replies
 
     def _cpu_seconds(self) -> float:
-        """With their children's, such as a compiler's."""
+        """Of the ranks and their child processes, such as a compiler."""
         total = 0.0
-        for process in self._ranks.values():
+        for process in filter(None, (peer.process for peer in self._ranks)):
             with suppress(psutil.Error):
                 family = [own := psutil.Process(process.pid), *own.children(recursive=True)]
                 total += sum(sum(each.cpu_times()[:4]) for each in family)
@@ -144,7 +129,8 @@ def _end_with_parent(parent: int) -> None:
     os._exit(1)
 
 
-def _serve(descriptor: str, store: str, kind: str) -> None:
+@cache
+def _joined(store: Path, kind: str) -> Rank:
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = torch.device("cpu") if kind == "cpu" else torch.device(kind, rank)
@@ -152,11 +138,8 @@ def _serve(descriptor: str, store: str, kind: str) -> None:
         torch.accelerator.set_device_index(rank)
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
-    served = Rank(device)
-    with Connection(int(descriptor)) as connection, suppress(EOFError, OSError, KeyboardInterrupt):
-        while True:
-            connection.send_bytes(pickle.dumps(reply_to(served, connection.recv_bytes())))
+    return Rank(device)
 
 
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+def _on_rank(store: Path, kind: str, method: str, *arguments: Any) -> Any:
+    return getattr(_joined(store, kind), method)(*arguments)

@@ -70,13 +70,15 @@ class Holdings:
         pulled = self._map.as_plain(copies, self._plain, add=add)
         return {name: Shard(dist.get_rank(), t, self._held[name]) for name, t in pulled.items()}
 
-    def take_gradients(self) -> tuple[dict[Key, Shard | None], bool]:
-        """And whether any reached a tensor that stands for none of the reference's."""
+    def take_gradients(self) -> tuple[dict[Key, list[Shard]], bool]:
+        """The gradients, and whether a tensor with no counterpart in the reference got one."""
         found = {name: t.grad for name, t in self.trained.items() if t.grad is not None}
         shards = self.shards(found, add=True)
         self.set_gradients({})
         paired = {link.target.name for link in self._map.links}
-        by_key = {Key("param_grad", name): shards.get(name) for name in self._held}
+        by_key = {
+            Key("param_grad", name): [shards[name]] if name in shards else [] for name in self._held
+        }
         return by_key, not found.keys() <= paired
 
     def set_gradients(self, gradients: Mapping[str, Tensor]) -> None:

@@ -10,7 +10,7 @@ from parity.judge.dtypes import dtype_name
 from parity.judge.statistics import Distance
 from parity.report.schema import Environment
 from parity.sides.example import Example
-from parity.sides.recorded.bundle import read_bundle
+from parity.sides.packing import read_bundle
 from parity.sides.request import Request
 from parity.sides.result import Key, NoiseEstimate, Result
 from parity.sides.runner import Abilities, Runner

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -31,6 +30,14 @@ class _Logprobs(BaseModel):
     tokens: list[str] = []
     top_logprobs: list[dict[str, float | None] | None] = []
 
+    def steps(self) -> list[_Generated]:
+        tops = (
+            [_Token(token=t, logprob=p) for t, p in (top or {}).items()]
+            for top in self.top_logprobs
+        )
+        pairs = zip(self.tokens, tops, strict=False)
+        return self.content or [_Generated(token=token, top_logprobs=top) for token, top in pairs]
+
 
 class _Choice(BaseModel):
     logprobs: _Logprobs | None = None
@@ -57,11 +64,6 @@ class Completion:
     counted: int
 
 
-class _Step(NamedTuple):
-    chosen: _Token
-    top: list[_Token]
-
-
 def parse(data: object) -> Reply:
     try:
         return Reply.model_validate(data)
@@ -69,14 +71,6 @@ def parse(data: object) -> Reply:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))[:80] or "the reply"
         raise Refusal(f"its reply is no completion ({place}: {first['msg']})") from None
-
-
-def _steps(logprobs: _Logprobs) -> list[_Step]:
-    steps = [_Step(each, each.top_logprobs) for each in logprobs.content]
-    return steps or [
-        _Step(_Token(token=token), [_Token(token=t, logprob=p) for t, p in (top or {}).items()])
-        for token, top in zip(logprobs.tokens, logprobs.top_logprobs, strict=False)
-    ]
 
 
 def completion(reply: Reply, prompt: list[int], id_of: Callable[[str], int | None]) -> Completion:
@@ -88,22 +82,22 @@ def completion(reply: Reply, prompt: list[int], id_of: Callable[[str], int | Non
             return int(number)
         return id_of(token.token) if token.id is None else token.id
 
-    steps, usage = _steps(reply.choices[0].logprobs or _Logprobs()), reply.usage
+    steps, usage = (reply.choices[0].logprobs or _Logprobs()).steps(), reply.usage
     echoed = len(steps) - usage.completion_tokens if len(steps) > usage.completion_tokens else 0
     if len(steps) < usage.completion_tokens:
         # llama.cpp leaves out a token that ends inside a character, so the later ones are lost.
-        whole = [step.chosen.token.isascii() and step.chosen.token != "" for step in steps]
+        whole = [step.token.isascii() and step.token != "" for step in steps]
         steps = steps[: [*whole, False].index(False)]
     tokens, predictions = list(prompt), dict[int, dict[int, float]]()
     for at, step in enumerate(steps, len(prompt) - 1 - echoed):
         top = {
             known: math.nan if each.logprob is None else each.logprob
-            for each in step.top
+            for each in step.top_logprobs
             if (known := identify(each)) is not None and not (each.logprob or 0) < _LEAST
         }
         predictions |= {at: top} if top and at >= 0 else {}
         if at >= len(prompt) - 1:
-            if (chosen := identify(step.chosen)) is None:
+            if (chosen := identify(step)) is None:
                 break
             tokens.append(chosen)
     return Completion(prompt, tokens, predictions, usage.prompt_tokens)

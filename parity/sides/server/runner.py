@@ -78,8 +78,8 @@ class ServerRunner(Runner):
         return parse(reply)
 
     def _is_nan(self, body: dict[str, Any], error: Failed) -> bool:
-        """Whether it fails just when asked for the likeliest token's log-probability. That one is
-        never -inf, as a sound server's other ones may be."""
+        """Whether it completes a prompt, but fails when asked for the top log-probability. A sound
+        server may fail on the lower ones, which can be -inf, but never on that one."""
 
         def answers(logprobs: int | None) -> bool:
             with suppress(Failed):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from parity.report.accepted import WHOLE_MODEL
 from parity.report.accepting import described
 from parity.report.base import Verdict
-from parity.report.dump import Dump
+from parity.report.measurements import Dump
 from parity.report.schema import CaseReport, Gap
 from parity.spec.contract import is_under
 

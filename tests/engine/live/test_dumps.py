@@ -311,3 +311,9 @@ def test_what_a_dump_cannot_do_is_refused(tmp_path):
         judged(tmp_path, outputs(), checks="backward")
     with pytest.raises(parity.SpecError, match="only be the candidate"):
         parity.run({"model": "sdpa", "reference": {"dump": str(tmp_path / "dump")}})
+
+
+def test_compare_refuses_what_cannot_apply_to_a_dump(tmp_path):
+    torch.save({"output": torch.ones(4)}, path := tmp_path / "dump.pt")
+    with pytest.raises(parity.SpecError, match="mode: With a dump"):
+        parity.compare(torch.nn.ReLU(), parity.from_dump(path), torch.ones(4), mode="train")

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from parity.core.errors import Refusal
+from parity.models.overlapped_io import Config, Schedule
 from parity.models.overlapped_io.executor import Executor
 from parity.models.overlapped_io.markers import overlap_input, overlap_output
 from parity.models.overlapped_io.model import Network
 from parity.models.overlapped_io.overlapped import OverlappedExecutor
-from parity.models.overlapped_io.settings import Config, Schedule
 
 FAR = "iterations"
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

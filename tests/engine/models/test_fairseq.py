@@ -8,13 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from parity.core.errors import Refusal
-from parity.models.fairseq_mha import install
-from parity.models.fairseq_mha.blocksparse import BlockSparseAttention
-from parity.models.fairseq_mha.cache import join_padding
-from parity.models.fairseq_mha.masks import convert_mask
-from parity.models.fairseq_mha.plain import MultiheadAttention
+from parity.models.fairseq_mha import Config, install
+from parity.models.fairseq_mha.fused import BlockSparseAttention
+from parity.models.fairseq_mha.plain import MultiheadAttention, convert_mask, join_padding
 from parity.models.fairseq_mha.real import load_fairseq
-from parity.models.fairseq_mha.settings import Config
 from tests.engine.models.running import run
 
 QUICK = {"probes": "none"}

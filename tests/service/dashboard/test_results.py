@@ -175,3 +175,10 @@ def test_a_refusal_is_one_sentence_said_once(site, page):
 def test_the_junit_file_names_the_commit(site):
     job = store(site.service, report(case()), commit="abc123")
     assert 'name="commit" value="abc123"' in site.http.get(f"/jobs/{job}/report.xml").text
+
+
+def test_an_export_advises_a_reproduction_only_if_the_report_has_a_spec():
+    assert "parity repro" in standalone_page(report(case(ratio=5)))
+    failed = compared(torch.sigmoid, diagnose=False)
+    assert failed.verdict == "fail"
+    assert "parity repro" not in standalone_page(failed)

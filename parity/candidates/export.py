@@ -5,19 +5,18 @@ module's own parameters. An export has one signature, so a call with other argum
 mask where there was None, is exported anew; one with other shapes or values never is.
 """
 
-import logging
-import warnings
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from parity.candidates.building import put_tensors, take_tensors
+from parity.candidates.building import kept_for, put_tensors, take_tensors
 from parity.core.errors import Refusal
 from parity.sides import tree
-from parity.sides.torch.internals import tensor_registers, without_modes
+from parity.sides.torch.compilers import exporting, with_tensors
+from parity.sides.torch.context import Context
 
 _CONSTANTS = (int, float, str, torch.dtype, type(None))
 
@@ -48,9 +47,9 @@ class FlatCall:
         inputs = [(t.ndim, t.dtype) for t in self.inputs]
         return repr((settings, weights, inputs, list(tree.leaves(self.arguments))))
 
-    def function(self) -> tuple[nn.Module, list[Any]]:
-        """What to export, from `weights` and then `inputs` to a tuple; and a list that afterwards
-        holds the outline of what the module returns."""
+    def export(self, exporter: Callable[..., Any]) -> tuple[Any, Any]:
+        """The graph from `exporter(function, examples)`, and the outline of the module's result.
+        The function takes `weights` and then `inputs`, and returns a tuple of tensors."""
         module, arguments = self.module, self.arguments
         stored = [id(tensor) for tensor in self.weights.values()]
         outlines: list[Any] = []
@@ -58,15 +57,13 @@ class FlatCall:
         class Flat(nn.Module):
             def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
                 args, kwargs = put_tensors(arguments, tensors[len(stored) :])
-                with _holding(module, dict(zip(stored, tensors, strict=False))):
+                with with_tensors(module, dict(zip(stored, tensors, strict=False))):
                     outline, outputs = take_tensors(module(*args, **kwargs))
                 outlines.append(without_objects(outline))
                 return tuple(outputs)
 
-        return Flat().train(module.training), outlines
-
-    def examples(self) -> tuple[Tensor, ...]:
-        return tuple(t.detach().contiguous() for t in (*self.weights.values(), *self.inputs))
+        examples = tuple(t.detach().contiguous() for t in (*self.weights.values(), *self.inputs))
+        return exporter(Flat().train(module.training), examples), outlines[-1]
 
     def dynamic_shapes(self) -> Any:
         # A mask's axes of 1 for heads and queries are broadcast, which a free axis cannot be.
@@ -81,34 +78,42 @@ class FlatCall:
         return ((*[None] * len(self.weights), *free),)
 
 
-@contextmanager
-def _holding(module: nn.Module, replacements: dict[int, Tensor]) -> Iterator[None]:
-    """As `functional_call`, which the TorchScript tracer refuses. Tensors are found by `id`."""
-    tables = [table for part in module.modules() for table in tensor_registers(part)]
-    before = [dict(table) for table in tables]
-    try:
-        for table in tables:
-            table.update({name: replacements.get(id(old), old) for name, old in table.items()})
-        yield
-    finally:
-        for table, old in zip(tables, before, strict=True):
-            table.update(old)
-
-
 def without_objects(outline: Any) -> Any:
-    """A cache, say, which would hold the tensors of the call that was traced."""
+    """Drops objects such as a cache, which would hold the tensors of the call that was traced."""
     return tree.map_leaves(lambda _, x: x if isinstance(x, _CONSTANTS) else None, outline)
 
 
-@contextmanager
-def exporting() -> Iterator[None]:
-    """Outside any float64 mode, and without the exporters' chatter."""
-    with ExitStack() as stack:
-        stack.enter_context(without_modes())
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.ERROR)
-        # Tracing draws no numbers, but an exporter that runs the model does.
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        yield
+def once_per_signature(
+    make: Callable[[FlatCall], Any], kept: dict[Any, Any]
+) -> Callable[[FlatCall], Any]:
+    def find(call: FlatCall) -> Any:
+        if (signature := call.signature) not in kept:
+            kept[signature] = make(call)
+        return kept[signature]
+
+    return find
+
+
+class Exported(nn.Module):
+    """Runs the exported graph in the place of the module."""
+
+    def __init__(self, module: nn.Module, context: Context) -> None:
+        super().__init__()
+        self.model, options = module, context.options
+
+        def export(call: FlatCall) -> tuple[Any, Any]:
+            ones = options.dynamic and any(1 in tensor.shape for tensor in call.inputs)
+            shapes = call.dynamic_shapes() if options.dynamic else None
+            with exporting(ones_are_dynamic=ones):
+                program, outline = call.export(partial(torch.export.export, dynamic_shapes=shapes))
+                program = program.run_decompositions() if options.decompose else program
+                return program.module(), outline
+
+        self._graph_for = once_per_signature(export, kept_for(context))
+        self._graph_for(FlatCall(module, context.example.args, dict(context.example.kwargs)))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        call = FlatCall(self.model, args, kwargs)
+        graph, outline = self._graph_for(call)
+        with torch.profiler.record_function("exported program"):
+            return put_tensors(outline, graph(*call.weights.values(), *call.inputs))
