@@ -141,7 +141,7 @@ def compare(
         fail
     """
     from parity.checks.case import check_pair
-    from parity.comparison.from_modules import pair_of_modules, title
+    from parity.comparison.from_modules import pair_of_modules
     from parity.comparison.inputs_function import InputsFunction, is_inputs_function
     from parity.comparison.pair import Pair
     from parity.comparison.recipes import Optimized, Recipe
@@ -151,6 +151,7 @@ def compare(
     from parity.sides.environment import describe_environment
     from parity.sides.isolation import isolated
     from parity.sides.memory import give_back
+    from parity.sides.torch.titles import title
 
     start = time.perf_counter()
     if (candidate is None) == (optimize is None):

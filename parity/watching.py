@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from parity.checks.case import case_error
-from parity.comparison.live import Follower, Live, autocast_dtype
+from parity.comparison.live import Live
 from parity.comparison.recipes import Optimized
 from parity.core.errors import SpecError, shown
 from parity.core.settings import validate
@@ -21,8 +21,8 @@ from parity.report.summary import error_summary
 from parity.sides.environment import describe_environment
 from parity.sides.example import Example
 from parity.sides.inputs import snapshot
-from parity.sides.torch.calls import Invocation, intercepted
-from parity.sides.torch.internals import CALL_OVERRIDE, in_backward, without_saved_tensor_hooks
+from parity.sides.torch.calls import Invocation, intercepted, is_intercepted
+from parity.sides.torch.live import Follower, apart_from_the_program, autocast_dtype, is_recomputing
 from parity.spec.schema import Spec
 
 
@@ -93,8 +93,10 @@ class Watched:
         self._installed.close()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_intercepted = CALL_OVERRIDE in getattr(self._model, "__dict__", ())
-        if not (isinstance(self._model, nn.Module) and is_intercepted) and self._is_chosen():
+        if (
+            not (isinstance(self._model, nn.Module) and is_intercepted(self._model))
+            and self._is_chosen()
+        ):
             self._check(args, kwargs)
         return self._model(*args, **kwargs)
 
@@ -111,7 +113,7 @@ class Watched:
         self._installed.enter_context(intercepted({"": model}, around))
 
     def _is_chosen(self) -> bool:
-        if in_backward():  # Gradient checkpointing repeats a call there.
+        if is_recomputing():
             return False
         self._count += 1
         return self._count - 1 in self._calls
@@ -134,7 +136,7 @@ class Watched:
         }
         try:
             candidate = Live(self._candidate, autocast_dtype(self._model))
-            with without_saved_tensor_hooks(), torch.inference_mode(False):
+            with apart_from_the_program():
                 own = snapshot(given).map(lambda name, t: t.requires_grad_(name in tracked))
                 reference, options = self._follower.reference(), defaults | self._options
                 report = compare(reference, candidate, own.args, own.kwargs, **options)

@@ -28,7 +28,7 @@ from parity.sides.example import Example
 from parity.sides.request import Request, call_once
 from parity.sides.result import named_outputs
 from parity.sides.runner import Runner
-from parity.sides.torch.support import support_of
+from parity.sides.torch.observers.support import support_of
 
 _SEED = re.compile(r"seed|philox", re.IGNORECASE)
 

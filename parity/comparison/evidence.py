@@ -34,7 +34,7 @@ from parity.judge.thresholds import (
 )
 from parity.report.tensors import TensorRow
 from parity.sides.result import Key, Result
-from parity.sides.torch.internals import has_profiler
+from parity.sides.tracing import can_trace
 
 
 class EvidenceCollector:
@@ -163,7 +163,7 @@ class EvidenceCollector:
         """None if the code that really runs was seen to compute in a far wider format."""
         if (dtype := self.logic_dtype) is None:
             return self.logic_refusal
-        if not has_profiler():
+        if not can_trace():
             return "this torch lacks the profiler that shows which operators ran"
         if self.runs_other_code:
             return f"in {dtype_name(dtype)} the candidate runs other code than it really does"

@@ -15,7 +15,7 @@ from parity.core.errors import SideError
 from parity.judge.sample import Sample
 from parity.judge.thresholds import MASKED, NOISE_RERUNS
 from parity.sides.request import Perturbation
-from parity.sides.torch.rankings import rankings
+from parity.sides.torch.observers.rankings import rankings
 
 # Four roundings to bfloat16. The other elements of the row are judged finely.
 _SAME_VALUES = 2.0**-6

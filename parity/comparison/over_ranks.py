@@ -13,7 +13,6 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from parity.comparison.from_modules import title
 from parity.comparison.pair import Pair
 from parity.core.errors import SideError, SpecError
 from parity.core.user_code import load_function
@@ -27,6 +26,7 @@ from parity.sides.ranks.spawned import SpawnedGroup
 from parity.sides.request import Request, Weights
 from parity.sides.runner import Runner
 from parity.sides.torch.copying import as_module, private_copy
+from parity.sides.torch.titles import title
 from parity.sides.torch.weights.mapping import load_parameters
 from parity.spec.schema import Spec
 

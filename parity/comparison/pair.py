@@ -20,7 +20,7 @@ from parity.report.accepted import Difference
 from parity.sides.example import Example
 from parity.sides.request import Caller
 from parity.sides.runner import Runner
-from parity.sides.torch.usage import Usage, watch
+from parity.sides.torch.observers.usage import Usage, watch
 
 # The elements that a streamed model's gradients are condensed to: 100 MB for a trial's four runs.
 _CONDENSED = 2**22

@@ -31,7 +31,7 @@ from parity.sides.request import Request
 from parity.sides.result import Key
 from parity.sides.runner import Runner
 from parity.sides.torch.calls import MAIN, Invocation, intercepted
-from parity.sides.torch.internals import without_modes
+from parity.sides.torch.compilers import outside_modes
 from parity.sides.torch.weights.formats import stated_formats
 from parity.sides.torch.weights.mapping import weights_of
 from parity.spec.contract import Quantisation
@@ -75,19 +75,20 @@ def formats_within(formats: Formats, module: str, example: Example) -> dict[str,
 def _quantising(runs: ReferenceRuns, request: Request, formats: Formats, draw: int) -> Request:
     side, every_name = runs.runner, weights_of(runs.runner.plain)
 
+    @outside_modes
+    def error_of(name: str, tensor: Tensor) -> Tensor:
+        values = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+        if how := formats[name]:
+            rows = values.flatten(1) if name in every_name and values.ndim == 4 else values
+            error = (quantised(rows, how, half_step=draw > 0) - rows).view_as(values)
+        else:
+            error = values * DERIVED_WEIGHT_UNITS * rounding_unit(side.dtype)
+        source = generator(side.seed, "quantiser", name, draw)
+        signs = torch.randint(2, error.shape, generator=source, device="cpu") * 2 - 1
+        return error * signs.to(error) if draw >= _UNSIGNED or not how else error
+
     def moved(name: str, tensor: Tensor) -> Tensor:
-        with without_modes():
-            values = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
-            is_filter = name in every_name and values.ndim == 4
-            if how := formats[name]:
-                rows = values.flatten(1) if is_filter else values
-                error = (quantised(rows, how, half_step=draw > 0) - rows).view_as(values)
-            else:
-                error = values * DERIVED_WEIGHT_UNITS * rounding_unit(side.dtype)
-            source = generator(side.seed, "quantiser", name, draw)
-            signs = torch.randint(2, error.shape, generator=source, device="cpu") * 2 - 1
-            error = error * signs.to(error) if draw >= _UNSIGNED or not how else error
-        return tensor + error.to(request.dtype or tensor.dtype)
+        return tensor.add(error_of(name, tensor).to(request.dtype or tensor.dtype))
 
     def around(invocation: Invocation) -> Any:
         name = f"{invocation.call.name}.{_INPUT}".lstrip(".")

@@ -34,7 +34,7 @@ from parity.judge.thresholds import (
 from parity.report.tensors import TensorRow
 from parity.sides.request import Perturbation
 from parity.sides.result import Key, Result
-from parity.sides.torch.tf32 import LIKE_TF32
+from parity.sides.torch.arithmetic.tf32 import LIKE_TF32
 
 _CONSTANT_DRAWS = 3
 

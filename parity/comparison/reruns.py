@@ -19,7 +19,7 @@ from parity.sides.example import Example, real_part
 from parity.sides.request import Perturbation, Request
 from parity.sides.result import Key, NoiseEstimate, Result
 from parity.sides.runner import Runner
-from parity.sides.torch.constants import is_exact
+from parity.sides.torch.arithmetic.constants import is_exact
 
 
 def add_noise_rerun(

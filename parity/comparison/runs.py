@@ -15,7 +15,7 @@ from parity.judge.thresholds import NOISE_RERUNS
 from parity.sides.request import Request, call_once
 from parity.sides.result import NoiseEstimate, Result
 from parity.sides.runner import Runner
-from parity.sides.torch.rankings import deciding_in_float32
+from parity.sides.torch.observers.rankings import deciding_in_float32
 
 
 class Runs:

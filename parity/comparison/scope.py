@@ -26,8 +26,8 @@ from parity.report.schema import Gap, ModuleResult
 from parity.report.tensors import TensorRow, is_gradient
 from parity.sides.memory import give_back_if_grown
 from parity.sides.request import ModuleCall
-from parity.sides.torch.blocks import block_names
 from parity.sides.torch.calls import layer_pattern
+from parity.sides.torch.observers.blocks import block_names
 from parity.spec.contract import is_under
 
 # What else can go wrong alone, such as a NaN or a missing gradient, the whole model shows as well.

@@ -21,9 +21,9 @@ from parity.core.errors import SideError
 from parity.report.base import Verdict
 from parity.sides.example import Example
 from parity.sides.runner import Runner
-from parity.sides.torch.blocks import BlockPass, block_names, watch_blocks
 from parity.sides.torch.copying import private_copy
 from parity.sides.torch.fingerprints import own_fingerprint
+from parity.sides.torch.observers.blocks import BlockPass, block_names, watch_blocks
 from parity.sides.torch.pairing import paired_modules
 from parity.sides.torch.stand_ins import shrink_embedding, skip_block, stop_at
 from parity.sides.torch.submodules import module_runner

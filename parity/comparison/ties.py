@@ -28,7 +28,7 @@ from parity.report.base import Verdict
 from parity.report.tensors import TensorRow
 from parity.sides.devices import generator
 from parity.sides.result import Key, Result
-from parity.sides.torch.rankings import rankings
+from parity.sides.torch.observers.rankings import rankings
 
 # Each draw is also made with the other sign, so that every tie of two values goes both ways.
 _DRAWS = 2

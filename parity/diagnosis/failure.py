@@ -27,8 +27,8 @@ from parity.sides.request import Request, call_once
 from parity.sides.result import Key, Result
 from parity.sides.runner import Runner
 from parity.sides.torch.instance import Instance
-from parity.sides.torch.module_log import ModuleLog
-from parity.sides.torch.sketches import Layout, Sketch, sketch
+from parity.sides.torch.observers.module_log import ModuleLog
+from parity.sides.torch.observers.sketches import Layout, Sketch, sketch
 
 #: Share of the largest gradient that is added to each one's size, so that the float64 noise in a
 #: gradient that is exactly zero stays under the limit.

@@ -14,7 +14,7 @@ from parity.judge.rule import LOGIC_LIMIT, Rule
 from parity.judge.statistics import measure
 from parity.sides.inner_values import inner_values_to
 from parity.sides.torch.instance import Instance
-from parity.sides.torch.module_log import Place, visit_pass
+from parity.sides.torch.observers.module_log import Place, visit_pass
 
 
 def inner_values(failure: Failure) -> dict[str, Tensor]:

@@ -24,11 +24,11 @@ from parity.judge.statistics import Distance, Limit, ratio
 from parity.report.diagnosis import ModuleError
 from parity.sides.request import ModuleCall
 from parity.sides.result import Key
-from parity.sides.torch import module_log
 from parity.sides.torch.calls import MAIN
-from parity.sides.torch.module_log import Boundary, CallLog, Values
+from parity.sides.torch.observers import module_log
+from parity.sides.torch.observers.module_log import Boundary, CallLog, Values
+from parity.sides.torch.observers.sketches import Sketch
 from parity.sides.torch.pairing import outside_compiled, paired_modules
-from parity.sides.torch.sketches import Sketch
 
 # An error this many times smaller than the largest is not where the failure comes from. In float64
 # one fault varies that much from layer to layer; in the job's dtype rounding is close behind it.

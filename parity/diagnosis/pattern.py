@@ -15,7 +15,7 @@ from parity.judge.masks import mask_fill
 from parity.judge.statistics import Distance
 from parity.report.diagnosis import FACTOR, OFFSET, ZEROS
 from parity.sides.result import Key
-from parity.sides.torch.first_nan import finding_nan
+from parity.sides.torch.observers.first_nan import finding_nan
 from parity.sides.torch.pairing import paired_modules
 
 # A factor or an offset is the error only if it leaves no more than this of it.

@@ -28,7 +28,7 @@ from parity.judge.rule import LOGIC_LIMIT
 from parity.report.base import Verdict
 from parity.report.diagnosis import NOTHING_SMALLER, Smallest
 from parity.report.figures import listed
-from parity.sides.torch.module_log import eagerly
+from parity.sides.torch.observers.module_log import eagerly
 from parity.spec.cases import Case, expand
 from parity.spec.matrix import changed
 from parity.spec.schema import Spec

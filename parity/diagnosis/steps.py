@@ -30,7 +30,7 @@ from parity.report.diagnosis import ModuleError
 from parity.report.schema import Finding
 from parity.sides.example import Example
 from parity.sides.request import ModuleCall, Request
-from parity.sides.torch.module_log import eagerly
+from parity.sides.torch.observers.module_log import eagerly
 
 log = logging.getLogger(__name__)
 

@@ -38,7 +38,7 @@ from parity.report.tensors import TensorRow
 from parity.sides.request import Request
 from parity.sides.torch.calls import Invocation
 from parity.sides.torch.instance import Instance
-from parity.sides.torch.module_log import Place, visit_pass
+from parity.sides.torch.observers.module_log import Place, visit_pass
 
 # Setting a look-alike aside can uncover another. No dump that was tried needed a third round.
 _ROUNDS = 3

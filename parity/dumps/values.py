@@ -18,7 +18,7 @@ from parity.sides.request import ModuleCall, Request
 from parity.sides.torch.calls import ROOT, layer_pattern
 from parity.sides.torch.copying import is_plain
 from parity.sides.torch.instance import Instance
-from parity.sides.torch.module_log import Place, visit_pass
+from parity.sides.torch.observers.module_log import Place, visit_pass
 
 # Pairing looks at so many rows of each tensor. The verdict looks at all.
 _SAMPLED_ROWS = 16

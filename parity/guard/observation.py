@@ -17,7 +17,7 @@ from parity.sides.example import Example
 from parity.sides.instructions import is_users, profiled, without_collection
 from parity.sides.request import Request
 from parity.sides.runner import Runner
-from parity.sides.torch.call_log import operators_called
+from parity.sides.torch.observers.call_log import operators_called
 
 
 class Observation(TypedDict):

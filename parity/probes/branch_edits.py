@@ -14,7 +14,7 @@ from parity.probes.integer_kinds import integer_kinds, must_not_repeat, with_eve
 from parity.probes.structure import with_structure_of
 from parity.probes.values import is_unbounded, with_data
 from parity.sides.devices import generator
-from parity.sides.torch.branches import BESIDE, Branch
+from parity.sides.torch.observers.branches import BESIDE, Branch
 
 # Of a function with more inputs, the rest are changed only together with the others.
 _ALONE = 3

@@ -15,7 +15,7 @@ from parity.core.errors import SideError
 from parity.probes.branch_edits import float_edits, integer_edits
 from parity.probes.defaults import moved
 from parity.probes.options import Option, other_options, taken_as_given, taken_on
-from parity.sides.torch.branches import Branch, Taken
+from parity.sides.torch.observers.branches import Branch, Taken
 
 # For the original options, and for each other path; and in all.
 _TRIALS_EACH, _MOST_TRIALS = 3, 12

@@ -12,7 +12,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.probes.attention import is_projection
 from parity.probes.values import activation_inputs, ranges_on, scaled, with_scaled
-from parity.sides.torch.ranges import SQUARE_FITS, ValueRanges
+from parity.sides.torch.observers.ranges import SQUARE_FITS, ValueRanges
 
 # exp overflows at 88.7 in float32, and in bfloat16.
 _LEAST, _AIM, _MOST = 100.0, 160.0, 400.0

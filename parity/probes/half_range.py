@@ -16,7 +16,7 @@ from parity.comparison.pair import Pair
 from parity.comparison.trial import NotApplicable, Trial
 from parity.probes.attention import is_projection
 from parity.probes.values import activation_inputs, is_embedding, ranges_on, scaled, with_scaled
-from parity.sides.torch.ranges import SQUARE_FITS, ValueRanges
+from parity.sides.torch.observers.ranges import SQUARE_FITS, ValueRanges
 
 # Most rows then hold a value whose square overflows. Trained models reach thousands.
 _SQUARE_OVERFLOWS = 4 * SQUARE_FITS

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from parity.sides.example import Example
-from parity.sides.torch.usage import Usage
+from parity.sides.torch.observers.usage import Usage
 
 #: offsets: where each group starts, as in `cu_seqlens`. counts: the size of each group.
 #: lengths: how much of each sample is not padding. indices: anything else, such as targets.

@@ -30,7 +30,7 @@ from parity.probes.values import other_values
 from parity.sides.example import Example
 from parity.sides.request import Request
 from parity.sides.spread import is_unchanged
-from parity.sides.torch.usage import Usage, checked_outputs
+from parity.sides.torch.observers.usage import Usage, checked_outputs
 
 # bfloat16 holds every integer up to 256, and float16 up to 2048. float16 and int16 end by 65536.
 _POSITIONS, _EXACT_IN_BFLOAT16 = (4095, 70001), 256

@@ -24,7 +24,7 @@ from parity.sides.example import Example
 from parity.sides.instructions import profiled
 from parity.sides.request import Request, call_once
 from parity.sides.spread import is_unchanged
-from parity.sides.torch.branches import Taken, branches_taken
+from parity.sides.torch.observers.branches import Taken, branches_taken
 from parity.sides.torch.signatures import own_parameters, parameters_of
 
 # With more combinations than this, each listed value is tried beside the others' defaults only.

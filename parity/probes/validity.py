@@ -11,7 +11,7 @@ from parity.comparison.trial import NotApplicable
 from parity.core.errors import SideError
 from parity.probes.integer_kinds import integer_kinds
 from parity.sides.example import Example
-from parity.sides.torch.reading import elements_read
+from parity.sides.torch.observers.reading import elements_read
 
 # The twins of the inputs take eight bytes for each element, in each operator that moves them.
 _MOST_ELEMENTS = 2**24

@@ -15,7 +15,7 @@ from parity.probes.structure import with_structure_of
 from parity.sides.devices import generator
 from parity.sides.example import Example
 from parity.sides.request import Request
-from parity.sides.torch.ranges import ValueRanges, value_ranges
+from parity.sides.torch.observers.ranges import ValueRanges, value_ranges
 
 # An epsilon of 1e-5 against 1e-12 moves a norm by 5e-6 at unit variance, and by 2% at this one.
 _SMALL = 2.0**-6

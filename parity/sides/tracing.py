@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from parity.sides.torch.internals import profiled
+from parity.sides.torch.internals import has_profiler, profiled
 
 _NOTABLE = re.compile(
     r"aten::.*(attention|softmax|norm(?!al)|mm$|conv|transformer|rnn|lstm|gru|cross_entropy)"
@@ -34,6 +34,10 @@ class Trace:
     operators: list[str] = field(default_factory=list)
     #: The most bytes of CPU tensors alive at once, among those allocated during the run.
     cpu_peak: int = 0
+
+
+def can_trace() -> bool:
+    return has_profiler()
 
 
 def notable_kernels(events: list[str]) -> list[str]:

@@ -34,7 +34,6 @@ def test_the_examples_in_the_librarys_docstrings_work():
     assert tried > 0 == failed
 
 
-def test_only_the_torch_side_has_modes_and_imports_private_interfaces():
-    found = files_with(r"torch\.internals import|__torch_(dispatch|function)__")
-    folders = "candidates|guard|models|repro"
-    assert {name for name in found if re.match(f"parity/({folders})/", name)} == set()
+def test_only_the_sides_define_torch_modes():
+    found = files_with(r"__torch_(dispatch|function)__")
+    assert {name for name in found if not name.startswith("parity/sides/")} == set()

@@ -20,8 +20,8 @@ from parity.sides.torch.alterations import BOUNDARIES, Alteration, Op, altered, 
 from parity.sides.torch.calls import MAIN, ROOT, Invocation, layer_pattern
 from parity.sides.torch.formulas import FORMULAS
 from parity.sides.torch.instance import Instance
-from parity.sides.torch.module_log import Values
-from parity.sides.torch.sketches import Sketch, sketch
+from parity.sides.torch.observers.module_log import Values
+from parity.sides.torch.observers.sketches import Sketch, sketch
 
 # The share of the gap that a cause may leave. Near misses leave far more: an output scaled in the
 # place of an epsilon leaves a tenth. A candidate that cannot run in float64 is allowed more.

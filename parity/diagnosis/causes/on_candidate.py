@@ -13,7 +13,7 @@ from parity.sides.request import Request
 from parity.sides.result import Key
 from parity.sides.spread import is_unchanged
 from parity.sides.torch.memory_guard import NEW_TENSORS
-from parity.sides.torch.narrow_casts import without_narrow_casts
+from parity.sides.torch.observers.narrow_casts import without_narrow_casts
 from parity.spec.contract import UPSTREAM
 
 # A gap counts as gone below this share of it, which leaves room for rounding.

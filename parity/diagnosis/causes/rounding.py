@@ -20,7 +20,7 @@ from parity.sides.torch.alterations import (
     named,
     on_gradient,
 )
-from parity.sides.torch.tf32 import as_tf32
+from parity.sides.torch.arithmetic.tf32 import as_tf32
 
 _is_product = named(
     "linear", "matmul", "bmm", "mm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from parity.core.errors import Refusal, unknown_name
 from parity.models.overlapped_io import Overlap
 from parity.sides import tree
-from parity.sides.torch.call_log import tensors_read
+from parity.sides.torch.observers.call_log import tensors_read
 
 Nested = TypeVar("Nested")
 

@@ -11,7 +11,7 @@ from parity.sides.example import Example
 from parity.sides.instructions import profiled
 from parity.sides.request import Request, call_once
 from parity.sides.runner import Runner
-from parity.sides.torch.usage import Usage
+from parity.sides.torch.observers.usage import Usage
 
 # One operator costs Python about as much as this many elements cost it.
 _OPERATOR_COST = 4096

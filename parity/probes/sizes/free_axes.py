@@ -19,7 +19,7 @@ from parity.probes.sizes.resizing import Place, resized
 from parity.probes.validity import check_valid
 from parity.sides.example import Example
 from parity.sides.torch.copying import distinct
-from parity.sides.torch.usage import Usage, call_with_constants, checked_outputs, watch
+from parity.sides.torch.observers.usage import Usage, call_with_constants, checked_outputs, watch
 
 #: What a size may have to be a multiple of: for pairs, heads, patches, and a kernel's blocks.
 STEPS = (1, 2, 4, 8, 16, 32, 64, 128)

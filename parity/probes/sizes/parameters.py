@@ -15,7 +15,7 @@ from parity.probes.sizes.cost import Measured, calls_as_given, is_affordable, py
 from parity.probes.sizes.free_axes import STEPS, odd_multiple
 from parity.probes.sizes.rules import LONG, MORE, PAST_A_BLOCK, rule_for
 from parity.sides.example import Example
-from parity.sides.torch.usage import watch
+from parity.sides.torch.observers.usage import watch
 
 _Fails = Callable[[Change], bool]
 

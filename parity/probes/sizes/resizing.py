@@ -13,7 +13,7 @@ from parity.probes.mask_reading import Mask, read_masks
 from parity.probes.structure import with_structure_of
 from parity.sides.devices import generator
 from parity.sides.example import Example
-from parity.sides.torch.usage import Usage
+from parity.sides.torch.observers.usage import Usage
 
 # A smaller Python integer that equals a size is more likely to name an axis, or to be a top-k.
 _LEAST_SIZE_ARGUMENT = 8

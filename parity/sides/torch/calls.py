@@ -99,6 +99,10 @@ def _parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount] if code else ()
 
 
+def is_intercepted(module: nn.Module) -> bool:
+    return CALL_OVERRIDE in vars(module)
+
+
 @contextmanager
 def intercepted(
     modules: Mapping[str, nn.Module], around: Callable[[Invocation], Any]

@@ -18,25 +18,25 @@ from parity.sides.isolation import Switches, in_full_precision, in_widened_run, 
 from parity.sides.request import Perturbation, Request
 from parity.sides.result import Key, Result
 from parity.sides.runner import running
+from parity.sides.torch.arithmetic.choices import FlippedChoices
+from parity.sides.torch.arithmetic.constants import RoundedConstants
+from parity.sides.torch.arithmetic.half_products import fast_half_products
+from parity.sides.torch.arithmetic.rounding import OtherRounding
+from parity.sides.torch.arithmetic.streaming import Stream
+from parity.sides.torch.arithmetic.tf32 import LIKE_TF32, Tf32Products
+from parity.sides.torch.arithmetic.widening import Bfloat16Watcher, Widening
 from parity.sides.torch.autograd_graph import input_gradients, reaches_other_tensors
 from parity.sides.torch.autotuning import without_retuning
 from parity.sides.torch.calls import Invocation, intercepted
-from parity.sides.torch.choices import FlippedChoices
-from parity.sides.torch.constants import RoundedConstants
 from parity.sides.torch.copying import distinct
 from parity.sides.torch.dropout import WithoutDropout
 from parity.sides.torch.gradients import WeightGradients, take_gradient
-from parity.sides.torch.half_products import fast_half_products
 from parity.sides.torch.internals import is_compiled
 from parity.sides.torch.memory_guard import MemoryGuard
 from parity.sides.torch.passed_inputs import PassedInputs
 from parity.sides.torch.patches import Patches, patched
-from parity.sides.torch.rounding import OtherRounding
-from parity.sides.torch.streaming import Stream
-from parity.sides.torch.tf32 import LIKE_TF32, Tf32Products
 from parity.sides.torch.weights.links import pull
 from parity.sides.torch.weights.mapping import WeightMap, is_learnt, weights_of
-from parity.sides.torch.widening import Bfloat16Watcher, Widening
 from parity.spec.contract import UPSTREAM
 
 

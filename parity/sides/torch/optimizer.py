@@ -12,7 +12,7 @@ from parity.core.errors import Refusal
 from parity.core.user_code import load_function
 from parity.sides.request import Weights
 from parity.sides.result import Key, Result
-from parity.sides.torch.widening import Widening
+from parity.sides.torch.arithmetic.widening import Widening
 from parity.spec.optimizer import OptimizerSettings
 
 #: From gradients, to the `weight`s and the optimiser's `state` after one more step on them.

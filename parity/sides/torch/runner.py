@@ -21,13 +21,13 @@ from parity.sides.memory import give_back
 from parity.sides.request import Request, Weights
 from parity.sides.result import Result
 from parity.sides.runner import Abilities, Runner, running
+from parity.sides.torch.arithmetic.streaming import can_be_streamed
 from parity.sides.torch.copying import Template, is_plain, private_copy, set_mode
 from parity.sides.torch.dropout import zero_rates
 from parity.sides.torch.indices import IndexCheck
 from parity.sides.torch.instance import Instance
 from parity.sides.torch.patches import Patches
 from parity.sides.torch.result_arguments import ResultArguments
-from parity.sides.torch.streaming import can_be_streamed
 from parity.sides.torch.weights.links import push
 from parity.sides.torch.weights.mapping import WeightMap, weights_of
 from parity.sides.tracing import Trace, traced

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from parity.sides import tree
-from parity.sides.torch.blocks import Argument, tensors_given
 from parity.sides.torch.internals import CALL_OVERRIDE, empty_module
+from parity.sides.torch.observers.blocks import Argument, tensors_given
 
 # Rows of a small embedding, besides those of the case's own tokens.
 _SPARE_ROWS = 512

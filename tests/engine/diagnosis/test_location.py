@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import parity
-from parity.sides.torch import module_log
+from parity.sides.torch.observers import module_log
 from tests.engine.diagnosis.models import (
     WIDTH,
     Attention,

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from transformers.models.llama import modeling_llama
 
 import parity
-from parity.comparison.from_modules import title
+from parity.sides.torch.titles import title
 from tests.engine.search.planted import randn, with_backward
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from parity.comparison.from_spec import pair_of_case
 from parity.sides.request import Request
 from parity.sides.runner import Placement
-from parity.sides.torch import slices
+from parity.sides.torch.arithmetic import slices
+from parity.sides.torch.arithmetic.half_products import fast_half_products
 from parity.sides.torch.gradients import condensed
-from parity.sides.torch.half_products import fast_half_products
 from parity.sides.torch.weights import storage
 from parity.spec.cases import expand
 from parity.spec.loading import load_specs

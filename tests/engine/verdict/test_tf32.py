@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import parity
-from parity.sides.torch.tf32 import as_tf32
+from parity.sides.torch.arithmetic.tf32 import as_tf32
 from tests.engine.blocks import NoFloat64
 from tests.engine.search.planted import with_backward
 from tests.engine.verdict.models import native_code

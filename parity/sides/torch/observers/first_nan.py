@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from parity.sides import tree
 from parity.sides.torch.internals import in_backward
-from parity.sides.torch.module_log import call_stack
+from parity.sides.torch.observers.module_log import call_stack
 from parity.sides.torch.operators import Operation, intercepting
 
 

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from parity.sides.torch.arithmetic.slices import times, times_transposed
 from parity.sides.torch.copying import modules_of
 from parity.sides.torch.gradients import WeightGradients
 from parity.sides.torch.internals import base_of, has_hooks, reading_parameters, without_modes
-from parity.sides.torch.slices import times, times_transposed
 from parity.sides.torch.weights.storage import is_matrix
 
 

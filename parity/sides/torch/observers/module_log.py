@@ -18,7 +18,7 @@ from parity.sides.torch.calls import Invocation, intercepted, with_outputs
 from parity.sides.torch.copying import is_plain
 from parity.sides.torch.instance import Instance
 from parity.sides.torch.internals import uncompiled, version, without_modes
-from parity.sides.torch.sketches import Layout, Sketch, sketch
+from parity.sides.torch.observers.sketches import Layout, Sketch, sketch
 
 Boundary = Literal["input", "output", "output_grad", "input_grad"]
 #: Whole tensors, by their call, their boundary and their key there.

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from parity.sides.torch.arithmetic.slices import product_into, times, times_transposed
 from parity.sides.torch.internals import has_native_products, replaced_cpu_kernel
-from parity.sides.torch.slices import product_into, times, times_transposed
 
 # Elements of the largest operand. Smaller products are left to torch.
 _LARGE = 2**16

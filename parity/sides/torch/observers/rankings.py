@@ -11,7 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from parity.core.errors import SideError
 from parity.sides.request import Request
 from parity.sides.runner import Runner
-from parity.sides.torch.choices import RANKING
+from parity.sides.torch.arithmetic.choices import RANKING
 from parity.sides.torch.operators import Operation, run_intercepted, tensors_in
 
 # Among the names that a tensor was computed from, this stands for any result stored in 16 bits.

@@ -2,6 +2,7 @@
 and kink."""
 
 import math
+import re
 import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -55,13 +56,7 @@ _RANGE_GUARD = 1e4
 #: Within this share of a threshold, a value is just beside it.
 BESIDE = 1 / 8
 # These only pass a call on to its operator.
-_PLUMBING = (
-    "parity.sides.torch.",
-    "torch._ops",
-    "torch._tensor",
-    "torch._dynamo",
-    "torch._compile",
-)
+_PLUMBING = re.compile(r"parity\.sides\.torch\.|torch\._(ops|tensor|dynamo|compile)")
 
 
 class Branch(NamedTuple):
@@ -99,7 +94,7 @@ def _callers() -> Iterator[FrameType]:
     """The side's frames, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not Instance.run.__code__:
-        if not str(frame.f_globals.get("__name__")).startswith(_PLUMBING):
+        if not _PLUMBING.match(str(frame.f_globals.get("__name__"))):
             yield frame
         frame = frame.f_back
 

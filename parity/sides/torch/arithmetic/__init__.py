@@ -1,0 +1,1 @@
+"""Runs a side in other arithmetic: widened, with other rounding, or a slice at a time."""
