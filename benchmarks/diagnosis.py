@@ -110,7 +110,7 @@ def table(results: Sequence[Result]) -> Iterator[str]:
     yield "| Cases | Right module | Right cause | Wrong cause | Exact threshold | Time / check's |"
     yield "|---|---|---|---|---|---|"
     groups = {dtype: [r for r in results if r.dtype == dtype] for dtype in DTYPES}
-    groups["held-out families"] = [r for r in results if r.entry.family.held_out]
+    groups["fairseq-mha and convnet"] = [r for r in results if r.entry.family.held_out]
     for label, group in {**groups, "all": list(results)}.items():
         if group:
             module, cause, threshold = (

@@ -22,7 +22,7 @@ START, END = "<!-- detection:start -->", "<!-- detection:end -->"
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks.detection", description=__doc__)
     add = parser.add_argument
-    add("--tuning", action="store_true", help="seeds 0 and 1, without the held-out families")
+    add("--tuning", action="store_true", help="seeds 0 and 1, without fairseq-mha and convnet")
     add("--families", nargs="+", choices=FAMILIES)
     add("--names", nargs="+", default=["*"], help="patterns, such as '*epsilon*'")
     add("--only", choices=("faults", "sound"))

@@ -35,15 +35,19 @@ def _post(server, spec):
 def small_job(repeats):
     with _server() as server:
         _post(server, BERT | FIXED)
-        script, default, _, fixed = medians(
+        longer = BERT | {"inputs": {"batch": 4, "seq_len": 32}}
+        longer_script, longer_default, script, default, _, fixed = medians(
             repeats,
+            partial(_script, longer),
+            partial(_post, server, longer),
             partial(_script, BERT),
             partial(_post, server, BERT),
             partial(_script, BERT),
             partial(_post, server, BERT | FIXED),
         )
     yield "BERT attention, POST to report, default checks and probes", faster(default, script)
-    yield "The same with a fixed tolerance and no probes", faster(fixed, script)
+    yield "The same on 4 x 32 tokens", faster(longer_default, longer_script)
+    yield "The first with a fixed tolerance and no probes", faster(fixed, script)
 
 
 def long_jobs(repeats):

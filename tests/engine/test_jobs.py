@@ -85,7 +85,7 @@ def test_the_oracle_is_computed_once_for_all_candidates(own):
 
     def oracle_runs(*functions):
         calls.clear()
-        assert parity.run(own(*functions)).verdict == "pass"
+        assert parity.run(own(*functions, dtype="bfloat16")).verdict == "pass"
         return calls.count(("reference", torch.float64))
 
     assert oracle_runs("same", "same", "same") == oracle_runs("same") > 1
