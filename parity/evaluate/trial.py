@@ -26,6 +26,9 @@ def evaluate(pair: Pair, trial: Trial, *, closely: bool = True) -> Evaluation:
         return _evaluation(pair, pair.original, closely)
     if pair.reference.is_large:
         give_back_if_grown()  # A stored refusal keeps the last trial's gradients in a cycle.
+    if not pair.reference.is_large and _differs_from(pair, pair.original, fresh=False):
+        # The oracle has not seen the same calls, and its distance would pass for rounding.
+        _forget(pair)
     try:
         comparison = compare_in_range(pair, trial)
     except SideError as error:
@@ -35,10 +38,8 @@ def evaluate(pair: Pair, trial: Trial, *, closely: bool = True) -> Evaluation:
             raise
         forward = replace(trial, gradients=False, no_grad=True)
         return replace(evaluate(pair, forward, closely=closely), refusal=error)
-    if comparison.failed and _reference_has_state(pair, comparison):
-        # The sides, and their widened copies, have not all seen the same earlier calls.
-        pair.reference.forget()
-        pair.candidate.forget()
+    if comparison.failed and _differs_from(pair, comparison, fresh=True):
+        _forget(pair)
         comparison = pair.compare(comparison.trial, anew=True)
     comparison.excuse(
         [Key(row.kind, row.name) for row in comparison.rows if row.verdict == Verdict.INCONCLUSIVE],
@@ -82,9 +83,16 @@ def _evaluation(pair: Pair, comparison: Comparison, closely: bool) -> Evaluation
     )
 
 
-def _reference_has_state(pair: Pair, comparison: Comparison) -> bool:
+def _differs_from(pair: Pair, comparison: Comparison, *, fresh: bool) -> bool:
+    """Whether the reference, or a `fresh` copy of it, now gives other results than it did."""
     runs = comparison.reference
     if pair.known_model or not pair.reference.abilities.modules:
         return False
-    fresh = runs.runner.run(replace(runs.request(False), fresh=True)).outputs
-    return not is_unchanged(runs.runner, pair.example, runs.result(False).outputs, fresh)
+    now = runs.runner.run(replace(runs.request(False), fresh=fresh)).outputs
+    return not is_unchanged(runs.runner, pair.example, runs.result(False).outputs, now)
+
+
+def _forget(pair: Pair) -> None:
+    """A reference that remembers earlier calls is compared on new copies of both sides."""
+    pair.reference.forget()
+    pair.candidate.forget()

@@ -353,3 +353,39 @@ def test_runs_are_shared_by_what_a_trial_holds_and_not_by_its_label():
         return pair.compare(Trial(example=example, probe="large", label="scaled")).reference
 
     assert runs(2) is runs(2) is not runs(3)
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.05])
+def test_a_mask_that_absorbs_scores_in_float32_but_not_in_float64(factor):
+    hidden = (torch.arange(64) == 1)[:, None]
+    report = parity.compare(
+        lambda x: x.masked_fill(hidden, -1e9).softmax(-1) * x,
+        lambda x: (x + hidden * -1e9).softmax(-1) * x * factor,
+        randn(64, 8),
+        checks="forward",
+        probes="none",
+        diagnose=False,
+    )
+    assert report.verdict == ("pass" if factor == 1 else "fail")
+
+
+class StretchedPositions(nn.Module):
+    """As a dynamic rotary embedding does, it remembers the longest input so far."""
+
+    def __init__(self, kernel=False, wrong=False):
+        super().__init__()
+        self.kernel, self.wrong, self.longest = kernel, wrong, 8
+
+    def forward(self, x):
+        if self.kernel and (x.shape[1] > 64 or x.dtype != torch.float32):
+            raise ValueError("it takes up to 64 positions, in float32")
+        self.longest = max(self.longest, x.shape[1])
+        x = x.clamp(max=10) if self.wrong else x
+        return x * (torch.arange(x.shape[1])[:, None] * 8 / self.longest).cos()
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_reference_that_remembers_a_call_which_the_candidate_refused(wrong):
+    sides = StretchedPositions(), StretchedPositions(kernel=True, wrong=wrong)
+    report = parity.compare(*sides, randn(2, 6, 8), mode="eval", diagnose=False)
+    assert report.verdict == ("fail" if wrong else "pass"), report.summary
