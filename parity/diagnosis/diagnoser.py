@@ -91,7 +91,11 @@ class Diagnoser:
             # With no failing tensor, a finding failed, and no smaller case is known to show it.
             fixed = module or outcome.pair or pair.candidate.contract.shapes or pair.plan.accepted
             shrink = self._shrink and early and outcome.failure is not None and not fixed
-            study.run(outcome.failure or pair.original, shrink=shrink)
+            study.run(
+                outcome.failure or pair.original,
+                shrink=shrink,
+                has_state=any(each.check == "history" for each in failed),
+            )
         if early and outcome.change:
             trigger = study.refine(outcome.change) or trigger
         elif early and outcome.failure and checked.pair.inputs and not (outcome.trial or trigger):

@@ -68,7 +68,7 @@ class Investigation:
             log.debug("Diagnosis could not look for %s", what, exc_info=True)
             self.notes.append(f"Diagnosis could not look for {what}: {describe(error)[:200]}")
 
-    def run(self, comparison: Comparison, *, shrink: bool) -> None:
+    def run(self, comparison: Comparison, *, shrink: bool, has_state: bool = False) -> None:
         reference, candidate = self.pair.reference.abilities, self.pair.candidate.abilities
         failure = None
         with self.step("the failing pass"):
@@ -97,6 +97,8 @@ class Investigation:
         if self._has_modules:
             with self.step("the module", 0.6):
                 failure = self._locate(failure)
+                if has_state and not self.found.get("module"):
+                    self._locate_as_run(failure)
         # A JAX function is a torch module with nothing in it.
         calls_jax = self._has_modules and "jax" in self._whole.original.candidate.events
         if reference.modules and (calls_jax or candidate.inner_values):
@@ -148,6 +150,11 @@ class Investigation:
             if self.pair.reference.abilities.modules and self.pair.candidate.abilities.parts:
                 self.found["module"] = locate_effect(self.pair, trial, finding, self.clock)
 
+    def _locate_as_run(self, failure: Failure) -> None:
+        """For a candidate with state, whose widened copies have seen other calls than it has."""
+        self.notes.clear()
+        self._locate(replace(failure, kind="no float64", in_float32=False))
+
     def explain_state(self) -> None:
         """The first input now fails. State is the cause if a new copy of the candidate passes."""
         pair = self.pair
@@ -155,8 +162,7 @@ class Investigation:
             comparison = pair.compare(Trial(example=pair.example, probe="history"))
             wanted = self._has_modules and comparison.failed
             if wanted and (failure := choose_failure(pair, comparison, self.clock)):
-                # Widened copies have seen other calls than the real one.
-                self._locate(replace(failure, kind="no float64", in_float32=False))
+                self._locate_as_run(failure)
         with self.step("the cause"):
             first = pair.original.candidate.result(False).outputs
             fresh = pair.candidate.run(Request(example=pair.example, fresh=True)).outputs

@@ -3,7 +3,7 @@
 import gzip
 from pathlib import Path
 
-RELEASES = [Path(__file__).with_name("released") / name for name in ("0.1.0", "0b83a95")]
+RELEASES = [Path(__file__).with_name("released") / name for name in ("0.1.0", "0b83a95", "0.2.0")]
 
 
 def unpack(release, folder, name="parity.db"):
