@@ -35,6 +35,9 @@ def _calls(pair: Pair) -> int:
         return 1
     if pair.plan.effort == "thorough":
         return _MANY_CALLS
+    stated = pair.candidate.implementation
+    if not stated.user_code and (stated.build or "parity.").startswith("parity."):
+        return 1  # None of our own implementations counts its calls.
     if (wanted := _PASSES - pair.reference.passes - pair.candidate.passes) <= 1:
         return 1
     return max(1, min(wanted, _PYTHON_CALLS // (pair.once(calls_as_given) or 1)))
