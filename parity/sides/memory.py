@@ -52,6 +52,10 @@ def give_back() -> None:
     if accelerator_in_use():
         with suppress(RuntimeError):  # Not every plug-in's allocator can.
             torch.accelerator.empty_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
     with suppress(AttributeError, OSError):  # Only glibc has it.
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -15,11 +15,15 @@ import torch
 from torch import Tensor
 
 from parity.sides.devices import generator
+from parity.sides.memory import trim_heap
 from parity.sides.result import dense_and_real
 from parity.sides.torch.internals import untraced, without_modes
 from parity.sides.torch.weights.links import Link, Piece, pull
 from parity.sides.torch.weights.mapping import WeightMap
 from parity.sides.torch.weights.storage import is_matrix
+
+# A few blocks' gradients: trimming more often costs more page faults than it saves memory.
+_TRIMMED_BYTES = 2**27
 
 
 @cache
@@ -102,9 +106,16 @@ class WeightGradients:
     def taking(self, trained: Mapping[str, Tensor]) -> Iterator[None]:
         """Around a backward pass. Afterwards no tensor holds a gradient."""
 
+        freed = 0
+
         @without_modes()
         def take(name: str, tensor: Tensor) -> None:
+            nonlocal freed
             self.add(name, take_gradient(tensor))
+            # glibc leaves a hole for each freed gradient, which the next one does not fit into.
+            if (freed := freed + tensor.nbytes * tensor.is_cpu) > _TRIMMED_BYTES:
+                freed = 0
+                trim_heap()
 
         with ExitStack() as hooks:
             for name, tensor in trained.items() if self._group > 1 else ():
