@@ -16,7 +16,6 @@ from parity.judge.dtypes import dtype_name, has_float64
 from parity.judge.fixed import judge_fixed
 from parity.judge.rule import Rule, is_zero_gradient
 from parity.judge.sample import Sample, structural_row
-from parity.judge.scales import GradientScales
 from parity.judge.special import judge_finite
 from parity.judge.statistics import identical, size_of
 from parity.report import wording
@@ -317,13 +316,11 @@ class Comparison:
         # A budget on predictions must mean a lone output, whatever that is called.
         lone = sample.kind == "output" and len(outputs) == 1 and sample.reference.ndim > 0
         floor = 0.0
-        if sample.is_gradient and self._reference_scales.is_noise(sample.reference, sample.name):
-            floor = self._reference_scales.nearby(sample.kind, sample.name)
+        if sample.is_gradient and self.reference.gradient_scales.is_noise(
+            sample.reference, sample.name
+        ):
+            floor = self.reference.gradient_scales.nearby(sample.kind, sample.name)
         row = judge_budget(sample, budget, logits=lone or is_logits(sample), floor=floor)
         if row is None:
             self._leave_out(sample.name, "the budget says nothing of it")
         return row
-
-    @cached_property
-    def _reference_scales(self) -> GradientScales:
-        return GradientScales(self.reference.result(True).tensors)

@@ -10,6 +10,7 @@ import torch
 from parity.comparison.reruns import add_noise_rerun
 from parity.comparison.trial import Trial
 from parity.core.errors import SideError
+from parity.judge.scales import GradientScales
 from parity.judge.statistics import identical
 from parity.judge.thresholds import NOISE_RERUNS
 from parity.sides.request import Request, call_once
@@ -146,6 +147,11 @@ class ReferenceRuns(Runs):
 
     def oracle(self, grad: bool) -> Result:
         return self.result(grad, self.oracle_dtype)
+
+    @cached_property
+    def gradient_scales(self) -> GradientScales:
+        """From its own run, for where the oracle is not asked."""
+        return GradientScales(self.result(True).tensors)
 
     @cached_property
     def typical_spread(self) -> float | None:

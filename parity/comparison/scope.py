@@ -239,7 +239,7 @@ def _gap_if_it_raises(name: str, scope: Scope) -> Iterator[None]:
 
 def is_identical(comparison: Comparison) -> bool:
     candidate = comparison.candidate
-    for grad in (candidate.grad, False):
+    for grad in (True, False) if candidate.grad else (False,):
         if not grad and candidate.grad and (not comparison.trial.no_grad or candidate.modes_agree):
             break
         expected, found = comparison.reference.result(grad), candidate.result(grad)

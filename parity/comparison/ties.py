@@ -13,7 +13,6 @@ from parity.comparison.runs import ReferenceRuns
 from parity.core.errors import SideError
 from parity.judge.dtypes import rounding_unit
 from parity.judge.sample import ErrorAndLimit, Sample
-from parity.judge.scales import GradientScales
 from parity.judge.special import judge_finite
 from parity.judge.statistics import identical, measure
 from parity.judge.thresholds import (
@@ -91,7 +90,7 @@ class Ties:
         measured = measure(sample.reference, sample.candidate, keep=sample.real, locate=False)
         size = measured.size.largest
         if sample.is_gradient:  # One that is zero in exact arithmetic is all rounding.
-            scales = GradientScales(self._reference.result(True).tensors)
+            scales = self._reference.gradient_scales
             size = max(size, scales.nearby(sample.kind, sample.name))
         share = max(SAME_TIES_UNITS * rounding_unit(self._reference.runner.dtype), SAME_TIES_SHARE)
         return measured.between.largest <= share * size

@@ -5,7 +5,6 @@ several times their rounding. How large that rounding is, the original inputs ha
 bits the widened runs see far more, so they are spared only on a trial for gross faults.
 """
 
-from functools import cached_property
 
 from torch import Tensor
 
@@ -14,7 +13,6 @@ from parity.judge.dtypes import rounding_unit
 from parity.judge.outliers import without_outliers
 from parity.judge.rule import Rule
 from parity.judge.sample import ErrorAndLimit, Sample, against
-from parity.judge.scales import GradientScales
 from parity.judge.special import has_special_values
 from parity.judge.statistics import Distance, Limit, Measured, identical, measure, ratio
 from parity.judge.thresholds import (
@@ -67,10 +65,6 @@ class WithoutOracle:
         self._least = Distance(GROSS_TRIAL_ROUNDING, GROSS_TRIAL_ROUNDING) * gross
         self._unit = rounding_unit(reference.runner.dtype)
 
-    @cached_property
-    def _scales(self) -> GradientScales:
-        return GradientScales(self._reference.result(True).tensors)
-
     def passing_row(self, sample: Sample) -> TensorRow | None:
         """None if only the oracle can tell."""
         key, reference, candidate = (
@@ -86,7 +80,9 @@ class WithoutOracle:
         if has_special_values(sample, plain) or not finite:
             return None
         # The original inputs may have been badly conditioned, where these are not.
-        size = max(plain.size.rms, self._scales.nearby(*key) if key.is_gradient else 0)
+        size = max(
+            plain.size.rms, self._reference.gradient_scales.nearby(*key) if key.is_gradient else 0
+        )
         most = max(MOST_USUAL_SHARE, MOST_USUAL_UNITS * self._unit) * size
         if plain.between.rms > most or not (usual := self._usual.limit(key)):
             return None

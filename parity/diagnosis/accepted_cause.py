@@ -5,7 +5,7 @@ The two sides are then the same model again, and are judged and searched as stri
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from typing import Any
@@ -23,30 +23,20 @@ from parity.diagnosis.causes.experiments import Experiments
 from parity.diagnosis.causes.search import closing_hypotheses
 from parity.diagnosis.failure import Clock, Failure
 from parity.report.accepted import WHOLE_MODEL, Accepted, ConfirmedCause, Difference
-from parity.sides.runner import Abilities
 from parity.sides.torch.alterations import Alteration, Op, run_altered
 from parity.sides.torch.calls import ROOT, Invocation
-from parity.sides.torch.patches import Patches
-from parity.sides.torch.runner import TorchRunner, Wanted
+from parity.sides.torch.runner import ChangedRunner, TorchRunner, Wanted
 from parity.sides.torch.weights.mapping import WeightMap
 
 
 @dataclass(kw_only=True, eq=False)
-class _AlteredRunner(TorchRunner):
+class _AlteredRunner(ChangedRunner):
     """The reference, with an alteration built into the modules of these `names`."""
 
-    inner: TorchRunner
     names: Collection[str]
     alteration: Alteration
     in_steps: bool
     _subclasses: dict[type, type] = field(default_factory=dict)
-
-    @property
-    def abilities(self) -> Abilities:
-        return self.inner.abilities
-
-    def _capturing_patches(self) -> AbstractContextManager[Patches]:
-        return self.inner._capturing_patches()
 
     def _make(self, wanted: Wanted) -> tuple[nn.Module, WeightMap]:
         model, weight_map = self.inner._make(wanted)

@@ -28,10 +28,10 @@ from parity.sides.torch.arithmetic.widening import Bfloat16Watcher, Widening
 from parity.sides.torch.autograd_graph import input_gradients, reaches_other_tensors
 from parity.sides.torch.autotuning import without_retuning
 from parity.sides.torch.calls import Invocation, intercepted
+from parity.sides.torch.compilers import has_compiled_part
 from parity.sides.torch.copying import distinct
 from parity.sides.torch.dropout import WithoutDropout
 from parity.sides.torch.gradients import WeightGradients, take_gradient
-from parity.sides.torch.internals import is_compiled
 from parity.sides.torch.memory_guard import MemoryGuard
 from parity.sides.torch.passed_inputs import PassedInputs
 from parity.sides.torch.patches import Patches, patched
@@ -72,7 +72,7 @@ class Instance:
 
     @cached_property
     def _is_compiled(self) -> bool:
-        return any(map(is_compiled, self.module.modules()))
+        return has_compiled_part(self.module)
 
     def submodule(self, name: str) -> nn.Module:
         # Not `get_submodule`, which TorchScript lacks.

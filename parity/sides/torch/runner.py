@@ -235,6 +235,20 @@ class ModuleRunner(TorchRunner):
         return linked_copy(self._source, self.map, wanted), self.map
 
 
+@dataclass(kw_only=True, eq=False)
+class ChangedRunner(TorchRunner):
+    """Another side, each copy of which it changes in `_make`."""
+
+    inner: TorchRunner
+
+    @property
+    def abilities(self) -> Abilities:
+        return self.inner.abilities
+
+    def _capturing_patches(self) -> AbstractContextManager[Patches]:
+        return self.inner._capturing_patches()
+
+
 def linked_copy(template: Template, weight_map: WeightMap, wanted: Wanted) -> nn.Module:
     """A copy of a finished module, which gets the wanted weights through its map."""
     written = {link.target.name for link in weight_map.links if link.source.name in wanted.weights}

@@ -21,8 +21,9 @@ from parity.sides.result import Key, Result, named_outputs
 from parity.sides.runner import Runner
 from parity.sides.torch.arguments import example_of, positional_names
 from parity.sides.torch.calls import Invocation, intercepted
+from parity.sides.torch.compilers import has_compiled_part
 from parity.sides.torch.instance import Instance
-from parity.sides.torch.internals import is_compiled, uncompiled
+from parity.sides.torch.internals import uncompiled
 from parity.sides.torch.runner import ModuleRunner
 from parity.sides.torch.weights.inference import is_constant
 from parity.sides.torch.weights.mapping import establish, identity_map
@@ -99,7 +100,7 @@ def _keep(upstream: dict[str, Tensor], name: str, gradient: Tensor | None) -> No
 
 def module_runner(side: Runner, instance: Instance, module: nn.Module, plain: nn.Module) -> Runner:
     """`module`, which is part of `instance`, as a side whose results go by the names in `plain`."""
-    compiled = any(map(is_compiled, module.modules()))
+    compiled = has_compiled_part(module)
     implementation = Implementation(name=side.name, summary="", costly=compiled, user_code=True)
     own: dict[str, Any] = {
         "plain": plain,

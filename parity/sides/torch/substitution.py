@@ -1,18 +1,17 @@
 """A side in which some modules are replaced by the reference's."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from parity.sides.runner import Abilities, Runner
+from parity.sides.runner import Runner
 from parity.sides.torch.instance import Instance
 from parity.sides.torch.parts import Parts
 from parity.sides.torch.patches import Patches, current, patched
-from parity.sides.torch.runner import TorchRunner, Wanted, linked_copy
+from parity.sides.torch.runner import ChangedRunner, TorchRunner, Wanted, linked_copy
 from parity.sides.torch.weights.links import Link
 from parity.sides.torch.weights.mapping import WeightMap, weights_of
 
@@ -56,18 +55,10 @@ class _Unpatched:
 
 
 @dataclass(kw_only=True, eq=False)
-class SubstitutedRunner(TorchRunner):
-    inner: TorchRunner
+class SubstitutedRunner(ChangedRunner):
     #: By the name that the module to replace has in `inner`.
     substitutes: Mapping[str, Substitute]
     originals: Patches = field(default_factory=dict)
-
-    @property
-    def abilities(self) -> Abilities:
-        return self.inner.abilities
-
-    def _capturing_patches(self) -> AbstractContextManager[Patches]:
-        return self.inner._capturing_patches()
 
     def _make(self, wanted: Wanted) -> tuple[nn.Module, WeightMap]:
         module, weight_map = self.inner._make(wanted)
