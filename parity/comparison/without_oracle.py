@@ -5,7 +5,6 @@ several times their rounding. How large that rounding is, the original inputs ha
 bits the widened runs see far more, so they are spared only on a trial for gross faults.
 """
 
-
 from torch import Tensor
 
 from parity.comparison.runs import ReferenceRuns

@@ -166,6 +166,8 @@ def test_the_commands_run(page, server, tmp_path):
             assert "id" in json.loads(output), output
             job = server.finished(json.loads(output)["id"])
             assert job["verdict"] == "pass", job["summary"]
+        for written in re.findall(r"--(?:junit|markdown|html) (\S+)", command):
+            assert (tmp_path / written).exists(), command
 
 
 def test_every_command_is_one_that_parity_takes():
